@@ -1,0 +1,109 @@
+"""Compiles C into shared libraries, through a disk cache that processes and hosts can share."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from flagops._errors import LoweringError, UnsupportedError
+
+C_DIRECTORY = Path(__file__).parent / "c"
+
+# No -ffast-math: infinities and NaN carry meaning. -fwrapv: integers wrap, as in Triton.
+_FLAGS = (
+    *("-O2", "-std=gnu11", "-shared", "-fPIC", "-fwrapv", "-fno-strict-aliasing", "-w"),
+    *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-fno-stack-protector"),
+)
+_NATIVE_FLAGS = {"x86_64": ("-march=native",), "aarch64": ("-mcpu=native",)}
+_DIGEST_BYTES = 32
+
+
+@functools.cache
+def _command() -> tuple[str, ...]:
+    chosen = os.environ.get("CC")
+    for candidate in [chosen] if chosen else ["cc", "gcc", "clang"]:
+        program, *options = shlex.split(candidate)
+        if path := shutil.which(program):
+            custom = os.environ.get("FLAGOPS_CFLAGS")
+            target = (
+                _NATIVE_FLAGS.get(platform.machine(), ()) if custom is None else shlex.split(custom)
+            )
+            return (path, *options, *_FLAGS, *target)
+    tried = f"CC={chosen}" if chosen else "cc, gcc or clang"
+    raise UnsupportedError(f"CPU kernels need a C compiler, and {tried} was not found")
+
+
+def _compile(*arguments: str) -> str:
+    done = subprocess.run([*_command(), *arguments], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise LoweringError(f"the C compiler {_command()[0]} failed: {done.stderr[:1000].strip()}")
+    return done.stdout
+
+
+@functools.cache
+def _toolchain_digest() -> bytes:
+    """Covers the lowering, the flags, and the compiler's macros: its version and the CPU's features."""
+    digest = hashlib.sha256(repr(_command()).encode())
+    digest.update("".join(sorted(_compile("-E", "-dM", "-xc", os.devnull).splitlines())).encode())
+    package = C_DIRECTORY.parent
+    sources = [*package.glob("*.py"), *C_DIRECTORY.iterdir(), package.parent / "triton_api.py"]
+    for path in sorted(sources):
+        digest.update(path.read_bytes())
+    return digest.digest()
+
+
+@functools.cache
+def cache_directory() -> Path:
+    """The cache folder, or a private temporary one if that cannot be written."""
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    directory = Path(os.environ.get("FLAGOPS_CACHE_DIR") or os.path.join(base, "flagops"))
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=directory).close()
+    except OSError:
+        directory, owner = Path(tempfile.mkdtemp(prefix="flagops-")), os.getpid()
+        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(directory, True))
+    return directory
+
+
+def _is_intact(path: Path) -> bool:
+    """Loading a truncated library can kill the process, so each ends with its own checksum."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
+
+
+def library_path(name: str, identity: str, source: Callable[[], str], *link: str) -> Path:
+    """The library for `identity`, built from `source()` unless the cache has it."""
+    digest = hashlib.sha256(_toolchain_digest() + repr((identity, link)).encode()).hexdigest()
+    path = cache_directory() / f"{name}-{digest[:24]}.so"
+    if _is_intact(path):
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".build-") as work:
+        code, library = Path(work, "kernel.c"), Path(work, "kernel.so")
+        code.write_text(source())
+        _compile(f"-I{C_DIRECTORY}", str(code), "-o", str(library), *link)
+        content = library.read_bytes()
+        library.write_bytes(content + hashlib.sha256(content).digest())
+        os.replace(code, path.with_suffix(".c"))
+        os.replace(library, path)
+    return path
+
+
+def support_library(name: str, *link: str, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
+    """One of the fixed C files, built and loaded."""
+    path = library_path(name, name, (C_DIRECTORY / f"{name}.c").read_text, *link)
+    return ctypes.CDLL(str(path), mode=mode)

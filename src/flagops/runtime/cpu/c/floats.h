@@ -1,0 +1,155 @@
+/* Float formats and elementary functions on vectors. Infinities and NaN keep their meaning. */
+
+#define F32(x) splat_f32(x)
+#define SIGN_BIT ((i32)0x80000000)
+#define INFINITE __builtin_inff()
+
+/* These two return `b` if either side is NaN, as the x86 instructions do. */
+#if X86
+#define X86_BINARY(instruction) \
+    v_f32 y; __asm__(instruction " %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); return y
+INLINE v_f32 larger(v_f32 a, v_f32 b) { X86_BINARY("vmaxps"); }
+INLINE v_f32 smaller(v_f32 a, v_f32 b) { X86_BINARY("vminps"); }
+#else
+INLINE v_f32 larger(v_f32 a, v_f32 b) { return select_f32(a > b, a, b); }
+INLINE v_f32 smaller(v_f32 a, v_f32 b) { return select_f32(a < b, a, b); }
+#endif
+INLINE v_f32 maxnum_f32(v_f32 a, v_f32 b) { return select_f32(b != b, a, larger(a, b)); }
+INLINE v_f32 minnum_f32(v_f32 a, v_f32 b) { return select_f32(b != b, a, smaller(a, b)); }
+INLINE v_f32 maximum_f32(v_f32 a, v_f32 b) { return select_f32(b != b, b, larger(b, a)); }
+INLINE v_f32 minimum_f32(v_f32 a, v_f32 b) { return select_f32(b != b, b, smaller(b, a)); }
+INLINE v_f32 abs_f32(v_f32 x) { return (v_f32)((v_i32)x & ~SIGN_BIT); }
+INLINE v_f32 with_sign_of(v_f32 magnitude, v_f32 x) {
+    return (v_f32)((v_i32)magnitude | ((v_i32)x & SIGN_BIT));
+}
+
+/* Round |x| to nearest even in a format with `mantissa` bits and exponent `bias`, and return its
+ * bits. Adding a power of two whose last place is the format's makes the hardware do the rounding,
+ * subnormals included. */
+INLINE v_i32 encode_magnitude(v_f32 magnitude, int mantissa, int bias) {
+    i32 lowest = (128 - bias) << 23;
+    v_i32 power = (v_i32)larger(magnitude, (v_f32)splat_i32(lowest)) & 0x7f800000;
+    v_i32 rounder = power + ((23 - mantissa) << 23);
+    return (v_i32)(magnitude + (v_f32)rounder) - rounder + ((power - lowest) >> (23 - mantissa));
+}
+
+INLINE v_f32 from_bf16(v_i16 x) { return (v_f32)(widen_u16((v_u16)x) << 16); }
+INLINE v_i16 to_bf16(v_f32 x) {
+    v_u32 bits = (v_u32)x;
+    v_u32 rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return narrow_i16((v_i32)rounded | (x != x));
+}
+
+INLINE v_f32 from_f16(v_i16 x) {
+#if X86
+    v_f32 y;
+    __asm__("vcvtph2ps %1, %0" : "=v"(y) : "vm"(x));
+    return y;
+#else
+    v_i32 bits = widen_i16(x), rest = bits & 0x7fff;
+    v_i32 normal = (rest << 13) + (112 << 23) + ((rest >= 0x7c00) & (112 << 23));
+    v_f32 magnitude = select_f32(rest < 0x400, CONVERT(rest, f32) * 0x1p-24f, (v_f32)normal);
+    return with_sign_of(magnitude, (v_f32)bits);
+#endif
+}
+INLINE v_i16 to_f16(v_f32 x) {
+#if X86
+    v_i16 y;
+    __asm__("vcvtps2ph $0, %1, %0" : "=v"(y) : "v"(x));
+    return y;
+#else
+    v_i32 code = encode_magnitude(smaller(abs_f32(x), F32(65536)), 10, 15);
+    return narrow_i16(code | ((x != x) & 0x7fff) | ((v_i32)x >> 16 & 0x8000));
+#endif
+}
+
+/* Narrowing to fp8 saturates, as it does on NVIDIA GPUs. */
+INLINE v_i8 to_fp8(v_f32 x, int mantissa, int bias, f32 largest) {
+    v_i32 code = encode_magnitude(smaller(abs_f32(x), F32(largest)), mantissa, bias);
+    return narrow_i8(code | ((v_i32)x >> 24 & 0x80) | (x != x));
+}
+INLINE v_i8 to_f8E4M3FN(v_f32 x) { return to_fp8(x, 3, 7, 448); }
+INLINE v_i8 to_f8E5M2(v_f32 x) { return to_fp8(x, 2, 15, 57344); }
+INLINE v_i16 sign_extend_bytes(v_i8 x) {
+#if X86 && !defined(__clang__)
+    v_i16 wide;
+    __asm__("vpmovsxbw %1, %0" : "=v"(wide) : "vm"(x));
+    return wide;
+#else
+    return CONVERT(x, i16);
+#endif
+}
+INLINE v_f32 from_f8E5M2(v_i8 x) { return from_f16(sign_extend_bytes(x) << 8); }
+INLINE v_f32 from_f8E4M3FN(v_i8 x) {
+    v_i16 half = sign_extend_bytes(x) << 7 & (i16)0xbfff;
+    return from_f16(half | ((half & 0x3f80) == 0x3f80)) * 256;
+}
+
+INLINE v_f32 sqrt_f32(v_f32 x) {
+#if X86
+    __asm__("vsqrtps %0, %0" : "+v"(x));
+#else
+    for (int lane = 0; lane < LANES; lane++) x[lane] = __builtin_sqrtf(x[lane]);
+#endif
+    return x;
+}
+INLINE v_f32 rsqrt_f32(v_f32 x) { return 1 / sqrt_f32(x); }
+INLINE v_f32 floor_f32(v_f32 x) {
+    v_f32 whole = with_sign_of(CONVERT(CONVERT(abs_f32(x), i32), f32), x);
+    return select_f32(abs_f32(x) < 0x1p23f, select_f32(whole > x, whole - 1, whole), x);
+}
+INLINE v_f32 ceil_f32(v_f32 x) { return -floor_f32(-x); }
+
+/* 2^n * e^r for |r| <= ln(2)/2, where `biased` is n + EXP_ROUNDER. The scale is 2^(n-1) and the
+ * series is doubled, so that n = 128 fits and n = -126 gives zero: subnormal results are slow. */
+#define EXP_ROUNDER (0x1.8p23f + 126)
+INLINE v_f32 scaled_exp(v_f32 biased, v_f32 r) {
+    v_f32 series = F32(2.f / 720) * r + 2.f / 120;
+    series = ((((series * r + 2.f / 24) * r + 2.f / 6) * r + 1) * r + 2) * r + 2;
+    return series * (v_f32)((v_i32)biased << 23);
+}
+INLINE v_f32 exp_f32(v_f32 x) {
+    x = smaller(F32(89), larger(F32(-87.5f), x));
+    v_f32 biased = x * 1.44269504f + EXP_ROUNDER, n = biased - EXP_ROUNDER;
+    return scaled_exp(biased, x - n * 0x1.62e4p-1f - n * 1.42860682e-6f);
+}
+INLINE v_f32 exp2_f32(v_f32 x) {
+    x = smaller(F32(128.25f), larger(F32(-126), x));
+    v_f32 biased = x + EXP_ROUNDER;
+    return scaled_exp(biased, (x - (biased - EXP_ROUNDER)) * 0.693147181f);
+}
+
+INLINE v_f32 log_f32(v_f32 x) {
+    v_i32 tiny = x < 0x1p-126f;
+    v_i32 bits = (v_i32)select_f32(tiny, x * 0x1p24f, x);
+    v_i32 exponent = (bits - 0x3f3504f3) >> 23; /* leaves a mantissa in [sqrt(1/2), sqrt(2)) */
+    v_f32 m = (v_f32)(bits - (exponent << 23));
+    v_f32 s = (m - 1) / (m + 1), z = s * s;
+    v_f32 series = (((z * (2.f / 9) + 2.f / 7) * z + 2.f / 5) * z + 2.f / 3) * z + 2;
+    v_f32 y = CONVERT(exponent - (tiny & 24), f32) * 0.693147181f + s * series;
+    y = select_f32(x == 0, F32(-INFINITE), select_f32(x < INFINITE, y, x));
+    return (v_f32)((v_i32)y | (x < 0));
+}
+INLINE v_f32 log2_f32(v_f32 x) { return log_f32(x) * 1.44269504f; }
+
+/* sin(x + quarter_turns * pi/2). Reducing in double keeps full accuracy up to |x| = 2^28. */
+INLINE v_f32 turned_sin(v_f32 x, int quarter_turns) {
+    v_f64 wide = CONVERT(x, f64);
+    v_f64 n = wide * 0.6366197723675814 + 0x1.8p52 - 0x1.8p52;
+    v_f32 r = CONVERT(wide - n * 1.5707963267948966, f32), z = r * r;
+    v_i32 quadrant = CONVERT(n, i32) + quarter_turns;
+    v_f32 sine = (((z * (1.f / 362880) - 1.f / 5040) * z + 1.f / 120) * z - 1.f / 6) * z * r + r;
+    v_f32 cosine = z * (-1.f / 3628800) + 1.f / 40320;
+    cosine = (((cosine * z - 1.f / 720) * z + 1.f / 24) * z - 0.5f) * z + 1;
+    return (v_f32)((v_i32)select_f32((quadrant & 1) != 0, cosine, sine) ^ (quadrant & 2) << 30);
+}
+INLINE v_f32 sin_f32(v_f32 x) { return turned_sin(x, 0); }
+INLINE v_f32 cos_f32(v_f32 x) { return turned_sin(x, 1); }
+
+/* Abramowitz and Stegun 7.1.26: the absolute error is about 5e-7 in float32. */
+INLINE v_f32 erf_f32(v_f32 x) {
+    v_f32 t = 1 / (abs_f32(x) * 0.3275911f + 1);
+    v_f32 series = (t * 1.061405429f - 1.453152027f) * t + 1.421413741f;
+    series = ((series * t - 0.284496736f) * t + 0.254829592f) * t;
+    return with_sign_of(abs_f32(1 - series * exp_f32(-x * x)), x);
+}

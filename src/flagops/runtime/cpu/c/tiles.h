@@ -1,0 +1,89 @@
+/* Operations across lanes and on whole row-major float32 tiles. Sizes are compile-time constants
+ * and powers of two. */
+
+#define UP_1(lane) LANES + lane - 1
+#define UP_2(lane) LANES + lane - 2
+#define UP_4(lane) LANES + lane - 4
+#define UP_8(lane) (LANES + lane - 8) & (2 * LANES - 1)
+#define RUNNING_SUM(T)                                    \
+    INLINE v_##T running_sum_##T(v_##T x) {               \
+        v_##T zero = {0};                                 \
+        x += SHUFFLE(zero, x, UP_1);                      \
+        x += SHUFFLE(zero, x, UP_2);                      \
+        if (LANES > 4) x += SHUFFLE(zero, x, UP_4);       \
+        if (LANES > 8) x += SHUFFLE(zero, x, UP_8);       \
+        return x;                                         \
+    }
+RUNNING_SUM(i32) RUNNING_SUM(f32)
+
+/* The partners of a butterfly reduction. */
+#define SWAP_1(lane) lane ^ 1
+#define SWAP_2(lane) lane ^ 2
+#define SWAP_4(lane) lane ^ 4
+#define SWAP_8(lane) lane ^ 8
+
+INLINE void dot_scalar(int M, int N, int K, const f32 *a, const f32 *b, int b_k, int b_n, f32 *c) {
+    for (int m = 0; m < M; m++)
+        for (int n = 0; n < N; n++)
+            for (int k = 0; k < K; k++) c[m * N + n] += a[m * K + k] * b[k * b_k + n * b_n];
+}
+
+/* c[M, N] += a[M, K] @ b[K, N], in blocks of accumulators that fit the registers. */
+INLINE void dot(int M, int N, int K, const f32 *a, const f32 *b, f32 *c) {
+    if (N < LANES) return dot_scalar(M, N, K, a, b, N, 1, c);
+    const int rows = MIN(M, 4), vectors = MIN(N / LANES, X86 == 256 && M > 2 ? 2 : 4);
+    for (int n = 0; n < N; n += vectors * LANES)
+        for (int m = 0; m < M; m += rows) {
+            v_f32 sum[4][4];
+            UNROLL for (int i = 0; i < rows; i++)
+                UNROLL for (int v = 0; v < vectors; v++)
+                    sum[i][v] = AT(f32, c + (m + i) * N + n + v * LANES);
+            _Pragma("GCC unroll 2") for (int k = 0; k < K; k++)
+                UNROLL for (int i = 0; i < rows; i++)
+                    UNROLL for (int v = 0; v < vectors; v++)
+                        sum[i][v] += a[(m + i) * K + k] * AT(f32, b + k * N + n + v * LANES);
+            UNROLL for (int i = 0; i < rows; i++)
+                UNROLL for (int v = 0; v < vectors; v++)
+                    AT(f32, c + (m + i) * N + n + v * LANES) = sum[i][v];
+        }
+}
+
+/* to[K, N] = from[N, K]. log2(LANES) perfect shuffles transpose a square of vectors. */
+INLINE void transpose(int N, int K, const f32 *from, f32 *to) {
+    for (int n = 0; n < N; n += LANES)
+        for (int k = 0; k < K; k += LANES) {
+            v_f32 rows[LANES], next[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) rows[i] = AT(f32, from + (n + i) * K + k);
+            UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
+                UNROLL for (int i = 0; i < LANES / 2; i++) {
+                    next[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_LOW);
+                    next[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_HIGH);
+                }
+                UNROLL for (int i = 0; i < LANES; i++) rows[i] = next[i];
+            }
+            UNROLL for (int i = 0; i < LANES; i++) AT(f32, to + (k + i) * N + n) = rows[i];
+        }
+}
+
+/* c[M, N] += a[M, K] @ b[N, K]^T. With few rows, as in decoding, summing across lanes is cheaper
+ * than transposing b into `spare`. */
+INLINE void dot_transposed(int M, int N, int K, const f32 *a, const f32 *b, f32 *spare, f32 *c) {
+    if (N < LANES || K < LANES) return dot_scalar(M, N, K, a, b, 1, K, c);
+    if (M > 4) {
+        transpose(N, K, b, spare);
+        return dot(M, N, K, a, spare, c);
+    }
+    for (int n = 0; n < N; n += LANES)
+        for (int m = 0; m < M; m++) {
+            v_f32 sum[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) sum[i] = F32(0);
+            for (int k = 0; k < K; k += LANES)
+                UNROLL for (int i = 0; i < LANES; i++)
+                    sum[i] += AT(f32, a + m * K + k) * AT(f32, b + (n + i) * K + k);
+            UNROLL for (int round = 1; round <= __builtin_ctz(LANES); round++)
+                UNROLL for (int i = 0; i < LANES >> round; i++)
+                    sum[i] = SHUFFLE(sum[2 * i], sum[2 * i + 1], EVEN) +
+                             SHUFFLE(sum[2 * i], sum[2 * i + 1], ODD);
+            AT(f32, c + m * N + n) += sum[0];
+        }
+}

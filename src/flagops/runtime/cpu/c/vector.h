@@ -1,0 +1,190 @@
+/* Vector types, conversions and masked memory access for generated kernels.
+ *
+ * Every vector has LANES lanes, whatever its element. A mask is a v_i32 of 0 or -1; floats
+ * narrower than 32 bits travel as their bits; addresses travel as i64. The generic forms use only
+ * GCC and Clang vector extensions. x86 assembly replaces those that compilers handle badly
+ * (<immintrin.h> would double the build time of a kernel).
+ */
+#include <stdint.h>
+
+#if defined(__AVX512BW__) && defined(__AVX512VL__) && defined(__AVX512DQ__)
+#define X86 512
+#define LANES 16
+#define EACH_LANE(F) F(0), F(1), F(2), F(3), F(4), F(5), F(6), F(7), \
+                     F(8), F(9), F(10), F(11), F(12), F(13), F(14), F(15)
+#elif defined(__AVX2__) && defined(__F16C__)
+#define X86 256
+#define LANES 8
+#define EACH_LANE(F) F(0), F(1), F(2), F(3), F(4), F(5), F(6), F(7)
+#else
+#define X86 0
+#define LANES 4
+#define EACH_LANE(F) F(0), F(1), F(2), F(3)
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define OUTLINE static __attribute__((noinline, unused))
+#define UNROLL _Pragma("GCC unroll 16")
+#define ALL_LANES ((1u << LANES) - 1)
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CONVERT(v, T) __builtin_convertvector(v, v_##T)
+/* The padding lets loops over short rows read and write whole vectors. */
+#define TILE(T, name, count) T name[(count) + 2 * LANES] __attribute__((aligned(64)))
+
+typedef int8_t i8;
+typedef int16_t i16;
+typedef int32_t i32;
+typedef int64_t i64;
+typedef uint8_t u8;
+typedef uint16_t u16;
+typedef uint32_t u32;
+typedef uint64_t u64;
+typedef float f32;
+typedef double f64;
+
+#define SAME(lane) x
+#define VECTOR_TYPE(T)                                                                    \
+    typedef T v_##T __attribute__((vector_size(LANES * sizeof(T))));                      \
+    typedef T unaligned_##T __attribute__((vector_size(LANES * sizeof(T)), aligned(1)));  \
+    INLINE v_##T splat_##T(T x) { return (v_##T){EACH_LANE(SAME)}; }
+VECTOR_TYPE(i8) VECTOR_TYPE(i16) VECTOR_TYPE(i32) VECTOR_TYPE(i64) VECTOR_TYPE(f32)
+VECTOR_TYPE(u8) VECTOR_TYPE(u16) VECTOR_TYPE(u32) VECTOR_TYPE(u64) VECTOR_TYPE(f64)
+#define AT(T, address) (*(unaligned_##T *)(address))
+
+#define OWN(lane) lane
+#define EVEN(lane) 2 * lane
+#define ODD(lane) 2 * lane + 1
+#define ZIP_LOW(lane) lane / 2 + lane % 2 * LANES
+#define ZIP_HIGH(lane) LANES / 2 + lane / 2 + lane % 2 * LANES
+#define IOTA(T) ((v_##T){EACH_LANE(OWN)})
+#ifdef __clang__
+#define SHUFFLE(a, b, F) __builtin_shufflevector(a, b, EACH_LANE(F))
+#else
+#define INDEX_TYPE(a) __typeof__(_Generic((a)[0], i8: (v_i8){0}, i16: (v_i16){0}, \
+                                          i64: (v_i64){0}, f64: (v_i64){0}, default: (v_i32){0}))
+#define SHUFFLE(a, b, F) __builtin_shuffle(a, b, (INDEX_TYPE(a)){EACH_LANE(F)})
+#endif
+
+/* Between 32-bit lanes and narrower ones. */
+#if X86 && !defined(__clang__)
+#define WIDEN(T, instruction)                                       \
+    INLINE v_i32 widen_##T(v_##T x) {                               \
+        v_i32 wide;                                                 \
+        __asm__(instruction " %1, %0" : "=v"(wide) : "vm"(x));      \
+        return wide;                                                \
+    }
+#else
+#define WIDEN(T, instruction) INLINE v_i32 widen_##T(v_##T x) { return CONVERT(x, i32); }
+#endif
+WIDEN(i8, "vpmovsxbd") WIDEN(u8, "vpmovzxbd") WIDEN(i16, "vpmovsxwd") WIDEN(u16, "vpmovzxwd")
+INLINE v_i16 narrow_i16(v_i32 x) { return CONVERT(x, i16); }
+INLINE v_i8 narrow_i8(v_i32 x) {
+#if X86 == 256 && !defined(__clang__)
+    v_i8 narrow;
+    __asm__("vextracti128 $1, %1, %0; vpackusdw %0, %x1, %0; vpackuswb %0, %0, %0"
+            : "=&x"(narrow) : "x"(x & 255));
+    return narrow;
+#else
+    return CONVERT(x, i8);
+#endif
+}
+
+/* One bit per lane, for a mask and for the first `count` lanes. */
+INLINE u32 lane_bits(v_i32 mask) {
+#if X86 == 512
+    u16 bits;
+    __asm__("vpmovd2m %1, %0" : "=k"(bits) : "v"(mask));
+#elif X86
+    u32 bits;
+    __asm__("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));
+#else
+    u32 bits = 0;
+    for (int lane = 0; lane < LANES; lane++) bits |= (mask[lane] & 1u) << lane;
+#endif
+    return bits;
+}
+INLINE u32 first_lanes(i64 count) {
+    return count >= LANES ? ALL_LANES : count <= 0 ? 0 : (1u << count) - 1;
+}
+INLINE v_i32 first_lanes_mask(i64 count) { return IOTA(i32) < (i32)MAX(MIN(count, LANES), 0); }
+
+#define SELECT(T, Bits, resize)                                      \
+    INLINE v_##T select_##T(v_i32 mask, v_##T yes, v_##T no) {       \
+        v_##Bits m = resize;                                         \
+        return (v_##T)((m & (v_##Bits)yes) | (~m & (v_##Bits)no));   \
+    }
+SELECT(i8, i8, narrow_i8(mask)) SELECT(i16, i16, narrow_i16(mask))
+SELECT(i32, i32, mask) SELECT(f32, i32, mask)
+SELECT(i64, i64, CONVERT(mask, i64)) SELECT(f64, i64, CONVERT(mask, i64))
+
+/* Masked access to consecutive elements. Without an instruction for it, `handled` stays 0. */
+#if X86 == 512
+#define MASKED_LOAD(suffix)                                                         \
+    if (sizeof(x[0]) <= 4 && (handled = 1))                                         \
+        __asm__("vmovdqu" suffix " %1, %0%{%2%}" : "+v"(x) : "m"(*p), "Yk"((u16)bits))
+#define MASKED_STORE(suffix)                                                        \
+    if (sizeof(x[0]) <= 4 && (handled = 1))                                         \
+        __asm__("vmovdqu" suffix " %1, %0%{%2%}" : "+m"(*p) : "v"(x), "Yk"((u16)bits))
+#else
+#define MASKED_LOAD(suffix) (void)p
+#define MASKED_STORE(suffix) (void)p
+#endif
+#define NOT_MASKED(suffix) (void)p
+
+/* `step` is the distance between lanes in bytes; only lanes set in `bits` touch memory. */
+#define MEMORY_ACCESS(T, suffix, masked_load, masked_store)                                 \
+    OUTLINE void load_lanes_##T(T *to, i64 address, i64 step, u32 bits) {                   \
+        for (; bits; bits &= bits - 1)                                                      \
+            to[__builtin_ctz(bits)] = *(T *)(address + __builtin_ctz(bits) * step);         \
+    }                                                                                       \
+    OUTLINE void store_lanes_##T(const T *from, i64 address, i64 step, u32 bits) {          \
+        for (; bits; bits &= bits - 1)                                                      \
+            *(T *)(address + __builtin_ctz(bits) * step) = from[__builtin_ctz(bits)];       \
+    }                                                                                       \
+    INLINE v_##T load_##T(i64 address, i64 step, u32 bits, v_##T x) {                       \
+        unaligned_##T *p = (unaligned_##T *)address;                                        \
+        int handled = 0;                                                                    \
+        if (step == sizeof(T) && bits == ALL_LANES) return *p;                              \
+        if (!bits) return x;                                                                \
+        if (step == sizeof(T)) { masked_load(suffix); }                                     \
+        if (handled) return x;                                                              \
+        v_##T lanes = x;                                                                    \
+        load_lanes_##T((T *)&lanes, address, step, bits);                                   \
+        return lanes;                                                                       \
+    }                                                                                       \
+    INLINE void store_##T(i64 address, i64 step, u32 bits, v_##T x) {                       \
+        unaligned_##T *p = (unaligned_##T *)address;                                        \
+        int handled = 0;                                                                    \
+        if (step == sizeof(T) && bits == ALL_LANES) { *p = x; return; }                     \
+        if (step == sizeof(T)) { masked_store(suffix); }                                    \
+        if (handled) return;                                                                \
+        v_##T lanes = x;                                                                    \
+        store_lanes_##T((T *)&lanes, address, step, bits);                                  \
+    }                                                                                       \
+    INLINE v_##T gather_##T(v_i64 addresses, u32 bits, v_##T x) {                           \
+        for (; bits; bits &= bits - 1)                                                      \
+            x[__builtin_ctz(bits)] = *(T *)addresses[__builtin_ctz(bits)];                  \
+        return x;                                                                           \
+    }                                                                                       \
+    INLINE void scatter_##T(v_i64 addresses, u32 bits, v_##T x) {                           \
+        for (; bits; bits &= bits - 1)                                                      \
+            *(T *)addresses[__builtin_ctz(bits)] = x[__builtin_ctz(bits)];                  \
+    }
+MEMORY_ACCESS(i8, "8", MASKED_LOAD, MASKED_STORE)
+MEMORY_ACCESS(i16, "16", MASKED_LOAD, MASKED_STORE)
+MEMORY_ACCESS(i32, "32", MASKED_LOAD, MASKED_STORE)
+MEMORY_ACCESS(f32, "32", MASKED_LOAD, MASKED_STORE)
+MEMORY_ACCESS(i64, "", NOT_MASKED, NOT_MASKED)
+MEMORY_ACCESS(f64, "", NOT_MASKED, NOT_MASKED)
+
+/* A store whose value is a load. Short rows skip the call into libc. */
+INLINE void copy_row(i64 to, i64 from, i64 bytes, i64 tile_bytes) {
+    if (tile_bytes <= 256 && bytes == tile_bytes) {
+        char row[256];
+        __builtin_memcpy(row, (void *)from, tile_bytes);
+        __builtin_memcpy((void *)to, row, tile_bytes);
+    } else if (bytes > 0) {
+        __builtin_memmove((void *)to, (void *)from, bytes);
+    }
+}

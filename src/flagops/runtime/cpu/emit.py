@@ -1,0 +1,250 @@
+"""Turns a kernel's IR into a C file: its statements, control flow and entry point."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from flagops._errors import LoweringError
+from flagops.runtime.cpu import across, ir, memory, rewrite, schedule
+from flagops.runtime.cpu.forms import ELEMENTS, Buffer, Scalar, c_type
+from flagops.runtime.cpu.ir import Block, Op, Value
+from flagops.runtime.cpu.loops import Row, Writer
+
+_MAX_STACK_BYTES = 2 << 20  # half of the smallest stack that OpenMP runtimes give a thread
+
+_TILE_STATEMENTS: dict[str, Callable[[Writer, Op], None]] = {
+    "tt.store": memory.store,
+    "tt.atomic_rmw": memory.atomic,
+    "tt.reduce": across.reduce,
+    "tt.scan": across.scan,
+    "tt.dot": across.dot,
+    "tt.reshape": across.reshape,
+    "tt.split": across.split,
+    "tt.join": across.join,
+}
+# One thread runs a whole program, so barriers and hints have nothing to do.
+_IGNORED = ("gpu.barrier", "ttg.barrier", "llvm.intr.assume")
+
+_FILE = """\
+#include "vector.h"
+#include "floats.h"
+#include "tiles.h"
+
+void flagops_check_next_store(void);
+int flagops_check_access(int kind, i64 program, int argument, i64 address, int size);
+
+INLINE int run_program(const i64 *arguments, const i64 *grid, i64 program, i32 x, i32 y, i32 z) {{
+{body}
+}}
+
+const char sites[] = "{sites}";
+
+int run(const i64 *arguments, const i64 *grid, i64 begin, i64 end) {{
+    i32 x = begin % grid[0], y = begin / grid[0] % grid[1], z = begin / grid[0] / grid[1];
+    for (i64 program = begin; program < end; program++) {{
+        int status = run_program(arguments, grid, program, x, y, z);
+        if (status) return status;
+        if (++x == grid[0] && (x = 0, ++y == grid[1])) y = 0, z++;
+    }}
+    return 0;
+}}
+"""
+
+
+@dataclass
+class _Variable:
+    """A value that control flow assigns. A tile has two buffers, which swap at each assignment."""
+
+    value: Value
+    spare: str = ""
+
+
+class _Emitter:
+    def __init__(self, kernel: Op, checked: bool) -> None:
+        self.writer = Writer()
+        self.kernel = kernel
+        self.checked = checked
+        self.buffered = schedule.buffered_values(kernel)
+        self.sites: list[str] = []  # what a kernel's status means: status n is sites[n - 1]
+        self.labels: dict[str, list[_Variable]] = {}
+        self.location = ""
+
+    def site(self, op: Op, what: str) -> int:
+        self.sites.append(f"{op.location}: {what}")
+        return len(self.sites)
+
+    def program(self) -> None:
+        writer, (entry, *others) = self.writer, self.kernel.blocks
+        for index, argument in enumerate(entry.arguments):
+            element = c_type(argument.type.element)
+            source = (
+                f"((const f64 *)arguments)[{index}]" if element[0] == "f" else f"arguments[{index}]"
+            )
+            writer.line(f"const {element} {argument.name} = {source};")
+            writer.homes[argument] = Scalar(argument.name)
+        self.labels = {block.label: self.declare(block.arguments) for block in others}
+        for block in self.kernel.blocks:
+            if block.label:
+                writer.line(f"{block.label}:;")
+            self.statements(block.ops)
+
+    def statements(self, ops: list[Op]) -> None:
+        for op in ops:
+            self.statement(op)
+
+    def statement(self, op: Op) -> None:
+        writer = self.writer
+        for value in op.results:
+            for element in filter(None, (value.type.element, value.type.pointee)):
+                if element not in ELEMENTS:
+                    raise op.unsupported(f"on {element}")
+        if self.checked and op.name in memory.ACCESSES:
+            arguments, base = self.kernel.blocks[0].arguments, schedule.root(op.operands[0])
+            argument = arguments.index(base) if base in arguments else -1
+            memory.inspect(writer, op, argument, self.site(op, op.name.replace("tt.", "tl.")))
+        is_lazy = op.results and op.result.type.shape and op.result not in self.buffered
+        if op.name in _IGNORED or (is_lazy and not schedule.is_sink(op)):
+            return
+        if op.location and op.location != self.location:
+            self.location = op.location
+            writer.line(f"// {os.path.basename(op.location)}")
+        if op.name in _TILE_STATEMENTS:
+            _TILE_STATEMENTS[op.name](writer, op)
+        elif op.name in _CONTROL:
+            _CONTROL[op.name](self, op)
+        elif len(op.results) != 1 or op.blocks or schedule.is_sink(op):
+            raise op.unsupported()
+        elif op.result.type.shape:
+            writer.homes[op.result] = writer.dense(op.result)
+        else:
+            writer.homes[op.result] = Scalar(self.scalar(op.result))
+
+    def scalar(self, value: Value) -> str:
+        return Row(self.writer).scalar(value)
+
+    def declare(self, values: list[Value]) -> list[_Variable]:
+        writer, variables = self.writer, []
+        for value in values:
+            element, name = c_type(value.type.element), value.name
+            if value.type.shape:
+                first, second = (writer.buffer(f"{name}_{n}", value.type).address for n in "ab")
+                writer.line(f"{element} *{name} = {first}, *{name}_spare = {second};")
+                writer.homes[value] = Buffer.dense(name, value.type.shape)
+                variables.append(_Variable(value, f"{name}_spare"))
+            else:
+                writer.line(f"{element} {name};")
+                writer.homes[value] = Scalar(name)
+                variables.append(_Variable(value))
+        return variables
+
+    def assign(self, variables: list[_Variable], sources: list[Value]) -> None:
+        """Assign all at once: no source sees another variable's new value."""
+        writer, updates = self.writer, []
+        for variable, source in zip(variables, sources, strict=True):
+            name, element, new = variable.value.name, c_type(source.type.element), writer.fresh()
+            if variable.spare:
+                writer.fill(Buffer.dense(variable.spare, source.type.shape), source)
+                writer.line(f"{element} *{new} = {variable.spare};")
+                updates.append(f"{variable.spare} = {name};")
+            else:
+                writer.line(f"{element} {new} = {self.scalar(source)};")
+            updates.append(f"{name} = {new};")
+        writer.line(*updates)
+
+    def body(self, block: Block, variables: list[_Variable]) -> None:
+        """A block whose closing yield, if it has one, assigns `variables`."""
+        self.statements([op for op in block.ops if op.name != "scf.yield"])
+        if variables:
+            self.assign(variables, block.ops[-1].operands)
+
+    def alias(self, values: list[Value], variables: list[_Variable]) -> None:
+        for value, variable in zip(values, variables, strict=True):
+            self.writer.homes[value] = self.writer.homes[variable.value]
+
+    def for_loop(self, op: Op) -> None:
+        counter, *carried = op.blocks[0].arguments
+        start, stop, step = map(self.scalar, op.operands[:3])
+        variables = self.declare(carried)
+        self.assign(variables, op.operands[3:])
+        i = counter.name
+        self.writer.homes[counter] = Scalar(i)
+        header = f"for ({c_type(counter.type.element)} {i} = {start}; {i} < {stop}; {i} += {step})"
+        with self.writer.braces(header):
+            self.body(op.blocks[0], variables)
+        self.alias(op.results, variables)
+
+    def while_loop(self, op: Op) -> None:
+        before, after = op.blocks
+        carried, results = self.declare(before.arguments), self.declare(op.results)
+        self.assign(carried, op.operands)
+        self.alias(after.arguments, results)
+        with self.writer.braces("for (;;)"):
+            self.statements(before.ops[:-1])
+            condition, *passed = before.ops[-1].operands
+            self.assign(results, passed)
+            self.writer.line(f"if (!{self.scalar(condition)}) break;")
+            self.body(after, carried)
+
+    def conditional(self, op: Op) -> None:
+        results = self.declare(op.results)
+        headers = (f"if ({self.scalar(op.operands[0])})", "else")
+        for header, block in zip(headers, op.blocks, strict=False):
+            with self.writer.braces(header):
+                self.body(block, results)
+
+    def branch(self, op: Op) -> None:
+        """The jumps that an early `return` becomes."""
+        operands = list(op.operands)
+        test = f"if ({self.scalar(operands.pop(0))})" if op.name == "cf.cond_br" else ""
+        labels = re.findall(r"\^(\w+)", op.text)
+        for header, label in zip((test, "else"), labels, strict=False):
+            variables = self.labels[label]
+            with self.writer.braces(header):
+                self.assign(variables, [operands.pop(0) for _ in variables])
+                self.writer.line(f"goto {label};")
+
+    def leave(self, op: Op) -> None:
+        self.writer.line("return 0;")
+
+    def assertion(self, op: Op) -> None:
+        (condition,) = op.operands
+        status = self.site(op, op.text.partition('"')[2].rpartition('"')[0])
+        with self.writer.each_element(condition.type.shape) as row:
+            self.writer.line(f"if (!{row.scalar(condition)}) return {status};")
+
+    def grid_query(self, op: Op) -> None:
+        size = f"(i32)grid[{'xyz'.index(op.keyword)}]"
+        self.writer.line(f"i32 {op.result.name} = {op.keyword if 'id' in op.name else size};")
+        self.writer.homes[op.result] = Scalar(op.result.name)
+
+
+_CONTROL: dict[str, Callable[[_Emitter, Op], None]] = {
+    "scf.for": _Emitter.for_loop,
+    "scf.while": _Emitter.while_loop,
+    "scf.if": _Emitter.conditional,
+    "cf.br": _Emitter.branch,
+    "cf.cond_br": _Emitter.branch,
+    "tt.return": _Emitter.leave,
+    "tt.assert": _Emitter.assertion,
+    "tt.get_program_id": _Emitter.grid_query,
+    "tt.get_num_programs": _Emitter.grid_query,
+}
+
+
+def lower(triton_ir: str, checked: bool = False) -> str:
+    """The C source of a kernel. It exports `run`, and `sites`: one line per non-zero status."""
+    kernel = ir.parse(triton_ir)
+    rewrite.rewrite(kernel)
+    emitter = _Emitter(kernel, checked)
+    emitter.program()
+    if emitter.writer.stack_bytes > _MAX_STACK_BYTES:
+        raise LoweringError(
+            f"{emitter.location}: the kernel's tiles need {emitter.writer.stack_bytes} bytes, "
+            f"and the CPU lowering allows {_MAX_STACK_BYTES}; use smaller tiles"
+        )
+    sites = "".join(f"\\{byte:03o}" if byte in b'"\\\n?' else chr(byte)
+                    for byte in "\n".join(emitter.sites).encode("ascii", "replace"))  # fmt: skip
+    return _FILE.format(body="\n".join(emitter.writer.lines), sites=sites)

@@ -1,0 +1,269 @@
+"""Loops over a tile, and the evaluation of lazy values inside them."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from flagops.runtime.cpu import affine, elementwise
+from flagops.runtime.cpu.forms import (
+    LANE,
+    Affine,
+    Buffer,
+    Form,
+    Index,
+    Prefix,
+    Scalar,
+    Vector,
+    c_type,
+)
+from flagops.runtime.cpu.ir import Op, Type, Value
+
+_UNROLLED_ROW = 128  # rows up to this long get a loop of constant length
+
+
+class Writer:
+    """The C text so far, and the variable or buffer that holds each computed value."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.homes: dict[Value, Scalar | Buffer] = {}
+        self.stack_bytes = 0
+        self._depth = 1
+        self._numbers = itertools.count()
+
+    def line(self, *lines: str) -> None:
+        self.lines += ["    " * self._depth + line for line in lines]
+
+    def fresh(self, stem: str = "t") -> str:
+        return f"{stem}{next(self._numbers)}"
+
+    @contextmanager
+    def braces(self, header: str = "") -> Iterator[None]:
+        self.line(f"{header} {{".strip())
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")
+
+    def buffer(self, name: str, type_: Type) -> Buffer:
+        self.line(f"TILE({c_type(type_.element)}, {name}, {type_.size});")
+        self.stack_bytes += type_.size * int(c_type(type_.element)[1:]) // 8
+        return Buffer.dense(name, type_.shape)
+
+    @contextmanager
+    def each_index(self, shape: tuple[int, ...]) -> Iterator[Index]:
+        with ExitStack() as stack:
+            stack.enter_context(self.braces())
+            index = tuple("0" if size == 1 else self.fresh("i") for size in shape)
+            for i, size in zip(index, shape, strict=True):
+                if size > 1:
+                    stack.enter_context(self.braces(f"for (i32 {i} = 0; {i} < {size}; {i}++)"))
+            yield index
+
+    @contextmanager
+    def each_element(self, shape: tuple[int, ...]) -> Iterator[Row]:
+        with self.each_index(shape) as index:
+            yield Row(self, index)
+
+    @contextmanager
+    def each_row(self, shape: tuple[int, ...]) -> Iterator[Row]:
+        """Loop over all axes but the last. The caller fills the row's body and calls `sweep`."""
+        with self.each_index(shape[:-1]) as index:
+            yield Row(self, (*index, LANE), shape[-1])
+
+    def fill(self, buffer: Buffer, value: Value, convert: str = "") -> Buffer:
+        """Compute `value` into a dense buffer, optionally through a conversion to float32."""
+        element = "f32" if convert else c_type(value.type.element)
+        with self.each_row(value.type.shape) as row:
+            row.body.append(
+                f"AT({element}, {buffer.at(row.index)}) = {convert}({row.vector(value)});"
+            )
+            row.sweep()
+        return buffer
+
+    def dense(self, value: Value) -> Buffer:
+        """A dense buffer that holds `value`: its own if it has one."""
+        home = self.homes.get(value)
+        if isinstance(home, Buffer) and home == Buffer.dense(home.address, value.type.shape):
+            return home
+        return self.fill(self.buffer(self.fresh(f"{value.name}_"), value.type), value)
+
+
+class Row:
+    """One row of a tile loop. Row-wide code is written at once; vector code gathers in `body`."""
+
+    def __init__(self, writer: Writer, index: Index = (), length: int = 1) -> None:
+        self.writer = writer
+        self.index = index
+        self.length = length
+        self.body: list[str] = []
+        self.tile_lanes = f"first_lanes({length})"
+        self._limits: dict[str, None] = {}
+        self._known: dict[tuple[Value, Index], Form] = {}
+
+    def form(self, value: Value, index: Index | None = None) -> Form:
+        index = (self.index if index is None else index) if value.type.shape else ()
+        if (value, index) not in self._known:
+            self._known[value, index] = self._evaluate(value, index)
+        return self._known[value, index]
+
+    def scalar(self, value: Value) -> str:
+        form = self.form(value)
+        assert isinstance(form, Scalar)
+        return form.code
+
+    def vector(self, value: Value, index: Index | None = None) -> str:
+        form, element = self.form(value, index), c_type(value.type.element)
+        if isinstance(form, Scalar):
+            return f"splat_{element}({form.code})"
+        if isinstance(form, Affine):
+            first = f"({element})({form.base} + j * {form.step})"
+            return f"(IOTA({element}) * ({element}){form.step} + {first})"
+        if isinstance(form, Prefix):
+            self._limits[form.limit] = None
+            return f"(whole ? splat_i32(-1) : first_lanes_mask({form.limit} - j))"
+        return form.code
+
+    def limit(self, mask: Value | None, index: Index | None = None) -> str | None:
+        """How many leading elements `mask` selects; None if it is not of that kind."""
+        form = self.form(mask, index) if mask else None
+        if isinstance(form, Scalar):
+            return self._named("i64", f"{form.code} ? {self.length} : 0")
+        if isinstance(form, Prefix):
+            return self._named("i64", f"MIN({form.limit}, {self.length})")
+        return None if mask else str(self.length)
+
+    def lanes(self, mask: Value | None, index: Index | None = None) -> str:
+        """One bit for each lane of the current vector that `mask` selects."""
+        if mask is None:
+            return self.tile_lanes
+        if (limit := self.limit(mask, index)) is None:
+            return f"lane_bits({self.vector(mask, index)}) & {self.tile_lanes}"
+        self._limits[limit] = None
+        return f"whole ? {self.tile_lanes} : first_lanes({limit} - j)"
+
+    def sweep(self, end: str | None = None, unroll: int = 1) -> None:
+        """Write the inner loop: first where every prefix mask is wholly true, then up to `end`."""
+        writer, length = self.writer, self.length
+
+        def loop(header: str, whole: int, unroll: int) -> None:
+            writer.line(f"#pragma GCC unroll {unroll}")
+            with writer.braces(f"for ({header}; j += LANES)"):
+                writer.line(f"enum {{ whole = {whole} }};", *self.body)
+
+        every = f"i32 j = 0; j < {length}"
+        short = length <= _UNROLLED_ROW
+        if not self._limits:
+            loop(every, 1, 4 if short else unroll)
+            return
+        unmasked = writer.fresh("unmasked")
+        writer.line(f"i64 {unmasked} = {length};")
+        writer.line(*(f"{unmasked} = MIN({unmasked}, {limit});" for limit in self._limits))
+        if short:
+            with writer.braces(f"if ({unmasked} == {length})"):
+                loop(every, 1, 4)
+            with writer.braces("else"):
+                loop(f"i32 j = 0; j < {end or length}", 0, 1)
+        else:
+            writer.line("i64 j = 0;")
+            loop(f"; j + LANES <= {unmasked}", 1, unroll)
+            loop(f"; j < {end or length}", 0, 1)
+
+    def temporary(self, element: str, code: str) -> Vector:
+        name = self.writer.fresh()
+        self.body.append(f"v_{c_type(element)} {name} = {code};")
+        return Vector(name)
+
+    def _named(self, type_name: str, code: str) -> str:
+        if re.fullmatch(r"\w+", code):
+            return code
+        name = self.writer.fresh()
+        self.writer.line(f"{type_name} {name} = {code};")
+        return name
+
+    def _evaluate(self, value: Value, index: Index) -> Form:
+        home, op = self.writer.homes.get(value), value.op
+        if isinstance(home, Buffer):
+            return self._read(home, c_type(value.type.element), index)
+        if home:
+            return home
+        assert op, "arguments always have a home"
+        if op.name == "arith.constant":
+            return Scalar(self._named(c_type(value.type.element), elementwise.constant(op)))
+        if op.name == "tt.make_range":
+            start = str(op.integer("start"))
+            if index[0] == LANE:
+                return Affine(start, "1")
+            return Scalar(self._named("i32", index[0] if start == "0" else f"{start} + {index[0]}"))
+        if op.name == "tt.load":
+            return self._load(op, index)
+        if (source_index := _viewed_index(op, index)) is not None:
+            return self.form(op.operands[0], source_index)
+        return self._elementwise(op, index)
+
+    def _read(self, buffer: Buffer, element: str, index: Index) -> Form:
+        address = buffer.at(index)
+        if LANE not in index:
+            return Scalar(self._named(element, f"*({address})"))
+        stride = buffer.strides[index.index(LANE)]
+        if stride == 1:
+            return self.temporary(element, f"AT({element}, {address})")
+        if stride == 2:
+            pair = f"AT({element}, {address}), AT({element}, {address} + LANES)"
+            return self.temporary(element, f"SHUFFLE({pair}, EVEN)")
+        place = f"(i64)({address}), {stride} * sizeof({element})"
+        return self.temporary(
+            element, f"load_{element}({place}, {self.tile_lanes}, splat_{element}(0))"
+        )
+
+    def _load(self, op: Op, index: Index) -> Form:
+        pointer, mask, other = (*op.operands, None, None)[:3]
+        assert pointer
+        element = c_type(op.result.type.element)
+        forms = [self.form(operand, index) for operand in op.operands]
+        codes = [form.code for form in forms if isinstance(form, Scalar)]
+        if len(codes) == len(forms):
+            read = f"*({element} *){codes[0]}"
+            masked = f"{codes[1]} ? {read} : {codes[2] if other else 0}" if mask else read
+            return Scalar(self._named(element, masked))
+        fill = self.vector(other, index) if other else f"splat_{element}(0)"
+        lanes = self.lanes(mask, index)
+        if isinstance(address := forms[0], Affine):
+            place = f"{address.base} + j * {address.step}, {address.step}"
+            return self.temporary(element, f"load_{element}({place}, {lanes}, {fill})")
+        addresses = self.vector(pointer, index)
+        return self.temporary(element, f"gather_{element}({addresses}, {lanes}, {fill})")
+
+    def _elementwise(self, op: Op, index: Index) -> Form:
+        if op.name not in elementwise.RULES:
+            raise op.unsupported()
+        rule, element = elementwise.RULES[op.name], c_type(op.result.type.element)
+        forms = [self.form(operand, index) for operand in op.operands]
+        codes = [form.code for form in forms if isinstance(form, Scalar)]
+        if len(codes) == len(forms):
+            return Scalar(self._named(element, rule(op, codes, False)))
+        simple = affine.simplified(op, forms)
+        if isinstance(simple, Affine):
+            return Affine(self._named(element, simple.base), self._named("i64", simple.step))
+        if simple:
+            return Prefix(self._named("i64", simple.limit))
+        return self.temporary(element, rule(op, [self.vector(x, index) for x in op.operands], True))
+
+
+def _viewed_index(op: Op, index: Index) -> Index | None:
+    """For an op that only rearranges its operand, the operand's index."""
+    if op.name == "tt.splat":
+        return ()
+    if op.name == "tt.expand_dims":
+        axis = op.integer("axis")
+        return index[:axis] + index[axis + 1 :]
+    if op.name == "tt.broadcast":
+        sizes = op.operands[0].type.shape
+        return tuple("0" if size == 1 else i for i, size in zip(index, sizes, strict=True))
+    if op.name == "tt.trans":
+        order = [int(axis) for axis in re.findall(r"\d+", op.text.partition("i32:")[2])]
+        return tuple(index[order.index(axis)] for axis in range(len(index)))
+    return None

@@ -1,0 +1,30 @@
+"""Names for the devices of this machine, as reports and tuned configs record them."""
+
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+
+def name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return (
+        f"{model[1] if model else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    )
+
+
+def names() -> list[str]:
+    """The CPU and each GPU. GPUs are asked through NVML if possible: CUDA would not survive a fork."""
+    found = [name(torch.device("cpu"))]
+    for index in range(torch.cuda.device_count()):
+        try:
+            import pynvml
+
+            found.append(pynvml.nvmlDeviceGetName(torch.cuda._get_pynvml_handler(index)))
+        except Exception:  # no NVML, or not NVIDIA's GPU
+            found.append(name(torch.device("cuda", index)))
+    return found

@@ -1,0 +1,129 @@
+"""What a launcher yields, and the target that it plans for.
+
+A launcher is a generator. It gets a `Target` and the op's arguments, with a `TensorSpec` for each
+tensor, checks them, and yields steps. It runs once per signature; the steps run on every call.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from flagops._errors import UnsupportedError
+from flagops.runtime.spec import TensorSpec
+
+
+@dataclass(eq=False)
+class Scratch:
+    """Uninitialised memory that the launches of one call share."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+
+
+@dataclass(frozen=True)
+class AddressTable:
+    """The addresses of a list argument's tensors, as an int64 array."""
+
+    first_slot: int
+    count: int
+    dtype: torch.dtype = torch.int64
+
+    @staticmethod
+    def of(tensors: Sequence[TensorSpec]) -> AddressTable:
+        return AddressTable(tensors[0].slot, len(tensors))
+
+
+class Launch:
+    """One kernel launch.
+
+    The keyword `x=tensor` fills the kernel's parameter `x_ptr`, and `x_strides` if it has one.
+    On a CPU, `work` (about how many elements are touched) decides whether threads are used, and
+    `uneven` hands programs to them on demand. `explain` turns a failed assertion into an error.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        grid: tuple[int, ...],
+        *,
+        work: int = 0,
+        uneven: bool = False,
+        num_warps: int = 4,
+        num_stages: int | None = None,
+        explain: Callable[[Sequence[torch.Tensor]], Exception] | None = None,
+        **arguments: Any,
+    ) -> None:
+        self.kernel = kernel
+        self.grid = (*grid, 1, 1)[:3]
+        self.work = work
+        self.uneven = uneven
+        self.options = {"num_warps": num_warps} | ({"num_stages": num_stages} if num_stages else {})
+        self.explain = explain
+        names = kernel.arg_names
+        for name in [name for name in arguments if f"{name}_ptr" in names]:
+            tensor = arguments[f"{name}_ptr"] = arguments.pop(name)
+            if f"{name}_strides" in names:
+                arguments.setdefault(f"{name}_strides", tensor and tensor.strides)
+        assert len(arguments) == len(names), set(arguments) ^ set(names)
+        self.arguments = {name: arguments[name] for name in names}
+
+
+@dataclass(frozen=True)
+class HostStep:
+    """Work that is not a kernel, such as a copy between devices. It gets the call's tensors."""
+
+    run: Callable[[Sequence[torch.Tensor]], None]
+
+
+Steps = Iterator[Launch | HostStep]
+
+
+@dataclass
+class Target:
+    """The device that a launcher plans for."""
+
+    arch: str  # "cpu", "sm_90", "gfx942", ...
+    gpu_tiles: bool  # true on a GPU, and when a CPU rehearses the GPU's tiles
+    workers: int  # threads or multiprocessors
+    tiles: Mapping[str, int] = field(default_factory=dict)  # tuned choices
+    choices: dict[str, tuple[int, ...]] = field(default_factory=dict)  # what could be tuned
+
+    @property
+    def is_host(self) -> bool:
+        """Whether values may be inspected: on a GPU that would stall the stream."""
+        return self.arch == "cpu"
+
+    def tile(self, name: str, *, cpu: tuple[int, ...], gpu: tuple[int, ...]) -> int:
+        """A tunable size. The first choice is the default."""
+        choices = self.choices[name] = gpu if self.gpu_tiles else cpu
+        tuned = self.tiles.get(name)
+        return tuned if tuned in choices else choices[0]
+
+    def require(self, dtype: torch.dtype) -> None:
+        """Refuse a dtype that this device's Triton cannot convert."""
+        if dtype.is_floating_point and dtype.itemsize == 1 and self.arch.startswith("gfx"):
+            raise UnsupportedError(f"fp8 is not supported on {self.arch}, whose formats differ")
+        if dtype == torch.float8_e4m3fn and self.arch.startswith("sm_") and int(self.arch[3:]) < 89:
+            raise UnsupportedError(f"fp8 e4m3 needs sm_89 or later, got {self.arch}")
+
+
+def power_of_two(n: int) -> int:
+    """The smallest power of two that is at least `n`, and at least 1."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

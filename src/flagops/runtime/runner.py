@@ -1,0 +1,196 @@
+"""Serves an op's calls: checks and plans once per signature, then replays."""
+
+from __future__ import annotations
+
+import ctypes
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from flagops._errors import ArgumentError, UnsupportedError, expected
+from flagops.runtime.plan import HostStep, Launch, Target
+from flagops.runtime.schema import Schema
+from flagops.runtime.spec import TensorSpec
+
+if TYPE_CHECKING:
+    from flagops.runtime.cpu.program import CpuProgram
+    from flagops.runtime.gpu import GpuProgram
+
+_MAX_PLANS = 512
+_REHEARSED_MULTIPROCESSORS = 108
+
+
+@dataclass(frozen=True)
+class Settings:
+    checked: bool = False  # check every CPU memory access
+    gpu_tiles: bool = False  # plan CPU calls with the GPU's tiles and splits
+    tiles: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # tuned, by op
+
+
+_settings = Settings()
+_runners: weakref.WeakSet[Runner] = weakref.WeakSet()
+
+
+def configure(**changes: Any) -> Settings:
+    """Change how calls are planned in this process, and return the settings as they were."""
+    global _settings
+    before, _settings = _settings, replace(_settings, **changes)
+    if _settings != before:
+        for runner in _runners:
+            runner.forget()
+    return before
+
+
+@contextmanager
+def configured(**changes: Any) -> Iterator[None]:
+    before = configure(**changes)
+    try:
+        yield
+    finally:
+        configure(**{name: getattr(before, name) for name in changes})
+
+
+def unavailable(device: torch.device) -> str | None:
+    """Why no kernel can run on `device`, if that is so."""
+    if device.type == "cuda":
+        return None if torch.cuda.is_available() else "torch sees no GPU"
+    if device.type != "cpu":
+        return f"there is no back end for {device.type} devices"
+    from flagops.runtime.cpu import driver
+
+    try:
+        driver.library()
+    except UnsupportedError as error:
+        return str(error)
+    return None
+
+
+def _signature(value: Any, tensors: list[torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return value.dtype, value.shape, value.stride(), value.device, value.data_ptr() % 16 == 0
+    if isinstance(value, list | tuple):
+        return tuple([_signature(item, tensors) for item in value])
+    return type(value), value
+
+
+class Runner:
+    """`call(*arguments)` runs the op. On a CPU it becomes native code after the first call."""
+
+    def __init__(
+        self,
+        name: str,
+        schema: Schema,
+        launcher: Callable[[], Callable[..., Any]],
+        mixed_devices: bool = False,
+    ) -> None:
+        self.name = name
+        self.schema = schema
+        self.call: Callable[..., None] = self._call_in_python
+        self._launcher = launcher
+        self._mixed_devices = mixed_devices
+        self._counter = ctypes.c_int64()
+        self._programs: dict[Any, list[Any]] = {}
+        self._native_plans: dict[bytes, bytes] = {}
+        _runners.add(self)
+
+    @property
+    def calls(self) -> int:
+        return self._counter.value
+
+    @calls.setter
+    def calls(self, count: int) -> None:
+        self._counter.value = count
+
+    def forget(self) -> None:
+        self._programs.clear()
+        self._native_plans.clear()
+
+    def target(self, device: torch.device) -> Target:
+        tiles = _settings.tiles.get(self.name, {})
+        if device.type == "cuda":
+            from flagops.runtime import gpu
+
+            arch, workers = gpu.describe(device)
+            return Target(arch, True, workers, tiles)
+        if device.type != "cpu":
+            raise UnsupportedError(unavailable(device))
+        if _settings.gpu_tiles:
+            return Target("cpu", True, _REHEARSED_MULTIPROCESSORS, tiles)
+        return Target("cpu", False, torch.get_num_threads(), tiles)
+
+    def steps(
+        self, arguments: Sequence[Any], target: Target | None = None
+    ) -> tuple[list[Launch | HostStep], torch.device]:
+        """Check the arguments and plan for `target`, by default their own device."""
+        described, specs = self.schema.describe(arguments)
+        device = self._device(specs)
+        steps = self._launcher()(target or self.target(device), *described)
+        return [s for s in steps if isinstance(s, HostStep) or all(s.grid)], device
+
+    def _device(self, specs: list[TensorSpec]) -> torch.device:
+        for spec in specs:
+            if spec.device != specs[0].device and not self._mixed_devices:
+                raise spec.error(f"device {specs[0].device}, as for {specs[0].name}", spec.device)
+        return next((s.device for s in specs if s.device.type != "cpu"), torch.device("cpu"))
+
+    def _plan(self, arguments: Sequence[Any]) -> list[Any]:
+        steps, device = self.steps(arguments)
+        launches = [step for step in steps if isinstance(step, Launch)]
+        if len(launches) == len(steps):
+            return [self._program(launches, device)]
+        return [s.run if isinstance(s, HostStep) else self._program([s], device) for s in steps]
+
+    def _program(self, launches: list[Launch], device: torch.device) -> CpuProgram | GpuProgram:
+        if device.type == "cuda":
+            from flagops.runtime.gpu import GpuProgram
+
+            return GpuProgram(launches, device)
+        from flagops.runtime.cpu import driver
+        from flagops.runtime.cpu.program import CpuProgram
+
+        program = CpuProgram(launches, _settings.checked)
+        if self.call == self._call_in_python:
+            self.call = (
+                driver.make_replay(self._native_plans, self._serve, self._counter) or self.call
+            )
+        return program
+
+    def _call_in_python(self, *arguments: Any) -> None:
+        self._serve(None, arguments)
+
+    def _serve(self, native_key: bytes | None, arguments: tuple[Any, ...]) -> None:
+        try:
+            if not self.schema.has_real_tensors(arguments):
+                return getattr(torch.ops.flagops, self.name)(*arguments)
+            self._run(native_key, arguments)
+        except (ArgumentError, UnsupportedError) as error:
+            if not str(error).startswith(f"{self.name}: "):
+                error.args = (f"{self.name}: {error}",)
+            raise
+        self._counter.value += 1
+
+    def _run(self, native_key: bytes | None, arguments: tuple[Any, ...]) -> None:
+        tensors: list[torch.Tensor] = []
+        try:
+            key = _signature(arguments, tensors)
+            programs = self._programs.get(key)
+        except (TypeError, RuntimeError):
+            self.schema.describe(arguments)  # names the argument that has no signature
+            raise expected("arguments", "dense tensors and plain values", arguments) from None
+        if programs is None:
+            if not inspect.isgeneratorfunction(self._launcher()):
+                self.schema.describe(arguments)
+                return self._launcher()(*self.schema.complete(arguments))
+            if len(self._programs) >= _MAX_PLANS:
+                self.forget()
+            programs = self._programs[key] = self._plan(arguments)
+        for program in programs:
+            program(tensors)
+        if native_key and len(programs) == 1 and (encoded := getattr(programs[0], "encoded", None)):
+            self._native_plans[native_key] = encoded

@@ -1,0 +1,134 @@
+"""An op's torch schema, as a check of Python arguments."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from flagops._errors import expected
+from flagops.runtime.spec import TensorSpec
+
+_REQUIRED = object()
+_SCALARS: dict[str, tuple[Any, Any]] = {
+    "int": (numbers.Integral, int),
+    "float": (numbers.Real, float),
+    "bool": (bool, bool),
+    "str": (str, str),
+}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    kind: str  # "Tensor", "List[Tensor]", "int", ...
+    optional: bool
+    mutated: bool
+    default: Any = _REQUIRED
+
+    @property
+    def has_default(self) -> bool:
+        return self.default is not _REQUIRED
+
+
+def parameters_of(schema: torch.FunctionSchema) -> tuple[Parameter, ...]:
+    def parameter(argument: torch.Argument) -> Parameter:
+        kind = str(argument.type)
+        optional = kind.startswith("Optional[")
+        return Parameter(
+            argument.name,
+            kind[len("Optional[") : -1] if optional else kind,
+            optional,
+            bool(argument.alias_info and argument.alias_info.is_write),
+            argument.default_value if argument.has_default_value() else _REQUIRED,
+        )
+
+    return tuple(map(parameter, schema.arguments))
+
+
+class Schema:
+    """Built from text such as `(Tensor(a!) logits, Tensor? k) -> ()`; raises ValueError."""
+
+    def __init__(self, name: str, text: str) -> None:
+        try:
+            parsed = torch._C.parse_schema(name + text)
+        except RuntimeError as error:
+            raise ValueError(f"not a torch schema: {str(error).strip().splitlines()[0]}") from None
+        self.name = name
+        self.text = text
+        self.parameters = parameters_of(parsed)
+        if parsed.returns or not any(parameter.mutated for parameter in self.parameters):
+            raise ValueError("an op returns () and writes to an argument marked like Tensor(a!)")
+        for parameter in self.parameters:
+            if parameter.kind not in ("Tensor", "List[Tensor]", *_SCALARS):
+                raise ValueError(f"{parameter.name} has the unsupported type {parameter.kind}")
+
+    def complete(
+        self, arguments: Sequence[Any], keywords: Mapping[str, Any] | None = None
+    ) -> tuple[Any, ...]:
+        """All arguments by position, defaults included."""
+        left = dict(keywords or {})
+        rest = self.parameters[len(arguments) :]
+        values = [left.pop(parameter.name, parameter.default) for parameter in rest]
+        missing = [p.name for p, value in zip(rest, values, strict=True) if value is _REQUIRED]
+        if left or missing or len(arguments) > len(self.parameters):
+            problem = f"{len(arguments)} arguments"
+            if left or missing:
+                problem = f"unexpected {', '.join(left)}" if left else f"no {', '.join(missing)}"
+            names = ", ".join(parameter.name for parameter in self.parameters)
+            raise TypeError(f"{self.name}: expected the arguments ({names}), got {problem}")
+        return (*arguments, *values)
+
+    @staticmethod
+    def has_real_tensors(arguments: Sequence[Any]) -> bool:
+        """False while tracing, when the call belongs to the dispatcher."""
+        for value in arguments:
+            first = value[0] if isinstance(value, list | tuple) and value else value
+            if isinstance(first, torch.Tensor):
+                return not (first.is_meta or isinstance(first, FakeTensor | FunctionalTensor))
+        return True
+
+    def describe(self, arguments: Sequence[Any]) -> tuple[list[Any], list[TensorSpec]]:
+        """The arguments with a spec in place of each tensor, and those specs in order."""
+        specs: list[TensorSpec] = []
+
+        def spec(name: str, tensor: Any, mutated: bool) -> TensorSpec:
+            if not isinstance(tensor, torch.Tensor):
+                raise expected(name, "a tensor", type(tensor).__name__)
+            if tensor.layout != torch.strided:
+                raise expected(name, "a dense tensor", tensor.layout)
+            shape, strides = tuple(tensor.shape), tensor.stride()
+            if mutated and 0 in strides and tensor.numel():
+                if any(size > 1 and not step for size, step in zip(shape, strides, strict=True)):
+                    raise expected(
+                        name, "an output whose elements are distinct", f"strides {strides}"
+                    )
+            aligned = tensor.data_ptr() % 16 == 0
+            specs.append(
+                TensorSpec(name, len(specs), tensor.dtype, shape, strides, tensor.device, aligned)
+            )
+            return specs[-1]
+
+        def described(parameter: Parameter, value: Any) -> Any:
+            name = parameter.name
+            if value is None and parameter.optional:
+                return None
+            if parameter.kind == "Tensor":
+                return spec(name, value, parameter.mutated)
+            if parameter.kind == "List[Tensor]":
+                if not isinstance(value, list | tuple):
+                    raise expected(name, "a list of tensors", type(value).__name__)
+                return [
+                    spec(f"{name}[{i}]", item, parameter.mutated) for i, item in enumerate(value)
+                ]
+            accepted, convert = _SCALARS[parameter.kind]
+            if not isinstance(value, accepted):
+                raise expected(name, f"type {parameter.kind}", type(value).__name__)
+            return convert(value)
+
+        return list(map(described, self.parameters, self.complete(arguments))), specs

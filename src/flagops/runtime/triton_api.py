@@ -1,0 +1,123 @@
+"""Every use of Triton's internals: getting a kernel's IR, and compiling without a GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from triton._C.libtriton import ir, passes
+from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from flagops._errors import LoweringError, UnsupportedError
+from flagops.runtime.plan import Launch
+
+_ELEMENTS = {
+    **{torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"},
+    **{torch.float8_e4m3fn: "fp8e4nv", torch.float8_e5m2: "fp8e5", torch.bool: "u1"},
+    **{torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8"},
+    **{torch.uint64: "u64", torch.uint32: "u32", torch.uint16: "u16", torch.uint8: "u8"},
+}
+
+
+@dataclass(frozen=True)
+class Specialisation:
+    """A kernel with its argument types and compile-time constants, for the CPU."""
+
+    kernel: Any
+    types: tuple[Any, ...]
+    constants: tuple[tuple[tuple[int, ...], Any], ...]
+
+    @property
+    def name(self) -> str:
+        return self.kernel.__name__.strip("_")
+
+    def identity(self) -> str:
+        """Text that changes whenever the IR could."""
+        constants = [(path, getattr(v, "cache_key", None) or repr(v)) for path, v in self.constants]
+        source = self.kernel.fn.__code__.co_filename, self.kernel.cache_key
+        return repr((triton.__version__, source, self.types, constants))
+
+    def triton_ir(self) -> str:
+        # The front end needs some back end's options. Registering one of our own would make vLLM
+        # send its kernels to it, so NVIDIA's are borrowed; nothing below touches a GPU.
+        backend = make_backend(GPUTarget("cuda", 90, 32))
+        settings = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": True}
+        options = backend.parse_options(settings)
+        context = ir.context()
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        hooks = backend.get_codegen_implementation(options) | {"min_dot_size": lambda *_: (1, 1, 1)}
+        signature = dict(zip(self.kernel.arg_names, self.types, strict=True))
+        source = ASTSource(self.kernel, signature, dict(self.constants))
+        try:
+            module = source.make_ir(
+                backend.target, options, hooks, backend.get_module_map(), context
+            )
+        except triton.CompilationError as error:
+            raise LoweringError(f"Triton cannot compile {self.name}: {error}") from error
+        manager = ir.pass_manager(context)
+        passes.common.add_inliner(manager)
+        passes.common.add_canonicalizer(manager)
+        passes.common.add_cse(manager)
+        passes.common.add_symbol_dce(manager)
+        manager.run(module, "flagops")
+        return module.str()
+
+
+def specialise(launch: Launch) -> tuple[Specialisation, list[Any]]:
+    """A launch's specialisation and run-time arguments. As on a GPU, a 1 becomes a constant."""
+    if not isinstance(launch.kernel, JITFunction):
+        raise UnsupportedError("CPU kernels cannot be built while TRITON_INTERPRET is set")
+    constants, arguments = [], []
+
+    def type_of(value: Any, path: tuple[int, ...], constant: bool, fold_ones: bool) -> Any:
+        if isinstance(value, tuple) and not constant:
+            return tuple(type_of(item, (*path, i), False, True) for i, item in enumerate(value))
+        is_one = fold_ones and type(value) is int and value == 1
+        if constant or is_one or value is None or isinstance(value, bool):
+            constants.append((path, value))
+            return "constexpr"
+        arguments.append(value)
+        if isinstance(value, int):
+            return "i32" if -(2**31) <= value < 2**31 else "i64"
+        return "fp32" if isinstance(value, float) else "*" + _ELEMENTS[value.dtype]
+
+    types = tuple(
+        type_of(value, (parameter.num,), parameter.is_constexpr, not parameter.do_not_specialize)
+        for parameter, value in zip(launch.kernel.params, launch.arguments.values(), strict=True)
+    )
+    return Specialisation(launch.kernel, types, tuple(constants)), arguments
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """All that Triton asks of a tensor argument."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def compile_for(arch: str, launch: Launch, arguments: dict[str, Any]) -> Any:
+    """Compile as a launch on `arch` ("sm_90", "gfx942") would, without needing that GPU."""
+    is_nvidia = arch.startswith("sm_")
+    target = GPUTarget("cuda", int(arch[3:]), 32) if is_nvidia else GPUTarget("hip", arch, 64)
+    backend, kernel = make_backend(target), launch.kernel
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    settings = launch.options | {"enable_fp_fusion": True}
+    bound, specialisation, options = bind(**arguments, **settings)
+    options, signature, constants, attributes = kernel._pack_args(
+        backend, settings, bound, specialisation, options
+    )
+    source = ASTSource(kernel, signature, constants, attributes)
+    return triton.compile(source, target=target, options=options.__dict__)
+
+
+def cuobjdump_path() -> str:
+    return triton.knobs.nvidia.cuobjdump.path
