@@ -1,0 +1,137 @@
+# The only list of ops. docs/adding-an-op.md explains the fields.
+version: 1
+ops:
+  apply_repetition_penalties:
+    family: sampling
+    summary: Penalise the logits of tokens that two masks mark as seen.
+    schema: >-
+      (Tensor(a!) logits, Tensor prompt_mask, Tensor output_mask, Tensor repetition_penalties) -> ()
+    implementation: flagops.kernels.penalties:apply_repetition_penalties
+    reference: flagops.kernels.penalties:apply_repetition_penalties_ref
+    cases: flagops.kernels.penalties_cases:apply_repetition_penalties
+    targets:
+      - dispatcher: _C::apply_repetition_penalties_
+        define: true
+      - function: vllm._custom_ops:apply_repetition_penalties
+        adapter: flagops.kernels.vllm_adapters:repetition_penalties
+        warm_up: flagops.kernels.vllm_adapters:warm_repetition_penalties
+    peers:
+      vLLM: vllm._custom_ops:apply_repetition_penalties
+
+  apply_penalties:
+    family: sampling
+    summary: Apply repetition, frequency and presence penalties from token histories.
+    schema: >-
+      (Tensor(a!) logits, Tensor prompt_tokens, Tensor output_tokens, Tensor presence,
+      Tensor frequency, Tensor repetition) -> ()
+    implementation: flagops.kernels.penalties:apply_penalties
+    reference: flagops.kernels.penalties:apply_penalties_ref
+    cases: flagops.kernels.penalties_cases:apply_penalties
+    targets:
+      - function: vllm.model_executor.layers.utils:apply_penalties
+        adapter: flagops.kernels.vllm_adapters:penalties
+        warm_up: flagops.kernels.vllm_adapters:warm_penalties
+    peers:
+      vLLM: vllm.model_executor.layers.utils:apply_penalties
+
+  apply_top_k_top_p:
+    family: sampling
+    summary: Set the logits outside each row's top-k and top-p to -inf, without sorting.
+    schema: (Tensor(a!) logits, Tensor? k=None, Tensor? p=None) -> ()
+    implementation: flagops.kernels.top_k_top_p:apply_top_k_top_p
+    reference: flagops.kernels.top_k_top_p:apply_top_k_top_p_ref
+    cases: flagops.kernels.top_k_top_p_cases:apply_top_k_top_p
+    targets:
+      - function: vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p
+        adapter: flagops.kernels.vllm_adapters:top_k_top_p
+        warm_up: flagops.kernels.vllm_adapters:warm_top_k_top_p
+    peers:
+      vLLM: vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p
+
+  reshape_and_cache:
+    family: cache
+    summary: Write keys and values into an x-packed paged cache.
+    schema: &cache_write >-
+      (Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping,
+      str kv_cache_dtype, Tensor k_scale, Tensor v_scale) -> ()
+    implementation: flagops.kernels.cache_write:reshape_and_cache
+    reference: flagops.kernels.cache_write:reshape_and_cache_ref
+    cases: flagops.kernels.cache_write_cases:reshape_and_cache
+    targets:
+      - dispatcher: _C_cache_ops::reshape_and_cache
+        extras: {interleaved_v: false}
+        define: true
+    peers:
+      vLLM: vllm._custom_ops:reshape_and_cache
+
+  reshape_and_cache_flash:
+    family: cache
+    summary: Write keys and values into a [blocks, block_size, heads, head_size] cache.
+    schema: *cache_write
+    implementation: flagops.kernels.cache_write:reshape_and_cache_flash
+    reference: flagops.kernels.cache_write:reshape_and_cache_flash_ref
+    cases: flagops.kernels.cache_write_cases:reshape_and_cache_flash
+    targets:
+      - dispatcher: _C_cache_ops::reshape_and_cache_flash
+        define: true
+    peers:
+      vLLM: vllm._custom_ops:reshape_and_cache_flash
+
+  copy_blocks:
+    family: cache
+    summary: Copy blocks within the caches of all layers.
+    schema: (Tensor(a!)[] key_caches, Tensor(b!)[] value_caches, Tensor block_mapping) -> ()
+    implementation: flagops.kernels.block_copy:copy_blocks
+    reference: flagops.kernels.block_copy:copy_blocks_ref
+    cases: flagops.kernels.block_copy_cases:copy_blocks
+    targets:
+      - dispatcher: _C_cache_ops::copy_blocks
+        define: true
+      - dispatcher: _C_cache_ops::copy_blocks_mla
+        schema: (Tensor(a!)[] kv_caches, Tensor block_mapping) -> ()
+        adapter: flagops.kernels.vllm_adapters:copy_latent_blocks
+    peers:
+      vLLM: vllm._custom_ops:copy_blocks
+
+  swap_blocks:
+    family: cache
+    summary: Copy blocks from one cache to another, on any devices.
+    schema: (Tensor src, Tensor(a!) dst, Tensor block_mapping) -> ()
+    implementation: flagops.kernels.block_copy:swap_blocks
+    reference: flagops.kernels.block_copy:swap_blocks_ref
+    cases: flagops.kernels.block_copy_cases:swap_blocks
+    mixed_devices: true
+    targets:
+      - dispatcher: _C_cache_ops::swap_blocks
+        define: true
+      - dispatcher: _C_cache_ops::swap_blocks
+        schema: (Tensor src, Tensor(a!) dst, int block_size_in_bytes, Tensor block_mapping) -> ()
+        adapter: flagops.kernels.vllm_adapters:swap_sized_blocks
+        define: true
+
+  rotary_embedding:
+    family: rotary
+    summary: Rotate queries and keys by their positions.
+    schema: >-
+      (Tensor positions, Tensor(a!) query, Tensor(b!)? key, int head_size, Tensor cos_sin_cache,
+      bool is_neox) -> ()
+    implementation: flagops.kernels.rotary:rotary_embedding
+    reference: flagops.kernels.rotary:rotary_embedding_ref
+    cases: flagops.kernels.rotary_cases:rotary_embedding
+    targets:
+      - dispatcher: _C::rotary_embedding
+        extras: {rope_dim_offset: 0, inverse: false}
+        define: true
+    peers:
+      vLLM: vllm._custom_ops:rotary_embedding
+
+  rotary_shift:
+    family: rotary
+    summary: Rotate cached keys to other positions (K-shift).
+    schema: >-
+      (Tensor(a!) key_cache, Tensor slots, Tensor deltas, Tensor inv_freq, bool is_neox,
+      Tensor? k_scale=None) -> ()
+    implementation: flagops.kernels.rotary:rotary_shift
+    reference: flagops.kernels.rotary:rotary_shift_ref
+    cases: flagops.kernels.rotary_cases:rotary_shift
+    targets: []

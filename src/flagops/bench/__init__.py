@@ -1,0 +1,1 @@
+"""Accuracy checks, timing, tuning and reports for the registry's ops."""

@@ -1,0 +1,73 @@
+"""Runs an op beside its reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from flagops._errors import LoweringError, UnsupportedError
+from flagops.kernels import compare
+from flagops.kernels.cases import LAYOUTS, Arguments, Inputs, tensors_in
+from flagops.kernels.compare import Difference
+from flagops.registry import Op
+
+
+def duplicate(value: Any) -> Any:
+    """A copy of arguments that keeps each tensor's strides and the memory around it."""
+    if isinstance(value, list | tuple):
+        return type(value)(map(duplicate, value))
+    if not isinstance(value, torch.Tensor):
+        return value
+    storage = value.untyped_storage().clone()
+    return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
+
+
+def _storage(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def same_memory(a: Arguments, b: Arguments) -> bool:
+    pairs = zip(tensors_in(a), tensors_in(b), strict=True)
+    return all(torch.equal(_storage(x), _storage(y)) for x, y in pairs)
+
+
+class Expectation:
+    """What the reference makes of some arguments, which stay untouched."""
+
+    def __init__(self, op: Op, arguments: Arguments) -> None:
+        self._op = op
+        self._arguments = arguments
+        self._wanted = duplicate(arguments)
+        op.reference(*self._wanted)
+
+    def compare(self, function: Callable[..., Any], foreign: bool = False) -> Difference:
+        """Fails too if `function` changes an input, or any byte outside the written regions."""
+        op, cases, actual = self._op, self._op.cases, duplicate(self._arguments)
+        function(*actual)
+        undecided = cases.undecided(*self._arguments, ties=foreign) if cases.undecided else {}
+        regions = (compare.written_regions(op.schema, cases, x) for x in (actual, self._wanted))
+        result = Difference()
+        for ours, theirs in zip(*regions, strict=True):
+            wanted, exact = theirs.read(), cases.exact and not foreign
+            result |= compare.difference(
+                ours.read(), wanted, undecided.get(ours.name), exact=exact, foreign=foreign
+            )
+            ours.write(wanted)
+        return result if same_memory(actual, self._wanted) else Difference(torch.inf, False)
+
+
+def check(op: Op, dtype: torch.dtype, device: torch.device) -> tuple[Difference, list[str]]:
+    """The worst difference over the op's accuracy cases, and why any could not run here."""
+    worst, unsupported = Difference(), {}
+    for number, shape in enumerate(op.cases.accuracy):
+        for layout in LAYOUTS[:2] if number == 0 else LAYOUTS[:1]:
+            arguments = op.cases.make(Inputs(dtype, device, layout), **shape)
+            try:
+                worst |= Expectation(op, arguments).compare(op.runner.call)
+            except LoweringError:
+                raise
+            except UnsupportedError as error:
+                unsupported[str(error)] = None
+    return worst, list(unsupported)

@@ -1,0 +1,290 @@
+"""Writing new keys and values into the slots of a paged cache."""
+
+import torch
+import triton
+import triton.language as tl
+
+from flagops._errors import UnsupportedError
+from flagops.kernels.common import FP8, FP8_FORMATS, require_below, rounded, stored_as, to_fp8_ref
+from flagops.runtime.plan import Launch, Steps, Target, power_of_two
+from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
+
+
+@triton.jit
+def _store(to_ptrs, from_ptrs, mask, scale_ptr):
+    x = tl.load(from_ptrs, mask)
+    if scale_ptr is not None:
+        x = rounded(tl.math.div_rn(x.to(tl.float32), tl.load(scale_ptr)), to_ptrs.dtype.element_ty)
+    tl.store(to_ptrs, x, mask)
+
+
+@triton.jit
+def write_heads(
+    to_ptr,
+    to_strides,  # of heads and of dimensions, last
+    from_ptr,
+    from_strides,  # likewise
+    num_heads,
+    head_size,
+    scale_ptr,  # None, or what to divide by on the way into fp8
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIMS: tl.constexpr,
+):
+    """Copy one token's [num_heads, head_size]."""
+    for first_head in range(0, num_heads, BLOCK_HEADS):
+        for first_dim in range(0, head_size, BLOCK_DIMS):
+            heads = (first_head + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
+            dims = (first_dim + tl.arange(0, BLOCK_DIMS)).to(tl.int64)[None, :]
+            _store(
+                to_ptr + heads * to_strides[-2] + dims * to_strides[-1],
+                from_ptr + heads * from_strides[-2] + dims * from_strides[-1],
+                (heads < num_heads) & (dims < head_size),
+                scale_ptr,
+            )
+
+
+@triton.jit
+def _reshape_and_cache_flash_kernel(
+    key_ptr,  # [tokens, num_heads, key_size]
+    value_ptr,  # [tokens, num_heads, value_size]
+    key_cache_ptr,  # [blocks, block_size, num_heads, key_size], overwritten
+    value_cache_ptr,  # [blocks, block_size, num_heads, value_size], overwritten
+    slots_ptr,  # [tokens]; negative skips the token
+    k_scale_ptr,  # None unless the cache is fp8
+    v_scale_ptr,
+    num_slots,
+    block_size,
+    num_heads,
+    key_size,
+    value_size,
+    key_strides,
+    value_strides,
+    key_cache_strides,
+    value_cache_strides,
+    slots_strides,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIMS: tl.constexpr,
+):
+    """One program covers one token."""
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots_ptr + token * slots_strides[0]).to(tl.int64)
+    if (slot >= 0) & (slot < num_slots):
+        block, offset = slot // block_size, slot % block_size
+        write_heads(
+            key_cache_ptr + block * key_cache_strides[0] + offset * key_cache_strides[1],
+            key_cache_strides, key_ptr + token * key_strides[0], key_strides,
+            num_heads, key_size, k_scale_ptr, BLOCK_HEADS, BLOCK_DIMS,
+        )  # fmt: skip
+        write_heads(
+            value_cache_ptr + block * value_cache_strides[0] + offset * value_cache_strides[1],
+            value_cache_strides, value_ptr + token * value_strides[0], value_strides,
+            num_heads, value_size, v_scale_ptr, BLOCK_HEADS, BLOCK_DIMS,
+        )  # fmt: skip
+
+
+def _check_tokens(key: TensorSpec, value: TensorSpec, slot_mapping: TensorSpec) -> int:
+    """The number of tokens to write. Keys and values may have padding rows beyond it."""
+    rows, heads, _ = key.expect(FLOATS, "tokens", "heads", "head_size")
+    value.expect(key.dtype, rows, heads, "head_size")
+    (tokens,) = slot_mapping.expect(INDICES, "tokens")
+    if tokens > rows:
+        raise slot_mapping.error(f"at most {rows} slots, one per row of key", tokens)
+    return tokens
+
+
+def _scale(scale: TensorSpec, cache: TensorSpec, heads: int) -> TensorSpec | None:
+    if cache.dtype not in FP8:
+        return None
+    if scale.shape == (heads,) and heads > 1:
+        raise UnsupportedError(f"{scale.name}: expected one scale, got one per head")
+    scale.expect_scalar()
+    return scale
+
+
+def head_tiles(target: Target, num_heads: int, head_size: int) -> dict[str, int]:
+    """The constants of `write_heads`."""
+    elements = target.tile("ELEMENTS", cpu=(4096, 1024), gpu=(1024, 2048))
+    dims = min(power_of_two(head_size), elements)
+    return {"BLOCK_HEADS": min(power_of_two(num_heads), elements // dims), "BLOCK_DIMS": dims}
+
+
+def reshape_and_cache_flash(
+    target: Target,
+    key: TensorSpec,
+    value: TensorSpec,
+    key_cache: TensorSpec,
+    value_cache: TensorSpec,
+    slot_mapping: TensorSpec,
+    kv_cache_dtype: str,
+    k_scale: TensorSpec,
+    v_scale: TensorSpec,
+) -> Steps:
+    tokens, heads = _check_tokens(key, value, slot_mapping), key.shape[1]
+    key_cache = stored_as(target, key_cache, kv_cache_dtype, key.dtype)
+    value_cache = stored_as(target, value_cache, kv_cache_dtype, key.dtype)
+    blocks, block_size, *_ = key_cache.expect(
+        key_cache.dtype, "blocks", "block_size", *key.shape[1:]
+    )
+    value_cache.expect(key_cache.dtype, blocks, block_size, *value.shape[1:])
+    scales = _scale(k_scale, key_cache, heads), _scale(v_scale, value_cache, heads)
+    # Where a token's heads are adjacent on both sides, they are copied as one long head.
+    tensors = (key, value, key_cache, value_cache)
+    merged = [x.try_view(*x.shape[:-2], 1, heads * x.shape[-1]) for x in tensors]
+    if all(merged):
+        key, value, key_cache, value_cache = filter(None, merged)
+    yield from require_below(target, slot_mapping, blocks * block_size, padded=True)
+    yield Launch(
+        _reshape_and_cache_flash_kernel,
+        (tokens,),
+        work=key.numel + value.numel,
+        key=key,
+        value=value,
+        key_cache=key_cache,
+        value_cache=value_cache,
+        slots=slot_mapping,
+        k_scale=scales[0],
+        v_scale=scales[1],
+        num_slots=blocks * block_size,
+        block_size=block_size,
+        num_heads=key.shape[1],
+        key_size=key.shape[2],
+        value_size=value.shape[2],
+        **head_tiles(target, key.shape[1], max(key.shape[2], value.shape[2])),
+    )
+
+
+def write_slots_ref(
+    x: torch.Tensor,
+    cache: torch.Tensor,
+    slots: torch.Tensor,
+    kv_cache_dtype: str,
+    scale: torch.Tensor,
+) -> None:
+    """Write `x` [tokens, ...] into `cache` [blocks, block_size, ...]."""
+    x = x[: len(slots)]
+    if (slots < 0).any():
+        x, slots = x[slots >= 0], slots[slots >= 0]
+    if kv_cache_dtype in FP8_FORMATS:
+        x = to_fp8_ref(x.float() / scale, FP8_FORMATS[kv_cache_dtype]).view(cache.dtype)
+    cache[slots // cache.shape[1], slots % cache.shape[1]] = x
+
+
+def reshape_and_cache_flash_ref(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slot_mapping: torch.Tensor,
+    kv_cache_dtype: str,
+    k_scale: torch.Tensor,
+    v_scale: torch.Tensor,
+) -> None:
+    write_slots_ref(key, key_cache, slot_mapping, kv_cache_dtype, k_scale)
+    write_slots_ref(value, value_cache, slot_mapping, kv_cache_dtype, v_scale)
+
+
+@triton.jit
+def _reshape_and_cache_kernel(
+    key_ptr,  # [tokens, num_heads, head_size]
+    value_ptr,  # [tokens, num_heads, head_size]
+    key_cache_ptr,  # [blocks, num_heads, head_size / X, block_size, X], overwritten
+    value_cache_ptr,  # [blocks, num_heads, head_size, block_size], overwritten
+    slots_ptr,  # [tokens]; negative skips the token
+    k_scale_ptr,  # None unless the cache is fp8
+    v_scale_ptr,
+    num_slots,
+    block_size,
+    num_heads,
+    head_size,
+    key_strides,
+    value_strides,
+    key_cache_strides,
+    value_cache_strides,
+    slots_strides,
+    X: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIMS: tl.constexpr,
+):
+    """One program covers one token."""
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots_ptr + token * slots_strides[0]).to(tl.int64)
+    if (slot >= 0) & (slot < num_slots):
+        block, offset = slot // block_size, slot % block_size
+        to_ptr = key_cache_ptr + block * key_cache_strides[0] + offset * key_cache_strides[3]
+        for first_head in range(0, num_heads, BLOCK_HEADS):
+            for first_pack in range(0, head_size // X, BLOCK_DIMS // X):
+                heads = (first_head + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None, None]
+                packs = (first_pack + tl.arange(0, BLOCK_DIMS // X)).to(tl.int64)[None, :, None]
+                lanes = tl.arange(0, X).to(tl.int64)[None, None, :]
+                packed = heads * key_cache_strides[1] + packs * key_cache_strides[2]
+                plain = heads * key_strides[1] + (packs * X + lanes) * key_strides[2]
+                _store(
+                    to_ptr + packed + lanes * key_cache_strides[4],
+                    key_ptr + token * key_strides[0] + plain,
+                    (heads < num_heads) & (packs < head_size // X),
+                    k_scale_ptr,
+                )
+        write_heads(
+            value_cache_ptr + block * value_cache_strides[0] + offset * value_cache_strides[3],
+            value_cache_strides[1:3], value_ptr + token * value_strides[0], value_strides,
+            num_heads, head_size, v_scale_ptr, BLOCK_HEADS, BLOCK_DIMS,
+        )  # fmt: skip
+
+
+def reshape_and_cache(
+    target: Target,
+    key: TensorSpec,
+    value: TensorSpec,
+    key_cache: TensorSpec,
+    value_cache: TensorSpec,
+    slot_mapping: TensorSpec,
+    kv_cache_dtype: str,
+    k_scale: TensorSpec,
+    v_scale: TensorSpec,
+) -> Steps:
+    tokens, (_, heads, head_size) = _check_tokens(key, value, slot_mapping), key.shape
+    value.expect(key.dtype, *key.shape)
+    key_cache = stored_as(target, key_cache, kv_cache_dtype, key.dtype)
+    value_cache = stored_as(target, value_cache, kv_cache_dtype, key.dtype)
+    layout = ("blocks", heads, f"{head_size} / x", "block_size", "x")
+    blocks, _, packs, block_size, x = key_cache.expect(key_cache.dtype, *layout)
+    if packs * x != head_size or x != power_of_two(x):
+        raise key_cache.error(
+            f"{head_size} dimensions in packs of a power of two", f"{packs} packs of {x}"
+        )
+    value_cache.expect(key_cache.dtype, blocks, heads, head_size, block_size)
+    scales = _scale(k_scale, key_cache, heads), _scale(v_scale, value_cache, heads)
+    yield from require_below(target, slot_mapping, blocks * block_size, padded=True)
+    yield Launch(
+        _reshape_and_cache_kernel,
+        (tokens,),
+        work=8 * key.numel,
+        key=key,
+        value=value,
+        key_cache=key_cache,
+        value_cache=value_cache,
+        slots=slot_mapping,
+        k_scale=scales[0],
+        v_scale=scales[1],
+        num_slots=blocks * block_size,
+        block_size=block_size,
+        num_heads=heads,
+        head_size=head_size,
+        X=x,
+        **head_tiles(target, heads, head_size),
+    )
+
+
+def reshape_and_cache_ref(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slot_mapping: torch.Tensor,
+    kv_cache_dtype: str,
+    k_scale: torch.Tensor,
+    v_scale: torch.Tensor,
+) -> None:
+    packed = key.unflatten(2, (key_cache.shape[2], key_cache.shape[4]))
+    write_slots_ref(packed, key_cache.movedim(3, 1), slot_mapping, kv_cache_dtype, k_scale)
+    write_slots_ref(value, value_cache.movedim(3, 1), slot_mapping, kv_cache_dtype, v_scale)

@@ -1,0 +1,92 @@
+"""What several families share: index checks on the host, and fp8 storage."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from flagops._errors import expected
+from flagops.runtime.plan import Launch, Steps, Target
+from flagops.runtime.spec import TensorSpec, dtype_name
+
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+FP8_FORMATS = {"fp8": FP8[0], "fp8_e4m3": FP8[0], "fp8_e5m2": FP8[1]}
+_NO_LOWER_BOUND = -(2**62)
+
+
+@triton.jit(do_not_specialize=["rows", "columns", "row_stride", "column_stride", "low", "end"])
+def _in_range_kernel(indices_ptr, rows, columns, row_stride, column_stride, low, end):
+    """One program reads every index. It runs on the host only."""
+    for row in range(rows):
+        for column in range(columns):
+            offset = tl.cast(row, tl.int64) * row_stride + tl.cast(column, tl.int64) * column_stride
+            index = tl.load(indices_ptr + offset)
+            tl.device_assert((index >= low) & (index < end), "index out of range")
+
+
+def require_below(target: Target, indices: TensorSpec, end: int, *, padded: bool = False) -> Steps:
+    """On the host, raise unless the 1-D or 2-D `indices` lie in [0, end), or are negative padding.
+
+    Kernels mask such indices on every device. Only where looking is free is it an error too.
+    """
+    if not target.is_host:
+        return
+    low = _NO_LOWER_BOUND if padded else 0
+
+    def explain(tensors: Sequence[torch.Tensor]) -> Exception:
+        values = tensors[indices.slot].long()
+        culprit = values[(values < low) | (values >= end)][0].item()
+        return indices.error(f"values below {end}" if padded else f"values in [0, {end})", culprit)
+
+    rows, columns = (1, *indices.shape)[-2:]
+    row_stride, column_stride = (0, *indices.strides)[-2:]
+    yield Launch(
+        _in_range_kernel,
+        (1,),
+        explain=explain,
+        indices=indices,
+        rows=rows,
+        columns=columns,
+        row_stride=row_stride,
+        column_stride=column_stride,
+        low=low,
+        end=end,
+    )
+
+
+def row_programs(target: Target, rows: int, per_worker: int) -> int:
+    """How many programs share `rows`, when each needs scratch memory of its own."""
+    return min(rows, target.workers * per_worker)
+
+
+def stored_as(
+    target: Target, cache: TensorSpec, kv_cache_dtype: str, dtype: torch.dtype
+) -> TensorSpec:
+    """`cache` with the dtype that `kv_cache_dtype` gives its bytes. vLLM passes fp8 as uint8."""
+    if kv_cache_dtype in ("auto", dtype_name(dtype)):
+        cache.expect(dtype)
+        return cache
+    if kv_cache_dtype not in FP8_FORMATS:
+        raise expected("kv_cache_dtype", f"auto, {', '.join(FP8_FORMATS)}", repr(kv_cache_dtype))
+    fp8 = FP8_FORMATS[kv_cache_dtype]
+    cache.expect((torch.uint8, fp8))
+    target.require(fp8)
+    return cache.as_dtype(fp8)
+
+
+@triton.jit
+def rounded(x, dtype: tl.constexpr):
+    """float32 to `dtype`, saturating if that is fp8.
+
+    The e4m3 conversion saturates by itself. Before sm_89 the e5m2 one overflows instead.
+    """
+    if dtype == tl.float8e5:
+        x = tl.clamp(x, -57344.0, 57344.0, propagate_nan=tl.PropagateNan.ALL)
+    return x.to(dtype)
+
+
+def to_fp8_ref(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """torch's own conversion overflows to NaN or infinity."""
+    largest = torch.finfo(dtype).max
+    return x.clamp(-largest, largest).to(dtype)

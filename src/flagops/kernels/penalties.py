@@ -1,0 +1,209 @@
+"""Repetition, presence and frequency penalties on logits."""
+
+import torch
+import triton
+import triton.language as tl
+
+from flagops.kernels.common import row_programs
+from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div
+from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
+
+
+@triton.jit
+def discourage(logit, penalty):
+    return logit * tl.where(logit > 0, tl.math.div_rn(1.0, penalty), penalty)
+
+
+@triton.jit
+def _apply_repetition_penalties_kernel(
+    logits_ptr,  # [batch, vocab], overwritten
+    prompt_mask_ptr,  # [batch, vocab] bytes
+    output_mask_ptr,  # [batch, vocab] bytes
+    penalties_ptr,  # [batch]
+    vocab,
+    logits_strides,
+    prompt_mask_strides,
+    output_mask_strides,
+    penalties_strides,
+    BLOCK: tl.constexpr,
+):
+    """One program covers BLOCK tokens of a row. Few tokens are seen, and only theirs are read."""
+    blocks = tl.cdiv(vocab, BLOCK)
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    tokens = (tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)
+    in_prompt = prompt_mask_ptr + row * prompt_mask_strides[0] + tokens * prompt_mask_strides[1]
+    in_output = output_mask_ptr + row * output_mask_strides[0] + tokens * output_mask_strides[1]
+    seen = (tl.load(in_prompt, tokens < vocab, 0) | tl.load(in_output, tokens < vocab, 0)) != 0
+    penalty = tl.load(penalties_ptr + row * penalties_strides[0]).to(tl.float32)
+    logits = logits_ptr + row * logits_strides[0] + tokens * logits_strides[1]
+    tl.store(logits, discourage(tl.load(logits, seen).to(tl.float32), penalty), seen)
+
+
+def apply_repetition_penalties(
+    target: Target,
+    logits: TensorSpec,
+    prompt_mask: TensorSpec,
+    output_mask: TensorSpec,
+    repetition_penalties: TensorSpec,
+) -> Steps:
+    batch, vocab = logits.expect(FLOATS, "batch", "vocab")
+    prompt_mask.expect(torch.bool, batch, vocab)
+    output_mask.expect(torch.bool, batch, vocab)
+    repetition_penalties.expect((torch.float32, logits.dtype), batch)
+    block = target.tile("BLOCK", cpu=(16384, 4096, 65536), gpu=(2048, 4096))
+    yield Launch(
+        _apply_repetition_penalties_kernel,
+        (batch * ceil_div(vocab, block),),
+        work=logits.numel // 2,
+        logits=logits,
+        prompt_mask=prompt_mask.as_dtype(torch.int8),
+        output_mask=output_mask.as_dtype(torch.int8),
+        penalties=repetition_penalties,
+        vocab=vocab,
+        BLOCK=block,
+    )
+
+
+def apply_repetition_penalties_ref(
+    logits: torch.Tensor,
+    prompt_mask: torch.Tensor,
+    output_mask: torch.Tensor,
+    repetition_penalties: torch.Tensor,
+) -> None:
+    penalty, x = repetition_penalties.float()[:, None], logits.float()
+    penalised = torch.where(x > 0, x / penalty, x * penalty)
+    logits.copy_(torch.where(prompt_mask | output_mask, penalised, x))
+
+
+@triton.jit
+def _history(history, start, vocab, BLOCK: tl.constexpr):
+    """BLOCK token ids of a (pointer, stride, length) history, and which of them are real."""
+    places = start + tl.arange(0, BLOCK)
+    tokens = tl.load(history[0] + places.to(tl.int64) * history[1], places < history[2], -1)
+    return tokens, (tokens >= 0) & (tokens < vocab)
+
+
+@triton.jit
+def _reset_counts(counts_ptr, history, vocab, BLOCK: tl.constexpr):
+    for start in range(0, history[2], BLOCK):
+        tokens, real = _history(history, start, vocab, BLOCK)
+        tl.atomic_xchg(counts_ptr + tokens, 0, real, sem="relaxed", scope="cta")
+
+
+@triton.jit
+def _penalise(logits_ptr, stride, counts_ptr, history, vocab, penalties, BLOCK: tl.constexpr):
+    presence, frequency, repetition = penalties
+    for start in range(0, history[2], BLOCK):
+        tokens, real = _history(history, start, vocab, BLOCK)
+        # Of the lanes that hold one token, only the first to take its count writes the logit.
+        count = tl.atomic_xchg(counts_ptr + tokens, -1, real, sem="relaxed", scope="cta")
+        elected = real & (count >= 0)
+        logits = logits_ptr + tokens.to(tl.int64) * stride
+        logit = discourage(tl.load(logits, elected).to(tl.float32), repetition)
+        tl.store(logits, logit - frequency * count - tl.where(count > 0, presence, 0.0), elected)
+
+
+@triton.jit(
+    do_not_specialize=["batch", "prompt_length", "output_length", "prompt_row", "output_row"]
+)
+def _apply_penalties_kernel(
+    logits_ptr,  # [batch, vocab], overwritten
+    prompt_ptr,  # [batch, prompt_length]; ids outside the vocabulary are padding
+    output_ptr,  # [batch, output_length]
+    presence_ptr,  # [batch]
+    frequency_ptr,  # [batch]
+    repetition_ptr,  # [batch]
+    counts_ptr,  # [programs, vocab] scratch, touched only at the history's tokens
+    batch,
+    vocab,
+    prompt_length,
+    output_length,
+    logits_strides,
+    prompt_row,
+    prompt_step,
+    output_row,
+    output_step,
+    presence_strides,
+    frequency_strides,
+    repetition_strides,
+    BLOCK: tl.constexpr,
+):
+    """One program covers whole rows, in turn."""
+    counts_ptr += tl.program_id(0).to(tl.int64) * vocab
+    for row in range(tl.program_id(0).to(tl.int64), batch, tl.num_programs(0)):
+        prompt = (prompt_ptr + row * prompt_row, prompt_step, prompt_length)
+        output = (output_ptr + row * output_row, output_step, output_length)
+        _reset_counts(counts_ptr, prompt, vocab, BLOCK)
+        _reset_counts(counts_ptr, output, vocab, BLOCK)
+        tl.debug_barrier()
+        for start in range(0, output_length, BLOCK):
+            tokens, real = _history(output, start, vocab, BLOCK)
+            tl.atomic_add(counts_ptr + tokens, 1, real, sem="relaxed", scope="cta")
+        tl.debug_barrier()
+        penalties = (
+            tl.load(presence_ptr + row * presence_strides[0]).to(tl.float32),
+            tl.load(frequency_ptr + row * frequency_strides[0]).to(tl.float32),
+            tl.load(repetition_ptr + row * repetition_strides[0]).to(tl.float32),
+        )
+        row_ptr = logits_ptr + row * logits_strides[0]
+        _penalise(row_ptr, logits_strides[1], counts_ptr, prompt, vocab, penalties, BLOCK)
+        _penalise(row_ptr, logits_strides[1], counts_ptr, output, vocab, penalties, BLOCK)
+        tl.debug_barrier()
+
+
+def apply_penalties(
+    target: Target,
+    logits: TensorSpec,
+    prompt_tokens: TensorSpec,
+    output_tokens: TensorSpec,
+    presence: TensorSpec,
+    frequency: TensorSpec,
+    repetition: TensorSpec,
+) -> Steps:
+    batch, vocab = logits.expect(FLOATS, "batch", "vocab")
+    _, prompt_length = prompt_tokens.expect(INDICES, batch, "length")
+    _, output_length = output_tokens.expect(INDICES, batch, "length")
+    for penalty in (presence, frequency, repetition):
+        penalty.expect((torch.float32, logits.dtype), batch)
+    programs = row_programs(target, batch, per_worker=1)
+    yield Launch(
+        _apply_penalties_kernel,
+        (programs,),
+        work=32 * batch * (prompt_length + output_length),  # each token costs a cache line
+        logits=logits,
+        prompt=prompt_tokens,
+        output=output_tokens,
+        presence=presence,
+        frequency=frequency,
+        repetition=repetition,
+        counts=Scratch(torch.int32, (programs, vocab)),
+        batch=batch,
+        vocab=vocab,
+        prompt_length=prompt_length,
+        output_length=output_length,
+        prompt_row=prompt_tokens.strides[0],
+        prompt_step=prompt_tokens.strides[1],
+        output_row=output_tokens.strides[0],
+        output_step=output_tokens.strides[1],
+        BLOCK=target.tile("BLOCK", cpu=(32, 128), gpu=(256, 512, 128)),
+    )
+
+
+def _counts_ref(tokens: torch.Tensor, vocab: int) -> torch.Tensor:
+    ids = torch.where((tokens >= 0) & (tokens < vocab), tokens, vocab).long()
+    counts = torch.zeros(len(tokens), vocab + 1, device=tokens.device)
+    return counts.scatter_add_(1, ids, torch.ones_like(ids, dtype=torch.float32))[:, :vocab]
+
+
+def apply_penalties_ref(
+    logits: torch.Tensor,
+    prompt_tokens: torch.Tensor,
+    output_tokens: torch.Tensor,
+    presence: torch.Tensor,
+    frequency: torch.Tensor,
+    repetition: torch.Tensor,
+) -> None:
+    x, vocab = logits.float(), logits.shape[1]
+    counts = _counts_ref(output_tokens, vocab)
+    apply_repetition_penalties_ref(x, _counts_ref(prompt_tokens, vocab) > 0, counts > 0, repetition)
+    logits.copy_(x - frequency.float()[:, None] * counts - presence.float()[:, None] * (counts > 0))

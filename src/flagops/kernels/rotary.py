@@ -1,0 +1,277 @@
+"""Rotary position embedding, and the shift that moves cached keys to other positions."""
+
+import torch
+import triton
+import triton.language as tl
+
+from flagops._errors import expected
+from flagops.kernels.common import FP8, require_below, rounded, to_fp8_ref
+from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
+from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
+
+
+@triton.jit
+def _rotate_heads(
+    token_ptr,  # [num_heads, head_size], overwritten
+    head_stride,
+    dim_stride,
+    num_heads,
+    num_pairs,
+    cos,  # [BLOCK_PAIRS]
+    sin,
+    IS_NEOX: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+):
+    dtype: tl.constexpr = token_ptr.dtype.element_ty
+    cos, sin = cos[None, :], sin[None, :]
+    for first in range(0, num_heads, BLOCK_HEADS):
+        heads = (first + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
+        head_ptrs = token_ptr + heads * head_stride
+        if IS_NEOX:
+            pairs = tl.arange(0, BLOCK_PAIRS).to(tl.int64)[None, :]
+            mask = (heads < num_heads) & (pairs < num_pairs)
+            x_ptrs = head_ptrs + pairs * dim_stride
+            y_ptrs = head_ptrs + (pairs + num_pairs) * dim_stride
+            x, y = tl.load(x_ptrs, mask).to(tl.float32), tl.load(y_ptrs, mask).to(tl.float32)
+            tl.store(x_ptrs, rounded(x * cos - y * sin, dtype), mask)
+            tl.store(y_ptrs, rounded(y * cos + x * sin, dtype), mask)
+        else:
+            # Neighbours are paired in registers, so that memory is still read in whole runs.
+            dims = tl.arange(0, 2 * BLOCK_PAIRS).to(tl.int64)[None, :]
+            mask = (heads < num_heads) & (dims < 2 * num_pairs)
+            both = tl.load(head_ptrs + dims * dim_stride, mask).to(tl.float32)
+            x, y = tl.split(tl.reshape(both, (BLOCK_HEADS, BLOCK_PAIRS, 2)))
+            turned = tl.interleave(x * cos - y * sin, y * cos + x * sin)
+            tl.store(head_ptrs + dims * dim_stride, rounded(turned, dtype), mask)
+
+
+def _block_heads(target: Target, num_heads: int, block_pairs: int) -> int:
+    pairs = target.tile("PAIRS", cpu=(64, 256, 1024), gpu=(1024, 2048))
+    return min(power_of_two(num_heads), max(pairs // block_pairs, 1))
+
+
+def rotate_ref(
+    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, is_neox: bool
+) -> torch.Tensor:
+    """The rotary part of `x` [tokens, heads, head_size], turned by [tokens, pairs] angles."""
+    cos, sin = cos.float()[:, None], sin.float()[:, None]
+    part = x[..., : 2 * cos.shape[-1]].float()
+    a, b = part.chunk(2, -1) if is_neox else (part[..., 0::2], part[..., 1::2])
+    turned = (a * cos - b * sin, b * cos + a * sin)
+    return torch.cat(turned, -1) if is_neox else torch.stack(turned, -1).flatten(-2)
+
+
+@triton.jit
+def _rotary_embedding_kernel(
+    positions_ptr,  # [tokens]
+    query_ptr,  # [tokens, query_heads, head_size], overwritten
+    key_ptr,  # [tokens, key_heads, head_size] or None, overwritten
+    table_ptr,  # [num_positions, 2 * num_pairs]: cosines, then sines
+    query_heads,
+    key_heads,
+    num_pairs,
+    num_positions,
+    positions_strides,
+    query_strides,
+    key_strides,
+    table_strides,
+    IS_NEOX: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+):
+    """One program covers one token."""
+    token = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions_ptr + token * positions_strides[0]).to(tl.int64)
+    if (position >= 0) & (position < num_positions):
+        pairs = tl.arange(0, BLOCK_PAIRS).to(tl.int64)
+        cos_ptrs = table_ptr + position * table_strides[0] + pairs * table_strides[1]
+        cos = tl.load(cos_ptrs, pairs < num_pairs).to(tl.float32)
+        sin = tl.load(cos_ptrs + num_pairs * table_strides[1], pairs < num_pairs).to(tl.float32)
+        _rotate_heads(
+            query_ptr + token * query_strides[0], query_strides[1], query_strides[2],
+            query_heads, num_pairs, cos, sin, IS_NEOX, BLOCK_HEADS, BLOCK_PAIRS,
+        )  # fmt: skip
+        if key_ptr is not None:
+            _rotate_heads(
+                key_ptr + token * key_strides[0], key_strides[1], key_strides[2],
+                key_heads, num_pairs, cos, sin, IS_NEOX, BLOCK_HEADS, BLOCK_PAIRS,
+            )  # fmt: skip
+
+
+def _by_head(x: TensorSpec, positions: TensorSpec, head_size: int) -> TensorSpec:
+    """`x` as [tokens, heads, head_size]. It may come with its heads flattened."""
+    rest = x.shape[positions.ndim :]
+    flat = len(rest) == 1 and rest[0] % head_size == 0
+    if x.shape[: positions.ndim] != positions.shape or not (flat or rest[1:] == (head_size,)):
+        tokens = ", ".join(map(str, positions.shape))
+        raise x.error(
+            f"shape ({tokens}, heads * {head_size}) or ({tokens}, heads, {head_size})", x.shape
+        )
+    return x.view(positions.numel, rest[0] // head_size if flat else rest[0], head_size)
+
+
+def rotary_embedding(
+    target: Target,
+    positions: TensorSpec,
+    query: TensorSpec,
+    key: TensorSpec | None,
+    head_size: int,
+    cos_sin_cache: TensorSpec,
+    is_neox: bool,
+) -> Steps:
+    positions.expect(INDICES)
+    if positions.ndim not in (1, 2):
+        raise positions.error("shape (tokens,) or (batch, tokens)", positions.shape)
+    if head_size <= 0:
+        raise expected("head_size", "a positive size", head_size)
+    query.expect(FLOATS)
+    query = _by_head(query, positions, head_size)
+    if key:
+        key.expect(query.dtype)
+        key = _by_head(key, positions, head_size)
+    num_positions, width = cos_sin_cache.expect(
+        (query.dtype, torch.float32), "positions", "rotary_dim"
+    )
+    if width % 2 or not 0 < width <= head_size:
+        raise cos_sin_cache.error(f"an even width from 2 to {head_size}", width)
+    yield from require_below(target, positions, num_positions)
+    block_pairs = power_of_two(width // 2)
+    yield Launch(
+        _rotary_embedding_kernel,
+        (positions.numel,),
+        work=query.numel + (key.numel if key else 0),
+        positions=positions.view(positions.numel),
+        query=query,
+        key=key,
+        table=cos_sin_cache,
+        query_heads=query.shape[1],
+        key_heads=key.shape[1] if key else 0,
+        num_pairs=width // 2,
+        num_positions=num_positions,
+        IS_NEOX=is_neox,
+        BLOCK_HEADS=_block_heads(target, query.shape[1], block_pairs),
+        BLOCK_PAIRS=block_pairs,
+    )
+
+
+def rotary_embedding_ref(
+    positions: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor | None,
+    head_size: int,
+    cos_sin_cache: torch.Tensor,
+    is_neox: bool,
+) -> None:
+    cos, sin = cos_sin_cache[positions.flatten()].chunk(2, -1)
+    for x in (query, key):
+        if x is not None and x.numel():
+            heads = x.view(positions.numel(), -1, head_size)
+            heads[..., : cos_sin_cache.shape[1]] = rotate_ref(heads, cos, sin, is_neox)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _rotary_shift_kernel(
+    cache_ptr,  # [blocks, block_size, num_heads, head_size], overwritten
+    slots_ptr,  # [count]; negative skips the entry
+    deltas_ptr,  # [count]; zero skips the entry
+    inv_freq_ptr,  # [num_pairs] float32
+    count,
+    num_slots,
+    block_size,
+    num_heads,
+    num_pairs,
+    cache_strides,
+    slots_strides,
+    deltas_strides,
+    inv_freq_strides,
+    IS_NEOX: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+):
+    """One program covers ENTRIES slots. A run of equal deltas shares its sines and cosines."""
+    entry = tl.program_id(0).to(tl.int64) * ENTRIES
+    end = tl.minimum(entry + ENTRIES, count)
+    pairs = tl.arange(0, BLOCK_PAIRS)
+    inv_freq = tl.load(inv_freq_ptr + pairs * inv_freq_strides[0], pairs < num_pairs, 0.0)
+    while entry < end:
+        delta = tl.load(deltas_ptr + entry * deltas_strides[0])
+        angles = delta.to(tl.float32) * inv_freq
+        cos, sin = tl.cos(angles), tl.sin(angles)
+        same = entry < end
+        while same:
+            slot = tl.load(slots_ptr + entry * slots_strides[0]).to(tl.int64)
+            if (slot >= 0) & (slot < num_slots) & (delta != 0):
+                offset = (
+                    slot // block_size * cache_strides[0] + slot % block_size * cache_strides[1]
+                )
+                _rotate_heads(
+                    cache_ptr + offset, cache_strides[2], cache_strides[3],
+                    num_heads, num_pairs, cos, sin, IS_NEOX, BLOCK_HEADS, BLOCK_PAIRS,
+                )  # fmt: skip
+            entry += 1
+            following = tl.load(deltas_ptr + entry * deltas_strides[0], entry < end, 0)
+            same = (entry < end) & (following == delta)
+
+
+def rotary_shift(
+    target: Target,
+    key_cache: TensorSpec,
+    slots: TensorSpec,
+    deltas: TensorSpec,
+    inv_freq: TensorSpec,
+    is_neox: bool,
+    k_scale: TensorSpec | None,
+) -> Steps:
+    shape = key_cache.expect((*FLOATS, *FP8), "blocks", "block_size", "heads", "head_size")
+    blocks, block_size, num_heads, head_size = shape
+    (count,) = slots.expect(INDICES, "count")
+    deltas.expect(INDICES, count)
+    (num_pairs,) = inv_freq.expect(torch.float32, "rotary_dim / 2")
+    if not 0 < 2 * num_pairs <= head_size:
+        raise inv_freq.error(f"1 to {head_size // 2} frequencies", num_pairs)
+    if k_scale:
+        k_scale.expect_scalar()  # a rotation is linear, so the scale cancels
+    target.require(key_cache.dtype)
+    yield from require_below(target, slots, blocks * block_size, padded=True)
+    entries = target.tile("ENTRIES", cpu=(32, 128), gpu=(1, 4))
+    block_pairs = power_of_two(num_pairs)
+    yield Launch(
+        _rotary_shift_kernel,
+        (ceil_div(count, entries),),
+        work=count * num_heads * head_size,
+        cache=key_cache,
+        slots=slots,
+        deltas=deltas,
+        inv_freq=inv_freq,
+        count=count,
+        num_slots=blocks * block_size,
+        block_size=block_size,
+        num_heads=num_heads,
+        num_pairs=num_pairs,
+        IS_NEOX=is_neox,
+        ENTRIES=entries,
+        BLOCK_HEADS=_block_heads(target, num_heads, block_pairs),
+        BLOCK_PAIRS=block_pairs,
+    )
+
+
+def rotary_shift_ref(
+    key_cache: torch.Tensor,
+    slots: torch.Tensor,
+    deltas: torch.Tensor,
+    inv_freq: torch.Tensor,
+    is_neox: bool,
+    k_scale: torch.Tensor | None = None,
+) -> None:
+    moved = (slots >= 0) & (deltas != 0)
+    slots, angles = slots[moved].long(), deltas[moved].float()[:, None] * inv_freq
+    blocks, offsets = slots // key_cache.shape[1], slots % key_cache.shape[1]
+    turned = rotate_ref(key_cache[blocks, offsets], angles.cos(), angles.sin(), is_neox)
+    stored = (
+        to_fp8_ref(turned, key_cache.dtype)
+        if key_cache.dtype in FP8
+        else turned.to(key_cache.dtype)
+    )
+    key_cache[blocks, offsets, :, : 2 * len(inv_freq)] = stored

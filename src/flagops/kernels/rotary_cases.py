@@ -1,0 +1,126 @@
+"""Cases for the rotary ops."""
+
+from typing import Any
+
+import torch
+
+from flagops.kernels.cases import Arguments, Cases, Inputs, Model, Shape, at_sizes, slot_index
+from flagops.kernels.common import FP8_FORMATS
+
+
+def inverse_frequencies(rotary_dim: int) -> torch.Tensor:
+    return 10000 ** -(torch.arange(0, rotary_dim, 2) / rotary_dim)
+
+
+def cos_sin_table(inputs: Inputs, rotary_dim: int, dtype: torch.dtype) -> torch.Tensor:
+    angles = torch.arange(4096)[:, None] * inverse_frequencies(rotary_dim)
+    return inputs.place(torch.cat([angles.cos(), angles.sin()], 1).to(dtype))
+
+
+def _embedding(
+    inputs: Inputs,
+    tokens: int,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    rotary_dim: int = 0,
+    neox: bool = True,
+    float32_table: bool = False,
+) -> Arguments:
+    query = inputs.normal(tokens, heads * head_size)
+    key = inputs.normal(tokens, kv_heads * head_size) if kv_heads else None
+    table_dtype = torch.float32 if float32_table else inputs.dtype
+    table = cos_sin_table(inputs, rotary_dim or head_size, table_dtype)
+    return inputs.integers(0, len(table), tokens), query, key, head_size, table, neox
+
+
+def _attention(model: Model) -> Shape:
+    return {"heads": model.heads, "kv_heads": model.kv_heads, "head_size": model.head_size}
+
+
+rotary_embedding = Cases(
+    make=_embedding,
+    accuracy=[
+        {"tokens": 5, "heads": 9, "kv_heads": 3, "head_size": 64},
+        {"tokens": 3, "heads": 7, "kv_heads": 7, "head_size": 80, "neox": False},
+        {"tokens": 3, "heads": 7, "kv_heads": 0, "head_size": 128, "rotary_dim": 64}
+        | {"float32_table": True},
+    ],
+    benchmark=at_sizes(_attention, {"Llama-3-8B": (32, 1, 4096), "SmolLM2-135M": (1, 32)})
+    | at_sizes(lambda model: {**_attention(model), "neox": False}, {"DeepSeek-V3": (256,)}),
+    ranges={
+        "tokens": range(9),
+        "heads": range(5, 9),
+        "kv_heads": range(2, 5),
+        "head_size": (64, 80, 96),
+        "rotary_dim": range(34, 65, 2),
+        "neox": (True, False),
+    },
+    traffic=lambda positions, query, key, *_: (
+        2 * (query.nbytes + (0 if key is None else key.nbytes))
+    ),
+)
+
+
+def _shift(
+    inputs: Inputs,
+    tokens: int,
+    kv_heads: int,
+    head_size: int,
+    rotary_dim: int = 0,
+    neox: bool = True,
+    block_size: int = 16,
+    cache: str = "auto",
+    mixed: bool = False,
+) -> Arguments:
+    """Every slot moves alike, as in a context shift, unless `mixed`."""
+    blocks = tokens // block_size + 2
+    keys = inputs.normal(blocks, block_size, kv_heads, head_size, dtype=FP8_FORMATS.get(cache))
+    slots = inputs.slots(tokens, blocks, block_size, padding=mixed)
+    deltas = (
+        inputs.integers(-2, 2, tokens).mul_(1999)
+        if mixed
+        else inputs.integers(-2048, -2047, tokens)
+    )
+    scale = inputs.scalar(0.5) if cache in FP8_FORMATS else None
+    return (
+        keys,
+        slots,
+        deltas,
+        inputs.place(inverse_frequencies(rotary_dim or head_size)),
+        neox,
+        scale,
+    )
+
+
+def _keys(model: Model) -> Shape:
+    return {"kv_heads": model.kv_heads, "head_size": model.head_size}
+
+
+def _shifted(keys: torch.Tensor, slots: torch.Tensor, *_: Any) -> dict[str, Any]:
+    return {"key_cache": slot_index(slots, keys.shape[1])}
+
+
+rotary_shift = Cases(
+    make=_shift,
+    accuracy=[
+        {"tokens": 70, "kv_heads": 3, "head_size": 64, "mixed": True},
+        {"tokens": 50, "kv_heads": 7, "head_size": 96, "rotary_dim": 40, "neox": False}
+        | {"block_size": 48},
+        {"tokens": 20, "kv_heads": 2, "head_size": 64, "cache": "fp8_e4m3", "mixed": True},
+        {"tokens": 20, "kv_heads": 2, "head_size": 64, "cache": "fp8_e5m2", "neox": False},
+    ],
+    benchmark=at_sizes(_keys, {"Llama-3-8B": (2048, 32, 32768), "SmolLM2-135M": (196608,)})
+    | at_sizes(lambda model: {**_keys(model), "cache": "fp8"}, {"Llama-3-8B": (65536,)}, "fp8"),
+    ranges={
+        "tokens": range(80),
+        "kv_heads": (3, 4),
+        "head_size": (64, 80, 96),
+        "rotary_dim": range(34, 65, 2),
+        "neox": (True, False),
+        "block_size": (5, 16, 48),
+        "mixed": (True, False),
+    },
+    traffic=lambda keys, slots, *_: 2 * len(slots) * keys[0, 0].nbytes,
+    touched=_shifted,
+)

@@ -1,0 +1,225 @@
+"""Top-k and top-p masking without a sort.
+
+Both keep the logits above a threshold, which bisection finds: each pass weighs the values above a
+pivot, by count for top-k and by probability for top-p. Once few candidates remain they are copied
+aside, so that later passes are short. Ties at the threshold go to the lower index. NaN is dropped,
+and a row with nothing above -inf is left alone.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from flagops.kernels.common import row_programs
+from flagops.runtime.plan import Launch, Scratch, Steps, Target
+from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
+
+INF = tl.constexpr(float("inf"))
+# A logit this far below the best has a probability under 1e-5 of it: a good first pivot.
+FIRST_DEPTH = tl.constexpr(12.0)
+
+
+@triton.jit
+def _tile(values, start, BLOCK: tl.constexpr):
+    """BLOCK of the (pointer, stride, count) values, as float32."""
+    places = (start + tl.arange(0, BLOCK)).to(tl.int64)
+    return tl.load(values[0] + places * values[1], places < values[2], -INF).to(tl.float32)
+
+
+@triton.jit
+def _weight(x, best):
+    return tl.where(x == best, 1.0, tl.exp(x - best))  # the best may be +inf
+
+
+@triton.jit
+def _narrow(values, bracket, goal, best, enough, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
+    """Shrink the bracket until it holds one distinct value, or at most `enough` values.
+
+    `low` and `high` are values of the row with the threshold between them, `above` is the weight
+    beyond `high`, and `candidates` is at least the number of values in the bracket.
+    """
+    low, high, above, candidates = bracket
+    pivot = tl.maximum(0.5 * low + 0.5 * high, high - FIRST_DEPTH)
+    while (low < high) & (candidates > enough):
+        pivot = tl.where((pivot > low) & (pivot <= high), pivot, high)
+        count, mass, next_up, next_down = 0, 0.0, high, low
+        for start in range(0, values[2], BLOCK):
+            x = _tile(values, start, BLOCK)
+            upper = (x >= pivot) & (x <= high)
+            count += tl.sum(upper.to(tl.int32))
+            if BY_MASS:
+                mass += tl.sum(tl.where(upper, _weight(x, best), 0.0))
+            next_up = tl.minimum(next_up, tl.min(tl.where(x >= pivot, x, high)))
+            next_down = tl.maximum(next_down, tl.max(tl.where(x < pivot, x, low)))
+        weight = above + (mass if BY_MASS else count.to(tl.float32))
+        if weight >= goal:
+            low, candidates = next_up, count
+        else:
+            high, above, candidates = next_down, weight, candidates - count
+        pivot = 0.5 * low + 0.5 * high
+    return low, high, above, candidates
+
+
+@triton.jit
+def _threshold(
+    row,
+    bracket,
+    goal,
+    best,
+    spare_ptr,
+    BY_MASS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPARE: tl.constexpr,
+    SPARE_BLOCK: tl.constexpr,
+):
+    """The largest value at which the weight from the top reaches `goal`, and the weight above it."""
+    low, high, above, candidates = _narrow(row, bracket, goal, best, SPARE, BY_MASS, BLOCK)
+    if low < high:
+        kept = 0
+        for start in range(0, row[2], BLOCK):
+            x = _tile(row, start, BLOCK)
+            inside = (x >= low) & (x <= high)
+            places = kept + tl.cumsum(inside.to(tl.int32)) - 1
+            tl.store(spare_ptr + places, x, inside)
+            kept += tl.sum(inside.to(tl.int32))
+        tl.debug_barrier()
+        low, high, above, candidates = _narrow(
+            (spare_ptr, 1, kept), (low, high, above, kept), goal, best, 0, BY_MASS, SPARE_BLOCK
+        )
+        tl.debug_barrier()
+    return low, above
+
+
+@triton.jit
+def _drop_below(row, threshold, ties_left, BLOCK: tl.constexpr):
+    for start in range(0, row[2], BLOCK):
+        x = _tile(row, start, BLOCK)
+        places = (start + tl.arange(0, BLOCK)).to(tl.int64)
+        ties = tl.sum((x == threshold).to(tl.int32))
+        if ties <= ties_left:
+            tl.store(row[0] + places * row[1], tl.where(x >= threshold, x, -INF), places < row[2])
+        else:
+            early = tl.cumsum((x == threshold).to(tl.int32)) <= ties_left
+            keep = (x > threshold) | ((x == threshold) & early)
+            tl.store(row[0] + places * row[1], tl.where(keep, x, -INF), places < row[2])
+        ties_left = tl.maximum(ties_left - ties, 0)
+
+
+@triton.jit
+def _mask_row(
+    row, k, p, spare_ptr, BLOCK: tl.constexpr, SPARE: tl.constexpr, SPARE_BLOCK: tl.constexpr
+):
+    vocab = row[2]
+    best, threshold = -INF, INF
+    for start in range(0, vocab, BLOCK):
+        x = _tile(row, start, BLOCK)
+        best = tl.maximum(best, tl.max(tl.where(x > -INF, x, -INF)))
+        threshold = tl.minimum(threshold, tl.min(tl.where(x > -INF, x, INF)))
+    if best > -INF:
+        ties_kept = tl.cast(vocab, tl.float32)
+        if k < vocab:
+            bracket = (threshold, best, 0.0, tl.cast(vocab, tl.int32))
+            threshold, above = _threshold(
+                row, bracket, k.to(tl.float32), best, spare_ptr, False, BLOCK, SPARE, SPARE_BLOCK
+            )
+            ties_kept = k - above
+        if p < 1.0:
+            total, ties, candidates = 0.0, 0, 0
+            for start in range(0, vocab, BLOCK):
+                x = _tile(row, start, BLOCK)
+                total += tl.sum(tl.where(x > threshold, _weight(x, best), 0.0))
+                ties += tl.sum((x == threshold).to(tl.int32))
+                candidates += tl.sum((x >= threshold).to(tl.int32))
+            ties_kept = tl.minimum(ties_kept, ties.to(tl.float32))
+            goal = p * (total + ties_kept * _weight(threshold, best))
+            cut, mass_above = _threshold(
+                row, (threshold, best, 0.0, candidates), goal, best, spare_ptr, True,
+                BLOCK, SPARE, SPARE_BLOCK,
+            )  # fmt: skip
+            needed = tl.maximum(tl.ceil(tl.math.div_rn(goal - mass_above, _weight(cut, best))), 1.0)
+            ties_kept = tl.minimum(needed, tl.where(cut == threshold, ties_kept, vocab))
+            threshold = cut
+        _drop_below(row, threshold, ties_kept.to(tl.int32), BLOCK)
+
+
+@triton.jit(do_not_specialize=["batch"])
+def _apply_top_k_top_p_kernel(
+    logits_ptr,  # [batch, vocab], overwritten
+    k_ptr,  # [batch] or None; outside [1, vocab) means off
+    p_ptr,  # [batch] or None; 1 or more means off
+    spare_ptr,  # [programs, SPARE] scratch
+    batch,
+    vocab,
+    logits_strides,
+    k_strides,
+    p_strides,
+    BLOCK: tl.constexpr,
+    SPARE: tl.constexpr,
+    SPARE_BLOCK: tl.constexpr,
+):
+    """One program covers whole rows, in turn."""
+    spare_ptr += tl.program_id(0) * SPARE
+    for index in range(tl.program_id(0).to(tl.int64), batch, tl.num_programs(0)):
+        k, p = tl.cast(vocab, tl.int32), 1.0
+        if k_ptr is not None:
+            wanted = tl.load(k_ptr + index * k_strides[0])
+            k = tl.where((wanted > 0) & (wanted < vocab), wanted, vocab).to(tl.int32)
+        if p_ptr is not None:
+            p = tl.load(p_ptr + index * p_strides[0]).to(tl.float32)
+        if (k < vocab) | (p < 1.0):
+            row = (logits_ptr + index * logits_strides[0], logits_strides[1], vocab)
+            _mask_row(row, k, p, spare_ptr, BLOCK, SPARE, SPARE_BLOCK)
+
+
+def apply_top_k_top_p(
+    target: Target, logits: TensorSpec, k: TensorSpec | None, p: TensorSpec | None
+) -> Steps:
+    batch, vocab = logits.expect(FLOATS, "batch", "vocab")
+    if k:
+        k.expect(INDICES, batch)
+    if p:
+        p.expect((torch.float32, logits.dtype), batch)
+    if not (k or p) or vocab < 2:
+        return
+    programs = row_programs(target, batch, per_worker=4)
+    spare = target.tile("SPARE", cpu=(8192, 2048), gpu=(8192, 2048))
+    yield Launch(
+        _apply_top_k_top_p_kernel,
+        (programs,),
+        work=16 * logits.numel,
+        uneven=True,
+        num_warps=16,
+        logits=logits,
+        k=k,
+        p=p,
+        spare=Scratch(torch.float32, (programs, spare)),
+        batch=batch,
+        vocab=vocab,
+        BLOCK=target.tile("BLOCK", cpu=(2048, 1024, 4096), gpu=(4096, 2048)),
+        SPARE=spare,
+        SPARE_BLOCK=2048 if target.gpu_tiles else 256,
+    )
+
+
+def ranked_ref(
+    logits: torch.Tensor, k: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Logits from best to worst with top-k applied, their ids, and the probability before each."""
+    x = logits.float()
+    ranked, ids = torch.where(x.isnan(), -torch.inf, x).sort(dim=1, descending=True, stable=True)
+    if k is not None:
+        ranks = torch.arange(logits.shape[1], device=logits.device)
+        ranked = ranked.masked_fill((ranks >= k[:, None]) & (k[:, None] > 0), -torch.inf)
+    weights = torch.where(ranked == ranked[:, :1], 1, (ranked - ranked[:, :1]).exp()).double()
+    return ranked, ids, (weights.cumsum(1) - weights) / weights.sum(1, keepdim=True)
+
+
+def apply_top_k_top_p_ref(
+    logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None
+) -> None:
+    ranked, ids, before = ranked_ref(logits, k)
+    if p is not None:
+        ranked = ranked.masked_fill(
+            (before >= p[:, None]) & (before > 0) & (p[:, None] < 1), -torch.inf
+        )
+    logits.scatter_(1, ids, ranked.to(logits.dtype))

@@ -1,0 +1,146 @@
+"""`enable`, `disable`, `enabled` and `status`."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+from flagops import registry
+from flagops._files import PathLike
+from flagops.patch import calls, dispatcher, engine, functions, verification, worker
+from flagops.patch.calls import Skip, logger
+from flagops.patch.config import Names, Selection, choose, device_types
+from flagops.patch.report import OpStatus
+from flagops.runtime import hardware, runner
+
+# How the selection reaches spawned workers, which inherit the environment but no patches.
+INHERITED = "_FLAGOPS_SELECTION"
+_PATCHERS = {"dispatcher": dispatcher.patch, "function": functions.patch}
+
+
+@dataclass
+class _State:
+    selection: Selection | None = None
+    undo: ExitStack = field(default_factory=ExitStack)
+    patched: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    skipped: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
+
+
+_state = _State()
+_lock = threading.RLock()
+
+
+def enable(
+    include: Names = None,
+    exclude: Names = None,
+    config: PathLike | None = None,
+    verify: bool = False,
+) -> None:
+    """Patch ops into torch and vLLM, in place of whatever an earlier call patched.
+
+    Args:
+        include: Op or family names, to patch exactly those. By default, the ops that are on.
+        exclude: Op or family names to leave out.
+        config: A YAML file with the same settings, such as `flagops tune` writes.
+        verify: Compare each op's first calls with the original, and retire it if they differ.
+    """
+    apply(choose(include, exclude, config, verify))
+
+
+def disable() -> None:
+    """Give every original back, in this process and in workers started later."""
+    global _state
+    with _lock:
+        state, _state = _state, _State()
+        state.undo.close()
+        if "FLAGOPS_ENABLE" in os.environ:
+            os.environ[INHERITED] = ""
+        else:
+            os.environ.pop(INHERITED, None)
+
+
+@contextmanager
+def enabled(
+    include: Names = None,
+    exclude: Names = None,
+    config: PathLike | None = None,
+    verify: bool = False,
+) -> Iterator[None]:
+    """`enable()` for the length of a block; afterwards what was patched before is patched again."""
+    before = _state.selection
+    enable(include, exclude, config, verify)
+    try:
+        yield
+    finally:
+        apply(before) if before else disable()
+
+
+def status() -> dict[str, OpStatus]:
+    """For each op: what it replaces, what was skipped and why, and how often it ran."""
+    records = {}
+    for name, op in registry.OPS.items():
+        patched, skipped = list(_state.patched[name]), dict(_state.skipped[name])
+        if patched and (reason := verification.retired.get(name)):
+            patched, skipped = [], skipped | dict.fromkeys(patched, reason)
+        records[name] = OpStatus(patched, skipped, op.runner.calls, calls.fallbacks[name])
+    return records
+
+
+def apply(selection: Selection) -> None:
+    with _lock:
+        if selection == _state.selection:
+            return
+        disable()
+        try:
+            _patch(selection)
+        except BaseException:
+            disable()
+            raise
+        _state.selection = selection
+        os.environ[INHERITED] = selection.to_json()
+
+
+def _use_tuning(selection: Selection) -> None:
+    if selection.tuned_for:
+        here = hardware.names()
+        if selection.tuned_for not in here:
+            logger.warning(
+                "flagops: the config was tuned for %s, and this machine has %s. Its tiles are "
+                "ignored, and its choice of ops may not suit; run `flagops tune` here.",
+                *(selection.tuned_for, " and ".join(here)),
+            )
+            return
+    elif "cuda" in device_types():
+        logger.warning(
+            "flagops: the GPU defaults are unmeasured; run `flagops check` and `flagops tune`"
+        )
+    _state.undo.enter_context(runner.configured(tiles=selection.tiles))
+
+
+def _patch(selection: Selection) -> None:
+    engine.load_extension()
+    _use_tuning(selection)
+    verification.retired.clear()
+    wrap = verification.verified if selection.verify else calls.guarded
+    if no_cpu := runner.unavailable(torch.device("cpu")):
+        logger.warning("flagops: keeping the originals on the CPU: %s", no_cpu)
+    for name, wanted in selection.devices.items():
+        op = registry.OPS[name]
+        devices = [kind for kind in wanted if kind != "cpu" or not no_cpu]
+        for target in dict.fromkeys(target.name for target in op.targets):
+            variants = [variant for variant in op.targets if variant.name == target]
+            try:
+                if not devices:
+                    raise Skip(no_cpu if wanted else "off by default on this device")
+                _PATCHERS[variants[0].kind](op, variants, devices, wrap, _state.undo)
+                _state.patched[name].append(target)
+            except Skip as reason:
+                _state.skipped[name][target] = str(reason)
+    if engine.is_installed():
+        worker.hook(status, _state.undo)

@@ -1,0 +1,45 @@
+"""A patched call: our op if it can serve, and otherwise the original."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from flagops.registry import Op
+
+logger = logging.getLogger("flagops")
+fallbacks: Counter[str] = Counter()
+_reported: set[tuple[str, type]] = set()
+
+
+class Skip(Exception):
+    """A target cannot be patched here; the message says why."""
+
+
+def note_fallback(op: Op, error: Exception) -> None:
+    fallbacks[op.name] += 1
+    if (op.name, type(error)) not in _reported:
+        _reported.add((op.name, type(error)))
+        logger.warning("flagops: %s went to the original (logged once): %s", op.name, error)
+
+
+def guarded(
+    op: Op, adapter: Callable[..., Any] | None, original: Callable[..., Any] | None
+) -> Callable[..., Any]:
+    """Ops raise only before they write, so the original always gets untouched arguments."""
+    runner = op.runner
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            if adapter is None:
+                return runner.call(*arguments)
+            return adapter(runner.call, *arguments, **keywords)
+        except Exception as error:  # one that escaped would kill the engine
+            if original is None:
+                raise
+            note_fallback(op, error)
+        return original(*arguments, **keywords)
+
+    return call

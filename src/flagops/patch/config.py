@@ -1,0 +1,74 @@
+"""What to patch: from `enable()`'s arguments, a config file or the environment."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+
+import torch
+
+from flagops import registry
+from flagops._files import Field, PathLike, read_yaml
+
+Names = str | Iterable[str] | None
+CONFIG_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Selection:
+    devices: dict[str, list[str]]  # op name -> the torch device types to patch it on
+    verify: bool = False
+    tiles: dict[str, dict[str, int]] = field(default_factory=dict)
+    tuned_for: str = ""  # the device that `tiles` and the choice of ops were measured on
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @staticmethod
+    def from_json(text: str) -> Selection:
+        return Selection(**json.loads(text))
+
+
+def device_types() -> list[str]:
+    """Those that this build of torch has, found without touching a GPU."""
+    return ["cpu", "cuda"] if torch.version.cuda or torch.version.hip else ["cpu"]
+
+
+def _names(listed: Field) -> list[str]:
+    try:
+        return [op.name for item in listed.items() for op in registry.select(item.of(str))]
+    except ValueError as error:
+        if str(error).startswith(listed.place):
+            raise
+        listed.fail(str(error))
+
+
+def _tiles(by_op: Field) -> dict[str, dict[str, int]]:
+    return {
+        name: {tile.upper(): size.of(int) for tile, size in tiles.entries().items()}
+        for name, tiles in by_op.record(registry.OPS).items()
+    }
+
+
+def choose(include: Names, exclude: Names, config: PathLike | None, verify: bool) -> Selection:
+    """An `include` argument replaces the file's; exclusions add up."""
+    excluded = registry.select(exclude or ())
+    tiles, tuned_for = {}, ""
+    if config is not None:
+        keys = ("version", "include", "exclude", "verify", "device", "tiles")
+        file = read_yaml(config).record(keys)
+        file.field("version", CONFIG_VERSION).version(CONFIG_VERSION)
+        listed = _names(file.field("include", None))
+        if include is None and file.field("include", None).value is not None:
+            include = listed
+        excluded += registry.select(_names(file.field("exclude", None)))
+        verify = file.field("verify", False).of(bool) or verify
+        tiles, tuned_for = _tiles(file.field("tiles", {})), file.field("device", "").of(str)
+    chosen = registry.OPS.values() if include is None else registry.select(include)
+    devices = {
+        op.name: [kind for kind in device_types() if include is not None or kind in op.default]
+        for op in chosen
+        if op not in excluded
+    }
+    return Selection(devices, verify, tiles, tuned_for)

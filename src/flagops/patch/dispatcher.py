@@ -1,0 +1,117 @@
+"""Overrides ops in torch's dispatcher, and defines those that vLLM would but does not."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from flagops._errors import UnsupportedError
+from flagops.patch import engine
+from flagops.patch.calls import Skip
+from flagops.registry import Op, writes_only
+from flagops.registry.records import PatchTarget
+from flagops.runtime.schema import parameters_of
+
+Wrap = Callable[[Op, Callable[..., Any] | None, Callable[..., Any] | None], Callable[..., Any]]
+_KEYS = {"cpu": "CPU", "cuda": "CUDA"}
+
+
+def accepts(op: Op, target: PatchTarget, schema: torch.FunctionSchema) -> bool:
+    """Whether `schema` is the target's. Names vary between builds, so only extras match by name."""
+    own, live = (target.schema or op.schema).parameters, parameters_of(schema)
+    kinds = [parameter.kind for parameter in live[: len(own)]]
+    extras = [parameter.name for parameter in live[len(own) :]]
+    required = sum(not parameter.has_default for parameter in own)
+    return (
+        not schema.returns
+        and len(live) >= required
+        and kinds == [parameter.kind for parameter in own[: len(live)]]
+        and extras == list(target.extras)[: len(extras)]
+    )
+
+
+def _adapter(op: Op, target: PatchTarget) -> Callable[..., Any] | None:
+    adapter = target.adapter.value if target.adapter else None
+    if not target.extras:
+        return adapter
+    count = len((target.schema or op.schema).parameters)
+
+    def without_extras(run: Callable[..., None], *arguments: Any) -> None:
+        if len(arguments) > count:
+            for (name, neutral), value in zip(
+                target.extras.items(), arguments[count:], strict=False
+            ):
+                if value is not neutral and (neutral is None or value != neutral):
+                    raise UnsupportedError(f"{op.name}: {name}: expected {neutral}, got {value}")
+            arguments = arguments[:count]
+        return adapter(run, *arguments) if adapter else run(*arguments)
+
+    return without_extras
+
+
+def _original(name: str, key: str) -> Callable[..., Any] | None:
+    try:
+        kernel = torch.library.get_kernel(name, key)
+    except RuntimeError:
+        return None
+    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
+    return lambda *arguments: kernel.call_boxed(keys, *arguments)
+
+
+def _definition(op: Op, target: PatchTarget) -> str:
+    extras = "".join(
+        f", {'Tensor?' if neutral is None else type(neutral).__name__} {name}={neutral}"
+        for name, neutral in target.extras.items()
+    )
+    return f"{(target.schema or op.schema).text.rpartition(') ->')[0]}{extras}) -> ()"
+
+
+def _library(namespace: str, undo: ExitStack) -> torch.library.Library:
+    library = torch.library.Library(namespace, "FRAGMENT")
+    undo.callback(library._destroy)
+    return library
+
+
+def _define(op: Op, variants: Sequence[PatchTarget], undo: ExitStack) -> dict[str, PatchTarget]:
+    """Define each signature as an overload, and return them by their full names."""
+    name = variants[0].name
+    if not any(variant.define for variant in variants):
+        raise Skip(
+            "vLLM's build lacks this op" if engine.is_installed() else "vLLM is not installed"
+        )
+    if engine.is_installed() and not engine.has_extension():
+        # Loading an extension that defines the same name would abort the process.
+        raise Skip("vLLM's extension has not loaded, and may yet define this op")
+    library, defined = _library(name.partition("::")[0], undo), {}
+    for number, variant in enumerate(v for v in variants if v.define):
+        overload = f"{name}.form{number}" if number else name
+        library.define(overload.partition("::")[2] + _definition(op, variant))
+        torch.library.register_fake(overload, writes_only, lib=library)
+        defined[overload] = variant
+    return defined
+
+
+def patch(
+    op: Op, variants: Sequence[PatchTarget], devices: Sequence[str], wrap: Wrap, undo: ExitStack
+) -> None:
+    name = variants[0].name
+    try:
+        schema = torch._C._get_schema(name, "")
+    except RuntimeError:
+        overloads = _define(op, variants, undo)
+    else:
+        matching = [variant for variant in variants if accepts(op, variant, schema)]
+        if not matching:
+            raise Skip(f"unknown signature {schema}")
+        overloads = {name: matching[0]}
+    library = _library(name.partition("::")[0], undo)
+    for overload, variant in overloads.items():
+        for key in map(_KEYS.__getitem__, devices):
+            kernel = wrap(op, _adapter(op, variant), _original(overload, key))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Warning only once for all operators")
+                library.impl(overload.partition("::")[2], kernel, key, allow_override=True)

@@ -1,0 +1,40 @@
+"""Facts about the installed vLLM."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+
+import torch
+
+from flagops.patch.calls import logger
+
+_has_extension = False
+
+
+def is_installed() -> bool:
+    return sys.modules.get("vllm") is not None or importlib.util.find_spec("vllm") is not None
+
+
+def load_extension() -> None:
+    """Have vLLM register its ops now. Loading later would replace our overrides, or abort.
+
+    Nothing of ours may be defined in its namespaces at this point.
+    """
+    global _has_extension
+    if _has_extension or not is_installed():
+        return
+    try:
+        from vllm.platforms import current_platform
+
+        if hasattr(current_platform, "import_kernels"):
+            current_platform.import_kernels()
+        else:  # 0.11 loads it with this module
+            importlib.import_module("vllm._custom_ops")
+    except Exception as error:  # a build for other hardware may raise anything
+        logger.warning("flagops: vLLM's extension did not load: %s", error)
+    _has_extension = any(name.startswith("_C::") for name in torch._C._dispatch_get_all_op_names())
+
+
+def has_extension() -> bool:
+    return _has_extension

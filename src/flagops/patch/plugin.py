@@ -1,0 +1,24 @@
+"""The entry point that vLLM loads in each of its processes. It does nothing unless asked."""
+
+import os
+
+from flagops import patch
+from flagops.patch.config import Selection
+
+
+def load() -> None:
+    if (inherited := os.environ.get(patch.INHERITED)) is not None:
+        if inherited:
+            patch.apply(Selection.from_json(inherited))
+        return
+    value = os.environ.get("FLAGOPS_ENABLE", "").strip()
+    try:
+        if value.lower() in ("1", "true", "yes", "on"):
+            patch.enable()
+        elif value.lower().endswith((".yaml", ".yml")) or os.sep in value:
+            patch.enable(config=value)
+        elif value.lower() not in ("", "0", "false", "no", "off"):
+            patch.enable(include=value)
+    except (ValueError, OSError) as error:
+        error.add_note(f"flagops was asked for by FLAGOPS_ENABLE={value}")
+        raise

@@ -1,0 +1,97 @@
+"""`enable(verify=True)`: early calls run both ways, and an op that disagrees is retired."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from flagops.kernels import compare
+from flagops.kernels.cases import tensors_in
+from flagops.patch import calls
+from flagops.registry import Op
+
+CHECKED_CALLS = 8
+retired: dict[str, str] = {}  # op name -> why
+
+
+class _Trial:
+    """Stands in for the op: runs it, keeps its results, and puts the old values back."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self.regions: list[compare.Region] = []
+        self.results: list[torch.Tensor] = []
+        self.undecided: dict[str, torch.Tensor] = {}
+
+    def __call__(self, *arguments: Any) -> None:
+        op, arguments = self.op, self.op.schema.complete(arguments)
+        op.runner.steps(arguments)  # bad input must be refused before it is used as an index
+        regions = compare.written_regions(op.schema, op.cases, arguments)
+        before = [region.read() for region in regions]
+        if op.cases.undecided:
+            self.undecided = dict(op.cases.undecided(*arguments, ties=True))
+        op.runner.call(*arguments)
+        self.regions, self.results = regions, [region.read() for region in regions]
+        for region, values in zip(regions, before, strict=True):
+            region.write(values)
+
+    def mismatch(self, ours: Any, theirs: Any) -> str | None:
+        """Compare with what the original has since written, or returned."""
+        pairs = [
+            (r.name, result, r.read()) for r, result in zip(self.regions, self.results, strict=True)
+        ]
+        for mine, original in zip(_tensors(ours), _tensors(theirs), strict=True):
+            for index, region in enumerate(self.regions):
+                if region.tensor.data_ptr() == mine.data_ptr():
+                    pairs[index] = (
+                        region.name,
+                        self.results[index],
+                        original.reshape(region.tensor.shape),
+                    )
+        for name, actual, wanted in pairs:
+            miss = compare.difference(actual, wanted, self.undecided.get(name), foreign=True)
+            if not miss.passed:
+                return f"{name} differed from the original's by {miss.error:.3g}"
+        return None
+
+
+def _tensors(result: Any) -> list[torch.Tensor]:
+    return tensors_in(result if isinstance(result, tuple) else [result])
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def verified(
+    op: Op, adapter: Callable[..., Any] | None, original: Callable[..., Any] | None
+) -> Callable[..., Any]:
+    """Like `calls.guarded`. While a call is being checked, the original's result is the one kept."""
+    unchecked, left = calls.guarded(op, adapter, original), CHECKED_CALLS
+    if original is None:
+        return unchecked
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        nonlocal left
+        if op.name in retired:
+            calls.fallbacks[op.name] += 1
+            return original(*arguments, **keywords)
+        if torch.compiler.is_compiling() or left <= 0 or _is_capturing():
+            return unchecked(*arguments, **keywords)
+        trial = _Trial(op)
+        try:
+            ours = adapter(trial, *arguments, **keywords) if adapter else trial(*arguments)
+        except Exception as error:
+            calls.note_fallback(op, error)
+            return original(*arguments, **keywords)
+        theirs = original(*arguments, **keywords)
+        if any(result.numel() for result in trial.results):  # a call of only padding proves nothing
+            left -= 1
+            if reason := trial.mismatch(ours, theirs):
+                retired[op.name] = f"retired by verify: {reason}"
+                calls.logger.error("flagops: %s is %s", op.name, retired[op.name])
+        return theirs
+
+    return call

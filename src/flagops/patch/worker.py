@@ -1,0 +1,99 @@
+"""Inside a vLLM worker: compile before the first request, and log what is patched and called."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import multiprocessing.util
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+
+from flagops import registry
+from flagops.patch import functions
+from flagops.patch.calls import Skip
+from flagops.patch.report import OpStatus
+
+logger = logging.getLogger("vllm.flagops")  # under vLLM's logger, to share its handlers
+
+Status = Callable[[], Mapping[str, OpStatus]]
+_WRAPPERS = (
+    "vllm.v1.worker.worker_base:WorkerWrapperBase.initialize_from_config",
+    "vllm.worker.worker_base:WorkerWrapperBase.initialize_from_config",
+)
+_exit_logs: dict[int, Callable[[], Any]] = {}  # by process, since workers fork
+
+
+def _warm_up(worker: Any, status: Mapping[str, OpStatus]) -> None:
+    config = worker.vllm_config.model_config
+    logits = torch.zeros(2, config.get_vocab_size(), device=worker.device)
+    for op in registry.OPS.values():
+        for target in op.targets:
+            if target.warm_up and target.name in status[op.name].patched:
+                target.warm_up.value(op.runner.call, logits)
+    # Everywhere else vLLM runs the model once by itself.
+    if logits.is_cpu and config.enforce_eager:
+        worker.model_runner._dummy_run(2)
+
+
+def _log_calls(status: Status) -> None:
+    used = {name: op for name, op in status().items() if op.patched or op.calls or op.fallbacks}
+    called = [
+        f"{name}={op.calls}" + f" (+{op.fallbacks} to the original)" * bool(op.fallbacks)
+        for name, op in used.items()
+        if op.calls or op.fallbacks
+    ]
+    idle = [name for name, op in used.items() if not (op.calls or op.fallbacks)]
+    logger.info(
+        "flagops worker %d called: %s; patched but never called: %s",
+        *(os.getpid(), ", ".join(called) or "nothing", ", ".join(idle) or "nothing"),
+    )
+
+
+def _start(worker: Any, status: Status) -> None:
+    before = status()
+    try:
+        with torch.inference_mode():
+            _warm_up(worker, before)
+    except Exception as error:  # the kernels can still compile on first use
+        logger.warning("flagops: warm-up failed, so the first request may be slow: %r", error)
+    for name, op in registry.OPS.items():
+        op.runner.calls = before[name].calls
+    patched = [name for name, op in before.items() if op.patched]
+    logger.info("flagops worker %d patched: %s", os.getpid(), ", ".join(patched) or "nothing")
+    for name, record in before.items():
+        for target, reason in record.skipped.items():
+            logger.debug("flagops: %s: skipped %s: %s", name, target, reason)
+    if os.getpid() not in _exit_logs:
+        # Unlike atexit, this runs in multiprocessing's children too.
+        _exit_logs[os.getpid()] = multiprocessing.util.Finalize(
+            None, _log_calls, (status,), exitpriority=0
+        )
+
+
+def hook(status: Status, undo: ExitStack) -> None:
+    """Run `_start` in each worker once its model and cache exist."""
+    for name in _WRAPPERS:
+        with suppress(Skip):
+            owner, attribute = functions.find(name)
+            break
+    else:
+        return
+    initialize, shutdown = getattr(owner, attribute), getattr(owner, "shutdown", None)
+
+    @functools.wraps(initialize)
+    def initialize_and_start(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = initialize(self, *arguments, **keywords)
+        _start(self.worker, status)
+        return result
+
+    def log_and_shut_down(self: Any) -> None:
+        _exit_logs.pop(os.getpid(), lambda: None)()
+        if shutdown:
+            shutdown(self)
+
+    functions.replace(owner, attribute, initialize_and_start, undo)
+    functions.replace(owner, "shutdown", log_and_shut_down, undo)

@@ -1,0 +1,92 @@
+"""Reads a registry file into `Op` records. A wrong entry fails with its file, op and field."""
+
+from __future__ import annotations
+
+import re
+
+from flagops._files import Field, PathLike, read_yaml
+from flagops.registry.records import DEVICE_KINDS, Code, Op, PatchTarget
+from flagops.runtime.schema import Schema
+from flagops.runtime.spec import FLOATS, dtype_name
+
+DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS}
+
+_OP_KEYS = (
+    *("family", "summary", "schema", "implementation", "reference", "cases"),
+    *("dtypes", "default", "targets", "peers", "mixed_devices"),
+)
+_TARGET_KEYS = {
+    "dispatcher": ("schema", "extras", "adapter", "define"),
+    "function": ("adapter", "warm_up"),
+}
+_CODE = r"[\w.]+:[\w.]+", "module:attribute"
+_NAME = r"[a-z][a-z0-9_]*", "a lower-case identifier"
+_TARGET_NAMES = {"dispatcher": (r"\w+::\w+", "namespace::op"), "function": _CODE}
+
+
+def _text(field: Field, pattern: str, wanted: str) -> str:
+    if not re.fullmatch(pattern, field.of(str)):
+        field.fail(f"expected {wanted}, got {field.value!r}")
+    return field.value
+
+
+def _code(field: Field) -> Code:
+    return Code(_text(field, *_CODE), field.place)
+
+
+def _schema(name: str, field: Field) -> Schema:
+    text = " ".join(field.of(str).split())
+    try:
+        return Schema(name, text)
+    except ValueError as error:
+        field.fail(str(error))
+
+
+def _target(op_name: str, field: Field) -> PatchTarget:
+    kinds = [key.lower() for key in field.entries() if key.lower() in _TARGET_KEYS]
+    if len(kinds) != 1:
+        field.fail(f"expected exactly one of the keys {', '.join(_TARGET_KEYS)}")
+    (kind,) = kinds
+    entry = field.record((kind, *_TARGET_KEYS[kind]))
+    needs_adapter = kind != "dispatcher" or "schema" in entry
+    extras = entry.field("extras", {}).entries()
+    return PatchTarget(
+        kind=kind,
+        name=_text(entry[kind], *_TARGET_NAMES[kind]),
+        schema=_schema(op_name, entry["schema"]) if "schema" in entry else None,
+        extras={name: value.of(bool, int, type(None)) for name, value in extras.items()},
+        adapter=_code(entry.field("adapter")) if needs_adapter or "adapter" in entry else None,
+        define=entry.field("define", False).of(bool),
+        warm_up=_code(entry["warm_up"]) if "warm_up" in entry else None,
+    )
+
+
+def _op(name: str, field: Field) -> Op:
+    _text(Field(name, field.place), *_NAME)
+    entry = field.record(_OP_KEYS)
+    default = entry.field("default", {}).record(DEVICE_KINDS)
+    dtypes = entry.field("dtypes", list(DTYPES))
+    if not dtypes.items():
+        dtypes.fail("expected at least one dtype")
+    return Op(
+        name=name,
+        family=_text(entry.field("family"), *_NAME),
+        summary=entry.field("summary", "").of(str),
+        schema=_schema(name, entry.field("schema")),
+        implementation=_code(entry.field("implementation")),
+        reference_code=_code(entry.field("reference")),
+        cases_code=_code(entry.field("cases")),
+        dtypes=tuple(DTYPES[item.choice(DTYPES)] for item in dtypes.items()),
+        default=frozenset(
+            t for kind, t in DEVICE_KINDS.items() if default.field(kind, True).of(bool)
+        ),
+        targets=tuple(_target(name, item) for item in entry.field("targets", []).items()),
+        peers={peer: _code(code) for peer, code in entry.field("peers", {}).entries().items()},
+        mixed_devices=entry.field("mixed_devices", False).of(bool),
+    )
+
+
+def load(path: PathLike) -> dict[str, Op]:
+    top = read_yaml(path).record(("version", "ops"))
+    top.field("version").version(1)
+    return {name: _op(name, field) for name, field in top.field("ops").entries().items()}

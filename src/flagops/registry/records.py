@@ -1,0 +1,77 @@
+"""The validated form of `ops.yaml`. Code that it names is imported on first use."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from flagops._errors import FileFormatError
+from flagops.runtime.runner import Runner
+from flagops.runtime.schema import Schema
+
+if TYPE_CHECKING:
+    from flagops.kernels.cases import Cases
+
+DEVICE_KINDS = {"cpu": "cpu", "gpu": "cuda"}  # as files name them, and as torch does
+
+
+@dataclass
+class Code:
+    """A `module:attribute` name, and where it was written."""
+
+    name: str
+    place: str
+
+    @cached_property
+    def value(self) -> Any:
+        try:
+            return pkgutil.resolve_name(self.name)
+        except (ImportError, AttributeError) as error:
+            raise FileFormatError(f"{self.place}: cannot load {self.name}: {error}") from error
+
+
+@dataclass(frozen=True)
+class PatchTarget:
+    """Something that an op can replace. Targets of one name are its alternative signatures."""
+
+    kind: str  # "dispatcher" or "function"
+    name: str
+    schema: Schema | None = None  # a dispatcher op's arguments, where they are not the op's own
+    extras: Mapping[str, Any] = field(default_factory=dict)  # trailing arguments and neutral values
+    adapter: Code | None = None
+    define: bool = False  # create the dispatcher op where it is missing
+    warm_up: Code | None = None
+
+
+@dataclass(eq=False)
+class Op:
+    name: str
+    family: str
+    summary: str
+    schema: Schema
+    implementation: Code
+    reference_code: Code
+    cases_code: Code
+    dtypes: tuple[torch.dtype, ...]
+    default: frozenset[str]  # torch device types on which enable() patches it unasked
+    targets: tuple[PatchTarget, ...]
+    peers: Mapping[str, Code]
+    mixed_devices: bool = False
+
+    def __post_init__(self) -> None:
+        self.runner = Runner(
+            self.name, self.schema, lambda: self.implementation.value, self.mixed_devices
+        )
+
+    @property
+    def reference(self) -> Callable[..., None]:
+        return self.reference_code.value
+
+    @property
+    def cases(self) -> Cases:
+        return self.cases_code.value
