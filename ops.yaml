@@ -9,6 +9,7 @@ ops:
     implementation: flagops.kernels.penalties:apply_repetition_penalties
     reference: flagops.kernels.penalties:apply_repetition_penalties_ref
     cases: flagops.kernels.penalties_cases:apply_repetition_penalties
+    dtypes: [float32, bfloat16, float16]
     targets:
       - dispatcher: _C::apply_repetition_penalties_
         define: true
@@ -27,6 +28,7 @@ ops:
     implementation: flagops.kernels.penalties:apply_penalties
     reference: flagops.kernels.penalties:apply_penalties_ref
     cases: flagops.kernels.penalties_cases:apply_penalties
+    dtypes: [float32, bfloat16, float16]
     targets:
       - function: vllm.model_executor.layers.utils:apply_penalties
         adapter: flagops.kernels.vllm_adapters:penalties
@@ -41,6 +43,7 @@ ops:
     implementation: flagops.kernels.top_k_top_p:apply_top_k_top_p
     reference: flagops.kernels.top_k_top_p:apply_top_k_top_p_ref
     cases: flagops.kernels.top_k_top_p_cases:apply_top_k_top_p
+    dtypes: [float32, bfloat16, float16]
     targets:
       - function: vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p
         adapter: flagops.kernels.vllm_adapters:top_k_top_p
@@ -62,7 +65,7 @@ ops:
         extras: {interleaved_v: false}
         define: true
     peers:
-      vLLM: vllm._custom_ops:reshape_and_cache
+      vLLM: torch:ops._C_cache_ops.reshape_and_cache
 
   reshape_and_cache_flash:
     family: cache
@@ -75,7 +78,7 @@ ops:
       - dispatcher: _C_cache_ops::reshape_and_cache_flash
         define: true
     peers:
-      vLLM: vllm._custom_ops:reshape_and_cache_flash
+      vLLM: torch:ops._C_cache_ops.reshape_and_cache_flash
 
   copy_blocks:
     family: cache
@@ -91,7 +94,7 @@ ops:
         schema: (Tensor(a!)[] kv_caches, Tensor block_mapping) -> ()
         adapter: flagops.kernels.vllm_adapters:copy_latent_blocks
     peers:
-      vLLM: vllm._custom_ops:copy_blocks
+      vLLM: torch:ops._C_cache_ops.copy_blocks
 
   swap_blocks:
     family: cache
@@ -123,7 +126,7 @@ ops:
         extras: {rope_dim_offset: 0, inverse: false}
         define: true
     peers:
-      vLLM: vllm._custom_ops:rotary_embedding
+      vLLM: torch:ops._C.rotary_embedding
 
   rotary_shift:
     family: rotary

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -40,13 +40,16 @@ class Expectation:
         self._op = op
         self._arguments = arguments
         self._wanted = duplicate(arguments)
+        self._undecided: dict[bool, Mapping[str, torch.Tensor]] = {}
         op.reference(*self._wanted)
 
     def compare(self, function: Callable[..., Any], foreign: bool = False) -> Difference:
         """Fails too if `function` changes an input, or any byte outside the written regions."""
         op, cases, actual = self._op, self._op.cases, duplicate(self._arguments)
         function(*actual)
-        undecided = cases.undecided(*self._arguments, ties=foreign) if cases.undecided else {}
+        if cases.undecided and foreign not in self._undecided:
+            self._undecided[foreign] = cases.undecided(*self._arguments, ties=foreign)
+        undecided = self._undecided.get(foreign, {})
         regions = (compare.written_regions(op.schema, cases, x) for x in (actual, self._wanted))
         result = Difference()
         for ours, theirs in zip(*regions, strict=True):

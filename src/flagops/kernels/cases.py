@@ -128,6 +128,8 @@ class Inputs:
 
     def distinct(self, end: int, count: int) -> torch.Tensor:
         """`count` different numbers below `end`, still on the host, to be shaped and then placed."""
+        if self._source == "meta":
+            return torch.empty(count, dtype=torch.int64, device="meta")
         return torch.randperm(end, generator=self._generator)[:count]
 
     def slots(
@@ -135,7 +137,8 @@ class Inputs:
     ) -> torch.Tensor:
         """Slots that fill scattered blocks in order, as a prefill does; every third may be padding."""
         pages = self.distinct(blocks, -(-count // block_size))
-        slots = (pages[:, None] * block_size + torch.arange(block_size)).flatten()[:count]
+        offsets = torch.arange(block_size, device=self._source)
+        slots = (pages[:, None] * block_size + offsets).flatten()[:count]
         if padding:
             slots[1::3] = -1
         return self.place(slots)

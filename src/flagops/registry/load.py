@@ -9,7 +9,7 @@ from flagops.registry.records import DEVICE_KINDS, Code, Op, PatchTarget
 from flagops.runtime.schema import Schema
 from flagops.runtime.spec import FLOATS, dtype_name
 
-DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS}
+DTYPES = {dtype_name(dtype): dtype for dtype in reversed(FLOATS)}  # the first is benchmarked
 
 _OP_KEYS = (
     *("family", "summary", "schema", "implementation", "reference", "cases"),

@@ -92,6 +92,7 @@ class Runner:
         self.name = name
         self.schema = schema
         self.call: Callable[..., None] = self._call_in_python
+        self.tiles: Mapping[str, int] | None = None  # overrides the process's settings
         self._launcher = launcher
         self._mixed_devices = mixed_devices
         self._counter = ctypes.c_int64()
@@ -112,7 +113,7 @@ class Runner:
         self._native_plans.clear()
 
     def target(self, device: torch.device) -> Target:
-        tiles = _settings.tiles.get(self.name, {})
+        tiles = _settings.tiles.get(self.name, {}) if self.tiles is None else self.tiles
         if device.type == "cuda":
             from flagops.runtime import gpu
 

@@ -1,0 +1,36 @@
+"""The cost of a call on tiny input, against an empty Python op with the same schema."""
+
+import functools
+
+import torch
+
+from flagops import ops, registry
+from flagops.bench import text, timing
+from flagops.bench.measure import restorer
+from flagops.kernels.cases import Inputs
+
+TINY = {"tokens": 1, "vocab": 16, "prompt": 2, "output": 2, "top_k": 4}
+
+
+def main():
+    library, cpu = torch.library.Library("empty", "DEF"), torch.device("cpu")
+    rows = [("Op", "Empty op", "torch.ops.flagops", "Ratio", "flagops.ops")]
+    for op in registry.OPS.values():
+        library.define(op.name + op.schema.text)
+        library.impl(op.name, lambda *arguments: None, "CPU")
+        shape = {key: TINY.get(key, value) for key, value in op.cases.accuracy[0].items()}
+        arguments = op.cases.make(Inputs(op.dtypes[0]), **shape)
+        calls = {
+            name: functools.partial(getattr(space, op.name), *arguments)
+            for name, space in (("empty", torch.ops.empty), ("ours", torch.ops.flagops), ("direct", ops))
+        }
+        restore = restorer(op, arguments)
+        watches = {name: timing.eager(call, restore, cpu) for name, call in calls.items()}
+        empty, ours, direct = (t.median for t in timing.interleaved(watches, 0.2).values())
+        times = list(map(text.duration, (empty, ours, direct)))
+        rows.append((op.name, *times[:2], text.times(ours / empty), times[2]))
+    print(text.markdown_table(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""A whole benchmark run: progress, reports, and what is kept when it is interrupted."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import torch
+
+from flagops import registry
+from flagops._files import write_text
+from flagops.bench import peers, text
+from flagops.bench.measure import measure
+from flagops.bench.results import Report, describe_machine
+from flagops.bench.shapes import Shapes
+
+Renderer = Callable[[Report], str]
+
+
+def renderer(kind: str) -> Renderer:
+    if kind != "html":
+        return {"json": Report.to_json, "markdown": text.markdown}[kind]
+    try:
+        from flagops.bench.html import page
+    except ModuleNotFoundError as error:
+        raise ImportError(f"an HTML report needs {error.name}: pip install {error.name}") from None
+    return page
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f"{path.stem}.partial{path.suffix}")
+
+
+@contextmanager
+def _terminate_as_interrupt() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def run(
+    shapes: Shapes,
+    dtypes: Sequence[torch.dtype],
+    device: torch.device,
+    outputs: Mapping[str, Path],
+    quick: bool = False,
+) -> Report:
+    """Time every shape and write `outputs` (kind -> path). No dtypes means each op's first.
+
+    An unfinished run is written beside each output as NAME.partial.EXT, never over it.
+    """
+    renderers = {path: renderer(kind) for kind, path in outputs.items()}
+    for path in renderers:
+        if path.is_dir() or not path.resolve().parent.is_dir():
+            raise FileNotFoundError(f"cannot write {path}: expected a file in an existing folder")
+    jobs = [
+        (op, label, shape, dtype)
+        for op in map(registry.OPS.__getitem__, shapes)
+        for dtype in dtypes or op.dtypes[:1]
+        if dtype in op.dtypes
+        for label, shape in shapes[op.name].items()
+    ]
+    report = Report(describe_machine(device))
+    left_out = {peers.INDUCTOR: "left out by --quick, since it compiles each shape"} if quick else {}
+    try:
+        with _terminate_as_interrupt(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            for number, job in enumerate(jobs, 1):
+                print(f"[{number}/{len(jobs)}] {job[0].name}: {job[1]}", end="", file=sys.stderr, flush=True)
+                results = measure(*job, device, seconds=0.15 if quick else 0.4, left_out=left_out)
+                print(f": {text.verdict(results[0])}", file=sys.stderr)
+                report.results += results
+                if "json" in outputs:  # outlives even a kill
+                    write_text(_partial(outputs["json"]), report.to_json())
+        report.complete = True
+    except KeyboardInterrupt:
+        print("\ninterrupted", file=sys.stderr)
+    finally:
+        for path, render in renderers.items():
+            written = path if report.complete else _partial(path)
+            write_text(written, render(report))
+            print(f"wrote {written}", file=sys.stderr)
+            if report.complete:
+                _partial(path).unlink(missing_ok=True)
+    return report

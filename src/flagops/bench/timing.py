@@ -1,0 +1,101 @@
+"""Times contenders in turns, so that drift in the machine's speed reaches all of them alike."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+Call = Callable[[], object]
+Stopwatch = Callable[[], float]  # restores the inputs, runs once, and returns seconds
+
+_ROUNDS = 9
+_SLOW_ROUNDS = 3  # for a contender whose one call exceeds its whole budget
+_LONGEST_BURST = 200
+
+
+@dataclass(frozen=True)
+class Timing:
+    median: float  # seconds
+    spread: float  # the interquartile range over rounds, as a share of the median
+
+
+def interleaved(stopwatches: Mapping[str, Stopwatch], seconds: float) -> dict[str, Timing]:
+    """Each round gives every contender a burst of calls, whose median is that round's sample."""
+    samples: dict[str, list[float]] = {name: [] for name in stopwatches}
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        for _ in range(_ROUNDS):
+            for name, stopwatch in stopwatches.items():
+                if len(samples[name]) >= _SLOW_ROUNDS and min(samples[name]) > seconds:
+                    continue
+                deadline, burst = time.perf_counter() + seconds / _ROUNDS, [stopwatch()]
+                while time.perf_counter() < deadline and len(burst) < _LONGEST_BURST:
+                    burst.append(stopwatch())
+                samples[name].append(statistics.median(burst))
+    finally:
+        if was_collecting:
+            gc.enable()
+    quartiles = {name: statistics.quantiles(x, method="inclusive") for name, x in samples.items()}
+    return {name: Timing(mid, (high - low) / mid) for name, (low, mid, high) in quartiles.items()}
+
+
+def _cache_flusher(device: torch.device) -> Call:
+    size = 2 * torch.cuda.get_device_properties(device).L2_cache_size
+    return torch.empty(size, dtype=torch.uint8, device=device).zero_
+
+
+def eager(call: Call, restore: Call, device: torch.device) -> Stopwatch:
+    """Wall time of a call from Python. On a GPU it starts with a cold L2 and waits for the end."""
+    flush = _cache_flusher(device) if device.type == "cuda" else None
+
+    def stopwatch() -> float:
+        restore()
+        if flush:
+            flush()
+            torch.cuda.synchronize(device)
+        start = time.perf_counter()
+        call()
+        if flush:
+            torch.cuda.synchronize(device)
+        return time.perf_counter() - start
+
+    return stopwatch
+
+
+def captured(call: Call) -> torch.cuda.CUDAGraph | None:
+    """`call` as a graph, or None if it reads from the GPU, which would spoil a capture."""
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    except RuntimeError:
+        return None
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph
+
+
+def replayed(graph: torch.cuda.CUDAGraph, restore: Call, device: torch.device) -> Stopwatch:
+    """GPU time of one replay, with a cold L2."""
+    flush = _cache_flusher(device)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def stopwatch() -> float:
+        restore()
+        flush()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    return stopwatch
