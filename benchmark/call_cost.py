@@ -22,7 +22,11 @@ def main():
         arguments = op.cases.make(Inputs(op.dtypes[0]), **shape)
         calls = {
             name: functools.partial(getattr(space, op.name), *arguments)
-            for name, space in (("empty", torch.ops.empty), ("ours", torch.ops.flagops), ("direct", ops))
+            for name, space in (
+                ("empty", torch.ops.empty),
+                ("ours", torch.ops.flagops),
+                ("direct", ops),
+            )
         }
         restore = restorer(op, arguments)
         watches = {name: timing.eager(call, restore, cpu) for name, call in calls.items()}

@@ -55,7 +55,9 @@ def main():
     for round_ in range(options.rounds + 1):  # the first warms up
         for job, (batch, settings) in jobs.items():
             for patched in (False, True) if round_ % 2 else (True, False):
-                sampling = SamplingParams(max_tokens=32 if round_ else 4, ignore_eos=True, **settings)
+                sampling = SamplingParams(
+                    max_tokens=32 if round_ else 4, ignore_eos=True, **settings
+                )
                 with flagops.enabled() if patched else nullcontext():
                     start = time.perf_counter()
                     outputs[job, patched] = llm.generate(batch, sampling, use_tqdm=False)

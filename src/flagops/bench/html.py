@@ -91,11 +91,15 @@ def page(report: Report) -> str:
         parts += _summary(compared)
     if notes := text.notes(report):
         parts.append(f"<h2>Notes</h2><ul>{''.join(f'<li>{escape(n)}</li>' for n in notes)}</ul>")
-    parts.append(f'<h2>Each op</h2><p class="quiet">{escape(text.LEGEND)} Click a heading to sort.</p>')
+    parts.append(
+        f'<h2>Each op</h2><p class="quiet">{escape(text.LEGEND)} Click a heading to sort.</p>'
+    )
     peers = list(dict.fromkeys(peer for result in compared for peer in result.speedups))
     for op, results in by_op(compared).items():
         state = "" if results[0].default else ", off by default"
-        parts.append(f"<h3>{escape(op)} <small>{text.times(geometric_mean(results))}{state}</small></h3>")
+        parts.append(
+            f"<h3>{escape(op)} <small>{text.times(geometric_mean(results))}{state}</small></h3>"
+        )
         parts += [plots.svg(plots.one_op(results, peers)), _table(results, first_column=1)]
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>flagops benchmark</title>'

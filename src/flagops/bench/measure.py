@@ -32,13 +32,19 @@ def _free_bytes(device: torch.device) -> float:
     available = re.search(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text())
     free = 1024 * int(available[1]) if available else float("inf")
     limit = Path("/sys/fs/cgroup/memory.max")
-    return min(free, int(limit.read_text())) if limit.exists() and "max" not in limit.read_text() else free
+    return (
+        min(free, int(limit.read_text()))
+        if limit.exists() and "max" not in limit.read_text()
+        else free
+    )
 
 
 def too_large(op: Op, shape: Shape, dtype: torch.dtype, device: torch.device) -> str:
     """Why the shape cannot be timed in this device's memory, or nothing."""
     try:
-        needed = _COPIES_IN_MEMORY * each_tensor_once(*op.cases.make(Inputs(dtype, "meta"), **shape))
+        needed = _COPIES_IN_MEMORY * each_tensor_once(
+            *op.cases.make(Inputs(dtype, "meta"), **shape)
+        )
     except RuntimeError as error:
         return f"too large for memory: {_first_line(error)}"
     free = _free_bytes(device)
@@ -53,13 +59,19 @@ def _first_line(error: Exception) -> str:
 
 def restorer(op: Op, arguments: Arguments) -> timing.Call:
     """Puts back what the op overwrites, so that every run does the same work."""
-    written = [value for p, value in zip(op.schema.parameters, arguments, strict=False) if p.mutated]
+    written = [
+        value for p, value in zip(op.schema.parameters, arguments, strict=False) if p.mutated
+    ]
     saved = [(tensor, tensor.clone()) for tensor in tensors_in(written)]
     return lambda: [tensor.copy_(original) for tensor, original in saved]
 
 
 def _working_peers(
-    op: Op, result: Result, expectation: Expectation, device: torch.device, left_out: Mapping[str, str]
+    op: Op,
+    result: Result,
+    expectation: Expectation,
+    device: torch.device,
+    left_out: Mapping[str, str],
 ) -> Functions:
     working = {}
     for name in peers.names(op):
@@ -67,7 +79,10 @@ def _working_peers(
             if name in left_out:
                 raise peers.Unavailable(left_out[name])
             function = peers.load(op, name, device)
-            if name != peers.EAGER and not (miss := expectation.compare(function, foreign=True)).passed:
+            if (
+                name != peers.EAGER
+                and not (miss := expectation.compare(function, foreign=True)).passed
+            ):
                 raise peers.Unavailable(f"its result is off by {miss.error:.3g}")
             working[name] = function
         except Exception as error:  # foreign code may raise anything
@@ -129,8 +144,12 @@ def _timed(
     result.timings = timing.interleaved(watches, seconds)
     if device.type != "cuda":
         return [result]
-    graphs = {name: timing.captured(call) for name, (call, _) in contenders.items() if name != DIRECT}
-    watches = {n: timing.replayed(graph, contenders[n][1], device) for n, graph in graphs.items() if graph}
+    graphs = {
+        name: timing.captured(call) for name, (call, _) in contenders.items() if name != DIRECT
+    }
+    watches = {
+        n: timing.replayed(graph, contenders[n][1], device) for n, graph in graphs.items() if graph
+    }
     uncaptured: Collection[str] = graphs.keys() - watches.keys()
     if OURS in uncaptured:
         return [result, replace(result, mode="graph", timings={}, skipped="cannot be captured")]

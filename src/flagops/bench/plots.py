@@ -14,14 +14,27 @@ from flagops.bench import text
 from flagops.bench.results import Result, geometric_mean
 
 WIN, LOSS, INK = "#1b7f5c", "#c8372d", "#333b45"
-_PEER_STYLES = (("#7a8594", "o"), ("#2f6fd0", "s"), ("#d98b12", "D"), ("#8a4fbf", "^"), ("#14919b", "v"))
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "flagops", "text.parse_math": False, "font.size": 9}
+_PEER_STYLES = (
+    ("#7a8594", "o"),
+    ("#2f6fd0", "s"),
+    ("#d98b12", "D"),
+    ("#8a4fbf", "^"),
+    ("#14919b", "v"),
+)
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "flagops",
+    "text.parse_math": False,
+    "font.size": 9,
+}
 
 
 def svg(figure: Figure) -> str:
     out = io.StringIO()
     with matplotlib.rc_context(_STYLE):
-        figure.savefig(out, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+        figure.savefig(
+            out, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
     return out.getvalue()[out.getvalue().index("<svg") :]
 
 
@@ -53,11 +66,17 @@ def overview(by_op: dict[str, list[Result]]) -> Figure:
     axes = figure.subplots()
     points = [(r.speedup, row) for row, results in enumerate(by_op.values()) for r in results]
     ratios, rows = zip(*points, strict=True)
-    axes.scatter(ratios, rows, s=26, alpha=0.8, c=[WIN if x >= 1 else LOSS for x in ratios], linewidths=0)
+    axes.scatter(
+        ratios, rows, s=26, alpha=0.8, c=[WIN if x >= 1 else LOSS for x in ratios], linewidths=0
+    )
     means = [geometric_mean(results) for results in by_op.values()]
     axes.scatter(means, range(len(by_op)), marker="|", s=130, color=INK)
     _rows(axes, list(by_op))
-    _speedup_axis(axes, ratios, "Speed-up over the fastest peer (a dot per shape; the bar is the geometric mean)")
+    _speedup_axis(
+        axes,
+        ratios,
+        "Speed-up over the fastest peer (a dot per shape; the bar is the geometric mean)",
+    )
     return figure
 
 
@@ -67,12 +86,16 @@ def one_op(results: Sequence[Result], peers: Sequence[str]) -> Figure:
     figure = Figure(figsize=(11, 1.1 + 0.27 * len(results)), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=(3, 2))
     for number, peer in enumerate(peers):
-        if points := [(r.speedups[peer], row) for row, r in enumerate(results) if peer in r.speedups]:
+        if points := [
+            (r.speedups[peer], row) for row, r in enumerate(results) if peer in r.speedups
+        ]:
             colour, marker = _PEER_STYLES[number % len(_PEER_STYLES)]
             left.scatter(*zip(*points, strict=True), s=30, color=colour, marker=marker, label=peer)
     mixed = len({result.dtype for result in results}) > 1
     _rows(left, [text.label(result) + f", {result.dtype}" * mixed for result in results])
-    _speedup_axis(left, [x for r in results for x in r.speedups.values()], "Speed-up over each peer")
+    _speedup_axis(
+        left, [x for r in results for x in r.speedups.values()], "Speed-up over each peer"
+    )
     left.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False, borderpad=0)
     shares = [result.bandwidth_share for result in results]
     bars = right.barh(range(len(results)), shares, height=0.55, color="#5b8fb9")

@@ -23,7 +23,9 @@ class Change:
 def _change(old: Result, new: Result, floor: float) -> Change:
     if not (old.timings and new.timings):
         return Change(new, new.skipped or "not timed before", new.wrong)
-    ratios = {n: new.timings[n].median / t.median for n, t in old.timings.items() if n in new.timings}
+    ratios = {
+        n: new.timings[n].median / t.median for n, t in old.timings.items() if n in new.timings
+    }
     # A slower kernel slows both ways of calling it; a busier machine slows the others too.
     ours = min(ratios.pop(name) for name in (OURS, DIRECT) if name in ratios)
     machine = max(statistics.median(ratios.values() or [1]), 1)

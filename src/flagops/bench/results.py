@@ -113,7 +113,9 @@ def _result(entry: Field) -> Result:
     timings = {name: _timing(timing) for name, timing in row.field("timings").entries().items()}
     if timings and OURS not in timings:
         row["timings"].fail(f"expected an entry for {OURS}, got {', '.join(timings)}")
-    return Result(timings=timings, **{name: row.field(name).of(kind) for name, kind in kinds.items()})
+    return Result(
+        timings=timings, **{name: row.field(name).of(kind) for name, kind in kinds.items()}
+    )
 
 
 def load(path: PathLike) -> Report:

@@ -33,10 +33,14 @@ def _shape(op: Op, entry: Field) -> tuple[str, Shape]:
             value = field.of(*((float, int) if kind is float else (kind,))) if kind else field.value
             may_be_zero = parameter.default is not parameter.empty
             if kind is int and value < (0 if may_be_zero else 1):
-                field.fail(f"expected {'0 or more' if may_be_zero else 'a positive size'}, got {value}")
+                field.fail(
+                    f"expected {'0 or more' if may_be_zero else 'a positive size'}, got {value}"
+                )
             shape[parameter.name] = value.strip().lower() if kind is str else value
     try:
-        op.runner.steps(make(Inputs(op.dtypes[0], "meta"), **shape), op.runner.target(torch.device("cpu")))
+        op.runner.steps(
+            make(Inputs(op.dtypes[0], "meta"), **shape), op.runner.target(torch.device("cpu"))
+        )
     except (ArgumentError, ZeroDivisionError) as error:
         entry.fail(f"not a valid shape for {op.name}: {error}")
     except (UnsupportedError, RuntimeError):

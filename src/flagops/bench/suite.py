@@ -70,11 +70,21 @@ def run(
         for label, shape in shapes[op.name].items()
     ]
     report = Report(describe_machine(device))
-    left_out = {peers.INDUCTOR: "left out by --quick, since it compiles each shape"} if quick else {}
+    left_out = (
+        {peers.INDUCTOR: "left out by --quick, since it compiles each shape"} if quick else {}
+    )
     try:
-        with _terminate_as_interrupt(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        with (
+            _terminate_as_interrupt(),
+            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+        ):
             for number, job in enumerate(jobs, 1):
-                print(f"[{number}/{len(jobs)}] {job[0].name}: {job[1]}", end="", file=sys.stderr, flush=True)
+                print(
+                    f"[{number}/{len(jobs)}] {job[0].name}: {job[1]}",
+                    end="",
+                    file=sys.stderr,
+                    flush=True,
+                )
                 results = measure(*job, device, seconds=0.15 if quick else 0.4, left_out=left_out)
                 print(f": {text.verdict(results[0])}", file=sys.stderr)
                 report.results += results

@@ -34,7 +34,9 @@ def verdict(result: Result) -> str:
     if not result.rival:
         return result.skipped or duration(result.timings[OURS].median)
     slower = " (slower)" * (result.speedup < 1)
-    return f"{duration(result.timings[OURS].median)}, {times(result.speedup)} {result.rival}{slower}"
+    return (
+        f"{duration(result.timings[OURS].median)}, {times(result.speedup)} {result.rival}{slower}"
+    )
 
 
 def label(result: Result) -> str:
@@ -46,7 +48,9 @@ def cells(result: Result) -> list[tuple[str, float | None]]:
     timings, rival, vllm = result.timings, result.rival, result.speedups.get(VLLM)
 
     def time_of(name: str | None) -> tuple[str, float | None]:
-        return (duration(timings[name].median), timings[name].median) if name in timings else ("", 0)
+        return (
+            (duration(timings[name].median), timings[name].median) if name in timings else ("", 0)
+        )
 
     return [
         *((words, None) for words in (result.op, label(result), result.dtype)),
@@ -77,7 +81,9 @@ def notes(report: Report) -> list[str]:
     """What was not timed and why, and which ops are off by default."""
     lines = [f"{r.op}, {label(r)}: {r.skipped}" for r in report.results if r.skipped]
     if off := dict.fromkeys(r.op for r in report.results if not r.default):
-        lines.append(f"Off by default on this device, so enable() needs include=: {', '.join(off)}.")
+        lines.append(
+            f"Off by default on this device, so enable() needs include=: {', '.join(off)}."
+        )
     missing: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for result in report.results:
         for peer_and_reason in result.unavailable.items():

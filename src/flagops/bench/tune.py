@@ -49,17 +49,25 @@ def _gains(op: Op, arguments: Arguments, device: torch.device) -> dict[tuple[str
         call = functools.partial(trial.call, *arguments)
         graph = timing.captured(call) if works and device.type == "cuda" else None
         if works:
-            watch = timing.replayed(graph, restore, device) if graph else timing.eager(call, restore, device)
+            watch = (
+                timing.replayed(graph, restore, device)
+                if graph
+                else timing.eager(call, restore, device)
+            )
             watches[str(tiles)] = watch
         choices.update(dict.fromkeys(tiles.items(), str(tiles)))
     timings = timing.interleaved(watches, _SECONDS)
     return {
-        choice: timings["{}"].median / timings[name].median if {"{}", name} <= timings.keys() else 1e-9
+        choice: timings["{}"].median / timings[name].median
+        if {"{}", name} <= timings.keys()
+        else 1e-9
         for choice, name in choices.items()
     }
 
 
-def best_tiles(op: Op, shapes: Mapping[str, Shape], dtype: torch.dtype, device: torch.device) -> Tiles:
+def best_tiles(
+    op: Op, shapes: Mapping[str, Shape], dtype: torch.dtype, device: torch.device
+) -> Tiles:
     """The choices that beat the defaults, by the geometric mean over `shapes`."""
     if not inspect.isgeneratorfunction(op.implementation.value):
         return {}
@@ -68,17 +76,25 @@ def best_tiles(op: Op, shapes: Mapping[str, Shape], dtype: torch.dtype, device: 
         if too_large(op, shape, dtype, device):
             continue
         try:
-            for choice, gain in _gains(op, op.cases.make(Inputs(dtype, device), **shape), device).items():
+            for choice, gain in _gains(
+                op, op.cases.make(Inputs(dtype, device), **shape), device
+            ).items():
                 gains.setdefault(choice, []).append(gain)
         except UnsupportedError:
             continue
     means = {choice: statistics.geometric_mean(values) for choice, values in gains.items()}
-    return dict(choice for choice in sorted(means, key=means.__getitem__) if means[choice] > _WORTHWHILE)
+    return dict(
+        choice for choice in sorted(means, key=means.__getitem__) if means[choice] > _WORTHWHILE
+    )
 
 
-def _wins(op: Op, shapes: Mapping[str, Shape], dtype: torch.dtype, device: torch.device) -> tuple[bool, str]:
+def _wins(
+    op: Op, shapes: Mapping[str, Shape], dtype: torch.dtype, device: torch.device
+) -> tuple[bool, str]:
     """Against vLLM's own code where that runs here, and otherwise against plain PyTorch."""
-    left_out = {name: "not needed" for name in peers.names(op) if name not in (peers.VLLM, peers.EAGER)}
+    left_out = {
+        name: "not needed" for name in peers.names(op) if name not in (peers.VLLM, peers.EAGER)
+    }
     ratios, original = [], peers.EAGER
     for label, shape in shapes.items():
         # On a GPU the last result is the graph replay, which is how vLLM decodes.

@@ -47,7 +47,10 @@ def _list(options: argparse.Namespace) -> int:
         runs = "no" if reason else " ".join(map(dtype_name, op.dtypes))
         default = "-" if not op.targets else "on" if options.device.type in op.default else "off"
         rows += [(op.name, op.family, runs, default, first), *(("",) * 4 + (t,) for t in others)]
-    print(f"Device: {hardware.name(options.device)}" + (f"; no kernel can run: {reason}" if reason else ""))
+    print(
+        f"Device: {hardware.name(options.device)}"
+        + (f"; no kernel can run: {reason}" if reason else "")
+    )
     print(text.aligned(rows))
     return 0
 
@@ -77,7 +80,9 @@ def _check(options: argparse.Namespace) -> int:
 def _bench(options: argparse.Namespace) -> int:
     _require_device(options)
     outputs = {kind: getattr(options, kind) for kind in _REPORTS if getattr(options, kind)}
-    report = suite.run(_shapes(options), options.dtype or (), options.device, outputs, options.quick)
+    report = suite.run(
+        _shapes(options), options.dtype or (), options.device, outputs, options.quick
+    )
     print(text.terminal(report))
     return 130 if not report.complete else 1 if any(r.wrong for r in report.results) else 0
 
@@ -107,7 +112,9 @@ def _tune(options: argparse.Namespace) -> int:
     chosen = _shapes(options)
     with replacing(options.output) as temporary:
         temporary.write_text(tune.tune(chosen, options.dtype, options.device))
-    print(f"wrote {options.output}; use it as enable(config=...) or FLAGOPS_ENABLE", file=sys.stderr)
+    print(
+        f"wrote {options.output}; use it as enable(config=...) or FLAGOPS_ENABLE", file=sys.stderr
+    )
     return 0
 
 
@@ -116,13 +123,21 @@ def add_commands(commands: Any) -> None:
         parser = commands.add_parser(name, help=purpose, description=purpose)
         parser.set_defaults(run=run)
         if run is not _compare:
-            parser.add_argument("ops", nargs="*", metavar="OP", help="ops or families (default: all)")
+            parser.add_argument(
+                "ops", nargs="*", metavar="OP", help="ops or families (default: all)"
+            )
             shared.add_device(parser)
         if run in (_bench, _tune):
-            parser.add_argument("--quick", action="store_true", help="one shape per op, no Inductor")
-            parser.add_argument("--shapes", type=Path, metavar="FILE", help="your own shapes, as YAML")
+            parser.add_argument(
+                "--quick", action="store_true", help="one shape per op, no Inductor"
+            )
+            parser.add_argument(
+                "--shapes", type=Path, metavar="FILE", help="your own shapes, as YAML"
+            )
         if run in (_check, _bench):
-            parser.add_argument("--dtype", type=shared.dtype, action="append", help="may be repeated")
+            parser.add_argument(
+                "--dtype", type=shared.dtype, action="append", help="may be repeated"
+            )
         return parser
 
     command("list", _list, "show the ops, what they replace, and what runs on this device")

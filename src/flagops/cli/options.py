@@ -25,7 +25,9 @@ def device(name: str) -> torch.device:
     except RuntimeError:
         raise argparse.ArgumentTypeError(f"expected cpu, cuda or cuda:N, got {name!r}") from None
     if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
-        raise argparse.ArgumentTypeError(f"torch sees {torch.cuda.device_count()} GPUs, so no {name}")
+        raise argparse.ArgumentTypeError(
+            f"torch sees {torch.cuda.device_count()} GPUs, so no {name}"
+        )
     return chosen
 
 
