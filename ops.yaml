@@ -18,6 +18,7 @@ ops:
         warm_up: flagops.kernels.vllm_adapters:warm_repetition_penalties
     peers:
       vLLM: vllm._custom_ops:apply_repetition_penalties
+      FlagGems: flagops.kernels.peer_adapters:gems_apply_repetition_penalties
 
   apply_penalties:
     family: sampling
@@ -66,6 +67,7 @@ ops:
         define: true
     peers:
       vLLM: torch:ops._C_cache_ops.reshape_and_cache
+      FlagGems: flagops.kernels.peer_adapters:gems_reshape_and_cache
 
   reshape_and_cache_flash:
     family: cache
@@ -79,6 +81,8 @@ ops:
         define: true
     peers:
       vLLM: torch:ops._C_cache_ops.reshape_and_cache_flash
+      FlagGems: flagops.kernels.peer_adapters:gems_reshape_and_cache_flash
+      conch: flagops.kernels.peer_adapters:conch_reshape_and_cache_flash
 
   copy_blocks:
     family: cache
@@ -95,6 +99,7 @@ ops:
         adapter: flagops.kernels.vllm_adapters:copy_latent_blocks
     peers:
       vLLM: torch:ops._C_cache_ops.copy_blocks
+      conch: flagops.kernels.peer_adapters:conch_copy_blocks
 
   swap_blocks:
     family: cache
@@ -127,6 +132,8 @@ ops:
         define: true
     peers:
       vLLM: torch:ops._C.rotary_embedding
+      FlagGems: flagops.kernels.peer_adapters:gems_rotary_embedding
+      conch: flagops.kernels.peer_adapters:conch_rotary_embedding
 
   rotary_shift:
     family: rotary

@@ -45,12 +45,14 @@ def too_large(op: Op, shape: Shape, dtype: torch.dtype, device: torch.device) ->
         needed = _COPIES_IN_MEMORY * each_tensor_once(
             *op.cases.make(Inputs(dtype, "meta"), **shape)
         )
-    except RuntimeError as error:
-        return f"too large for memory: {_first_line(error)}"
+    except (RuntimeError, OverflowError, TypeError) as error:
+        if not re.search("overflow|allocate memory|too (big|large)", str(error), re.IGNORECASE):
+            raise
+        return "too large for memory: its tensors cannot be allocated"
     free = _free_bytes(device)
     if needed <= free:
         return ""
-    return f"too large for memory: needs about {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} are free"
+    return f"too large for memory: needs about {needed / 2**30:.1f} GiB of {free / 2**30:.1f} free"
 
 
 def _first_line(error: Exception) -> str:
@@ -79,11 +81,11 @@ def _working_peers(
             if name in left_out:
                 raise peers.Unavailable(left_out[name])
             function = peers.load(op, name, device)
-            if (
-                name != peers.EAGER
-                and not (miss := expectation.compare(function, foreign=True)).passed
-            ):
-                raise peers.Unavailable(f"its result is off by {miss.error:.3g}")
+            if name != peers.EAGER:
+                with peers.unpatched():
+                    miss = expectation.compare(function, foreign=True)
+                if not miss.passed:
+                    raise peers.Unavailable(f"its result is off by {miss.error:.3g}")
             working[name] = function
         except Exception as error:  # foreign code may raise anything
             result.unavailable[name] = _first_line(error)
@@ -109,11 +111,10 @@ def measure(
 ) -> list[Result]:
     """One result per mode. Each contender gets about `seconds`; `left_out` maps peers to reasons."""
     result = Result(op.name, label, dict(shape), dtype_name(dtype), device.type in op.default)
-    result.skipped = too_large(op, shape, dtype, device)
-    if result.skipped:
-        return [result]
     functions = {OURS: ours or getattr(torch.ops.flagops, op.name), DIRECT: getattr(ops, op.name)}
     try:
+        if reason := too_large(op, shape, dtype, device):
+            return [replace(result, skipped=reason)]
         arguments = op.cases.make(Inputs(dtype, device), **shape)
         expectation = Expectation(op, arguments)
         if not (miss := expectation.compare(functions[OURS])).passed:
@@ -128,10 +129,17 @@ def measure(
         }
         contenders[COPY] = _copy_of(result.traffic, device)
         return _timed(result, contenders, device, seconds)
-    except LoweringError as error:
-        return [replace(result, wrong=True, skipped=f"WRONG: {_first_line(error)}")]
-    except (UnsupportedError, MemoryError, torch.OutOfMemoryError) as error:
-        return [replace(result, skipped=_first_line(error))]
+    except Exception as error:  # one broken kernel must not cost the others' results
+        return [_failed(result, error)]
+
+
+def _failed(result: Result, error: Exception) -> Result:
+    reason = _first_line(error)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+        return replace(result, timings={}, skipped=f"too large for memory: {reason}")
+    if isinstance(error, UnsupportedError) and not isinstance(error, LoweringError):
+        return replace(result, timings={}, skipped=reason)
+    return replace(result, timings={}, wrong=True, skipped=f"FAILED: {reason}")
 
 
 def _timed(

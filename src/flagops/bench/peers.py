@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
-from collections.abc import Callable
+import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from flagops._errors import FileFormatError
-from flagops.patch import engine
+from flagops.kernels.peer_adapters import GpuPeer
+from flagops.patch import engine, status
 from flagops.registry import Op
 
 EAGER, INDUCTOR, VLLM = "PyTorch", "Inductor", "vLLM"
@@ -23,22 +26,45 @@ def names(op: Op) -> list[str]:
     return [EAGER, INDUCTOR, *op.peers]
 
 
+def _resolve(name: str) -> Any:
+    """Looked up afresh each time, since enable() and disable() change what a name means."""
+    if not importlib.util.find_spec(name.partition(":")[0].partition(".")[0]):
+        raise Unavailable("not installed")
+    try:
+        return pkgutil.resolve_name(name)
+    except AttributeError:
+        raise Unavailable("this build lacks the op") from None
+
+
 def load(op: Op, name: str, device: torch.device) -> Callable[..., Any]:
     if name == EAGER:
         return op.reference
     if name == INDUCTOR:
         torch.compiler.reset()  # each shape gets code of its own, and no limit on recompiles bites
         return torch.compile(op.reference, dynamic=False)
-    code = op.peers[name]
     if name == VLLM:
         if not engine.is_installed():
             raise Unavailable("not installed")
         engine.load_extension()
-    elif code.name.startswith("flagops.kernels.peer_adapters:") and device.type == "cpu":
+    found = _resolve(op.peers[name].name)
+    if not isinstance(found, GpuPeer):
+        return found
+    if device.type != "cuda":
         raise Unavailable("needs a GPU")
-    elif not importlib.util.find_spec(code.name.partition(":")[0].partition(".")[0]):
-        raise Unavailable("not installed")
+    function = _resolve(found.function)
+    return functools.partial(found.adapter, function) if found.adapter else function
+
+
+def _calls_to_us() -> int:
+    return sum(record.calls + record.fallbacks for record in status().values())
+
+
+@contextmanager
+def unpatched() -> Iterator[None]:
+    """Refuses a peer that reaches any op of ours in the block, however many calls down."""
+    before = _calls_to_us()
     try:
-        return code.value
-    except FileFormatError:
-        raise Unavailable("this build lacks the op") from None
+        yield
+    finally:
+        if _calls_to_us() != before:
+            raise Unavailable("flagops is patched into it; call disable() to time the original")
