@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -115,17 +116,30 @@ class Record(dict[str, Field]):
         return self.get(key) or Field(default, f"{self.place}: {key}")
 
 
-@contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """A temporary path that replaces `path` if the block ends normally."""
+def writable(path: PathLike) -> Path:
+    """Where `path` leads, if a file can be put there. Lets long work fail before it starts."""
     final = Path(path).expanduser().resolve()
     if not final.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {final.parent} does not exist")
+    if final.exists() and not final.is_file():  # renaming over a device would destroy it
+        kind = IsADirectoryError if final.is_dir() else OSError
+        raise kind(f"cannot write {path}: it is not a regular file")
+    if not os.access(final.parent, os.W_OK):
+        raise PermissionError(f"cannot write {path}: the folder {final.parent} is read-only")
+    return final
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """A temporary path that replaces `path` if the block ends normally."""
+    final = writable(path)
     temporary = final.with_name(f".{final.name}.{secrets.token_hex(4)}")
     try:
         yield temporary
         with open(temporary, "rb") as written:
             os.fsync(written.fileno())
+        if final.exists():
+            shutil.copymode(final, temporary)
         os.replace(temporary, final)
     finally:
         temporary.unlink(missing_ok=True)

@@ -45,7 +45,7 @@ def too_large(op: Op, shape: Shape, dtype: torch.dtype, device: torch.device) ->
         needed = _COPIES_IN_MEMORY * each_tensor_once(
             *op.cases.make(Inputs(dtype, "meta"), **shape)
         )
-    except (RuntimeError, OverflowError, TypeError) as error:
+    except (RuntimeError, OverflowError, TypeError, ValueError) as error:
         if not re.search("overflow|allocate memory|too (big|large)", str(error), re.IGNORECASE):
             raise
         return "too large for memory: its tensors cannot be allocated"
@@ -109,7 +109,7 @@ def measure(
     left_out: Mapping[str, str] | None = None,
     ours: Callable[..., Any] | None = None,
 ) -> list[Result]:
-    """One result per mode. Each contender gets about `seconds`; `left_out` maps peers to reasons."""
+    """One result per mode. A contender gets about `seconds`; `left_out` maps peers to reasons."""
     result = Result(op.name, label, dict(shape), dtype_name(dtype), device.type in op.default)
     functions = {OURS: ours or getattr(torch.ops.flagops, op.name), DIRECT: getattr(ops, op.name)}
     try:

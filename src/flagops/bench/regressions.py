@@ -22,7 +22,7 @@ class Change:
 
 def _change(old: Result, new: Result, floor: float) -> Change:
     if not (old.timings and new.timings):
-        return Change(new, new.skipped or "not timed before", new.wrong)
+        return Change(new, new.skipped or "not timed in both runs", new.wrong)
     ratios = {
         n: new.timings[n].median / t.median for n, t in old.timings.items() if n in new.timings
     }

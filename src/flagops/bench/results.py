@@ -113,6 +113,8 @@ def _result(entry: Field) -> Result:
     timings = {name: _timing(timing) for name, timing in row.field("timings").entries().items()}
     if timings and OURS not in timings:
         row["timings"].fail(f"expected an entry for {OURS}, got {', '.join(timings)}")
+    for reason in row.field("unavailable").entries().values():
+        reason.of(str)
     return Result(
         timings=timings, **{name: row.field(name).of(kind) for name, kind in kinds.items()}
     )
@@ -123,6 +125,8 @@ def load(path: PathLike) -> Report:
         top = Field(json.loads(read_text(path)), str(path))
     except json.JSONDecodeError as error:
         raise FileFormatError(f"{path}: line {error.lineno}: not valid JSON: {error.msg}") from None
+    if not isinstance(top.value, dict):
+        top.fail("expected the results of `flagops bench --json`")
     if "version" in top.entries():
         top.entries()["version"].version(VERSION)  # before keys that a newer format may add
     file = top.record(("version", "complete", "machine", "results"))

@@ -9,16 +9,28 @@ from collections.abc import Iterable
 import torch
 
 from flagops import registry
-from flagops._errors import ArgumentError, UnsupportedError
+from flagops._errors import UnsupportedError
 from flagops._files import Field, PathLike, read_yaml
+from flagops.bench.measure import too_large
 from flagops.kernels.cases import Inputs, Shape
 from flagops.registry import Op
 
 Shapes = dict[str, dict[str, Shape]]  # by op name, then by label
+_ACCEPTED: dict[object, tuple[type, ...]] = {int: (int,), bool: (bool,), str: (str,)}
+_ACCEPTED[float] = (float, int)
 
 
 def builtin(ops: Iterable[Op], quick: bool = False) -> Shapes:
     return {op.name: dict(list(op.cases.benchmark.items())[: 1 if quick else None]) for op in ops}
+
+
+def _plan(op: Op, shape: Shape) -> None:
+    """Has the launcher check the shape, without allocating it."""
+    cpu, dtype = torch.device("cpu"), op.dtypes[0]
+    if not too_large(op, shape, dtype, cpu) and inspect.isgeneratorfunction(
+        op.implementation.value
+    ):
+        op.runner.steps(op.cases.make(Inputs(dtype, "meta"), **shape), op.runner.target(cpu))
 
 
 def _shape(op: Op, entry: Field) -> tuple[str, Shape]:
@@ -30,7 +42,7 @@ def _shape(op: Op, entry: Field) -> tuple[str, Shape]:
     for parameter in parameters:
         if parameter.name in fields or parameter.default is parameter.empty:
             field, kind = fields.field(parameter.name), kinds.get(parameter.name)
-            value = field.of(*((float, int) if kind is float else (kind,))) if kind else field.value
+            value = field.of(*_ACCEPTED[kind]) if kind in _ACCEPTED else field.value
             may_be_zero = parameter.default is not parameter.empty
             if kind is int and value < (0 if may_be_zero else 1):
                 field.fail(
@@ -38,15 +50,13 @@ def _shape(op: Op, entry: Field) -> tuple[str, Shape]:
                 )
             shape[parameter.name] = value.strip().lower() if kind is str else value
     try:
-        op.runner.steps(
-            make(Inputs(op.dtypes[0], "meta"), **shape), op.runner.target(torch.device("cpu"))
-        )
-    except (ArgumentError, ZeroDivisionError) as error:
+        _plan(op, shape)
+    except UnsupportedError:
+        pass  # valid, but not for this device: the run says so and goes on
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
         entry.fail(f"not a valid shape for {op.name}: {error}")
-    except (UnsupportedError, RuntimeError):
-        pass  # too large, or not for this device: the run says so and goes on
     label = ", ".join(f"{name}={value}" for name, value in shape.items())
-    return str(fields.field("label", label).of(str, int)), shape
+    return str(fields.field("label", label).of(str, int, float)), shape
 
 
 def load(path: PathLike) -> Shapes:

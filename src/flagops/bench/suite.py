@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from flagops import registry
-from flagops._files import write_text
+from flagops._files import writable, write_text
 from flagops.bench import peers, text
 from flagops.bench.measure import measure
 from flagops.bench.results import Report, describe_machine
@@ -59,16 +59,17 @@ def run(
     An unfinished run is written beside each output as NAME.partial.EXT, never over it.
     """
     renderers = {path: renderer(kind) for kind, path in outputs.items()}
-    for path in renderers:
-        if path.is_dir() or not path.resolve().parent.is_dir():
-            raise FileNotFoundError(f"cannot write {path}: expected a file in an existing folder")
+    if len(set(map(writable, outputs.values()))) < len(outputs):
+        raise ValueError(f"each report needs its own file, got {', '.join(map(str, renderers))}")
     jobs = [
         (op, label, shape, dtype)
         for op in map(registry.OPS.__getitem__, shapes)
-        for dtype in dtypes or op.dtypes[:1]
+        for dtype in dict.fromkeys(dtypes) or op.dtypes[:1]
         if dtype in op.dtypes
         for label, shape in shapes[op.name].items()
     ]
+    if not jobs:
+        raise ValueError("nothing to time: none of these ops takes that dtype")
     report = Report(describe_machine(device))
     left_out = (
         {peers.INDUCTOR: "left out by --quick, since it compiles each shape"} if quick else {}
@@ -94,10 +95,10 @@ def run(
     except KeyboardInterrupt:
         print("\ninterrupted", file=sys.stderr)
     finally:
-        for path, render in renderers.items():
+        for path, render in renderers.items() if report.results else ():
             written = path if report.complete else _partial(path)
             write_text(written, render(report))
             print(f"wrote {written}", file=sys.stderr)
-            if report.complete:
-                _partial(path).unlink(missing_ok=True)
+        if report.complete and "json" in outputs:
+            _partial(outputs["json"]).expanduser().unlink(missing_ok=True)
     return report

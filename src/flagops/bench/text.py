@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from flagops.bench.peers import VLLM
-from flagops.bench.results import DIRECT, OURS, Report, Result, geometric_mean
+from flagops.bench.results import COPY, DIRECT, OURS, Report, Result, geometric_mean
 
-COLUMNS = ("Op", "Shape", "dtype", "flagops", "Spread", "Direct", "Fastest peer", "Its time")
-COLUMNS += ("Speed-up", "Against vLLM", "Share of copy")  # type: ignore[assignment]
+COLUMNS = (
+    *("Op", "Shape", "dtype", "Speed-up", "flagops", "Spread", "Direct", "Fastest peer"),
+    *("Its time", "Against vLLM", "Share of copy"),
+)
 LEGEND = (
     "Times are medians of interleaved rounds, through torch's dispatcher; Direct is flagops.ops, "
     "which skips it. Spread is the interquartile range. Speed-up is the fastest peer's time over "
     "ours. Share of copy compares with a plain copy of the bytes that the op must move."
+)
+_MARKDOWN = str.maketrans(
+    {"<": "&lt;", "&": "&amp;", "\n": " ", "\r": " "} | {mark: f"\\{mark}" for mark in "\\|[*`"}
 )
 
 
@@ -54,32 +59,46 @@ def cells(result: Result) -> list[tuple[str, float | None]]:
 
     return [
         *((words, None) for words in (result.op, label(result), result.dtype)),
+        (times(result.speedup), result.speedup) if rival else ("", 0),
         time_of(OURS),
         (f"{timings[OURS].spread:.0%}", timings[OURS].spread),
         time_of(DIRECT),
         (rival or "", None),
         time_of(rival),
-        (times(result.speedup), result.speedup) if rival else ("", 0),
         (times(vllm), vllm) if vllm else ("", 0),
-        (f"{result.bandwidth_share:.0%}", result.bandwidth_share),
+        (f"{result.bandwidth_share:.0%}", result.bandwidth_share) if COPY in timings else ("", 0),
     ]
 
 
+def by_mode(report: Report) -> dict[str, list[Result]]:
+    """The results that have a peer, under their mode's title. Modes are never averaged together."""
+    modes = {"eager": "Eager calls", "graph": "Graph replays"}
+    groups = {
+        title: [result for result in report.results if result.rival and result.mode == mode]
+        for mode, title in modes.items()
+    }
+    return {title: results for title, results in groups.items() if results}
+
+
 def headline(report: Report) -> str:
-    compared = [result for result in report.results if result.rival]
-    unfinished = "" if report.complete else " The run was interrupted."
-    if not compared:
-        return "Nothing was timed against a peer." + unfinished
-    losses = sum(result.speedup < 1 for result in compared)
-    return (
-        f"Geometric mean {times(geometric_mean(compared))} the fastest peer over {len(compared)} "
-        f"shapes: faster on {len(compared) - losses}, slower on {losses}.{unfinished}"
-    )
+    groups, sentences = by_mode(report), []
+    for title, results in groups.items():
+        losses, count = sum(result.speedup < 1 for result in results), len(results)
+        sentences.append(
+            f"{title}: "
+            * (len(groups) > 1)
+            + f"{times(geometric_mean(results))} the fastest peer, as the geometric mean of "
+            f"{count} shape{'s' * (count != 1)}: faster on {count - losses}, slower on {losses}."
+        )
+    sentences = sentences or ["Nothing was timed against a peer."]
+    if wrong := dict.fromkeys(result.op for result in report.results if result.wrong):
+        sentences.append(f"WRONG RESULTS: {', '.join(wrong)}.")
+    return " ".join(sentences + ["The run was interrupted."] * (not report.complete))
 
 
 def notes(report: Report) -> list[str]:
     """What was not timed and why, and which ops are off by default."""
-    lines = [f"{r.op}, {label(r)}: {r.skipped}" for r in report.results if r.skipped]
+    lines = [f"{r.op} ({label(r)}, {r.dtype}): {r.skipped}" for r in report.results if r.skipped]
     if off := dict.fromkeys(r.op for r in report.results if not r.default):
         lines.append(
             f"Off by default on this device, so enable() needs include=: {', '.join(off)}."
@@ -88,9 +107,10 @@ def notes(report: Report) -> list[str]:
     for result in report.results:
         for peer_and_reason in result.unavailable.items():
             missing[peer_and_reason][result.op] = None
-    everything = {result.op for result in report.results}
-    for (peer, reason), ops in missing.items():
-        where = "" if ops.keys() == everything else f" for {', '.join(ops)}"
+    ran = {peer for result in report.results for peer in result.timings}
+    reasons = Counter(peer for peer, _ in missing)
+    for (peer, reason), ops in sorted(missing.items()):
+        where = f" for {', '.join(ops)}" * (peer in ran or reasons[peer] > 1)
         lines.append(f"{peer} did not run{where}: {reason}")
     return lines
 
@@ -101,8 +121,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
 
 
 def markdown_table(rows: Sequence[Sequence[str]]) -> str:
-    escape = str.maketrans({"|": "\\|", "<": "&lt;", "\n": " "})
-    lines = [f"| {' | '.join(cell.translate(escape) for cell in row)} |" for row in rows]
+    lines = [f"| {' | '.join(cell.translate(_MARKDOWN) for cell in row)} |" for row in rows]
     return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
 
 
@@ -115,11 +134,15 @@ def machine(report: Report) -> str:
 
 
 def terminal(report: Report) -> str:
-    narrow = [[row[i] for i in (0, 1, 2, 3, 4, 6, 8, 10)] for row in _rows(report)]
+    narrow = [[row[i] for i in (0, 1, 2, 4, 5, 3, 7, 10)] for row in _rows(report)]
     return "\n".join([machine(report), "", aligned(narrow), "", *notes(report), headline(report)])
 
 
 def markdown(report: Report) -> str:
-    listed = "\n".join(f"- {note.replace('<', '&lt;')}" for note in notes(report))
-    parts = ["# flagops benchmark", machine(report), headline(report), LEGEND]
+    listed = "\n".join(f"- {note.translate(_MARKDOWN)}" for note in notes(report))
+    parts = [
+        "# flagops benchmark",
+        *(x.translate(_MARKDOWN) for x in (machine(report), headline(report))),
+        LEGEND,
+    ]
     return "\n\n".join([*parts, markdown_table(_rows(report)), listed]).rstrip() + "\n"

@@ -56,6 +56,8 @@ def _gains(op: Op, arguments: Arguments, device: torch.device) -> dict[tuple[str
             )
             watches[str(tiles)] = watch
         choices.update(dict.fromkeys(tiles.items(), str(tiles)))
+    if not choices:
+        return {}
     timings = timing.interleaved(watches, _SECONDS)
     return {
         choice: timings["{}"].median / timings[name].median
@@ -73,9 +75,9 @@ def best_tiles(
         return {}
     gains: dict[tuple[str, int], list[float]] = {}
     for shape in shapes.values():
-        if too_large(op, shape, dtype, device):
-            continue
         try:
+            if too_large(op, shape, dtype, device):
+                continue
             for choice, gain in _gains(
                 op, op.cases.make(Inputs(dtype, device), **shape), device
             ).items():
@@ -107,7 +109,11 @@ def _wins(
         return device.type in op.default, "not measured; the default stays"
     mean, worst = statistics.geometric_mean(ratios), min(ratios)
     words = f"{text.times(mean)} {original}, at worst {text.times(worst)}"
-    return mean >= 1 and worst >= _TOLERABLE, words
+    wins = mean >= 1 and worst >= _TOLERABLE
+    if wins and original != peers.VLLM and device.type not in op.default:
+        # It is off because it lost to vLLM, and beating plain PyTorch does not answer that.
+        return False, f"{words}; vLLM did not run, so the default stays"
+    return wins, words
 
 
 def tune(shapes: Shapes, dtype: torch.dtype | None, device: torch.device) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 from flagops import registry
 from flagops._errors import UnsupportedError
-from flagops._files import replacing
+from flagops._files import writable, write_text
 from flagops.bench import accuracy, regressions, results, shapes, suite, text, tune
 from flagops.cli import options as shared
 from flagops.registry import Op
@@ -21,7 +22,9 @@ _REPORTS = ("json", "markdown", "html")
 
 
 def _ops(options: argparse.Namespace) -> list[Op]:
-    return registry.select(options.ops or registry.OPS)
+    if ops := registry.select(",".join(options.ops or registry.OPS)):
+        return ops
+    raise ValueError("expected the name of an op or family, got an empty one")
 
 
 def _require_device(options: argparse.Namespace) -> None:
@@ -57,22 +60,30 @@ def _list(options: argparse.Namespace) -> int:
 
 def _check(options: argparse.Namespace) -> int:
     _require_device(options)
-    ops, missed = _ops(options), []
+    ops, missed, checked = _ops(options), [], 0
     print(f"Worst absolute error against the reference, on {hardware.name(options.device)}")
     for op in ops:
         cells, notes = [], {}
         for dtype in (dtype for dtype in op.dtypes if dtype in (options.dtype or op.dtypes)):
+            calls = op.runner.calls
             try:
                 worst, unsupported = accuracy.check(op, dtype, options.device)
                 passed, words = worst.passed, f"{worst.error:.1e}"
             except Exception as error:  # one broken kernel must not hide the others' results
                 passed, words, unsupported = False, "failed ", [f"{type(error).__name__}: {error}"]
-            cells.append(f"{dtype_name(dtype)} {words} {'ok  ' if passed else 'MISS'}")
+            if passed and unsupported and op.runner.calls == calls:
+                cells.append(f"{dtype_name(dtype)} not run     ")
+            else:
+                cells.append(f"{dtype_name(dtype)} {words} {'ok  ' if passed else 'MISS'}")
+                checked += 1
             notes.update(dict.fromkeys(unsupported))
             missed += [op.name] * (not passed)
-        print(op.name.ljust(max(len(op.name) for op in ops)), *cells, sep="  ", flush=True)
+        name = op.name.ljust(max(len(op.name) for op in ops))
+        print("  ".join([name, *(cells or ["does not take this dtype"])]).rstrip(), flush=True)
         for note in notes:
             print(f"    not run: {note}")
+    if not checked:
+        raise UnsupportedError("nothing could be checked")
     print(f"MISSED: {', '.join(dict.fromkeys(missed))}" if missed else "All match.")
     return 1 if missed else 0
 
@@ -88,6 +99,8 @@ def _bench(options: argparse.Namespace) -> int:
 
 
 def _compare(options: argparse.Namespace) -> int:
+    if not 0 <= options.noise < math.inf:
+        raise ValueError(f"--noise: expected a share such as 0.25, got {options.noise}")
     old, new = results.load(options.old), results.load(options.new)
     changes = regressions.changes(old, new, options.noise)
     if not changes:
@@ -100,6 +113,9 @@ def _compare(options: argparse.Namespace) -> int:
         for c in changes
     ]
     print(text.aligned(rows))
+    for path, report in ((options.old, old), (options.new, new)):
+        if not report.complete:
+            print(f"Note: {path} is from an interrupted run")
     if absent := len(old.results) - len(changes):
         print(f"Note: {absent} results of {options.old} are not in {options.new}")
     count = sum(change.regressed for change in changes)
@@ -110,8 +126,7 @@ def _compare(options: argparse.Namespace) -> int:
 def _tune(options: argparse.Namespace) -> int:
     _require_device(options)
     chosen = _shapes(options)
-    with replacing(options.output) as temporary:
-        temporary.write_text(tune.tune(chosen, options.dtype, options.device))
+    write_text(writable(options.output), tune.tune(chosen, options.dtype, options.device))
     print(
         f"wrote {options.output}; use it as enable(config=...) or FLAGOPS_ENABLE", file=sys.stderr
     )
@@ -144,7 +159,9 @@ def add_commands(commands: Any) -> None:
     command("check", _check, "run each op against its reference on this device")
     bench = command("bench", _bench, "time each op beside its peers")
     for kind in _REPORTS:
-        bench.add_argument(f"--{kind}", type=Path, metavar="FILE", help=f"write a {kind} report")
+        bench.add_argument(
+            f"--{kind}", type=Path, metavar="FILE", help=f"write the report as {kind}"
+        )
     compare = command("compare", _compare, "flag regressions between two results of bench --json")
     compare.add_argument("old", type=Path, metavar="OLD.json")
     compare.add_argument("new", type=Path, metavar="NEW.json")
@@ -156,4 +173,11 @@ def add_commands(commands: Any) -> None:
     )
     tuner = command("tune", _tune, "write a config with the best tiles and the ops that win here")
     tuner.add_argument("--dtype", type=shared.dtype, help="the dtype that you serve")
-    tuner.add_argument("-o", "--output", type=Path, default=Path("flagops.yaml"), metavar="FILE")
+    tuner.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("flagops.yaml"),
+        metavar="FILE",
+        help="default: %(default)s",
+    )

@@ -1,0 +1,19 @@
+"""`flagops bench`, an op at a time: `pytest benchmark/ -k rotary_shift`."""
+
+import pytest
+
+from flagops import registry
+from flagops.bench import shapes, suite
+
+
+@pytest.mark.parametrize("name", registry.OPS)
+def test_op(name, device, report, request):
+    quick = request.config.getoption("--quick", False)
+    run = suite.run(shapes.builtin([registry.OPS[name]], quick), (), device, {}, quick)
+    report.results += run.results
+    if not run.complete:
+        report.complete = False
+        raise KeyboardInterrupt
+    assert not [f"{r.label}: {r.skipped}" for r in run.results if r.wrong]
+    if not any(result.timings for result in run.results):
+        pytest.skip(run.results[0].skipped)
