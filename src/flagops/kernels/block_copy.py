@@ -260,7 +260,9 @@ def swap_blocks(
     target: Target, src: TensorSpec, dst: TensorSpec, block_mapping: TensorSpec
 ) -> Steps:
     _check_cache(src)
-    dst.expect(src.dtype, "blocks", *src.shape[1:])
+    dst.expect(src.dtype)
+    if not dst.ndim or dst.shape[1:] != src.shape[1:]:
+        raise dst.error(f"blocks of shape {src.shape[1:]}, as in src", f"shape {dst.shape}")
     block_mapping.expect(INDICES, "pairs", 2)
     if src.device == dst.device == block_mapping.device:
         yield from _check_mapping(target, block_mapping, src, dst)

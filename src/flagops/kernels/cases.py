@@ -127,7 +127,7 @@ class Inputs:
         )
 
     def distinct(self, end: int, count: int) -> torch.Tensor:
-        """`count` different numbers below `end`, still on the host, to be shaped and then placed."""
+        """`count` different numbers below `end`, still on the host, to be shaped and placed."""
         if self._source == "meta":
             return torch.empty(count, dtype=torch.int64, device="meta")
         return torch.randperm(end, generator=self._generator)[:count]
@@ -135,7 +135,7 @@ class Inputs:
     def slots(
         self, count: int, blocks: int, block_size: int, padding: bool = False
     ) -> torch.Tensor:
-        """Slots that fill scattered blocks in order, as a prefill does; every third may be padding."""
+        """Slots that fill scattered blocks in order, as in a prefill; each third may be padding."""
         pages = self.distinct(blocks, -(-count // block_size))
         offsets = torch.arange(block_size, device=self._source)
         slots = (pages[:, None] * block_size + offsets).flatten()[:count]

@@ -90,3 +90,18 @@ def to_fp8_ref(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """torch's own conversion overflows to NaN or infinity."""
     largest = torch.finfo(dtype).max
     return x.clamp(-largest, largest).to(dtype)
+
+
+def _warp_bytes(target: Target) -> int:
+    """What one warp reads when each of its lanes loads 128 bits."""
+    return 16 * (64 if target.arch.startswith("gfx") else 32)
+
+
+def rows_for_wide_loads(target: Target, rows: int, row_bytes: int) -> int:
+    """A tile's `rows`, raised on a GPU until the tile fills a warp's 128-bit loads."""
+    return max(rows, _warp_bytes(target) // row_bytes) if target.gpu_tiles else rows
+
+
+def warps_for(target: Target, tile_bytes: int, most: int = 4) -> int:
+    """Triton narrows its loads until every lane has one, so a small tile gets few warps."""
+    return max(1, min(most, tile_bytes // _warp_bytes(target)))

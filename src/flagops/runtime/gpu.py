@@ -11,7 +11,7 @@ import torch
 from flagops._errors import UnsupportedError
 from flagops.runtime.plan import AddressTable, Launch, Scratch
 from flagops.runtime.spec import TensorSpec
-from flagops.runtime.triton_api import Pointer
+from flagops.runtime.triton_api import Pointer, gpu_launcher
 
 _MAX_TABLES = 64
 _MAX_OUTER_GRID = 65_535
@@ -72,7 +72,7 @@ class GpuProgram:
             ]
             if not self._binaries:
                 # All compile before any runs, so that a failure leaves the tensors untouched.
-                self._binaries = list(map(self._compile, self._launches, calls))
+                self._binaries = list(map(gpu_launcher, self._launches, calls))
             for binary, arguments in zip(self._binaries, calls, strict=True):
                 binary(*arguments)
 
@@ -100,8 +100,3 @@ class GpuProgram:
         if isinstance(source, Scratch):
             return torch.empty(source.shape, dtype=source.dtype, device=self._device)
         return _address_table(tensors[source.first_slot : source.first_slot + source.count])
-
-    @staticmethod
-    def _compile(launch: Launch, arguments: list[Any]) -> Any:
-        options = launch.options | {"enable_fp_fusion": True}
-        return launch.kernel.run(*arguments, grid=launch.grid, warmup=True, **options)[launch.grid]

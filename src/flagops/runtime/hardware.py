@@ -18,7 +18,7 @@ def name(device: torch.device) -> str:
 
 
 def names() -> list[str]:
-    """The CPU and each GPU. GPUs are asked through NVML if possible: CUDA would not survive a fork."""
+    """The CPU and each GPU. GPUs are asked through NVML if possible: CUDA breaks a fork."""
     found = [name(torch.device("cpu"))]
     for index in range(torch.cuda.device_count()):
         try:

@@ -64,6 +64,10 @@ class Schema:
         self.parameters = parameters_of(parsed)
         if parsed.returns or not any(parameter.mutated for parameter in self.parameters):
             raise ValueError("an op returns () and writes to an argument marked like Tensor(a!)")
+        if any(argument.kwarg_only for argument in parsed.arguments):
+            raise ValueError("keyword-only arguments are not supported")
+        if len({parameter.name for parameter in self.parameters}) < len(self.parameters):
+            raise ValueError("two arguments have one name")
         for parameter in self.parameters:
             if parameter.kind not in ("Tensor", "List[Tensor]", *_SCALARS):
                 raise ValueError(f"{parameter.name} has the unsupported type {parameter.kind}")
@@ -87,11 +91,16 @@ class Schema:
     @staticmethod
     def has_real_tensors(arguments: Sequence[Any]) -> bool:
         """False while tracing, when the call belongs to the dispatcher."""
+        only_meta = False
         for value in arguments:
-            first = value[0] if isinstance(value, list | tuple) and value else value
-            if isinstance(first, torch.Tensor):
-                return not (first.is_meta or isinstance(first, FakeTensor | FunctionalTensor))
-        return True
+            for item in value if isinstance(value, list | tuple) else (value,):
+                if isinstance(item, torch.Tensor):
+                    if isinstance(item, FakeTensor | FunctionalTensor):
+                        return False
+                    if not item.is_meta:
+                        return True  # a meta tensor beside it is an error, not a trace
+                    only_meta = True
+        return not only_meta
 
     def describe(self, arguments: Sequence[Any]) -> tuple[list[Any], list[TensorSpec]]:
         """The arguments with a spec in place of each tensor, and those specs in order."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,19 +106,47 @@ class Pointer:
         return self.address
 
 
-def compile_for(arch: str, launch: Launch, arguments: dict[str, Any]) -> Any:
-    """Compile as a launch on `arch` ("sm_90", "gfx942") would, without needing that GPU."""
-    is_nvidia = arch.startswith("sm_")
-    target = GPUTarget("cuda", int(arch[3:]), 32) if is_nvidia else GPUTarget("hip", arch, 64)
-    backend, kernel = make_backend(target), launch.kernel
-    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    settings = launch.options | {"enable_fp_fusion": True}
-    bound, specialisation, options = bind(**arguments, **settings)
-    options, signature, constants, attributes = kernel._pack_args(
-        backend, settings, bound, specialisation, options
-    )
-    source = ASTSource(kernel, signature, constants, attributes)
-    return triton.compile(source, target=target, options=options.__dict__)
+@contextmanager
+def _compiling(launch: Launch) -> Iterator[dict[str, Any]]:
+    """Gives the launch's compiler options, and turns a compiler's failure into our error."""
+    try:
+        yield launch.options | {"enable_fp_fusion": True}
+    except (triton.TritonError, RuntimeError) as error:  # a failed MLIR pass is a RuntimeError
+        raise LoweringError(f"Triton cannot compile {launch.kernel.__name__}: {error}") from error
+
+
+def gpu_launcher(launch: Launch, arguments: Sequence[Any]) -> Callable[..., None]:
+    """Compile and load for the current GPU. The result takes every argument, constants too."""
+    with _compiling(launch) as options:
+        binary = launch.kernel.run(*arguments, grid=launch.grid, warmup=True, **options)
+        return binary[launch.grid]
+
+
+class OfflineKernel:
+    """What a launch on `arch` ("sm_90", "gfx942") would compile, without needing that GPU."""
+
+    def __init__(self, arch: str, launch: Launch, arguments: Sequence[Any]) -> None:
+        is_nvidia = arch.startswith("sm_")
+        target = GPUTarget("cuda", int(arch[3:]), 32) if is_nvidia else GPUTarget("hip", arch, 64)
+        backend, kernel = make_backend(target), launch.kernel
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        with _compiling(launch) as settings:
+            bound, specialisation, rest = bind(*arguments, **settings)
+            options, *source = kernel._pack_args(backend, settings, bound, specialisation, rest)
+        self.key = repr((arch, kernel.cache_key, specialisation, settings))  # equal: one binary
+        self._launch, self._target, self._options = launch, target, options.__dict__
+        self._source = ASTSource(kernel, *source)
+
+    def compile(self) -> Mapping[str, Any]:
+        """Each stage's output: "ptx" and "cubin", or "amdgcn" and "hsaco", among others."""
+        with _compiling(self._launch):
+            return triton.compile(self._source, target=self._target, options=self._options).asm
+
+
+def ptxas_path(arch: str) -> str:
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    return get_ptxas(int(arch[3:])).path
 
 
 def cuobjdump_path() -> str:

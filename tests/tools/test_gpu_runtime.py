@@ -1,0 +1,105 @@
+"""The GPU runtime on a stand-in driver: Triton binds and compiles, and launches are recorded."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+
+from flagops._errors import LoweringError, UnsupportedError
+from flagops.kernels.cases import Inputs, tensors_in
+from flagops.registry import OPS
+from flagops.runtime import gpu
+from flagops.runtime.plan import Launch, Target
+
+HOST = torch.device("cpu")  # holds the memory that a GPU would
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    state = SimpleNamespace(launches=[], stream=7, capturing=False, current=None, loads=0)
+
+    def load(binary):
+        def launch(x, y, z, stream, function, metadata, hook_data, enter, leave, *arguments):
+            assert state.current == HOST and len(arguments) == len(binary.src.signature)
+            state.launches.append(SimpleNamespace(grid=(x, y, z), stream=stream, values=arguments))
+
+        binary.module, binary._run = None, launch
+        state.loads += 1
+
+    @contextmanager
+    def device(chosen):
+        state.current = chosen
+        yield
+        state.current = None
+
+    active = SimpleNamespace(
+        get_current_device=lambda: "stand-in",
+        get_current_stream=lambda device: state.stream,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", active)
+    monkeypatch.setattr(CompiledKernel, "_init_handles", load)
+    monkeypatch.setattr(torch.cuda, "device", device)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: state.stream)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
+    monkeypatch.setattr(gpu, "_tables", {})
+    return state
+
+
+def planned(name, **sizes):
+    op = OPS[name]
+    arguments = op.cases.make(Inputs(torch.bfloat16), **{**op.cases.accuracy[0], **sizes})
+    return op.runner.steps(arguments, Target("sm_90", True, 132))[0], tensors_in(arguments)
+
+
+def test_each_call_takes_its_own_tensors_and_the_current_stream(driver):
+    launches, first = planned("swap_blocks")
+    program, second = gpu.GpuProgram(launches, HOST), [x.clone() for x in first]
+    program(first)
+    driver.stream, loads = 8, driver.loads
+    program(second)
+    assert [launch.stream for launch in driver.launches] == [7, 8]
+    assert driver.launches[1].grid == launches[0].grid
+    assert all(a is b for a, b in zip(driver.launches[1].values, second, strict=False))
+    assert driver.loads == loads and driver.current is None
+
+
+def test_a_uint8_cache_reaches_the_kernel_as_fp8(driver):
+    launches, tensors = planned("reshape_and_cache_flash", cache="fp8")
+    gpu.GpuProgram(launches, HOST)(tensors)
+    cache = dict(zip(launches[0].arguments, driver.launches[0].values, strict=True))
+    assert cache["key_cache_ptr"].dtype == torch.float8_e4m3fn
+    assert cache["key_cache_ptr"].data_ptr() == tensors[2].data_ptr()
+
+
+def test_the_address_table_is_uploaded_once_and_never_during_capture(driver, monkeypatch):
+    launches, tensors = planned("copy_blocks")
+    program = gpu.GpuProgram(launches, HOST)
+    program(tensors)
+    monkeypatch.setattr(torch, "tensor", None)
+    program(tensors)
+    driver.capturing = True
+    program(tensors)
+    uploaded, cached, captured = (launch.values[0] for launch in driver.launches)
+    assert cached is uploaded and captured is not uploaded
+    assert uploaded.tolist() == captured.tolist() == [x.data_ptr() for x in tensors[:-1]]
+
+
+def test_nothing_runs_unless_every_launch_compiles(driver):
+    (good,), tensors = planned("swap_blocks")
+    bad = Launch(good.kernel, good.grid, **{**good.arguments, "BLOCK_ROWS": 3})
+    with pytest.raises(LoweringError, match="cannot compile _copy_blocks_kernel"):
+        gpu.GpuProgram([good, bad], HOST)(tensors)
+    assert not driver.launches
+
+
+def test_a_grid_too_large_for_a_gpu():
+    (launch,), _ = planned("swap_blocks")
+    launch.grid = (1, 65536, 1)
+    with pytest.raises(UnsupportedError, match="too large"):
+        gpu.GpuProgram([launch], HOST)

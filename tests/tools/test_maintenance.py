@@ -1,0 +1,90 @@
+"""The docs table, the scaffold and the validation run."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import docs_tables
+import gpu_validate
+import new_op
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_op_table_is_current():
+    page = docs_tables.PAGE.read_text(encoding="utf-8")
+    assert docs_tables.updated(page) == page, "run python tools/docs_tables.py"
+    assert docs_tables.updated(page.replace("| `swap_blocks` | cache", "| stale")) == page
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    for folder in ("src", "tools", "tests/ops"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    for file in ("ops.yaml", "pyproject.toml", "tests/conftest.py"):
+        shutil.copy(ROOT / file, tmp_path / file)
+    return tmp_path
+
+
+def test_a_scaffolded_op_passes_validation_rehearsed_on_the_cpu(checkout):
+    def python(*arguments):
+        path = os.pathsep.join([str(checkout / "src"), *sys.path])
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            cwd=checkout,
+            env=os.environ | {"PYTHONPATH": path},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    _, *sources = new_op.scaffold(checkout, "scale_rows", "example")
+    python("-m", "ruff", "check", *sources)
+    python("-m", "ruff", "format", "--check", *sources)
+    python("tools/gpu_validate.py", "scale_rows", "--device=cpu", "--jobs=0", "--output=report")
+    report = (checkout / "report" / "report.md").read_text()
+    assert report.count("| passed |") == 3 and "no GPU was used" in report
+    results = json.loads((checkout / "report" / "bench.json").read_text())["results"]
+    assert {result["op"] for result in results} == {"scale_rows"}
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("swap_blocks", "already has"),
+        ("sampling", "already has"),
+        ("common", "exists already"),
+        ("Scale-Rows", "lower-case identifier"),
+        ("class", "keyword"),
+        ("torch", "imports"),
+        ("null", "lower-case identifier"),
+    ],
+)
+def test_the_scaffold_refuses_a_name_and_changes_nothing(checkout, name, message):
+    def files():
+        return {path: path.read_bytes() for path in checkout.rglob("*") if path.is_file()}
+
+    before = files()
+    with pytest.raises(ValueError, match=message):
+        new_op.scaffold(checkout, name, "example")
+    assert files() == before
+
+
+def test_validation_reports_failed_stuck_and_missing_stages(tmp_path):
+    stages = [
+        gpu_validate.Stage("wrong", ["-c", "print('a miss'); raise SystemExit(3)"], 1),
+        gpu_validate.Stage("stuck", ["-c", "import time; time.sleep(600)"], 1),
+        gpu_validate.Stage("later", [], 1),
+    ]
+    outcomes = [
+        gpu_validate.run(stages[0], tmp_path, 60),
+        gpu_validate.run(stages[1], tmp_path, 0.2),
+    ]
+    report = gpu_validate.report(torch.device("cpu"), stages, outcomes)
+    for words in ("wrong | FAILED (exit status 3)", "a miss", "stuck | OUT OF", "later | NOT RUN"):
+        assert words in report
