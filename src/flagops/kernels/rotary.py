@@ -16,7 +16,7 @@ def _rotate_heads(
     head_stride,
     dim_stride,
     num_heads,
-    num_pairs,
+    NUM_PAIRS: tl.constexpr,
     cos,  # [BLOCK_PAIRS]
     sin,
     IS_NEOX: tl.constexpr,
@@ -30,16 +30,16 @@ def _rotate_heads(
         head_ptrs = token_ptr + heads * head_stride
         if IS_NEOX:
             pairs = tl.arange(0, BLOCK_PAIRS).to(tl.int64)[None, :]
-            mask = (heads < num_heads) & (pairs < num_pairs)
+            mask = (heads < num_heads) & (pairs < NUM_PAIRS)
             x_ptrs = head_ptrs + pairs * dim_stride
-            y_ptrs = head_ptrs + (pairs + num_pairs) * dim_stride
+            y_ptrs = head_ptrs + (pairs + NUM_PAIRS) * dim_stride
             x, y = tl.load(x_ptrs, mask).to(tl.float32), tl.load(y_ptrs, mask).to(tl.float32)
             tl.store(x_ptrs, rounded(x * cos - y * sin, dtype), mask)
             tl.store(y_ptrs, rounded(y * cos + x * sin, dtype), mask)
         else:
             # Neighbours are paired in registers, so that memory is still read in whole runs.
             dims = tl.arange(0, 2 * BLOCK_PAIRS).to(tl.int64)[None, :]
-            mask = (heads < num_heads) & (dims < 2 * num_pairs)
+            mask = (heads < num_heads) & (dims < 2 * NUM_PAIRS)
             both = tl.load(head_ptrs + dims * dim_stride, mask).to(tl.float32)
             x, y = tl.split(tl.reshape(both, (BLOCK_HEADS, BLOCK_PAIRS, 2)))
             turned = tl.interleave(x * cos - y * sin, y * cos + x * sin)
@@ -67,10 +67,10 @@ def _rotary_embedding_kernel(
     positions_ptr,  # [tokens]
     query_ptr,  # [tokens, query_heads, head_size], overwritten
     key_ptr,  # [tokens, key_heads, head_size] or None, overwritten
-    table_ptr,  # [num_positions, 2 * num_pairs]: cosines, then sines
+    table_ptr,  # [num_positions, 2 * NUM_PAIRS]: cosines, then sines
     query_heads,
     key_heads,
-    num_pairs,
+    NUM_PAIRS: tl.constexpr,
     num_positions,
     positions_strides,
     query_strides,
@@ -86,16 +86,16 @@ def _rotary_embedding_kernel(
     if (position >= 0) & (position < num_positions):
         pairs = tl.arange(0, BLOCK_PAIRS).to(tl.int64)
         cos_ptrs = table_ptr + position * table_strides[0] + pairs * table_strides[1]
-        cos = tl.load(cos_ptrs, pairs < num_pairs).to(tl.float32)
-        sin = tl.load(cos_ptrs + num_pairs * table_strides[1], pairs < num_pairs).to(tl.float32)
+        cos = tl.load(cos_ptrs, pairs < NUM_PAIRS).to(tl.float32)
+        sin = tl.load(cos_ptrs + NUM_PAIRS * table_strides[1], pairs < NUM_PAIRS).to(tl.float32)
         _rotate_heads(
             query_ptr + token * query_strides[0], query_strides[1], query_strides[2],
-            query_heads, num_pairs, cos, sin, IS_NEOX, BLOCK_HEADS, BLOCK_PAIRS,
+            query_heads, NUM_PAIRS, cos, sin, IS_NEOX, BLOCK_HEADS, BLOCK_PAIRS,
         )  # fmt: skip
         if key_ptr is not None:
             _rotate_heads(
                 key_ptr + token * key_strides[0], key_strides[1], key_strides[2],
-                key_heads, num_pairs, cos, sin, IS_NEOX, BLOCK_HEADS, BLOCK_PAIRS,
+                key_heads, NUM_PAIRS, cos, sin, IS_NEOX, BLOCK_HEADS, BLOCK_PAIRS,
             )  # fmt: skip
 
 
@@ -147,7 +147,7 @@ def rotary_embedding(
         table=cos_sin_cache,
         query_heads=query.shape[1],
         key_heads=key.shape[1] if key else 0,
-        num_pairs=width // 2,
+        NUM_PAIRS=width // 2,
         num_positions=num_positions,
         IS_NEOX=is_neox,
         BLOCK_HEADS=_block_heads(target, query.shape[1], block_pairs),
@@ -175,12 +175,12 @@ def _rotary_shift_kernel(
     cache_ptr,  # [blocks, block_size, num_heads, head_size], overwritten
     slots_ptr,  # [count]; negative skips the entry
     deltas_ptr,  # [count]; zero skips the entry
-    inv_freq_ptr,  # [num_pairs] float32
+    inv_freq_ptr,  # [NUM_PAIRS] float32
     count,
     num_slots,
     block_size,
     num_heads,
-    num_pairs,
+    NUM_PAIRS: tl.constexpr,
     cache_strides,
     slots_strides,
     deltas_strides,
@@ -194,7 +194,7 @@ def _rotary_shift_kernel(
     entry = tl.program_id(0).to(tl.int64) * ENTRIES
     end = tl.minimum(entry + ENTRIES, count)
     pairs = tl.arange(0, BLOCK_PAIRS)
-    inv_freq = tl.load(inv_freq_ptr + pairs * inv_freq_strides[0], pairs < num_pairs, 0.0)
+    inv_freq = tl.load(inv_freq_ptr + pairs * inv_freq_strides[0], pairs < NUM_PAIRS, 0.0)
     while entry < end:
         delta = tl.load(deltas_ptr + entry * deltas_strides[0])
         angles = delta.to(tl.float32) * inv_freq
@@ -208,7 +208,7 @@ def _rotary_shift_kernel(
                 )
                 _rotate_heads(
                     cache_ptr + offset, cache_strides[2], cache_strides[3],
-                    num_heads, num_pairs, cos, sin, IS_NEOX, BLOCK_HEADS, BLOCK_PAIRS,
+                    num_heads, NUM_PAIRS, cos, sin, IS_NEOX, BLOCK_HEADS, BLOCK_PAIRS,
                 )  # fmt: skip
             entry += 1
             following = tl.load(deltas_ptr + entry * deltas_strides[0], entry < end, 0)
@@ -249,7 +249,7 @@ def rotary_shift(
         num_slots=blocks * block_size,
         block_size=block_size,
         num_heads=num_heads,
-        num_pairs=num_pairs,
+        NUM_PAIRS=num_pairs,
         IS_NEOX=is_neox,
         ENTRIES=entries,
         BLOCK_HEADS=_block_heads(target, num_heads, block_pairs),

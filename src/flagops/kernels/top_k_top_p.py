@@ -15,8 +15,8 @@ from flagops.runtime.plan import Launch, Scratch, Steps, Target
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 INF = tl.constexpr(float("inf"))
-# A logit this far below the best has a probability under 1e-5 of it: a good first pivot.
-FIRST_DEPTH = tl.constexpr(12.0)
+# Top-k's first pivot: a logit this far below the best has under a thousandth of its probability.
+TOP_K_DEPTH = tl.constexpr(7.0)
 
 
 @triton.jit
@@ -36,11 +36,12 @@ def _narrow(values, bracket, goal, best, enough, BY_MASS: tl.constexpr, BLOCK: t
     """Shrink the bracket until it holds one distinct value, or at most `enough` values.
 
     `low` and `high` are values of the row with the threshold between them, `above` is the weight
-    beyond `high`, and `candidates` is at least the number of values in the bracket.
+    beyond `high`, and `candidates` is at least the number of values in the bracket. A pivot lies
+    at most `depth` below `high`, a guess that doubles with each pass.
     """
-    low, high, above, candidates = bracket
-    pivot = tl.maximum(0.5 * low + 0.5 * high, high - FIRST_DEPTH)
+    low, high, above, candidates, depth = bracket
     while (low < high) & (candidates > enough):
+        pivot = tl.maximum(0.5 * low + 0.5 * high, high - depth)
         pivot = tl.where((pivot > low) & (pivot <= high), pivot, high)
         count, mass, next_up, next_down = 0, 0.0, high, low
         for start in range(0, values[2], BLOCK):
@@ -56,8 +57,8 @@ def _narrow(values, bracket, goal, best, enough, BY_MASS: tl.constexpr, BLOCK: t
             low, candidates = next_up, count
         else:
             high, above, candidates = next_down, weight, candidates - count
-        pivot = 0.5 * low + 0.5 * high
-    return low, high, above, candidates
+        depth *= 2
+    return low, high, above
 
 
 @triton.jit
@@ -72,8 +73,8 @@ def _threshold(
     SPARE: tl.constexpr,
     SPARE_BLOCK: tl.constexpr,
 ):
-    """The largest value at which the weight from the top reaches `goal`, and the weight above it."""
-    low, high, above, candidates = _narrow(row, bracket, goal, best, SPARE, BY_MASS, BLOCK)
+    """The value at which the weight from the top reaches `goal`, and the weight above it."""
+    low, high, above = _narrow(row, bracket, goal, best, SPARE, BY_MASS, BLOCK)
     if low < high:
         kept = 0
         for start in range(0, row[2], BLOCK):
@@ -83,8 +84,8 @@ def _threshold(
             tl.store(spare_ptr + places, x, inside)
             kept += tl.sum(inside.to(tl.int32))
         tl.debug_barrier()
-        low, high, above, candidates = _narrow(
-            (spare_ptr, 1, kept), (low, high, above, kept), goal, best, 0, BY_MASS, SPARE_BLOCK
+        low, high, above = _narrow(
+            (spare_ptr, 1, kept), (low, high, above, kept, INF), goal, best, 0, BY_MASS, SPARE_BLOCK
         )
         tl.debug_barrier()
     return low, above
@@ -118,22 +119,27 @@ def _mask_row(
     if best > -INF:
         ties_kept = tl.cast(vocab, tl.float32)
         if k < vocab:
-            bracket = (threshold, best, 0.0, tl.cast(vocab, tl.int32))
+            bracket = (threshold, best, 0.0, tl.cast(vocab, tl.int32), TOP_K_DEPTH)
             threshold, above = _threshold(
                 row, bracket, k.to(tl.float32), best, spare_ptr, False, BLOCK, SPARE, SPARE_BLOCK
             )
             ties_kept = k - above
         if p < 1.0:
-            total, ties, candidates = 0.0, 0, 0
+            total, square_gap, ties, candidates = 0.0, 0.0, 0, 0
             for start in range(0, vocab, BLOCK):
                 x = _tile(row, start, BLOCK)
-                total += tl.sum(tl.where(x > threshold, _weight(x, best), 0.0))
+                weight = tl.where(x > threshold, _weight(x, best), 0.0)
+                total += tl.sum(weight)
+                square_gap += tl.sum(tl.where(weight > 0, weight * (best - x) * (best - x), 0.0))
                 ties += tl.sum((x == threshold).to(tl.int32))
                 candidates += tl.sum((x >= threshold).to(tl.int32))
             ties_kept = tl.minimum(ties_kept, ties.to(tl.float32))
             goal = p * (total + ties_kept * _weight(threshold, best))
+            # Where the cut would be, were the gap to the best logit half-normal under the softmax.
+            depth = tl.sqrt(square_gap / total * -1.2 * tl.log(1 - p))
+            depth = tl.where(depth > 1, depth, 1.0)
             cut, mass_above = _threshold(
-                row, (threshold, best, 0.0, candidates), goal, best, spare_ptr, True,
+                row, (threshold, best, 0.0, candidates, depth), goal, best, spare_ptr, True,
                 BLOCK, SPARE, SPARE_BLOCK,
             )  # fmt: skip
             needed = tl.maximum(tl.ceil(tl.math.div_rn(goal - mass_above, _weight(cut, best))), 1.0)
@@ -182,7 +188,7 @@ def apply_top_k_top_p(
     if not (k or p) or vocab < 2:
         return
     programs = row_programs(target, batch, per_worker=4)
-    spare = target.tile("SPARE", cpu=(8192, 2048), gpu=(8192, 2048))
+    spare = target.tile("SPARE", cpu=(16384, 4096), gpu=(8192, 2048))
     yield Launch(
         _apply_top_k_top_p_kernel,
         (programs,),

@@ -52,7 +52,7 @@ def _compile(*arguments: str) -> str:
 
 @functools.cache
 def _toolchain_digest() -> bytes:
-    """Covers the lowering, the flags, and the compiler's macros: its version and the CPU's features."""
+    """Covers the lowering, the flags, and the compiler's macros (its version, CPU features)."""
     digest = hashlib.sha256(repr(_command()).encode())
     digest.update("".join(sorted(_compile("-E", "-dM", "-xc", os.devnull).splitlines())).encode())
     package = C_DIRECTORY.parent

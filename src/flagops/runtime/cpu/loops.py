@@ -57,7 +57,7 @@ class Writer:
     def each_index(self, shape: tuple[int, ...]) -> Iterator[Index]:
         with ExitStack() as stack:
             stack.enter_context(self.braces())
-            index = tuple("0" if size == 1 else self.fresh("i") for size in shape)
+            index = tuple("0" if size == 1 else self.fresh("index") for size in shape)
             for i, size in zip(index, shape, strict=True):
                 if size > 1:
                     stack.enter_context(self.braces(f"for (i32 {i} = 0; {i} < {size}; {i}++)"))
@@ -146,7 +146,10 @@ class Row:
         return f"whole ? {self.tile_lanes} : first_lanes({limit} - j)"
 
     def sweep(self, end: str | None = None, unroll: int = 1) -> None:
-        """Write the inner loop: first where every prefix mask is wholly true, then up to `end`."""
+        """Write the inner loop: first where every prefix mask is wholly true, then up to `end`.
+
+        In a row of 32 or more, the first part is an even number of vectors.
+        """
         writer, length = self.writer, self.length
 
         def loop(header: str, whole: int, unroll: int) -> None:
@@ -157,19 +160,19 @@ class Row:
         every = f"i32 j = 0; j < {length}"
         short = length <= _UNROLLED_ROW
         if not self._limits:
-            loop(every, 1, 4 if short else unroll)
+            loop(every, 1, 8 if short else unroll)
             return
         unmasked = writer.fresh("unmasked")
         writer.line(f"i64 {unmasked} = {length};")
         writer.line(*(f"{unmasked} = MIN({unmasked}, {limit});" for limit in self._limits))
         if short:
             with writer.braces(f"if ({unmasked} == {length})"):
-                loop(every, 1, 4)
+                loop(every, 1, 8)
             with writer.braces("else"):
                 loop(f"i32 j = 0; j < {end or length}", 0, 1)
         else:
             writer.line("i64 j = 0;")
-            loop(f"; j + LANES <= {unmasked}", 1, unroll)
+            loop(f"; j < ({unmasked} & -2 * LANES)", 1, unroll)
             loop(f"; j < {end or length}", 0, 1)
 
     def temporary(self, element: str, code: str) -> Vector:

@@ -8,6 +8,7 @@ from flagops.runtime.cpu.loops import Row, Writer
 
 # For each op that touches memory: its kind in checker.c, and which operand is its mask.
 ACCESSES = {"tt.load": (0, 1), "tt.store": (1, 2), "tt.atomic_rmw": (2, 2)}
+_SPARSE_ROW = 512
 
 _UPDATES = {
     **{"exch": "{new}", "add": "{old} + {new}", "fadd": "{old} + {new}"},
@@ -46,6 +47,27 @@ def _copy(row: Row, store: Op) -> bool:
     return True
 
 
+def _list_busy_vectors(row: Row, store: Op) -> None:
+    """List the vectors that have a lane to store, without a branch.
+
+    A branch on a mask that comes from data is mispredicted, and cache misses then cannot overlap.
+    """
+    row.writer.line(f"i32 busy[{row.length} / LANES + 1], busy_count = 0;")
+    lanes = row.lanes(_mask(store))
+    row.body += ["busy[busy_count] = j;", f"busy_count += ({lanes}) != 0;"]
+    row.sweep(unroll=4)
+
+
+def _pair_up_bf16(row: Row, value: Value, address: Affine) -> None:
+    """Where no lane is masked, hold each other vector back, and round it with the next."""
+    is_rounded = value.op and value.op.name == "arith.truncf" and value not in row.writer.homes
+    if value.op and is_rounded and value.type.element == "bf16" and row.length >= 32:
+        wide, place = row.vector(value.op.operands[0]), f"{address.base} + (j - LANES) * 2"
+        row.writer.line("v_f32 held = {0};")
+        row.body.append(f"if (whole && j & LANES) store_two_bf16({place}, held, {wide});")
+        row.body.append(f"if (whole) {{ held = {wide}; continue; }}")
+
+
 def store(writer: Writer, op: Op) -> None:
     pointer, value = op.operands[:2]
     element = c_type(value.type.element)
@@ -58,16 +80,30 @@ def store(writer: Writer, op: Op) -> None:
     with writer.each_row(value.type.shape) as row:
         if _copy(row, op):
             return
+        limit = row.limit(_mask(op))
+        sparse = limit is None and row.length >= _SPARSE_ROW
+        if sparse:
+            _list_busy_vectors(row, op)
+            row = Row(writer, row.index, row.length)
         # The mask comes first, so that a vector with no lane to store is never computed.
         row.body.append(f"u32 lanes = {row.lanes(_mask(op))};")
         row.body.append("if (!lanes) continue;")
         address, data = row.form(pointer), row.vector(value)
+        if limit and isinstance(address, Affine) and address.step == "2":
+            _pair_up_bf16(row, value, address)
         if isinstance(address, Affine):
             place = f"{address.base} + j * {address.step}, {address.step}"
             row.body.append(f"store_{element}({place}, lanes, {data});")
         else:
             row.body.append(f"scatter_{element}({row.vector(pointer)}, lanes, {data});")
-        row.sweep(end=row.limit(_mask(op)))
+        if not sparse:
+            row.sweep(end=limit, unroll=2)
+            return
+        with writer.braces("for (i32 n = 0; n < busy_count; n++)"):
+            if isinstance(address, Affine):
+                ahead = f"busy[MIN(n + 16, busy_count - 1)] * {address.step}"
+                writer.line(f"__builtin_prefetch((void *)({address.base} + {ahead}), 1);")
+            writer.line("enum { whole = 0 };", "i64 j = busy[n];", *row.body)
 
 
 def atomic(writer: Writer, op: Op) -> None:

@@ -33,11 +33,44 @@ INLINE v_i32 encode_magnitude(v_f32 magnitude, int mantissa, int bias) {
     return (v_i32)(magnitude + (v_f32)rounder) - rounder + ((power - lowest) >> (23 - mantissa));
 }
 
-INLINE v_f32 from_bf16(v_i16 x) { return (v_f32)(widen_u16((v_u16)x) << 16); }
+#if X86 == 256 && !defined(__clang__)
+#define AVX2_BF16 1
+typedef long long ymm __attribute__((vector_size(32)));
+typedef long long xmm __attribute__((vector_size(16)));
+typedef char ymm_bytes __attribute__((vector_size(32)));
+typedef short ymm_words __attribute__((vector_size(32), aligned(1)));
+#define PICK_BYTES(x, ...) __builtin_ia32_pshufb256((ymm_bytes)(x), (ymm_bytes)(v_u32){__VA_ARGS__})
+#endif
+
+INLINE v_f32 from_bf16(v_i16 x) {
+#ifdef AVX2_BF16 /* the broadcast is part of the load, which leaves one instruction */
+    return (v_f32)PICK_BYTES(__builtin_ia32_vbroadcastsi256((xmm)x), 0x01008080, 0x03028080,
+                             0x05048080, 0x07068080, 0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080);
+#else
+    return (v_f32)(widen_u16((v_u16)x) << 16);
+#endif
+}
 INLINE v_i16 to_bf16(v_f32 x) {
     v_u32 bits = (v_u32)x;
-    v_u32 rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    return narrow_i16((v_i32)rounded | (x != x));
+    return high_halves((v_i32)(bits + 0x7fff + (bits >> 16 & 1)) | (x != x));
+}
+
+/* Two consecutive vectors. AVX2 rounds them together, on 16-bit lanes, in two thirds of the time. */
+INLINE void store_two_bf16(i64 address, v_f32 a, v_f32 b) {
+#ifdef AVX2_BF16
+    if (__builtin_expect(!lane_bits((v_i32)__builtin_ia32_cmpps256(a, b, 3 /* unordered */)), 1)) {
+#define LOWS_THEN_HIGHS 0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a
+        ymm x = (ymm)PICK_BYTES(a, LOWS_THEN_HIGHS, LOWS_THEN_HIGHS);
+        ymm y = (ymm)PICK_BYTES(b, LOWS_THEN_HIGHS, LOWS_THEN_HIGHS);
+        ymm_words low = (ymm_words)__builtin_ia32_punpcklqdq256(x, y);
+        ymm_words high = (ymm_words)__builtin_ia32_punpckhqdq256(x, y);
+        high -= __builtin_ia32_psubusw256(low, ~high & 1) < 0; /* a tie stays if `high` is even */
+        *(ymm_words *)address = (ymm_words)__builtin_ia32_permdi256((ymm)high, 0xd8);
+        return;
+    }
+#endif
+    AT(i16, address) = to_bf16(a);
+    AT(i16, address + 2 * LANES) = to_bf16(b);
 }
 
 INLINE v_f32 from_f16(v_i16 x) {

@@ -79,6 +79,15 @@ VECTOR_TYPE(u8) VECTOR_TYPE(u16) VECTOR_TYPE(u32) VECTOR_TYPE(u64) VECTOR_TYPE(f
 #endif
 WIDEN(i8, "vpmovsxbd") WIDEN(u8, "vpmovzxbd") WIDEN(i16, "vpmovsxwd") WIDEN(u16, "vpmovzxwd")
 INLINE v_i16 narrow_i16(v_i32 x) { return CONVERT(x, i16); }
+INLINE v_i16 high_halves(v_i32 x) {
+#if X86 == 256 && !defined(__clang__)
+    v_i16 high;
+    __asm__("vextracti128 $1, %1, %0; vpackssdw %0, %x1, %0" : "=&x"(high) : "x"(x >> 16));
+    return high;
+#else
+    return narrow_i16((v_i32)((v_u32)x >> 16));
+#endif
+}
 INLINE v_i8 narrow_i8(v_i32 x) {
 #if X86 == 256 && !defined(__clang__)
     v_i8 narrow;
@@ -115,7 +124,14 @@ INLINE v_i32 first_lanes_mask(i64 count) { return IOTA(i32) < (i32)MAX(MIN(count
         return (v_##T)((m & (v_##Bits)yes) | (~m & (v_##Bits)no));   \
     }
 SELECT(i8, i8, narrow_i8(mask)) SELECT(i16, i16, narrow_i16(mask))
-SELECT(i32, i32, mask) SELECT(f32, i32, mask)
+SELECT(i32, i32, mask)
+#if X86 == 256
+INLINE v_f32 select_f32(v_i32 mask, v_f32 yes, v_f32 no) {
+    return __builtin_ia32_blendvps256(no, yes, (v_f32)mask);
+}
+#else
+SELECT(f32, i32, mask)
+#endif
 SELECT(i64, i64, CONVERT(mask, i64)) SELECT(f64, i64, CONVERT(mask, i64))
 
 /* Masked access to consecutive elements. Without an instruction for it, `handled` stays 0. */

@@ -1,0 +1,79 @@
+"""The compile cache and the choice of compiler, in fresh processes."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PENALISE = """
+import torch, flagops
+logits, seen = torch.full((2, 100), 8.0), torch.ones(2, 100, dtype=torch.bool)
+flagops.ops.apply_repetition_penalties(logits, seen, seen, torch.full((2,), 2.0))
+assert (logits == 4).all()
+"""
+# The children of one process race without paying for eight imports of torch.
+RACE = f"""
+import os, flagops, flagops.kernels.penalties
+children = []
+for _ in range(8):
+    children.append(os.fork())
+    if not children[-1]:
+        exec({PENALISE!r})
+        os._exit(0)
+assert [os.waitpid(child, 0)[1] for child in children] == [0] * 8
+"""
+
+
+def python(*arguments, **environment):
+    base = {k: v for k, v in os.environ.items() if k not in ("FLAGOPS_CACHE_DIR", "XDG_CACHE_HOME")}
+    environment = base | {name: str(value) for name, value in environment.items()}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+
+
+def succeeds(done):
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+
+
+def test_racing_processes_share_an_empty_cache_and_mend_a_truncated_one(tmp_path):
+    succeeds(python("-c", RACE, FLAGOPS_CACHE_DIR=tmp_path))
+    sizes = {library: library.stat().st_size for library in tmp_path.glob("*.so")}
+    assert len(sizes) == 2  # the driver and the kernel
+    for library, size in sizes.items():
+        os.truncate(library, size // 2)
+    succeeds(python("-c", RACE, FLAGOPS_CACHE_DIR=tmp_path))
+    assert {library: library.stat().st_size for library in sizes} == sizes
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_home_that_cannot_be_written(tmp_path):
+    home = tmp_path / "home"
+    home.touch()  # permissions would not stop root, and a file in the folder's place does
+    succeeds(python("-c", PENALISE, HOME=home, TMPDIR=tmp_path))
+    assert not list(tmp_path.glob("flagops-*"))
+
+
+def test_other_cpu_features_get_other_entries(tmp_path):
+    succeeds(python("-c", PENALISE, FLAGOPS_CACHE_DIR=tmp_path))
+    succeeds(python("-c", PENALISE, FLAGOPS_CACHE_DIR=tmp_path, FLAGOPS_CFLAGS=""))
+    assert len(list(tmp_path.glob("apply_repetition_penalties*.so"))) == 2
+
+
+def test_a_direct_call_without_a_compiler_says_so(tmp_path):
+    done = python("-c", PENALISE, CC=tmp_path / "absent")
+    assert "apply_repetition_penalties: CPU kernels need a C compiler" in done.stderr
+
+
+def narrower_targets():
+    """The host's own vectors are what every other test runs."""
+    has_avx512 = platform.machine() == "x86_64" and "avx512bw" in Path("/proc/cpuinfo").read_text()
+    return ["", *["-march=haswell"] * has_avx512]
+
+
+@pytest.mark.parametrize("flags", narrower_targets())
+def test_the_lowering_on_narrower_vectors(flags):
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("arithmetic", "tiles")]
+    succeeds(python("-m", "pytest", "-qx", *files, FLAGOPS_CFLAGS=flags))
