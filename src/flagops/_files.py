@@ -18,6 +18,12 @@ PathLike = str | os.PathLike[str]
 _REQUIRED: Any = object()
 _KINDS = {dict: "a mapping", list: "a list", str: "text", bool: "true or false"}
 _KINDS |= {int: "a whole number", float: "a number", type(None): "nothing"}
+# What editors and web pages slip in, and the parser's own message does not name.
+_PASTED = {
+    "\t": "indent with spaces, not tabs",
+    "\xa0": "replace the file's non-breaking spaces with plain ones",
+    "```": "remove the ``` lines",
+}
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
@@ -46,13 +52,15 @@ def read_text(path: PathLike) -> str:
 
 
 def read_yaml(path: PathLike) -> Field:
+    text = read_text(path)
     try:
-        content = yaml.load(read_text(path), _Loader)
+        content = yaml.load(text, _Loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"line {mark.line + 1}: " if mark else ""
         problem = getattr(error, "problem", error)
-        raise FileFormatError(f"{path}: {place}not valid YAML: {problem}") from None
+        hints = "".join(f"; {hint}" for mark, hint in _PASTED.items() if mark in text)
+        raise FileFormatError(f"{path}: {place}not valid YAML: {problem}{hints}") from None
     return Field({} if content is None else content, str(path))
 
 

@@ -54,6 +54,8 @@ def test_an_ops_own_shape_can_be_written_in_a_file(name, tmp_path):
         ("neox: false", "neox: 3", "neox: expected true or false"),
         ("neox: false", "rotary_dim: 128", "rotary_embedding[0]: not a valid shape"),
         ("{tokens: 2", "{label: decode, tokens: 2", "already names another shape"),
+        ("      heads", "\theads", "not tabs"),
+        ("version: 1", "version:\xa01", "non-breaking spaces"),
         ("{label", "{{label", "not valid YAML"),
     ],
 )
