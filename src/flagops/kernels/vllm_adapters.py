@@ -29,7 +29,9 @@ def penalties(
 
 def warm_penalties(run: Run, logits: Tensor) -> None:
     tokens, ones = logits.new_zeros(len(logits), 2, dtype=torch.int64), logits.new_ones(len(logits))
-    run(logits, tokens, tokens, ones, ones, ones)
+    # Before its first token a batch has an empty history, to which NumPy gives strides of zero.
+    for output in (tokens, tokens.as_strided((len(logits), 0), (0, 0))):
+        run(logits, tokens, output, ones, ones, ones)
 
 
 def repetition_penalties(

@@ -15,7 +15,7 @@ from flagops import registry
 from flagops._files import PathLike
 from flagops.patch import calls, dispatcher, engine, functions, verification, worker
 from flagops.patch.calls import Skip, logger
-from flagops.patch.config import Names, Selection, choose, device_types
+from flagops.patch.config import Names, Selection, choose
 from flagops.patch.report import OpStatus
 from flagops.runtime import hardware, runner
 
@@ -116,7 +116,7 @@ def _use_tuning(selection: Selection) -> None:
                 *(selection.tuned_for, " and ".join(here)),
             )
             return
-    elif "cuda" in device_types():
+    elif torch.cuda.device_count():
         logger.warning(
             "flagops: the GPU defaults are unmeasured; run `flagops check` and `flagops tune`"
         )
@@ -127,20 +127,25 @@ def _patch(selection: Selection) -> None:
     engine.load_extension()
     _use_tuning(selection)
     verification.retired.clear()
+    verification.checked.clear()
     wrap = verification.verified if selection.verify else calls.guarded
     if no_cpu := runner.unavailable(torch.device("cpu")):
         logger.warning("flagops: keeping the originals on the CPU: %s", no_cpu)
+    # Counting GPUs, unlike using one, leaves the process safe to fork.
+    unusable = {"cpu": no_cpu, "cuda": None if torch.cuda.device_count() else "torch sees no GPU"}
     for name, wanted in selection.devices.items():
         op = registry.OPS[name]
-        devices = [kind for kind in wanted if kind != "cpu" or not no_cpu]
+        devices = [kind for kind in wanted if not unusable[kind]]
         for target in dict.fromkeys(target.name for target in op.targets):
             variants = [variant for variant in op.targets if variant.name == target]
             try:
                 if not devices:
-                    raise Skip(no_cpu if wanted else "off by default on this device")
+                    raise Skip(no_cpu if "cpu" in wanted else "off by default on this device")
                 _PATCHERS[variants[0].kind](op, variants, devices, wrap, _state.undo)
                 _state.patched[name].append(target)
             except Skip as reason:
                 _state.skipped[name][target] = str(reason)
     if engine.is_installed():
         worker.hook(status, _state.undo)
+        if not engine.allows_plugin():
+            logger.warning("flagops: VLLM_PLUGINS leaves flagops out, so workers stay unpatched")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -40,7 +41,7 @@ def _adapter(op: Op, target: PatchTarget) -> Callable[..., Any] | None:
         return adapter
     count = len((target.schema or op.schema).parameters)
 
-    def without_extras(run: Callable[..., None], *arguments: Any) -> None:
+    def without_extras(run: Callable[..., Any], *arguments: Any) -> Any:
         if len(arguments) > count:
             for (name, neutral), value in zip(
                 target.extras.items(), arguments[count:], strict=False
@@ -76,6 +77,18 @@ def _library(namespace: str, undo: ExitStack) -> torch.library.Library:
     return library
 
 
+@functools.cache
+def _pin(name: str) -> torch.library.Library:
+    """Keep the dispatcher's entry for `name` alive, though not visible, once it is undefined.
+
+    Otherwise a reference that a caller kept across `disable()` would point at freed memory.
+    """
+    namespace, _, overload = name.partition("::")
+    library = torch.library.Library(namespace, "IMPL")
+    library.impl(overload, torch.library.fallthrough_kernel, "PrivateUse3")
+    return library
+
+
 def _define(op: Op, variants: Sequence[PatchTarget], undo: ExitStack) -> dict[str, PatchTarget]:
     """Define each signature as an overload, and return them by their full names."""
     name = variants[0].name
@@ -91,6 +104,7 @@ def _define(op: Op, variants: Sequence[PatchTarget], undo: ExitStack) -> dict[st
         overload = f"{name}.form{number}" if number else name
         library.define(overload.partition("::")[2] + _definition(op, variant))
         torch.library.register_fake(overload, writes_only, lib=library)
+        _pin(overload)
         defined[overload] = variant
     return defined
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import sys
 
 import torch
@@ -33,8 +34,16 @@ def load_extension() -> None:
             importlib.import_module("vllm._custom_ops")
     except Exception as error:  # a build for other hardware may raise anything
         logger.warning("flagops: vLLM's extension did not load: %s", error)
-    _has_extension = any(name.startswith("_C::") for name in torch._C._dispatch_get_all_op_names())
+    _has_extension = any(
+        schema.name.startswith("_C::") for schema in torch._C._jit_get_all_schemas()
+    )
 
 
 def has_extension() -> bool:
     return _has_extension
+
+
+def allows_plugin() -> bool:
+    """Whether vLLM's processes will load our plugin."""
+    allowed = os.environ.get("VLLM_PLUGINS")
+    return allowed is None or "flagops" in allowed.split(",")

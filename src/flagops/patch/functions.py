@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
 import inspect
 import sys
@@ -43,15 +44,20 @@ def find(name: str) -> tuple[Any, str]:
 
 
 def _rebind(package: str, old: Any, new: Any) -> None:
-    for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == package:
-            namespace = getattr(module, "__dict__", {})
-            namespace.update({key: new for key, value in namespace.items() if value is old})
+    namespaces = [
+        getattr(module, "__dict__", {})
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] == package
+    ]
+    # Layers may keep a function from the time they were built, as the sampler of 0.11 does.
+    layers = [held for held in gc.get_referrers(old) if type(held) is dict and "_modules" in held]
+    for namespace in namespaces + layers:
+        namespace.update({key: new for key, value in list(namespace.items()) if value is old})
 
 
 def replace(owner: Any, attribute: str, new: Callable[..., Any], undo: ExitStack) -> None:
-    old = getattr(owner, attribute)
     if inspect.ismodule(owner):
+        old = getattr(owner, attribute)
         package = owner.__name__.partition(".")[0]
         undo.callback(_rebind, package, new, old)  # this also finds modules imported since
         _rebind(package, old, new)
@@ -68,7 +74,10 @@ def patch(
 ) -> None:
     owner, attribute = find(variants[0].name)
     original = getattr(owner, attribute)
-    names = list(inspect.signature(original).parameters)
+    try:
+        names = list(inspect.signature(original).parameters)
+    except (TypeError, ValueError) as error:
+        raise Skip(f"unknown signature: {error}") from None
     variant = next((variant for variant in variants if accepts(variant, names)), None)
     if variant is None or variant.adapter is None:
         raise Skip(f"unknown signature ({', '.join(names)})")

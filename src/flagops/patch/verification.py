@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from flagops.registry import Op
 
 CHECKED_CALLS = 8
 retired: dict[str, str] = {}  # op name -> why
+checked: Counter[object] = Counter()  # by patched callable; clearing it starts the checks again
 
 
 class _Trial:
@@ -25,7 +27,7 @@ class _Trial:
         self.results: list[torch.Tensor] = []
         self.undecided: dict[str, torch.Tensor] = {}
 
-    def __call__(self, *arguments: Any) -> None:
+    def __call__(self, *arguments: Any) -> Any:
         op, arguments = self.op, self.op.schema.complete(arguments)
         op.runner.steps(arguments)  # bad input must be refused before it is used as an index
         regions = compare.written_regions(op.schema, op.cases, arguments)
@@ -68,17 +70,16 @@ def _is_capturing() -> bool:
 def verified(
     op: Op, adapter: Callable[..., Any] | None, original: Callable[..., Any] | None
 ) -> Callable[..., Any]:
-    """Like `calls.guarded`. While a call is being checked, the original's result is the one kept."""
-    unchecked, left = calls.guarded(op, adapter, original), CHECKED_CALLS
+    """Like `calls.guarded`. A call that is being checked keeps the original's result."""
+    unchecked = calls.guarded(op, adapter, original)
     if original is None:
         return unchecked
 
     def call(*arguments: Any, **keywords: Any) -> Any:
-        nonlocal left
         if op.name in retired:
             calls.fallbacks[op.name] += 1
             return original(*arguments, **keywords)
-        if torch.compiler.is_compiling() or left <= 0 or _is_capturing():
+        if torch.compiler.is_compiling() or checked[call] >= CHECKED_CALLS or _is_capturing():
             return unchecked(*arguments, **keywords)
         trial = _Trial(op)
         try:
@@ -88,8 +89,12 @@ def verified(
             return original(*arguments, **keywords)
         theirs = original(*arguments, **keywords)
         if any(result.numel() for result in trial.results):  # a call of only padding proves nothing
-            left -= 1
-            if reason := trial.mismatch(ours, theirs):
+            checked[call] += 1
+            try:
+                reason = trial.mismatch(ours, theirs)
+            except Exception as error:  # such as a result of another shape
+                reason = f"its result cannot be compared with the original's: {error}"
+            if reason:
                 retired[op.name] = f"retired by verify: {reason}"
                 calls.logger.error("flagops: %s is %s", op.name, retired[op.name])
         return theirs

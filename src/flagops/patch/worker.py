@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import multiprocessing.util
 import os
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from flagops import registry
-from flagops.patch import functions
+from flagops.patch import functions, verification
 from flagops.patch.calls import Skip
 from flagops.patch.report import OpStatus
 
@@ -21,8 +20,8 @@ logger = logging.getLogger("vllm.flagops")  # under vLLM's logger, to share its 
 
 Status = Callable[[], Mapping[str, OpStatus]]
 _WRAPPERS = (
-    "vllm.v1.worker.worker_base:WorkerWrapperBase.initialize_from_config",
-    "vllm.worker.worker_base:WorkerWrapperBase.initialize_from_config",
+    "vllm.v1.worker.worker_base:WorkerWrapperBase",
+    "vllm.worker.worker_base:WorkerWrapperBase",
 )
 _exit_logs: dict[int, Callable[[], Any]] = {}  # by process, since workers fork
 
@@ -75,25 +74,34 @@ def _start(worker: Any, status: Status) -> None:
 
 
 def hook(status: Status, undo: ExitStack) -> None:
-    """Run `_start` in each worker once its model and cache exist."""
+    """Run `_start` in each worker once its model and cache exist, before vLLM's own warm-up."""
     for name in _WRAPPERS:
         with suppress(Skip):
-            owner, attribute = functions.find(name)
+            wrapper = getattr(*functions.find(name))
             break
     else:
         return
-    initialize, shutdown = getattr(owner, attribute), getattr(owner, "shutdown", None)
 
-    @functools.wraps(initialize)
-    def initialize_and_start(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        result = initialize(self, *arguments, **keywords)
+    def original(method: str) -> Callable[..., Any]:
+        """The wrapper passes on to its worker whatever it does not define."""
+        return getattr(wrapper, method, None) or (
+            lambda self, *arguments, **keywords: getattr(self.worker, method)(
+                *arguments, **keywords
+            )
+        )
+
+    warm_up, shutdown = original("compile_or_warm_up_model"), original("shutdown")
+
+    def start_and_warm_up(self: Any, *arguments: Any, **keywords: Any) -> Any:
         _start(self.worker, status)
+        result = warm_up(self, *arguments, **keywords)
+        # Dummy input proves little (position 0 rotates nothing), so real requests are checked too.
+        verification.checked.clear()
         return result
 
-    def log_and_shut_down(self: Any) -> None:
+    def log_and_shut_down(self: Any, *arguments: Any, **keywords: Any) -> Any:
         _exit_logs.pop(os.getpid(), lambda: None)()
-        if shutdown:
-            shutdown(self)
+        return shutdown(self, *arguments, **keywords)
 
-    functions.replace(owner, attribute, initialize_and_start, undo)
-    functions.replace(owner, "shutdown", log_and_shut_down, undo)
+    functions.replace(wrapper, "compile_or_warm_up_model", start_and_warm_up, undo)
+    functions.replace(wrapper, "shutdown", log_and_shut_down, undo)

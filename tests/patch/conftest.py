@@ -1,0 +1,39 @@
+import os
+
+import pytest
+from patch.mock_vllm import MockVllm
+
+import flagops
+from flagops import patch, registry
+from flagops.patch import calls, engine
+
+
+@pytest.fixture(autouse=True)
+def pristine(monkeypatch):
+    """Each test starts and ends as a fresh process would."""
+    for name in ("FLAGOPS_ENABLE", "VLLM_PLUGINS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(engine, "_has_extension", False)
+    calls.fallbacks.clear()
+    calls._reported.clear()
+    for op in registry.OPS.values():
+        op.runner.calls = 0
+    yield
+    flagops.disable()
+    os.environ.pop(patch.INHERITED, None)
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs a mock of some vLLM release."""
+    mocks = []
+
+    def install(release="0.35", **changes):
+        mocks.append(MockVllm(tmp_path, release, **changes))
+        monkeypatch.syspath_prepend(tmp_path)
+        return mocks[-1]
+
+    yield install
+    flagops.disable()
+    for mock in mocks:
+        mock.remove()

@@ -1,0 +1,188 @@
+"""Patching and undoing, against mocks of three vLLM releases."""
+
+import importlib
+import os
+
+import pytest
+import torch
+from patch.calling import TOP_TWO, arguments_of, is_served, patched, resolve, top_two
+from patch.mock_vllm import SCHEMAS
+
+import flagops
+from flagops import patch, registry
+
+each_release = pytest.mark.parametrize("release", SCHEMAS)
+ROTARY = "_C::rotary_embedding"
+
+
+def samplers():
+    return importlib.import_module("vllm.v1.sample.ops.topk_topp_sampler")
+
+
+def rotate(*extras):
+    torch.ops._C.rotary_embedding(*arguments_of("rotary_embedding"), *extras)
+
+
+@each_release
+@pytest.mark.parametrize("imported_first", [False, True])
+def test_every_target_of_a_release_runs_our_kernel(install, release, imported_first):
+    vllm = install(release)
+    if imported_first:
+        importlib.import_module("vllm._custom_ops")
+    flagops.enable()
+    from vllm import _custom_ops
+    from vllm.model_executor.layers.utils import apply_penalties
+
+    cache_ops = torch.ops._C_cache_ops
+    functions = [
+        ("apply_repetition_penalties", _custom_ops.apply_repetition_penalties),
+        ("apply_repetition_penalties", torch.ops._C.apply_repetition_penalties_),
+        ("apply_penalties", apply_penalties),
+        ("apply_top_k_top_p", samplers().apply_top_k_top_p),
+        ("rotary_embedding", torch.ops._C.rotary_embedding),
+        ("reshape_and_cache", cache_ops.reshape_and_cache),
+        ("reshape_and_cache_flash", cache_ops.reshape_and_cache_flash),
+        ("copy_blocks", cache_ops.copy_blocks),
+    ]
+    if release == "0.11":
+        functions += [
+            ("swap_blocks", cache_ops.swap_blocks),
+            ("copy_blocks", lambda k, v, pairs: cache_ops.copy_blocks_mla(k + v, pairs)),
+        ]
+    else:
+        functions += [
+            ("swap_blocks", lambda a, b, pairs: cache_ops.swap_blocks(a, b, a[0].nbytes, pairs))
+        ]
+    assert [name for name, function in functions if not is_served(name, function)] == []
+    assert not vllm.ran
+
+
+def test_keywords_and_the_extra_argument_of_0_35(install):
+    install("0.35")
+    flagops.enable()
+    mask = samplers().apply_top_k_top_p
+    assert top_two(lambda x, k: mask(logits=x, p=None, k=k, has_topp_only_rows=False)) == TOP_TWO
+    assert flagops.status()["apply_top_k_top_p"].calls == 1
+
+
+@each_release
+def test_a_sampler_built_earlier_is_reached(install, release):
+    vllm = install(release)
+    sampler = samplers().Sampler()
+    with flagops.enabled():
+        assert top_two(sampler) == TOP_TWO and not vllm.ran
+    assert top_two(sampler) == TOP_TWO and vllm.ran["apply_top_k_top_p"] == 1
+
+
+@each_release
+def test_undo_after_enabling_twice_and_building_a_layer(install, release):
+    vllm = install(release)
+    original, environment = samplers().apply_top_k_top_p, dict(os.environ)
+    flagops.enable()
+    flagops.enable()
+    flagops.enable(exclude="copy_blocks")
+    from vllm.v1.sample import rejection_sampler
+
+    sampler, kept = samplers().Sampler(), rejection_sampler.apply_top_k_top_p
+    top_two(sampler)
+    flagops.disable()
+    flagops.disable()
+
+    assert not patched() and dict(os.environ) == environment
+    for holder in (samplers(), rejection_sampler, sampler):
+        assert holder.apply_top_k_top_p is original
+    assert top_two(lambda logits, k: kept(logits, k, None)) == TOP_TWO
+    rotate()
+    assert vllm.ran == {"apply_top_k_top_p": 1, ROTARY: 1}
+    assert flagops.status()["apply_top_k_top_p"].calls == 1
+    assert hasattr(torch.ops._C_cache_ops, "swap_blocks") == (release != "0.32")
+
+
+@pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
+def test_a_failure_midway_leaves_nothing_patched(install, monkeypatch, failure):
+    vllm = install("0.32")
+    original, real = samplers().apply_top_k_top_p, patch._PATCHERS["dispatcher"]
+
+    def fail_after_rotary(op, *arguments):
+        real(op, *arguments)
+        if op.name == "rotary_embedding":
+            raise failure
+
+    monkeypatch.setitem(patch._PATCHERS, "dispatcher", fail_after_rotary)
+    with pytest.raises(failure):
+        flagops.enable()
+    rotate()
+    assert vllm.ran[ROTARY] == 1 and samplers().apply_top_k_top_p is original
+    assert not patched() and patch.INHERITED not in os.environ
+    assert not hasattr(torch.ops._C, "apply_repetition_penalties_")
+
+
+def test_enabled_restores_what_was_patched_before(install):
+    install()
+    flagops.enable("apply_penalties")
+    with pytest.raises(ZeroDivisionError), flagops.enabled("rotary_embedding"):
+        assert patched() == {"rotary_embedding"}
+        raise ZeroDivisionError
+    assert patched() == {"apply_penalties"}
+
+
+def test_unsupported_input_goes_to_the_original_counted_and_logged_once(install, caplog):
+    vllm = install()
+    vllm.kernels[ROTARY] = lambda *arguments: received.append(arguments[6:])
+    received = []
+    flagops.enable()
+    rotate(0, False)
+    rotate(8)
+    rotate(0, True)
+    status = flagops.status()["rotary_embedding"]
+    assert (status.calls, status.fallbacks, received) == (1, 2, [(8,), (0, True)])
+    (message,) = [text for text in caplog.messages if "went to the original" in text]
+    assert "rope_dim_offset: expected 0, got 8" in message
+
+
+def test_a_python_target_falls_back_too(install):
+    vllm = install()
+    flagops.enable()
+    assert top_two(lambda logits, k: samplers().Sampler()(logits.double(), k)) == TOP_TWO
+    assert vllm.ran["apply_top_k_top_p"] == flagops.status()["apply_top_k_top_p"].fallbacks == 1
+
+
+def test_version_drift_skips_only_what_has_drifted(install, tmp_path):
+    extra = SCHEMAS["0.35"][ROTARY].replace(") ->", ", float gain=1.) ->")
+    stub = {"_C_cache_ops::reshape_and_cache": "() -> ()"}
+    vllm = install(
+        schemas=SCHEMAS["0.35"] | {ROTARY: extra} | stub, top_k_parameters="logits, k, p, min_p"
+    )
+    (tmp_path / "vllm/model_executor/layers/utils.py").unlink()
+    flagops.enable()
+    reasons = {name: " ".join(op.skipped.values()) for name, op in flagops.status().items()}
+    assert (
+        "unknown signature" in reasons["rotary_embedding"] and "gain" in reasons["rotary_embedding"]
+    )
+    assert "unknown signature" in reasons["reshape_and_cache"]
+    assert "unknown signature (logits, k, p, min_p)" in reasons["apply_top_k_top_p"]
+    assert "not in this release" in reasons["apply_penalties"]
+    assert "build lacks this op" in reasons["copy_blocks"]
+    rotate()
+    assert vllm.ran[ROTARY] == 1
+    assert is_served("reshape_and_cache_flash", resolve("_C_cache_ops::reshape_and_cache_flash"))
+
+
+def test_nothing_is_defined_while_the_extension_may_yet_load(install, caplog):
+    vllm = install()
+
+    def renamed():
+        raise ImportError("No module named 'vllm._C'")
+
+    load, vllm.load_extension = vllm.load_extension, renamed
+    flagops.enable()
+    assert "extension did not load" in caplog.text
+    assert "may yet define" in flagops.status()["rotary_embedding"].skipped[ROTARY]
+    assert top_two(samplers().Sampler()) == TOP_TWO and not vllm.ran
+    load()  # a real extension would abort the process here if a name were taken
+    rotate()
+    assert vllm.ran[ROTARY] == 1
+
+
+def test_status_covers_the_registry():
+    assert list(flagops.status()) == list(registry.OPS)
