@@ -1,6 +1,7 @@
 """Throughput of one real vLLM engine, with and without flagops, in interleaved rounds."""
 
 import argparse
+import importlib.util
 import json
 import os
 import statistics
@@ -25,19 +26,27 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error(f"--rounds: expected 1 or more, got {options.rounds}")
+    if not importlib.util.find_spec("vllm"):
+        parser.error("vLLM is not installed; `make vllm-demo` sets it up")
     os.environ.update(LOCAL_ONLY, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
 
     import torch
+    from huggingface_hub import snapshot_download
     from vllm import LLM, SamplingParams
 
     import flagops
     from flagops.bench import text
     from flagops.bench.results import describe_machine
 
+    folder = options.model
+    if not Path(folder).is_dir():  # vLLM's own download fails with some mirrors of the hub
+        folder = snapshot_download(folder, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     llm = LLM(
-        options.model,
+        folder,
         dtype=options.dtype,
         enforce_eager=True,
         max_model_len=512,

@@ -1,0 +1,124 @@
+"""The targets of `ops.yaml` against vLLM's GPU wheels, which are read and never run."""
+
+import ast
+import functools
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from flagops import registry
+from flagops.patch import dispatcher, engine, functions, worker
+
+RELEASES = ("0.11.0", "0.35.0")
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "flagops-tests/wheels"
+TARGETS = {target.name: op for op in registry.OPS.values() for target in op.targets}
+
+
+class Release:
+    def __init__(self, version):
+        pattern = f"vllm-{version}-*.whl"
+        if not any(CACHE.glob(pattern)):
+            pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
+            subprocess.run(
+                [*pip, "--only-binary=:all:", f"--dest={CACHE}", f"vllm=={version}"], check=True
+            )
+        self.wheel = zipfile.ZipFile(next(CACHE.glob(pattern)))
+        names = self.wheel.namelist()
+        self.sources = {n: self.wheel.read(n).decode() for n in names if n.endswith(".py")}
+        self.schema_texts = set()
+        for name in names:
+            if re.fullmatch(r"vllm/(_moe)?_C\w*\.abi3\.so", name):
+                self.schema_texts.update(schema_strings(self.wheel.read(name)))
+
+    def schemas(self, target):
+        name = target.partition("::")[2]
+        texts = (text for text in self.schema_texts if text.partition("(")[0].strip() == name)
+        return [torch._C.parse_schema(text) for text in texts]
+
+    def definition(self, target):
+        module, _, path = target.partition(":")
+        stem = module.replace(".", "/")
+        node = ast.parse(
+            self.sources.get(f"{stem}.py") or self.sources.get(f"{stem}/__init__.py", "")
+        )
+        for part in path.split("."):
+            node = next((n for n in node.body if getattr(n, "name", None) == part), None)
+            if node is None:
+                return None
+        return node
+
+    def has(self, target):
+        return bool(self.schemas(target) if "::" in target else self.definition(target))
+
+
+def schema_strings(binary):
+    """The C strings that end as the schema of an op that returns nothing."""
+    end = 0
+    while (end := binary.find(b"()\0", end + 1)) >= 0:
+        text = binary[binary.rfind(b"\0", 0, end) + 1 : end + 2]
+        if re.fullmatch(rb"\s*\w+\s*\([ -~\s]*\)\s*->\s*\(\)", text):
+            yield text.decode()
+
+
+release = functools.cache(Release)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_target_has_a_known_signature_wherever_it_exists(name):
+    op = TARGETS[name]
+    variants = [target for target in op.targets if target.name == name]
+    holders = [version for version in RELEASES if release(version).has(name)]
+    assert holders or is_in_cpu_build(name), f"no release has {name}"
+    for version in holders:
+        if variants[0].kind == "dispatcher":
+            for schema in release(version).schemas(name):
+                assert any(dispatcher.accepts(op, v, schema) for v in variants), (version, schema)
+        else:
+            found = release(version).definition(name).args
+            names = [a.arg for a in (*found.posonlyargs, *found.args, *found.kwonlyargs)]
+            assert any(functions.accepts(v, names) for v in variants), (version, names)
+
+
+def is_in_cpu_build(name):
+    engine.load_extension()
+    return bool(
+        torch._C._jit_get_schemas_for_operator(name) if "::" in name else functions.find(name)
+    )
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_ops_that_vllm_calls_are_found_in_its_extension(version):
+    """Or else a schema that the reader missed would pass for an op that the release lacks."""
+    wrappers = release(version).sources["vllm/_custom_ops.py"]
+    called = {"::".join(names) for names in re.findall(r"torch\.ops\.(\w+)\.(\w+)\(", wrappers)}
+    wanted = {name for name in called & TARGETS.keys() if "::cpu_" not in name}
+    assert "_C::rotary_embedding" in wanted
+    assert [name for name in wanted if not release(version).has(name)] == []
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_the_worker_hook_has_its_anchors(version):
+    assert any(release(version).definition(name) for name in worker._WRAPPERS)
+    executor = release(version).sources["vllm/v1/executor/abstract.py"]
+    assert re.search(r'collective_rpc\(\s*"compile_or_warm_up_model"', executor)
+
+
+@pytest.mark.parametrize("version", [*RELEASES, "installed"])
+def test_vllm_never_probes_for_a_name_that_we_define(version):
+    if version == "installed":
+        folder = Path(importlib.util.find_spec("vllm").origin).parent
+        sources = [path.read_text() for path in folder.rglob("*.py")]
+    else:
+        sources = release(version).sources.values()
+    probe = re.compile(r"""(?:hasattr|getattr)\(\s*[\w.]*ops[\w.]*\s*,\s*["'](\w+)["']""")
+    probed = {name for source in sources for name in probe.findall(source)}
+    assert len(probed) > 5  # the pattern does find such checks
+    defined = {t.name.partition("::")[2] for op in TARGETS.values() for t in op.targets if t.define}
+    assert not probed & defined

@@ -1,0 +1,54 @@
+"""Each op against the code of this vLLM build that it stands in for."""
+
+import pytest
+import torch
+
+import flagops
+from flagops import registry
+from flagops.bench import peers
+from flagops.bench.accuracy import duplicate
+from flagops.kernels import compare
+from flagops.kernels.cases import Inputs
+
+
+def peer_of(op):
+    try:
+        return peers.load(op, peers.VLLM, torch.device("cpu")) if peers.VLLM in op.peers else None
+    except peers.Unavailable:
+        return None
+
+
+PEERS = {name: peer for name, op in registry.OPS.items() if (peer := peer_of(op))}
+
+
+def test_this_build_has_the_peers_that_the_engine_calls():
+    assert {"apply_penalties", "apply_top_k_top_p", "rotary_embedding"} <= PEERS.keys()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", PEERS)
+def test_op_agrees_with_vllm(name, dtype):
+    op = registry.OPS[name]
+    if dtype not in op.dtypes:
+        dtype = op.dtypes[-1]
+    # Accuracy shapes hold input that vLLM refuses; the first benchmark shape is a real model's.
+    shape = next(iter(op.cases.benchmark.values()))
+    ours = op.cases.make(Inputs(dtype), **shape | {"tokens": min(shape["tokens"], 4)})
+    undecided = op.cases.undecided(*ours, ties=True) if op.cases.undecided else {}
+    theirs, before = duplicate(ours), op.runner.calls
+    PEERS[name](*theirs)
+    getattr(flagops.ops, name)(*ours)
+    assert op.runner.calls == before + 1
+    regions = (compare.written_regions(op.schema, op.cases, x) for x in (ours, theirs))
+    for mine, wanted in zip(*regions, strict=True):
+        miss = compare.difference(
+            mine.read(), wanted.read(), undecided.get(mine.name), foreign=True
+        )
+        assert miss.passed, f"{mine.name} is off by {miss.error}"
+
+
+def test_no_target_has_an_unknown_signature_in_this_build():
+    with flagops.enabled(include=list(registry.OPS)):
+        status = flagops.status()
+    for name in PEERS:
+        assert status[name].patched or not registry.OPS[name].targets, status[name].skipped
