@@ -20,15 +20,14 @@ HOST = torch.device("cpu")  # holds the memory that a GPU would
 
 @pytest.fixture
 def driver(monkeypatch):
-    state = SimpleNamespace(launches=[], stream=7, capturing=False, current=None, loads=0)
+    state = SimpleNamespace(launches=[], stream=7, capturing=False, current=None)
 
     def load(binary):
         def launch(x, y, z, stream, function, metadata, hook_data, enter, leave, *arguments):
             assert state.current == HOST and len(arguments) == len(binary.src.signature)
             state.launches.append(SimpleNamespace(grid=(x, y, z), stream=stream, values=arguments))
 
-        binary.module, binary._run = None, launch
-        state.loads += 1
+        binary._run = launch
 
     @contextmanager
     def device(chosen):
@@ -57,16 +56,17 @@ def planned(name, **sizes):
     return op.runner.steps(arguments, Target("sm_90", True, 132))[0], tensors_in(arguments)
 
 
-def test_each_call_takes_its_own_tensors_and_the_current_stream(driver):
+def test_each_call_takes_its_own_tensors_and_the_current_stream(driver, monkeypatch):
     launches, first = planned("swap_blocks")
     program, second = gpu.GpuProgram(launches, HOST), [x.clone() for x in first]
     program(first)
-    driver.stream, loads = 8, driver.loads
+    driver.stream = 8
+    monkeypatch.setattr(gpu, "gpu_launcher", None)  # later calls go straight to the binary
     program(second)
     assert [launch.stream for launch in driver.launches] == [7, 8]
     assert driver.launches[1].grid == launches[0].grid
     assert all(a is b for a, b in zip(driver.launches[1].values, second, strict=False))
-    assert driver.loads == loads and driver.current is None
+    assert driver.current is None
 
 
 def test_a_uint8_cache_reaches_the_kernel_as_fp8(driver):
