@@ -15,7 +15,7 @@ from flagops import registry
 from flagops._files import PathLike
 from flagops.patch import calls, dispatcher, engine, functions, verification, worker
 from flagops.patch.calls import Skip, logger
-from flagops.patch.config import Names, Selection, choose
+from flagops.patch.config import Names, Selection, choose, device_types
 from flagops.patch.report import OpStatus
 from flagops.runtime import hardware, runner
 
@@ -135,12 +135,15 @@ def _patch(selection: Selection) -> None:
     unusable = {"cpu": no_cpu, "cuda": None if torch.cuda.device_count() else "torch sees no GPU"}
     for name, wanted in selection.devices.items():
         op = registry.OPS[name]
-        devices = [kind for kind in wanted if not unusable[kind]]
         for target in dict.fromkeys(target.name for target in op.targets):
             variants = [variant for variant in op.targets if variant.name == target]
+            # An op is off where it is slower than the original, which takes an original.
+            fills_gap = variants[0].define and not dispatcher.exists(target)
+            devices = [k for k in (device_types() if fills_gap else wanted) if not unusable[k]]
             try:
                 if not devices:
-                    raise Skip(no_cpu if "cpu" in wanted else "off by default on this device")
+                    is_on = fills_gap or "cpu" in wanted
+                    raise Skip(no_cpu if is_on else "off by default on this device")
                 _PATCHERS[variants[0].kind](op, variants, devices, wrap, _state.undo)
                 _state.patched[name].append(target)
             except Skip as reason:

@@ -109,15 +109,22 @@ def _define(op: Op, variants: Sequence[PatchTarget], undo: ExitStack) -> dict[st
     return defined
 
 
+def exists(name: str) -> bool:
+    try:
+        torch._C._get_schema(name, "")
+    except RuntimeError:
+        return False
+    return True
+
+
 def patch(
     op: Op, variants: Sequence[PatchTarget], devices: Sequence[str], wrap: Wrap, undo: ExitStack
 ) -> None:
     name = variants[0].name
-    try:
-        schema = torch._C._get_schema(name, "")
-    except RuntimeError:
+    if not exists(name):
         overloads = _define(op, variants, undo)
     else:
+        schema = torch._C._get_schema(name, "")
         matching = [variant for variant in variants if accepts(op, variant, schema)]
         if not matching:
             raise Skip(f"unknown signature {schema}")
