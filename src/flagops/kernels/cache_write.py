@@ -1,11 +1,22 @@
 """Writing new keys and values into the slots of a paged cache."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
 from flagops._errors import UnsupportedError
-from flagops.kernels.common import FP8, FP8_FORMATS, require_below, rounded, stored_as, to_fp8_ref
+from flagops.kernels.common import (
+    FP8,
+    FP8_FORMATS,
+    require_below,
+    rounded,
+    rows_for_wide_loads,
+    stored_as,
+    to_fp8_ref,
+    warps_for,
+)
 from flagops.runtime.plan import Launch, Steps, Target, power_of_two
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
@@ -101,11 +112,14 @@ def _scale(scale: TensorSpec, cache: TensorSpec, heads: int) -> TensorSpec | Non
     return scale
 
 
-def head_tiles(target: Target, num_heads: int, head_size: int) -> dict[str, int]:
-    """The constants of `write_heads`."""
+def head_tiles(target: Target, num_heads: int, head_size: int, itemsize: int) -> dict[str, Any]:
+    """The constants of `write_heads`, and the warps that suit them."""
     elements = target.tile("ELEMENTS", cpu=(4096, 1024), gpu=(1024, 2048))
     dims = min(power_of_two(head_size), elements)
-    return {"BLOCK_HEADS": min(power_of_two(num_heads), elements // dims), "BLOCK_DIMS": dims}
+    heads = min(power_of_two(num_heads), elements // dims)
+    heads = rows_for_wide_loads(target, heads, dims * itemsize)
+    warps = warps_for(target, heads * dims * itemsize)
+    return {"BLOCK_HEADS": heads, "BLOCK_DIMS": dims, "num_warps": warps}
 
 
 def reshape_and_cache_flash(
@@ -149,7 +163,7 @@ def reshape_and_cache_flash(
         num_heads=key.shape[1],
         key_size=key.shape[2],
         value_size=value.shape[2],
-        **head_tiles(target, key.shape[1], max(key.shape[2], value.shape[2])),
+        **head_tiles(target, key.shape[1], max(key.shape[2], value.shape[2]), key.dtype.itemsize),
     )
 
 
@@ -271,7 +285,7 @@ def reshape_and_cache(
         num_heads=heads,
         head_size=head_size,
         X=x,
-        **head_tiles(target, heads, head_size),
+        **head_tiles(target, heads, head_size, key.dtype.itemsize),
     )
 
 

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops.kernels.common import row_programs
+from flagops.kernels.common import row_programs, warps_for
 from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
@@ -55,6 +55,7 @@ def apply_repetition_penalties(
         _apply_repetition_penalties_kernel,
         (batch * ceil_div(vocab, block),),
         work=logits.numel // 2,
+        num_warps=warps_for(target, block),
         logits=logits,
         prompt_mask=prompt_mask.as_dtype(torch.int8),
         output_mask=output_mask.as_dtype(torch.int8),
@@ -87,7 +88,7 @@ def _history(history, start, vocab, BLOCK: tl.constexpr):
 def _reset_counts(counts_ptr, history, vocab, BLOCK: tl.constexpr):
     for start in range(0, history[2], BLOCK):
         tokens, real = _history(history, start, vocab, BLOCK)
-        tl.atomic_xchg(counts_ptr + tokens, 0, real, sem="relaxed", scope="cta")
+        tl.atomic_and(counts_ptr + tokens, 0, real, sem="relaxed", scope="cta")
 
 
 @triton.jit
@@ -96,7 +97,8 @@ def _penalise(logits_ptr, stride, counts_ptr, history, vocab, penalties, BLOCK: 
     for start in range(0, history[2], BLOCK):
         tokens, real = _history(history, start, vocab, BLOCK)
         # Of the lanes that hold one token, only the first to take its count writes the logit.
-        count = tl.atomic_xchg(counts_ptr + tokens, -1, real, sem="relaxed", scope="cta")
+        # An exchange would say so more plainly, but Triton 3.6 cannot compile one for AMD.
+        count = tl.atomic_or(counts_ptr + tokens, -1, real, sem="relaxed", scope="cta")
         elected = real & (count >= 0)
         logits = logits_ptr + tokens.to(tl.int64) * stride
         logit = discourage(tl.load(logits, elected).to(tl.float32), repetition)

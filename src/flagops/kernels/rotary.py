@@ -1,11 +1,20 @@
 """Rotary position embedding, and the shift that moves cached keys to other positions."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
 from flagops._errors import expected
-from flagops.kernels.common import FP8, require_below, rounded, to_fp8_ref
+from flagops.kernels.common import (
+    FP8,
+    require_below,
+    rounded,
+    rows_for_wide_loads,
+    to_fp8_ref,
+    warps_for,
+)
 from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
@@ -46,9 +55,11 @@ def _rotate_heads(
             tl.store(head_ptrs + dims * dim_stride, rounded(turned, dtype), mask)
 
 
-def _block_heads(target: Target, num_heads: int, block_pairs: int) -> int:
+def _head_tiles(target: Target, num_heads: int, block_pairs: int, itemsize: int) -> dict[str, Any]:
     pairs = target.tile("PAIRS", cpu=(64, 256, 1024), gpu=(1024, 2048))
-    return min(power_of_two(num_heads), max(pairs // block_pairs, 1))
+    heads = min(power_of_two(num_heads), max(pairs // block_pairs, 1))
+    heads = rows_for_wide_loads(target, heads, block_pairs * itemsize)
+    return {"BLOCK_HEADS": heads, "num_warps": warps_for(target, heads * block_pairs * itemsize, 2)}
 
 
 def rotate_ref(
@@ -150,8 +161,8 @@ def rotary_embedding(
         NUM_PAIRS=width // 2,
         num_positions=num_positions,
         IS_NEOX=is_neox,
-        BLOCK_HEADS=_block_heads(target, query.shape[1], block_pairs),
         BLOCK_PAIRS=block_pairs,
+        **_head_tiles(target, query.shape[1], block_pairs, query.dtype.itemsize),
     )
 
 
@@ -252,8 +263,8 @@ def rotary_shift(
         NUM_PAIRS=num_pairs,
         IS_NEOX=is_neox,
         ENTRIES=entries,
-        BLOCK_HEADS=_block_heads(target, num_heads, block_pairs),
         BLOCK_PAIRS=block_pairs,
+        **_head_tiles(target, num_heads, block_pairs, key_cache.dtype.itemsize),
     )
 
 

@@ -194,7 +194,7 @@ def apply_top_k_top_p(
         (programs,),
         work=16 * logits.numel,
         uneven=True,
-        num_warps=16,
+        num_warps=8,  # 16 spill on sm_80, and narrow the loads on gfx942
         logits=logits,
         k=k,
         p=p,
