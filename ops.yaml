@@ -145,3 +145,17 @@ ops:
     reference: flagops.kernels.rotary:rotary_shift_ref
     cases: flagops.kernels.rotary_cases:rotary_shift
     targets: []
+
+  paged_attention:
+    family: attention
+    summary: Attend over a paged cache, in decode or chunked prefill.
+    schema: >-
+      (Tensor(a!) out, Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_tables,
+      Tensor seq_lens, Tensor query_starts, float scale, Tensor? query_positions=None,
+      Tensor? key_positions=None, int window=0, float soft_cap=0.0, Tensor? k_scale=None,
+      Tensor? v_scale=None, Tensor(b!)? lse=None) -> ()
+    implementation: flagops.kernels.attention:paged_attention
+    reference: flagops.kernels.attention:paged_attention_ref
+    cases: flagops.kernels.attention_cases:paged_attention
+    peers:
+      SDPA: flagops.kernels.peer_adapters:contiguous_sdpa

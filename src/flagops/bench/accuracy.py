@@ -55,7 +55,12 @@ class Expectation:
         for ours, theirs in zip(*regions, strict=True):
             wanted, exact = theirs.read(), cases.exact and not foreign
             result |= compare.difference(
-                ours.read(), wanted, undecided.get(ours.name), exact=exact, foreign=foreign
+                ours.read(),
+                wanted,
+                undecided.get(ours.name),
+                exact=exact,
+                foreign=foreign,
+                by_row=cases.averages,
             )
             ours.write(wanted)
         return result if same_memory(actual, self._wanted) else Difference(torch.inf, False)

@@ -67,6 +67,9 @@ class Cases:
     ranges: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # for property tests
     traffic: Callable[..., int] = each_tensor_once  # the fewest bytes that must be read and written
     exact: bool = False  # results match bit for bit
+    # Results are sums whose weights a GPU's dot rounds to the narrow dtype. Terms cancel, so the
+    # error is relative to the largest result of the row.
+    averages: bool = False
     # {argument name: index} for outputs of which the op writes only a part.
     touched: Callable[..., Mapping[str, Any]] | None = None
     # (*arguments, ties) -> {argument name: mask} of results that rounding, or with `ties` another

@@ -60,16 +60,20 @@ def row_programs(target: Target, rows: int, per_worker: int) -> int:
     return min(rows, target.workers * per_worker)
 
 
+def cache_dtype(kv_cache_dtype: str) -> torch.dtype | None:
+    """The fp8 format that `kv_cache_dtype` names, or None for "auto"."""
+    if kv_cache_dtype != "auto" and kv_cache_dtype not in FP8_FORMATS:
+        raise expected("kv_cache_dtype", f"auto, {', '.join(FP8_FORMATS)}", repr(kv_cache_dtype))
+    return FP8_FORMATS.get(kv_cache_dtype)
+
+
 def stored_as(
     target: Target, cache: TensorSpec, kv_cache_dtype: str, dtype: torch.dtype
 ) -> TensorSpec:
     """`cache` with the dtype that `kv_cache_dtype` gives its bytes. vLLM passes fp8 as uint8."""
-    if kv_cache_dtype in ("auto", dtype_name(dtype)):
+    if kv_cache_dtype == dtype_name(dtype) or (fp8 := cache_dtype(kv_cache_dtype)) is None:
         cache.expect(dtype)
         return cache
-    if kv_cache_dtype not in FP8_FORMATS:
-        raise expected("kv_cache_dtype", f"auto, {', '.join(FP8_FORMATS)}", repr(kv_cache_dtype))
-    fp8 = FP8_FORMATS[kv_cache_dtype]
     cache.expect((torch.uint8, fp8))
     target.require(fp8)
     return cache.as_dtype(fp8)

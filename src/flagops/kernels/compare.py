@@ -77,6 +77,7 @@ def difference(
     *,
     exact: bool = False,
     foreign: bool = False,
+    by_row: bool = False,
 ) -> Difference:
     """How far `actual` is from `wanted`, which is our reference's unless it is `foreign`."""
     differs = bits(actual) != bits(wanted)
@@ -90,6 +91,8 @@ def difference(
     size = b.abs().nan_to_num(0, 0, 0)
     if foreign and actual.itemsize > 1 and actual.ndim:
         size = _FOREIGN_STEPS * size.amax(-1, keepdim=True)
+    elif by_row and actual.itemsize == 2:
+        size = size.amax(-1, keepdim=True)
     elif foreign and actual.dtype == torch.int8:
         absolute = 1.0
     same = ~differs | (a == b) | (a.isnan() & b.isnan())

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from flagops.kernels.cases import Arguments, Cases, Inputs, Model, Shape, at_sizes, slot_index
-from flagops.kernels.common import FP8_FORMATS
+from flagops.kernels.common import FP8_FORMATS, cache_dtype
 
 
 def inverse_frequencies(rotary_dim: int) -> torch.Tensor:
@@ -75,7 +75,7 @@ def _shift(
 ) -> Arguments:
     """Every slot moves alike, as in a context shift, unless `mixed`."""
     blocks = tokens // block_size + 2
-    keys = inputs.normal(blocks, block_size, kv_heads, head_size, dtype=FP8_FORMATS.get(cache))
+    keys = inputs.normal(blocks, block_size, kv_heads, head_size, dtype=cache_dtype(cache))
     slots = inputs.slots(tokens, blocks, block_size, padding=mixed)
     deltas = (
         inputs.integers(-2, 2, tokens).mul_(1999)

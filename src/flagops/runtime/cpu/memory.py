@@ -30,7 +30,7 @@ def _selected(row: Row, op: Op) -> str:
 
 
 def _copy(row: Row, store: Op) -> bool:
-    """Write a store of a contiguous load as a plain copy, if it is one."""
+    """Write a store of a load as a plain copy, if it is one."""
     pointer, value = store.operands[:2]
     load = value.op
     if not load or load.name != "tt.load" or value in row.writer.homes:
@@ -39,11 +39,16 @@ def _copy(row: Row, store: Op) -> bool:
     to, source = row.form(pointer), row.form(load.operands[0])
     if not (isinstance(to, Affine) and isinstance(source, Affine)):
         return False
-    if {to.step, source.step} != {str(size)} or _mask(load) not in (None, _mask(store)):
+    if _mask(load) not in (None, _mask(store)) or (count := row.limit(_mask(store))) is None:
         return False
-    if (count := row.limit(_mask(store))) is None:
-        return False
-    row.writer.line(f"copy_row({to.base}, {source.base}, {count} * {size}, {row.length * size});")
+    if {to.step, source.step} == {str(size)}:
+        sizes = f"{count} * {size}, {row.length * size}"
+        row.writer.line(f"copy_row({to.base}, {source.base}, {sizes});")
+    else:
+        left, right = (f"*(i{8 * size} *)({x.base} + j * {x.step})" for x in (to, source))
+        row.writer.line(
+            "#pragma GCC unroll 8", f"for (i64 j = 0; j < {count}; j++) {left} = {right};"
+        )
     return True
 
 

@@ -176,7 +176,9 @@ SELECT(i64, i64, CONVERT(mask, i64)) SELECT(f64, i64, CONVERT(mask, i64))
         if (step == sizeof(T)) { masked_store(suffix); }                                    \
         if (handled) return;                                                                \
         v_##T lanes = x;                                                                    \
-        store_lanes_##T((T *)&lanes, address, step, bits);                                  \
+        if (step == sizeof(T) || bits != ALL_LANES)                                         \
+            store_lanes_##T((T *)&lanes, address, step, bits);                              \
+        else UNROLL for (int i = 0; i < LANES; i++) *(T *)(address + i * step) = x[i];      \
     }                                                                                       \
     INLINE v_##T gather_##T(v_i64 addresses, u32 bits, v_##T x) {                           \
         for (; bits; bits &= bits - 1)                                                      \

@@ -1,0 +1,278 @@
+"""Attention over a paged cache, for decode and chunked prefill alike.
+
+The query heads that share a KV head are flattened with the tokens into rows, so each key is read
+once per tile of rows. A query sees the keys whose positions are at most its own, wherever they are
+stored. With few rows the keys are split across programs, and a second kernel joins the parts.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from flagops.kernels.common import FP8
+from flagops.kernels.pages import (
+    Pages,
+    find_rows,
+    key_tile,
+    load_slots,
+    row_positions,
+    sequences_ref,
+    soft_capped,
+    visible,
+)
+from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two
+from flagops.runtime.spec import TensorSpec
+
+INF = tl.constexpr(float("inf"))
+
+
+@triton.jit(
+    do_not_specialize=[
+        "num_tokens",
+        "num_seqs",
+        "splits",
+        "table_width",
+        "table_row",
+        "positions_row",
+    ]
+)
+def _paged_attention_kernel(
+    out_ptr,  # [num_tokens, heads, head_size], overwritten
+    lse_ptr,  # [num_tokens, heads] float32 or None, overwritten
+    parts_ptr,  # [splits, num_tokens, heads, head_size] scratch, used if splits > 1
+    part_lse_ptr,  # [splits, num_tokens, heads] scratch
+    query_ptr,  # [num_tokens, heads, head_size]
+    key_cache_ptr,  # [num_blocks, BLOCK_SIZE, kv_heads, head_size]
+    value_cache_ptr,
+    table_ptr,  # [num_seqs, table_width]; a negative block is a hole
+    lengths_ptr,  # [num_seqs]: the slots of the table that are in use, holes included
+    starts_ptr,  # [num_seqs + 1]: where each sequence's queries start
+    query_positions_ptr,  # [num_tokens] or None
+    key_positions_ptr,  # [num_seqs, slots] or None; negative is a hole
+    k_scale_ptr,  # None unless the cache is fp8
+    v_scale_ptr,
+    num_tokens,
+    num_seqs,
+    splits,
+    num_blocks,
+    table_width,
+    window,
+    scale,
+    soft_cap,  # None or a float
+    table_row,
+    table_step,
+    positions_row,
+    positions_step,
+    out_strides,
+    lse_strides,
+    query_strides,
+    key_cache_strides,
+    value_cache_strides,
+    lengths_strides,
+    starts_strides,
+    query_positions_strides,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    DOT: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIMS: tl.constexpr,
+):
+    """One program covers ROWS rows of one sequence and KV head, and every `splits`th key tile."""
+    kv_head, split = tl.program_id(1).to(tl.int64), tl.program_id(2)
+    seq, first_token, count, first_row = find_rows(
+        starts_ptr, starts_strides[0], num_seqs, num_tokens, GROUP, ROWS
+    )
+    if first_row < count * GROUP:
+        rows = first_row + tl.arange(0, ROWS)
+        real = rows < count * GROUP
+        tokens, heads = first_token + (rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
+        dims = tl.arange(0, DIMS).to(tl.int64)[None, :]
+        mask = real[:, None] & (dims < HEAD_SIZE)
+        at = tokens * query_strides[0] + heads * query_strides[1]
+        query = tl.load(query_ptr + at[:, None] + dims * query_strides[2], mask, 0.0).to(DOT)
+        length = tl.load(lengths_ptr + seq * lengths_strides[0])
+        length = tl.minimum(length, table_width * BLOCK_SIZE).to(tl.int32)
+        positions, lowest, highest = row_positions(
+            query_positions_ptr, query_positions_strides, tokens, real, length - count - first_token
+        )
+        if key_positions_ptr is None:
+            length = tl.minimum(length, highest + 1)
+        if k_scale_ptr is not None:
+            scale *= tl.load(k_scale_ptr)
+        table = (table_ptr + seq * table_row, table_step, num_blocks, length)
+
+        best = tl.full((ROWS,), -INF, tl.float32)
+        total = tl.zeros((ROWS,), tl.float32)
+        result = tl.zeros((ROWS, DIMS), tl.float32)
+        for start in range(split * KEYS, length, splits * KEYS):
+            blocks, offsets, key_positions = key_tile(
+                table, key_positions_ptr, seq * positions_row, positions_step, start,
+                lowest - window, highest, BLOCK_SIZE, KEYS,
+            )  # fmt: skip
+            if tl.max(key_positions) >= 0:
+                slots = (blocks, offsets, key_positions >= 0)
+                keys = load_slots(key_cache_ptr, key_cache_strides, slots, kv_head, HEAD_SIZE, DIMS)
+                logits = tl.dot(query, tl.trans(keys.to(DOT)), input_precision="ieee") * scale
+                logits = soft_capped(logits, soft_cap)
+                logits = tl.where(visible(positions, key_positions, window), logits, -INF)
+                new_best = tl.maximum(best, tl.max(logits, 1))
+                anchor = tl.where(new_best == -INF, 0.0, new_best)  # a row may have seen nothing
+                weights, decay = tl.exp(logits - anchor[:, None]), tl.exp(best - anchor)
+                best, total = new_best, total * decay + tl.sum(weights, 1)
+                values = load_slots(
+                    value_cache_ptr, value_cache_strides, slots, kv_head, HEAD_SIZE, DIMS
+                )
+                result = tl.dot(
+                    weights.to(DOT), values.to(DOT), result * decay[:, None], input_precision="ieee"
+                )
+
+        factor = tl.where(total == 0, 0.0, 1 / total)
+        if v_scale_ptr is not None:
+            factor *= tl.load(v_scale_ptr)
+        result, lse = result * factor[:, None], best + tl.log(total)
+        if splits > 1:
+            part = (split * num_tokens + tokens) * (tl.num_programs(1) * GROUP) + heads
+            tl.store(parts_ptr + part[:, None] * HEAD_SIZE + dims, result, mask)
+            tl.store(part_lse_ptr + part, lse, real)
+        else:
+            at = tokens * out_strides[0] + heads * out_strides[1]
+            tl.store(out_ptr + at[:, None] + dims * out_strides[2], result, mask)
+            if lse_ptr is not None:
+                tl.store(lse_ptr + tokens * lse_strides[0] + heads * lse_strides[1], lse, real)
+
+
+@triton.jit(do_not_specialize=["num_seqs", "splits"])
+def _join_splits_kernel(
+    out_ptr,
+    lse_ptr,
+    parts_ptr,
+    part_lse_ptr,
+    starts_ptr,
+    num_seqs,
+    splits,
+    out_strides,
+    lse_strides,
+    starts_strides,
+    HEAD_SIZE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    DIMS: tl.constexpr,
+):
+    """One program covers one head of one token."""
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    if (token >= tl.load(starts_ptr)) & (
+        token < tl.load(starts_ptr + num_seqs * starts_strides[0])
+    ):
+        numbers, dims = tl.arange(0, SPLITS), tl.arange(0, DIMS).to(tl.int64)
+        parts = (numbers.to(tl.int64) * tl.num_programs(0) + token) * tl.num_programs(1) + head
+        part_lse = tl.load(part_lse_ptr + parts, numbers < splits, -INF)
+        best = tl.max(part_lse)
+        weights = tl.exp(part_lse - tl.where(best == -INF, 0.0, best))
+        total = tl.sum(weights)
+        mask = (numbers < splits)[:, None] & (dims < HEAD_SIZE)[None, :]
+        results = tl.load(parts_ptr + parts[:, None] * HEAD_SIZE + dims[None, :], mask, 0.0)
+        result = tl.sum(results * weights[:, None], 0) * tl.where(total == 0, 0.0, 1 / total)
+        at = token * out_strides[0] + head * out_strides[1] + dims * out_strides[2]
+        tl.store(out_ptr + at, result, dims < HEAD_SIZE)
+        if lse_ptr is not None:
+            tl.store(lse_ptr + token * lse_strides[0] + head * lse_strides[1], best + tl.log(total))
+
+
+def _splits(target: Target, programs: int, key_tiles: int, most: int) -> int:
+    """Enough to occupy the device, as long as each has a few tiles of keys."""
+    wanted = ceil_div(4 * target.workers, max(programs, 1))
+    return max(min(wanted, key_tiles // 2, most), 1)
+
+
+def paged_attention(
+    target: Target,
+    out: TensorSpec,
+    query: TensorSpec,
+    key_cache: TensorSpec,
+    value_cache: TensorSpec,
+    block_tables: TensorSpec,
+    seq_lens: TensorSpec,
+    query_starts: TensorSpec,
+    scale: float,
+    query_positions: TensorSpec | None,
+    key_positions: TensorSpec | None,
+    window: int,
+    soft_cap: float,
+    k_scale: TensorSpec | None,
+    v_scale: TensorSpec | None,
+    lse: TensorSpec | None,
+) -> Steps:
+    pages = Pages(
+        target, query, key_cache, block_tables, seq_lens, query_starts, scale,
+        query_positions, key_positions, window, soft_cap, k_scale,
+    )  # fmt: skip
+    tokens, heads, head_size = out.expect(query.dtype, *query.shape)
+    value_cache.expect(key_cache.dtype, *key_cache.shape)
+    if v_scale:
+        v_scale.expect_scalar()
+    if lse:
+        lse.expect(torch.float32, tokens, heads)
+    if not query.numel:
+        return
+    yield from pages.checks()
+    most = 32 if target.gpu_tiles else 8
+    splits = _splits(target, pages.busy_programs, pages.key_tiles, most)
+    parts = splits * tokens * heads * (splits > 1)
+    outputs = {
+        "out": out,
+        "lse": lse,
+        "parts": Scratch(torch.float32, (parts, head_size)),
+        "part_lse": Scratch(torch.float32, (parts,)),
+        "splits": splits,
+    }
+    yield Launch(
+        _paged_attention_kernel,
+        (*pages.grid, splits),
+        value_cache=value_cache,
+        v_scale=v_scale if key_cache.dtype in FP8 else None,
+        **outputs,
+        **pages.arguments,
+    )
+    if splits > 1:
+        yield Launch(
+            _join_splits_kernel,
+            (tokens, heads),
+            work=parts * head_size,
+            starts=query_starts,
+            num_seqs=seq_lens.shape[0],
+            HEAD_SIZE=head_size,
+            SPLITS=most,
+            DIMS=power_of_two(head_size),
+            **outputs,
+        )
+
+
+def paged_attention_ref(
+    out: torch.Tensor,
+    query: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    block_tables: torch.Tensor,
+    seq_lens: torch.Tensor,
+    query_starts: torch.Tensor,
+    scale: float,
+    query_positions: torch.Tensor | None = None,
+    key_positions: torch.Tensor | None = None,
+    window: int = 0,
+    soft_cap: float = 0.0,
+    k_scale: torch.Tensor | None = None,
+    v_scale: torch.Tensor | None = None,
+    lse: torch.Tensor | None = None,
+) -> None:
+    for part in sequences_ref(
+        query, key_cache, block_tables, seq_lens, query_starts, scale,
+        query_positions, key_positions, window, soft_cap, k_scale,
+    ):  # fmt: skip
+        weights = torch.where(part.seen.any(-1, keepdim=True), part.logits.softmax(-1), 0)
+        values = part.read(value_cache, v_scale)
+        out[part.tokens] = (
+            torch.einsum("hgtn,nhd->thgd", weights, values).flatten(1, 2).to(out.dtype)
+        )
+        if lse is not None:
+            lse[part.tokens] = part.logits.logsumexp(-1).flatten(0, 1).T

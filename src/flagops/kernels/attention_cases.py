@@ -1,0 +1,103 @@
+"""Cases for paged attention. `tokens` counts queries."""
+
+from typing import Any
+
+import torch
+
+from flagops.kernels.cases import Arguments, Cases, Inputs, Model, Shape, at_sizes
+from flagops.kernels.common import cache_dtype
+
+
+def paged_batch(
+    inputs: Inputs,
+    tokens: int,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    context: int,
+    seqs: int = 0,
+    block_size: int = 16,
+    cache: str = "auto",
+    ragged: bool = False,
+    holes: bool = False,
+    window: int = 0,
+    soft_cap: float = 0.0,
+) -> Arguments:
+    """Each token has a sequence to itself, as in decoding, unless `seqs` share them.
+
+    With `ragged` the contexts differ, and with `holes` positions repeat and come in any order.
+    """
+    seqs = seqs or tokens
+    starts = [tokens * seq * seq // max(seqs, 1) ** 2 if ragged else tokens * seq // max(seqs, 1)
+              for seq in range(seqs + 1)]  # fmt: skip
+    lengths = [
+        max(context // (seq + 1) if ragged else context, starts[seq + 1] - starts[seq])
+        for seq in range(seqs)
+    ]
+    width = -(-max(lengths, default=1) // block_size)
+    blocks, dtype = seqs * width + 1, cache_dtype(cache)
+    # A head's page is contiguous, as in flagops.kv.
+    caches = [
+        inputs.normal(blocks, kv_heads, block_size, head_size, dtype=dtype).transpose(1, 2)
+        for _ in range(2)
+    ]
+    positions = None, None
+    if holes:
+        positions = (
+            inputs.integers(0, context, tokens, dtype=torch.int32),
+            inputs.integers(-context // 4, context, seqs, width * block_size, dtype=torch.int32),
+        )  # type: ignore[assignment]
+    scales = (inputs.scalar(0.7), inputs.scalar(1.3)) if dtype else (None, None)
+    return (
+        inputs.output(tokens, heads, head_size),
+        inputs.normal(tokens, heads, head_size),
+        *caches,
+        inputs.place(inputs.distinct(blocks, seqs * width).view(seqs, width).int()),
+        *(inputs.place(torch.tensor(numbers, dtype=torch.int32)) for numbers in (lengths, starts)),
+        head_size**-0.5,
+        *positions,
+        window,
+        soft_cap,
+        *scales,
+        inputs.output(tokens, heads, dtype=torch.float32) if holes else None,
+    )
+
+
+def heads_of(model: Model) -> Shape:
+    return {"heads": model.heads, "kv_heads": model.kv_heads, "head_size": model.head_size}
+
+
+def _traffic(out: Any, query: Any, keys: Any, values: Any, tables: Any, *_: Any) -> int:
+    return out.nbytes + query.nbytes + tables.numel() * (keys[0].nbytes + values[0].nbytes)
+
+
+def _at(note: str, sizes: dict[str, tuple[int, ...]], **shape: Any) -> dict[str, Shape]:
+    return at_sizes(lambda model: {**heads_of(model), **shape}, sizes, note)
+
+
+_SMALL = {"heads": 6, "kv_heads": 2, "head_size": 32}
+
+paged_attention = Cases(
+    make=paged_batch,
+    accuracy=[
+        {"tokens": 3, **_SMALL, "context": 300},
+        {"tokens": 70, "seqs": 3, **_SMALL, "context": 150, "ragged": True, "window": 37},
+        {"tokens": 9, "seqs": 2, "heads": 7, "kv_heads": 7, "head_size": 80, "context": 290}
+        | {"block_size": 48, "holes": True, "soft_cap": 2.0, "cache": "fp8_e5m2"},
+        {"tokens": 2, **_SMALL, "context": 17, "cache": "fp8_e4m3", "holes": True},
+    ],
+    benchmark=_at("decode at 8,192", {"SmolLM2-135M": (1,), "Llama-3-8B": (1,)}, context=8192)
+    | _at("decode at 1,024", {"Llama-3-8B": (32,)}, context=1024)
+    | _at("fp8 decode at 8,192", {"Llama-3-8B": (1,)}, context=8192, cache="fp8")
+    | _at("prefill to 4,096", {"SmolLM2-135M": (512,)}, context=4096, seqs=1)
+    | _at("prefill to 1,024", {"Llama-3-8B": (1024,)}, context=1024, seqs=1),
+    ranges={
+        "tokens": range(60),
+        "seqs": range(4),
+        "context": range(1, 400),
+        "ragged": (True, False),
+        "window": (0, 2, 50),
+    },
+    traffic=_traffic,
+    averages=True,
+)
