@@ -1,0 +1,45 @@
+"""Checks of the plain arguments that the package's calls share."""
+
+import math
+import operator
+from typing import Any
+
+from flagops._errors import expected
+
+
+def whole(name: str, value: Any, least: int | None = 0) -> int:
+    """`value` as an int. A tensor of one integer counts as one."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise expected(name, "a whole number", repr(value)) from None
+    if least is not None and number < least:
+        raise expected(name, f"a whole number of at least {least}", number)
+    return number
+
+
+def positive(name: str, value: Any) -> float:
+    try:
+        if 0 < float(value) < math.inf:
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    raise expected(name, "a positive number", repr(value))
+
+
+def listed(name: str, values: Any) -> list[Any]:
+    """The items of a list, a range or a tensor."""
+    try:
+        return list(values.tolist() if hasattr(values, "tolist") else values)
+    except TypeError:
+        raise expected(name, "a list", repr(values)) from None
+
+
+def per_layer(name: str, value: Any, num_layers: int) -> list[Any]:
+    """One value for every layer, or a list with a value for each."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, list | tuple):
+        return [value] * num_layers
+    if len(value) != num_layers:
+        raise expected(name, f"one value, or one for each of {num_layers} layers", len(value))
+    return list(value)

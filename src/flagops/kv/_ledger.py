@@ -1,0 +1,173 @@
+"""Which sequence holds which page, for a set of layers that all hold the same tokens.
+
+Invariants:
+
+- `refs[block]` counts the views that list the block. It is `taken` if any does, or if an open
+  placement may have to give it back.
+- All views that see a slot see the same token there, at the same position. So a slot is written or
+  shifted only for all of its page's holders at once.
+- `shifts[block][offset]` is how far the key in that slot has yet to turn. No token is placed or
+  moved while a shift is pending.
+- A change is planned as an `Edit`, which writes only to slots that no view sees, and is entered
+  once its data is in place. A failure before then changes nothing.
+"""
+
+from __future__ import annotations
+
+import copy
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from flagops._errors import expected
+from flagops.kv._view import END, View
+
+
+class CacheFullError(RuntimeError):
+    """Too few pages are free. The cache is as it was."""
+
+
+def no_room(call: str, needed: int, free: int, total: int) -> CacheFullError:
+    return CacheFullError(
+        f"{call}: the KV cache is full: this needs {needed} free blocks, and {free} of {total} are"
+        " free; remove tokens, call defrag() or raise num_blocks"
+    )
+
+
+@dataclass
+class Edit:
+    ledger: Ledger
+    views: dict[int, View] = field(default_factory=dict)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # of pages
+    moves: list[tuple[int, int]] = field(default_factory=list)  # of slots
+    shifts: dict[int, array[int]] = field(default_factory=dict)
+
+    def enter(self) -> None:
+        self.ledger.put(self.views)
+        self.ledger.shifts.update(self.shifts)
+
+
+class Ledger:
+    def __init__(self, layers: list[int], num_blocks: int, size: int, window: int) -> None:
+        self.layers = layers
+        self.size = size
+        self.window = window  # 0 for none
+        self.views: dict[int, View] = {}
+        self.refs = array("i", [0]) * num_blocks
+        self.taken = bytearray(num_blocks)
+        self.free = num_blocks
+        self.shifts: dict[int, array[int]] = {}
+        self.disturbed = False  # holes may have appeared since fragmentation was last measured
+
+    def copy(self, seqs: Iterable[int] | None = None) -> Ledger:
+        """An independent ledger. Given `seqs`, it may be used on those sequences only."""
+        ledger = copy.copy(self)
+        ledger.refs, ledger.taken, ledger.shifts = self.refs[:], self.taken[:], dict(self.shifts)
+        seqs = self.views if seqs is None else seqs
+        ledger.views = {seq: self.views[seq].copy() for seq in seqs if seq in self.views}
+        return ledger
+
+    def split(self) -> list[Ledger]:
+        """One ledger for each layer."""
+        if len(self.layers) == 1:
+            return [self]
+        ledgers = [self.copy() for _ in self.layers]
+        for ledger, layer in zip(ledgers, self.layers, strict=True):
+            ledger.layers = [layer]
+        return ledgers
+
+    def grow(self, added: int) -> None:
+        self.refs += array("i", [0]) * added
+        self.taken += bytes(added)
+        self.free += added
+
+    def view(self, seq: int) -> View:
+        return self.views.get(seq) or View(self.size)
+
+    def spare(self, count: int, call: str) -> list[int]:
+        """The lowest free blocks, so that memory which was never needed is never touched."""
+        if count > self.free:
+            raise no_room(call, count, self.free, len(self.refs))
+        block = -1
+        return [block := self.taken.index(0, block + 1) for _ in range(count)]
+
+    def hold(self, blocks: Iterable[int]) -> None:
+        refs, taken = self.refs, self.taken
+        for block in blocks:
+            refs[block] += 1
+            if not taken[block]:
+                taken[block] = 1
+                self.free -= 1
+
+    def release(self, blocks: Iterable[int]) -> None:
+        refs = self.refs
+        for block in blocks:
+            refs[block] -= 1
+            if not refs[block]:
+                self.reclaim(block)
+
+    def reclaim(self, block: int) -> None:
+        self.taken[block] = 0
+        self.free += 1
+        self.shifts.pop(block, None)
+
+    def put(self, views: dict[int, View]) -> None:
+        for view in views.values():
+            self.hold(view.blocks)
+        for seq, view in views.items():
+            if old := self.views.pop(seq, None):
+                self.release(old.blocks)
+            if view.next:
+                self.views[seq] = view
+        self.disturbed |= bool(views)
+
+    def repositioned(self, seq: int, positions: list[int], call: str) -> Edit:
+        """Give each entry a new position, or -1. Shared pages are copied if their keys turn."""
+        view, size = self.view(seq), self.size
+        if max(positions, default=0) >= END:
+            raise expected(call, f"positions below {END}", max(positions))
+        deltas = [
+            new - old if new >= 0 else 0 for new, old in zip(positions, view.positions, strict=True)
+        ]
+        deltas += [0] * (-len(deltas) % size)
+        turns = {
+            page: part
+            for page in range(len(view.blocks))
+            if any(part := deltas[page * size : (page + 1) * size])
+        }
+        edit, blocks = Edit(self), view.blocks[:]
+        shared = [page for page in turns if self.refs[blocks[page]] > 1]
+        for page, block in zip(shared, self.spare(len(shared), call), strict=True):
+            edit.copies.append((blocks[page], block))
+            blocks[page] = block
+        for page, part in turns.items():
+            if pending := self.shifts.get(view.blocks[page]):
+                part = [a + b for a, b in zip(part, pending, strict=True)]
+            edit.shifts[blocks[page]] = array("i", part)
+        edit.views[seq] = view.edited(positions, blocks)
+        return edit
+
+    def expire(self, seq: int) -> None:
+        """Let go of what the window has left behind, a page or so at a time."""
+        view, size = self.views[seq], self.size
+        start = min(view.next - self.window + 1, view.top)
+        if view.ordered and not view.columns:
+            pages = 0
+            while max(view.positions[pages * size : (pages + 1) * size]) < start:
+                pages += 1
+            if pages:
+                self.release(view.blocks[:pages])
+                view.count -= pages * size - view.positions[: pages * size].count(-1)
+                del view.blocks[:pages], view.positions[: pages * size], view.ages[: pages * size]
+        elif start - view.swept >= size:
+            view = view.edited([p if p >= start else -1 for p in view.positions])
+            view.swept = start
+            self.put({seq: view})
+
+
+def next_position(ledgers: list[Ledger], seq: int) -> int:
+    position = 0
+    for ledger in ledgers:
+        if (view := ledger.views.get(seq)) and view.next > position:
+            position = view.next
+    return position

@@ -1,0 +1,141 @@
+"""Giving slots to one micro-batch's tokens, in a way that can be undone exactly.
+
+Until `commit`, no slot that a view saw beforehand is given out, and no page is freed.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flagops.kv._ledger import Ledger
+from flagops.kv._view import View
+
+
+class Run(NamedTuple):
+    """Neighbouring tokens of a batch that have the same owners."""
+
+    owners: tuple[int, ...]
+    positions: Sequence[int]
+
+
+class Placement:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.slots: list[int] = []
+        self.copies: list[tuple[int, int]] = []  # to be made before the tokens are written
+        self.lengths: list[int] = []  # of each run's first owner, once the run was added
+        self._before: dict[int, tuple[int, int, int, int, int, bool]] = {}
+        self._left: dict[int, int] = {}  # pages that were copied, and how far their leavers saw
+        self._unwritten: set[int] = set()  # shared pages whose new tokens a copy would miss
+
+    def add(self, runs: Sequence[Run], age: int, call: str) -> None:
+        """If this raises, `undo` restores the ledger."""
+        size = self.ledger.size
+        for owners, positions in runs:
+            views = [self._touch(seq) for seq in owners]
+            count, done = len(positions), 0
+            offset = self._tail(views, call)
+            while done < count:
+                if not offset:
+                    (block,) = self.ledger.spare(1, call)
+                    self.ledger.hold([block] * len(views))
+                    for view in views:
+                        view.pad()
+                        view.blocks.append(block)
+                block, step = views[0].blocks[-1], min(size - offset, count - done)
+                self.slots += range(block * size + offset, block * size + offset + step)
+                for view in views:
+                    view.positions.extend(positions[done : done + step])
+                    view.ages.extend(range(age + done, age + done + step))
+                offset, done = 0, done + step
+            first, last, age = positions[0], positions[-1], age + count
+            for view in views:
+                follows = last - first == count - 1 and (first == view.top + 1 or not view.count)
+                view.count += count
+                view.dense &= follows and view.count == len(view.positions)
+                view.top, view.next = last, last + 1
+            if len(views) > 1:
+                self._unwritten.add(views[0].blocks[-1])
+            self.lengths.append(len(views[0].positions))
+
+    def _touch(self, seq: int) -> View:
+        view = self.ledger.views.get(seq) or self.ledger.views.setdefault(
+            seq, View(self.ledger.size)
+        )
+        if seq not in self._before:
+            tail, length = view.blocks[-1] if view.blocks else -1, len(view.positions)
+            self._before[seq] = (tail, length, view.count, view.top, view.next, view.dense)
+        return view
+
+    def _tail(self, views: list[View], call: str) -> int:
+        """Where in their last page the views may write, or 0 if they need a new page."""
+        ledger = self.ledger
+        offset = len(views[0].positions) % ledger.size
+        if not offset:
+            return 0
+        block = views[0].blocks[-1]
+        for view in views[1:]:
+            if len(view.positions) % ledger.size != offset or view.blocks[-1] != block:
+                return 0
+        seen = self._left.get(block, 0)
+        if ledger.refs[block] == len(views) and offset >= seen:
+            return offset
+        if block in self._unwritten:
+            return 0
+        (own,) = ledger.spare(1, call)
+        ledger.hold([own] * len(views))
+        ledger.refs[block] -= len(views)
+        self._left[block] = max(seen, offset)
+        self.copies.append((block, own))
+        for view in views:
+            view.blocks[-1] = own
+        return offset
+
+    def undo(self) -> None:
+        ledger = self.ledger
+        for seq, (tail, length, count, top, following, dense) in self._before.items():
+            view, pages = ledger.views[seq], -(-length // ledger.size)
+            ledger.release(view.blocks[pages:])
+            del view.blocks[pages:], view.positions[length:], view.ages[length:]
+            if pages and view.blocks[-1] != tail:
+                ledger.hold([tail])
+                ledger.release(view.blocks[-1:])
+                view.blocks[-1] = tail
+            view.count, view.top, view.next, view.dense = count, top, following, dense
+            view.columns = {name: column[:length] for name, column in view.columns.items()}
+            if not view.next:
+                del ledger.views[seq]
+
+    def commit(self) -> None:
+        ledger = self.ledger
+        ledger.disturbed |= bool(self._unwritten)
+        for block in self._left:
+            if not ledger.refs[block]:
+                ledger.reclaim(block)
+        if ledger.window:
+            for seq in self._before:
+                ledger.expire(seq)
+
+
+def place(ledgers: list[Ledger], runs: Sequence[Run], age: int, call: str) -> list[Placement]:
+    """Place the runs in every ledger, or in none."""
+    placements = [Placement(ledger) for ledger in ledgers]
+    try:
+        for placement in placements:
+            placement.add(runs, age, call)
+    except BaseException:
+        for placement in placements:
+            placement.undo()
+        raise
+    return placements
+
+
+def most_pages(ledger: Ledger, counts: dict[int, int]) -> int:
+    """The most that these numbers of tokens can take, if each token has one owner."""
+    size, pages = ledger.size, 0
+    for seq, count in counts.items():
+        view = ledger.views.get(seq)
+        offset = len(view.positions) % size if view else 0
+        pages += -(-(offset + count) // size)
+        if view and offset and ledger.refs[view.blocks[-1]] == 1:
+            pages -= 1
+    return pages

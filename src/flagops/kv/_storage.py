@@ -1,0 +1,161 @@
+"""The keys and values of all layers. Every move of data is a call of a registry op."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from flagops import ops
+from flagops.kv._rope import Rope
+
+FORMATS = {
+    torch.float32: "auto",
+    torch.float16: "auto",
+    torch.bfloat16: "auto",
+    torch.float8_e4m3fn: "fp8_e4m3",
+    torch.float8_e5m2: "fp8_e5m2",
+}
+
+
+def upload(numbers: array[int], device: torch.device) -> torch.Tensor:
+    """On a CPU the tensor shares the array's memory, so the array must be left alone."""
+    dtype = torch.int32 if numbers.typecode == "i" else torch.int64
+    tensor = torch.frombuffer(numbers, dtype=dtype) if numbers else torch.empty(0, dtype=dtype)
+    return tensor if tensor.device == device else tensor.to(device)
+
+
+class Storage:
+    """Physically [layers, blocks, heads, block_size, head_size]: a head's page is contiguous."""
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int, int, int],
+        dtype: torch.dtype,
+        device: torch.device | str,
+        scales: list[tuple[float, float]],
+    ) -> None:
+        self.shape, self.dtype, self.scales, self.format = shape, dtype, scales, FORMATS[dtype]
+        self.num_layers, self.num_blocks, self.heads, self.size, self.head_size = shape
+        self.page_bytes = 2 * self.heads * self.size * self.head_size * dtype.itemsize
+        with torch.inference_mode(False):  # the cache outlives the mode that it was made in
+            self.tensors = [torch.empty(shape, dtype=dtype, device=device) for _ in "kv"]
+            self.device = self.tensors[0].device
+            self.pages = [x.flatten(0, 1).transpose(1, 2) for x in self.tensors]
+            self.rows = [x.view(-1, self.head_size) for x in self.tensors]
+            # Per layer: keys and values as [blocks, block_size, heads, head_size], then scales.
+            self.layers = [
+                (
+                    *(x[layer].transpose(1, 2) for x in self.tensors),
+                    *(torch.tensor([s], dtype=torch.float32, device=device) for s in pair),
+                )
+                for layer, pair in enumerate(scales)
+            ]
+
+    def indices(self, numbers: Iterable[int]) -> torch.Tensor:
+        return upload(array("q", numbers), self.device)
+
+    def _across(self, layers: Sequence[int], numbers: torch.Tensor, step: int) -> torch.Tensor:
+        """[layers, ...]: numbers within a layer that has `step` of them, as numbers among all."""
+        return (
+            self.indices(layer * step for layer in layers).view(-1, *[1] * numbers.ndim) + numbers
+        )
+
+    def _rows(self, layers: Sequence[int], slots: Any) -> torch.Tensor:
+        """The row of each layer, slot and head. `slots` is a list, or a tensor [count, heads]."""
+        slots = slots if isinstance(slots, torch.Tensor) else self.indices(slots)[:, None]
+        pages = slots // self.size * self.heads + self.indices(range(self.heads))
+        rows = pages * self.size + slots % self.size
+        return self._across(layers, rows, self.num_blocks * self.heads * self.size).flatten()
+
+    def _page_pairs(self, layers: Sequence[int], pairs: list[tuple[int, int]]) -> torch.Tensor:
+        mapping = self.indices(block for pair in pairs for block in pair)
+        return self._across(layers, mapping, self.num_blocks).view(-1, 2)
+
+    def copy_pages(self, layers: Sequence[int], pairs: list[tuple[int, int]]) -> None:
+        if pairs:
+            ops.copy_blocks(self.pages[:1], self.pages[1:], self._page_pairs(layers, pairs))
+
+    def move(self, layers: Sequence[int], sources: Any, destinations: Any) -> None:
+        mapping = torch.stack([self._rows(layers, sources), self._rows(layers, destinations)], 1)
+        ops.copy_blocks(self.rows[:1], self.rows[1:], mapping)
+
+    def gather(self, layers: Sequence[int], slots: Sequence[int]) -> list[torch.Tensor]:
+        """Keys and values as stored, [layers, slots, heads, head_size]."""
+        shape = (len(layers), len(slots), self.heads, self.head_size)
+        results = [x.new_empty(shape) for x in self.tensors]
+        if slots:
+            rows = self._rows(layers, slots)
+            mapping = torch.stack([rows, torch.arange(len(rows), device=self.device)], 1)
+            for stored, result in zip(self.rows, results, strict=True):
+                ops.swap_blocks(stored, result.view(-1, self.head_size), mapping)
+        return results
+
+    def scatter(
+        self, layers: Sequence[int], slots: Sequence[int], data: list[torch.Tensor]
+    ) -> None:
+        """The reverse of `gather`."""
+        if slots:
+            rows = self._rows(layers, slots)
+            mapping = torch.stack([torch.arange(len(rows), device=self.device), rows], 1)
+            for stored, new in zip(self.rows, data, strict=True):
+                ops.swap_blocks(new.to(self.device).reshape(-1, self.head_size), stored, mapping)
+
+    def decoded(self, layers: Sequence[int], data: list[torch.Tensor]) -> list[torch.Tensor]:
+        """What `gather` gave, with fp8 scaled back to float32."""
+        if self.format == "auto":
+            return data
+        scales = torch.tensor([self.scales[i] for i in layers], dtype=torch.float32).to(self.device)
+        return [x.float() * scales[:, i, None, None, None] for i, x in enumerate(data)]
+
+    def write(self, slots: list[list[int]], keys: torch.Tensor, values: torch.Tensor) -> None:
+        """Store [layers, tokens, heads, head_size] in each layer's slots."""
+        uploaded = {id(numbers): numbers for numbers in slots}
+        tensors = {key: self.indices(numbers) for key, numbers in uploaded.items()}
+        if len(set(self.scales)) > 1:
+            for layer, numbers in enumerate(slots):
+                key_cache, value_cache, *scales = self.layers[layer]
+                ops.reshape_and_cache_flash(
+                    keys[layer], values[layer], key_cache, value_cache,
+                    tensors[id(numbers)], self.format, *scales,
+                )  # fmt: skip
+            return
+        mapping = torch.stack([tensors[id(numbers)] for numbers in slots])
+        mapping += self.indices(range(self.num_layers))[:, None] * (self.num_blocks * self.size)
+        ops.reshape_and_cache_flash(
+            keys.flatten(0, 1), values.flatten(0, 1), *self.pages,
+            mapping.flatten(), self.format, *self.layers[0][2:],
+        )  # fmt: skip
+
+    def shift(self, layers: Sequence[int], shifts: dict[int, array[int]], rope: Rope) -> None:
+        deltas = upload(array("i", b"".join(shifts.values())), self.device)
+        slots = self.indices(shifts)[:, None] * self.size + self.indices(range(self.size))
+        ops.rotary_shift(
+            self.pages[0],
+            self._across(layers, slots, self.num_blocks * self.size).flatten(),
+            deltas.repeat(len(layers)),
+            rope.inv_freq.to(self.device),
+            rope.is_neox,
+        )
+
+    def grown(self, num_blocks: int, used: Iterable[tuple[Sequence[int], list[int]]]) -> Storage:
+        """A larger storage with the `used` (layers, blocks) in the same places."""
+        shape = (self.num_layers, num_blocks, self.heads, self.size, self.head_size)
+        larger = Storage(shape, self.dtype, self.device, self.scales)
+        parts = [
+            torch.stack(
+                [
+                    self._across(layers, self.indices(blocks), n)
+                    for n in (self.num_blocks, num_blocks)
+                ],
+                -1,
+            ).view(-1, 2)
+            for layers, blocks in used
+            if blocks
+        ]
+        if parts:
+            for old, new in zip(self.pages, larger.pages, strict=True):
+                ops.swap_blocks(old, new, torch.cat(parts))
+        return larger
