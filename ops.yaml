@@ -126,6 +126,7 @@ ops:
     implementation: flagops.kernels.rotary:rotary_embedding
     reference: flagops.kernels.rotary:rotary_embedding_ref
     cases: flagops.kernels.rotary_cases:rotary_embedding
+    default: {cpu: false}  # vLLM's C++ is faster on small shapes
     targets:
       - dispatcher: _C::rotary_embedding
         extras: {rope_dim_offset: 0, inverse: false}

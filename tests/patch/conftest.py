@@ -18,6 +18,7 @@ def pristine(monkeypatch):
     calls._reported.clear()
     for op in registry.OPS.values():
         op.runner.calls = 0
+        monkeypatch.setattr(op, "default", frozenset({"cpu", "cuda"}))  # whatever was measured
     yield
     flagops.disable()
     os.environ.pop(patch.INHERITED, None)

@@ -12,7 +12,7 @@ from flagops import patch, registry
 from flagops.runtime import hardware
 
 CPU = torch.device("cpu")
-DEFAULTS = {name for name, op in registry.OPS.items() if op.targets and "cpu" in op.default}
+DEFAULTS = {name for name, op in registry.OPS.items() if op.targets}  # see conftest.py
 CONFIG = "version: 1\ninclude:\n  - rotary_embedding\n"
 
 

@@ -106,7 +106,7 @@ from patch import calling, mock_vllm
 
 mock = mock_vllm.MockVllm(pathlib.Path({str(tmp_path)!r}), "0.35")
 sys.path.append({str(tmp_path)!r})
-flagops.enable()
+flagops.enable("rotary")
 torch.ops._C.rotary_embedding(*calling.arguments_of("rotary_embedding"))
 assert mock.ran["_C::rotary_embedding"] == 1 and not calling.patched()
 print(flagops.status()["rotary_embedding"].skipped)
@@ -116,3 +116,9 @@ print(flagops.status()["rotary_embedding"].skipped)
     )
     for text in (done.stdout, done.stderr):
         assert "need a C compiler, and CC=no-such-compiler was not found" in text
+
+
+def test_an_op_that_is_off_by_default_still_fills_a_gap(monkeypatch):
+    monkeypatch.setattr(registry.OPS["rotary_embedding"], "default", frozenset())
+    flagops.enable()
+    assert is_served("rotary_embedding", torch.ops._C.rotary_embedding)

@@ -4,6 +4,7 @@ import pytest
 
 import flagops
 from flagops.patch import verification
+from flagops.registry import OPS
 
 PROMPTS = ["The capital of France is", "Bread is made from", "One, two, three,"]
 SAMPLED = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1, "seed": 1}
@@ -42,7 +43,7 @@ def generate(smollm):
 @pytest.mark.parametrize("penalties", [{}, {"repetition_penalty": 1.3, "frequency_penalty": 0.5}])
 def test_greedy_tokens_equal_stock(generate, penalties):
     stock, _ = generate(temperature=0, **penalties)
-    with flagops.enabled():
+    with flagops.enabled(include=OPS):
         ours, calls = generate(temperature=0, **penalties)
     assert ours == stock
     assert calls["rotary_embedding"] == LAYERS * TOKENS
@@ -63,7 +64,7 @@ def test_the_sampler_is_reached_and_disable_gives_stock_back(generate):
 
 @pytest.mark.parametrize("top_k", [0, 40])
 def test_verify_retires_nothing(generate, top_k):
-    with flagops.enabled(verify=True):
+    with flagops.enabled(include=OPS, verify=True):
         _, calls = generate(**SAMPLED, top_k=top_k, presence_penalty=0.3)
         assert not verification.retired
         assert list(verification.checked.values()).count(verification.CHECKED_CALLS) >= 3

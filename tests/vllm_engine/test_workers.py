@@ -114,7 +114,7 @@ def test_serve_answers_through_kernels_compiled_beforehand(smollm, tmp_path):
     text = log.read_text()
     ((worker, patched),) = patched_by_worker(text).items()
     assert int(worker) != server.pid
-    for name in (*SAMPLER_OPS, "rotary_embedding"):
+    for name in SAMPLER_OPS:
         assert name in patched
         assert calls_by_worker(text)[worker][name] >= 2 * TOKENS
     assert "to the original" not in text and "warm-up failed" not in text

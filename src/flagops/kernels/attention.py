@@ -5,6 +5,8 @@ once per tile of rows. A query sees the keys whose positions are at most its own
 stored. With few rows the keys are split across programs, and a second kernel joins the parts.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -219,7 +221,7 @@ def paged_attention(
     most = 32 if target.gpu_tiles else 8
     splits = _splits(target, pages.busy_programs, pages.key_tiles, most)
     parts = splits * tokens * heads * (splits > 1)
-    outputs = {
+    outputs: dict[str, Any] = {
         "out": out,
         "lse": lse,
         "parts": Scratch(torch.float32, (parts, head_size)),

@@ -20,7 +20,7 @@ def _make(
 ) -> Arguments:
     blocks, dtype = tokens // block_size + 2, inputs.dtype if cache == "auto" else torch.uint8
     x = 16 // dtype.itemsize
-    shapes = [(blocks, block_size, kv_heads, head_size)] * 2
+    shapes: list[tuple[int, ...]] = [(blocks, block_size, kv_heads, head_size)] * 2
     if packed:
         shapes = [
             (blocks, kv_heads, head_size // x, block_size, x),

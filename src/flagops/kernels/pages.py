@@ -61,7 +61,7 @@ def key_tile(
     BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
 ):
-    """The blocks, offsets and positions of KEYS slots. Holes get -1, as do keys that no row sees."""
+    """The blocks, offsets and positions of KEYS slots. Holes and keys that no row sees get -1."""
     slots = start + tl.arange(0, KEYS)
     used = slots < table[3]
     blocks = tl.load(table[0] + (slots // BLOCK_SIZE) * table[1], used, -1).to(tl.int32)
@@ -162,8 +162,8 @@ class Pages:
         decoding = self.tokens <= self.seqs
         if not target.gpu_tiles:
             if decoding:
-                keys = target.tile("DECODE_KEYS", cpu=(64, 32, 128), gpu=())
-                return min(power_of_two(self.group), 16), keys, dims
+                elements = target.tile("DECODE_ELEMENTS", cpu=(4096, 2048, 8192), gpu=())  # in L1
+                return min(power_of_two(self.group), 16), max(elements // dims, 16), dims
             rows = target.tile("ROWS", cpu=(128, 64, 256), gpu=())
             return rows, target.tile("KEYS", cpu=(64, 128), gpu=()), dims
         # float32 has no tensor cores here, and its tiles must be smaller to stay in registers.

@@ -72,7 +72,7 @@ def cache_directory() -> Path:
         tempfile.TemporaryFile(dir=directory).close()
     except OSError:
         directory, owner = Path(tempfile.mkdtemp(prefix="flagops-")), os.getpid()
-        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(directory, True))
+        atexit.register(lambda: shutil.rmtree(directory, True) if os.getpid() == owner else None)
     return directory
 
 

@@ -22,6 +22,14 @@ RUNNING_SUM(i32) RUNNING_SUM(f32)
 #define SWAP_4(lane) lane ^ 4
 #define SWAP_8(lane) lane ^ 8
 
+/* Keeps the compiler from loading a value again for each use. */
+INLINE v_f32 in_register(v_f32 x) {
+#if X86
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
 INLINE void dot_scalar(int M, int N, int K, const f32 *a, const f32 *b, int b_k, int b_n, f32 *c) {
     for (int m = 0; m < M; m++)
         for (int n = 0; n < N; n++)
@@ -65,25 +73,43 @@ INLINE void transpose(int N, int K, const f32 *from, f32 *to) {
         }
 }
 
+/* Lane i of the result is the sum of x[i]'s lanes. The first two rounds stay within 128 bits. */
+#define EVEN_IN_QUAD(lane) lane / 4 * 4 + lane % 2 * 2 + lane % 4 / 2 * LANES
+#define ODD_IN_QUAD(lane) EVEN_IN_QUAD(lane) + 1
+#define EVEN_QUADS(lane) lane / 4 * 8 + lane % 4
+#define ODD_QUADS(lane) EVEN_QUADS(lane) + 4
+INLINE v_f32 sum_each(v_f32 *x) {
+    UNROLL for (int round = 1; round <= __builtin_ctz(LANES); round++)
+        UNROLL for (int i = 0; i < LANES >> round; i++) {
+            v_f32 a = x[2 * i], b = x[2 * i + 1];
+            x[i] = round <= 2 ? SHUFFLE(a, b, EVEN_IN_QUAD) + SHUFFLE(a, b, ODD_IN_QUAD)
+                              : SHUFFLE(a, b, EVEN_QUADS) + SHUFFLE(a, b, ODD_QUADS);
+        }
+    return x[0];
+}
+
 /* c[M, N] += a[M, K] @ b[N, K]^T. With few rows, as in decoding, summing across lanes is cheaper
  * than transposing b into `spare`. */
 INLINE void dot_transposed(int M, int N, int K, const f32 *a, const f32 *b, f32 *spare, f32 *c) {
     if (N < LANES || K < LANES) return dot_scalar(M, N, K, a, b, 1, K, c);
-    if (M > 4) {
+    if (M > 8 || M > K) {
         transpose(N, K, b, spare);
         return dot(M, N, K, a, spare, c);
     }
-    for (int n = 0; n < N; n += LANES)
-        for (int m = 0; m < M; m++) {
+    const int rows = MIN(M, 4), columns = LANES / rows;
+    for (int n = 0; n < N; n += columns)
+        for (int m = 0; m < M; m += rows) {
             v_f32 sum[LANES];
             UNROLL for (int i = 0; i < LANES; i++) sum[i] = F32(0);
-            for (int k = 0; k < K; k += LANES)
-                UNROLL for (int i = 0; i < LANES; i++)
-                    sum[i] += AT(f32, a + m * K + k) * AT(f32, b + (n + i) * K + k);
-            UNROLL for (int round = 1; round <= __builtin_ctz(LANES); round++)
-                UNROLL for (int i = 0; i < LANES >> round; i++)
-                    sum[i] = SHUFFLE(sum[2 * i], sum[2 * i + 1], EVEN) +
-                             SHUFFLE(sum[2 * i], sum[2 * i + 1], ODD);
-            AT(f32, c + m * N + n) += sum[0];
+            _Pragma("GCC unroll 4") for (int k = 0; k < K; k += LANES)
+                UNROLL for (int i = 0; i < rows; i++) {
+                    v_f32 left = in_register(AT(f32, a + (m + i) * K + k));
+                    UNROLL for (int j = 0; j < columns; j++)
+                        sum[i * columns + j] += left * AT(f32, b + (n + j) * K + k);
+                }
+            v_f32 sums = sum_each(sum);
+            UNROLL for (int i = 0; i < rows; i++)
+                __builtin_memcpy(spare + (m + i) * N + n, (f32 *)&sums + i * columns, 4 * columns);
         }
+    for (int i = 0; i < M * N; i += LANES) AT(f32, c + i) += AT(f32, spare + i);
 }

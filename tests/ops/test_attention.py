@@ -1,0 +1,98 @@
+"""Named cases of paged_attention, against torch's own attention."""
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import flagops
+from flagops.kernels.cases import Inputs
+from flagops.registry import OPS
+
+OP = OPS["paged_attention"]
+
+
+def batch(device, **sizes):
+    arguments = OP.cases.make(Inputs(torch.float32, device), **{**OP.cases.accuracy[0], **sizes})
+    return dict(zip((p.name for p in OP.schema.parameters), arguments, strict=True))
+
+
+def dense(call, seq, rows, mask):
+    keys, values = (
+        call[name][call["block_tables"][seq].long()].flatten(0, 1)[: mask.shape[1]].transpose(0, 1)
+        for name in ("key_cache", "value_cache")
+    )
+    query = call["query"][rows].transpose(0, 1)
+    return scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True).transpose(0, 1)
+
+
+@pytest.mark.parametrize("window", [0, 20])
+def test_a_prefill_chunk_equals_dense_attention(tiles, device, window):
+    call = batch(device, tokens=50, seqs=1, context=700, window=window)
+    flagops.ops.paged_attention(**call)
+    age = torch.arange(650, 700, device=device)[:, None] - torch.arange(700, device=device)
+    wanted = dense(call, 0, slice(None), (age >= 0) & (age < (window or 700)))
+    torch.testing.assert_close(call["out"], wanted)
+
+
+@pytest.mark.parametrize("context", [32, 1024])  # the longer table is split across programs
+def test_stale_nan_never_leaks_and_an_empty_sequence_gets_zeros(tiles, device, context):
+    call = batch(device, tokens=2, context=context)
+    call["seq_lens"][:] = torch.tensor([17, 0])
+    wanted = dense(call, 0, slice(1), torch.ones(1, 17, dtype=torch.bool, device=device))
+    first, second = call["block_tables"][0, :2].tolist()
+    for cache in (call["key_cache"], call["value_cache"]):
+        kept = cache[first].clone(), cache[second, 0].clone()
+        cache.fill_(torch.nan)
+        cache[first], cache[second, 0] = kept
+    call["lse"] = torch.empty(2, 6, device=device)
+    flagops.ops.paged_attention(**call)
+    torch.testing.assert_close(call["out"][:1], wanted)
+    assert (call["out"][1] == 0).all() and call["lse"][1].isneginf().all()
+
+
+def test_a_negative_block_is_a_hole(device):
+    call = batch(device, tokens=1, context=48)
+    seen = torch.arange(48, device=device)[None] // 16 != 1
+    wanted = dense(call, 0, slice(None), seen)
+    call["block_tables"][0, 1] = -1
+    flagops.ops.paged_attention(**call)
+    torch.testing.assert_close(call["out"], wanted)
+
+
+@pytest.mark.parametrize("context", [32, 1024])
+def test_rows_beyond_the_last_start_are_left_alone(device, context):
+    call = batch(device, tokens=3, context=context)
+    call["query_starts"][3] = 2
+    flagops.ops.paged_attention(**call)
+    assert (call["out"][2] == 1).all() and not (call["out"][:2] == 1).any()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("block_tables", 58, "block_tables: expected values below 58, got 58"),
+        ("seq_lens", 305, r"seq_lens: expected values in \[0, 305\), got 305"),
+        (
+            "query_starts",
+            2,
+            r"query_starts: expected rising values in \[0, 3\], got \[2, 1, 2, 3\]",
+        ),
+    ],
+)
+def test_an_index_out_of_range_is_refused(refused, name, value, message):
+    call = batch("cpu")
+    call[name].view(-1)[0] = value
+    refused(OP.name, tuple(call.values()), message)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"window": -1}, "window: expected a positive value"),
+        ({"soft_cap": float("nan")}, "soft_cap: expected a positive value"),
+        ({"query_positions": torch.arange(3)}, "query_positions and key_positions together"),
+        ({"query": torch.ones(3, 5, 32)}, "KV heads that divide the 5 query heads"),
+    ],
+)
+def test_bad_arguments_are_refused(refused, changes, message):
+    refused(OP.name, tuple((batch("cpu") | changes).values()), message)
