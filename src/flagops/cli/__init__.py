@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import flagops
 from flagops._errors import UnsupportedError
-from flagops.cli import kernels
+from flagops.cli import generate, kernels
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"flagops {flagops.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     kernels.add_commands(commands)
+    generate.add_commands(commands)
     options = parser.parse_args(arguments)
     try:
         return options.run(options)

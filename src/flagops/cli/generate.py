@@ -1,0 +1,216 @@
+"""The `generate` command. transformers is optional, so it is imported only when this runs."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flagops._errors import UnsupportedError
+from flagops._files import read_text
+from flagops.cli import options as shared
+from flagops.runtime import runner
+
+
+def _note(message: str) -> None:
+    print(f"flagops: {message}", file=sys.stderr)
+
+
+class _Stream:
+    """Takes `generate`'s tokens: first the prompt, then each new one. Times them, shows them."""
+
+    def __init__(self, printer: Any) -> None:
+        self.printer = printer
+        self.times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        if self.printer:
+            self.printer.put(tokens)
+
+    def end(self) -> None:
+        if self.printer:
+            self.printer.end()
+
+
+def _show_progress(done: int, total: int) -> None:
+    end = "\r" if sys.stderr.isatty() and done < total else "\n"
+    print(f"prefill: {done:,} of {total:,} tokens", end=end, file=sys.stderr, flush=True)
+
+
+def _prompt_tokens(options: argparse.Namespace, tokenizer: Any, text: str) -> list[int]:
+    if options.chat:
+        if not tokenizer.chat_template:
+            raise ValueError(f"--chat: {options.model} has no chat template")
+        messages = [{"role": "user", "content": text}]
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    if tokens := tokenizer(text, add_special_tokens=not options.chat, verbose=False).input_ids:
+        return tokens
+    raise ValueError(f"the tokenizer of {options.model} turns the prompt into no tokens")
+
+
+def _fit(options: argparse.Namespace, config: Any, prompt: int) -> tuple[dict[str, Any], int]:
+    """The cache's options and the limit on new tokens, for a prompt of this length."""
+    from flagops.hf._options import Options, self_extend_group
+
+    trained = config.max_position_embeddings
+    context = options.context or trained
+    if context > trained:
+        _note(f"--context {context} is beyond the {trained:,} positions that the model knows")
+    chosen: dict[str, Any] = {"context": context}
+    new = options.max_new_tokens
+    if options.overflow == "error":
+        if prompt > context:
+            raise ValueError(
+                f"the prompt has {prompt:,} tokens, but the context holds {context:,}; use "
+                "--overflow self-extend to keep all of it, --overflow shift to forget the oldest "
+                "tokens, " + ("a larger --context, " * (prompt <= trained)) + "or a shorter prompt"
+            )
+        new = min(new, context - prompt + 1)  # the last token is never stored
+    elif prompt + new - 1 > context:
+        chosen |= {"overflow": options.overflow, "keep": options.keep}
+        if options.overflow == "self-extend":
+            chosen["group_size"] = self_extend_group(context, prompt + new)
+    Options().updated(config, chosen)
+    return chosen, new
+
+
+def _sampling(options: argparse.Namespace) -> dict[str, Any]:
+    if not options.temperature:
+        if options.top_p is not None or options.top_k is not None:
+            raise ValueError("--top-p and --top-k apply to sampling: add --temperature")
+        return {"do_sample": False}
+    return {
+        "do_sample": True,
+        "temperature": options.temperature,
+        "top_p": options.top_p or 1.0,
+        "top_k": options.top_k or 0,
+    }
+
+
+def _generate(options: argparse.Namespace) -> int:
+    text = options.prompt if options.prompt_file is None else read_text(options.prompt_file)
+    if not text:
+        raise ValueError(f"{options.prompt_file or '--prompt'}: the prompt is empty")
+    sampling = _sampling(options)
+    if reason := runner.unavailable(options.device):
+        raise UnsupportedError(reason)
+
+    from flagops import hf  # first, since it says what to install
+
+    # isort: split
+    import transformers
+
+    from flagops.hf._models import check_config
+    from flagops.hf._patch import cache_argument
+
+    # Its warnings about long inputs and ignored sampling defaults are wrong here.
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    folder = Path(options.model).expanduser()
+    if options.model.startswith(("/", ".", "~")) and not (folder / "config.json").is_file():
+        raise FileNotFoundError(f"--model: {options.model} is not a folder with a config.json")
+    source = str(folder) if folder.is_dir() else options.model
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    check_config(config)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    prompt = _prompt_tokens(options, tokenizer, text)
+    cache_options, limit = _fit(options, config, len(prompt))
+
+    # Most CPUs multiply 16-bit matrices several times slower than float32 ones.
+    dtype = options.dtype or (torch.float32 if options.device.type == "cpu" else "auto")
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    hf.enable(model.to(options.device), **cache_options)
+    cache = hf.PagedCache(model)
+    cache._progress = _show_progress
+    printer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    stream = _Stream(None if options.json else printer)
+    if options.seed is None:
+        torch.seed()
+    else:
+        torch.manual_seed(options.seed)
+    inputs = torch.tensor([prompt], device=options.device)
+    new = model.generate(
+        inputs,
+        attention_mask=torch.ones_like(inputs),
+        max_new_tokens=limit,
+        streamer=stream,
+        num_beams=1,
+        use_cache=True,
+        **{cache_argument(model.forward): cache},
+        **sampling,
+    )[0, len(prompt) :]
+    if len(new) == limit < options.max_new_tokens:
+        _note("the context is full; --overflow shift or --overflow self-extend would go on")
+    if options.json:
+        report = {
+            "text": tokenizer.decode(new, skip_special_tokens=True),
+            "prompt_tokens": len(prompt),
+            "new_tokens": len(new),
+            "prefill_seconds": stream.times[1] - stream.times[0],
+            "decode_seconds": stream.times[-1] - stream.times[1],
+            "cached_tokens": cache.cached_tokens(),
+            "peak_cache_bytes": cache.peak_bytes,
+        }
+        print(json.dumps(report))
+    return 0
+
+
+def _number(kind: type, wanted: str, accept: Callable[[Any], bool]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if accept(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"expected {wanted}, got {text!r}")
+
+    return parse
+
+
+def add_commands(commands: Any) -> None:
+    summary = "generate text with a transformers model on the paged cache"
+    parser = commands.add_parser("generate", help=summary, description=summary)
+    parser.set_defaults(run=_generate)
+    count = _number(int, "a whole number of at least 1", lambda n: n >= 1)
+    natural = _number(int, "a whole number of at least 0", lambda n: 0 <= n < 2**63)
+    add = parser.add_argument
+    add("--model", required=True, help="a name on the Hugging Face Hub, or a folder")
+    prompt = parser.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("--prompt", metavar="TEXT", help="the text to continue")
+    prompt.add_argument("--prompt-file", metavar="FILE", help="a file with the text to continue")
+    add("--chat", action="store_true", help="wrap the prompt in the model's chat template")
+    add("--max-new-tokens", type=count, default=256, metavar="N", help="(default: 256)")
+    add("--dtype", type=shared.dtype, help="(default: float32 on a CPU, else the model's own)")
+    shared.add_device(parser)
+    add("--context", type=count, metavar="N", help="positions to use (default: the model's own)")
+    add(
+        "--overflow",
+        choices=("error", "shift", "self-extend"),
+        default="error",
+        help="beyond the context: stop (default), forget the older half, or group positions",
+    )
+    add("--keep", type=natural, default=4, metavar="N", help="first tokens that a shift keeps (4)")
+    add(
+        "--temperature",
+        type=_number(float, "a number of at least 0", lambda t: 0 <= t < math.inf),
+        metavar="T",
+        help="sample at this temperature (default: greedy)",
+    )
+    add(
+        "--top-p",
+        type=_number(float, "a number above 0, up to 1", lambda p: 0 < p <= 1),
+        metavar="P",
+        help="sample from the likeliest tokens that hold this much probability",
+    )
+    add("--top-k", type=count, metavar="K", help="sample from this many of the likeliest tokens")
+    add("--seed", type=natural, metavar="N", help="makes sampling repeatable")
+    add("--json", action="store_true", help="print one object with the text, times and memory")

@@ -1,0 +1,11 @@
+"""Runs a transformers model's own `generate()` on the paged cache and the paged attention."""
+
+try:
+    import transformers  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ImportError(f"{error}: install it with `pip install 'flagops[hf]'`") from None
+
+from flagops.hf._cache import PagedCache
+from flagops.hf._patch import disable, enable
+
+__all__ = ["PagedCache", "disable", "enable"]

@@ -1,0 +1,174 @@
+"""One call of a model's decoder on the paged cache.
+
+The real tokens of all rows are packed into one row, so padding is neither computed nor stored and
+no layer has to gather anything. The model's own decoder runs on that, a chunk at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from transformers import AttentionInterface
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from flagops._errors import ArgumentError, UnsupportedError, expected
+from flagops.hf._cache import PagedCache
+from flagops.kv import UBatch
+
+# No mask function is registered under this name, so transformers builds no mask.
+_IMPLEMENTATION = "flagops"
+
+
+def _attention(
+    module: Any,
+    query: torch.Tensor,  # [1, heads, tokens, head_size], like key and value
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: None,
+    *,
+    flagops_ubatch: UBatch,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    if dropout:
+        raise UnsupportedError("the paged attention has no dropout: call model.eval()")
+    output = flagops_ubatch.attend(
+        module.layer_idx,
+        query.select(0, 0).transpose(0, 1),
+        key.select(0, 0).transpose(0, 1),
+        value.select(0, 0).transpose(0, 1),
+        scaling,
+    )
+    return output.unsqueeze(0), None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attention)
+
+
+def forward(
+    decoder: Any,
+    stock_forward: Callable[..., Any],
+    cache: PagedCache,
+    input_ids: torch.Tensor | None = None,
+    inputs_embeds: torch.Tensor | None = None,
+    attention_mask: torch.Tensor | None = None,
+    position_ids: torch.Tensor | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Adds the tokens to `cache`, inside a step of it. Padding's hidden states are zero."""
+    inputs = inputs_embeds if input_ids is None else input_ids
+    if inputs is None or (input_ids is not None and inputs_embeds is not None):
+        raise ArgumentError("expected exactly one of input_ids and inputs_embeds")
+    if inputs.ndim != (3 if input_ids is None else 2) or not inputs.numel():
+        raise expected("input", "a batch of at least one token", f"shape {tuple(inputs.shape)}")
+    _check_features(decoder.config, kwargs)
+    cache._check_model(decoder)
+    rows, width = inputs.shape[:2]
+    histories = cache._fit_rows(rows)
+    columns = _real_columns(cache, attention_mask, rows, width)
+    if position_ids is not None:
+        _check_positions(cache, position_ids, columns, width)
+    twins = _twins(inputs, columns, histories)
+
+    flat = inputs.flatten(0, 1)
+    name = "inputs_embeds" if input_ids is None else "input_ids"
+    kwargs |= {"use_cache": False, "return_dict": True}
+    places: list[int] = []
+    outputs = []
+
+    def compute(ubatch: UBatch, spans: dict[int, slice]) -> None:
+        chunk = [row * width + c for row, span in spans.items() for c in columns[row][span]]
+        packed = flat if len(chunk) == len(flat) else flat[chunk]
+        given = {name: packed[None], "position_ids": ubatch.positions[None]}
+        outputs.append(stock_forward(**given, **kwargs, flagops_ubatch=ubatch))
+        places.extend(chunk)
+
+    config = decoder.config
+    stock_attention = config._attn_implementation
+    config._attn_implementation = _IMPLEMENTATION
+    try:
+        cache._extend(columns, width, twins, compute)
+    finally:
+        config._attn_implementation = stock_attention
+
+    def unpack(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        if len(parts) == 1 and len(places) == len(flat):
+            return parts[0].view(rows, width, -1)
+        shape = (rows, width, config.hidden_size)
+        states = torch.zeros(shape, dtype=decoder.dtype, device=decoder.device)
+        if parts:
+            states.flatten(0, 1)[places] = torch.cat(list(parts), 1)[0].to(states.dtype)
+        for row, first in twins.items():
+            states[row] = states[first]
+        return states
+
+    layers = zip(*(output.hidden_states or () for output in outputs), strict=True)
+    return BaseModelOutputWithPast(
+        last_hidden_state=unpack([output.last_hidden_state for output in outputs]),
+        hidden_states=tuple(None if p[0] is None else unpack(p) for p in layers) or None,
+    )
+
+
+def _check_features(config: Any, kwargs: dict[str, Any]) -> None:
+    if kwargs.get("output_attentions", config.output_attentions):
+        raise UnsupportedError(
+            "output_attentions is not supported: the paged attention builds no attention matrix"
+        )
+    if kwargs.get("is_causal") is False:
+        raise UnsupportedError("is_causal=False is not supported by the paged attention")
+
+
+def _real_columns(
+    cache: PagedCache, mask: torch.Tensor | None, rows: int, width: int
+) -> list[Sequence[int]]:
+    """Which of the new columns are not padding, by row."""
+    if mask is None:
+        return [range(width)] * rows
+    if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
+        raise UnsupportedError("a custom attention_mask is not supported: pass a 2D padding mask")
+    past = cache.get_seq_length()
+    if mask.shape not in ((rows, past + width), (rows, width)):
+        wanted = f"shape {(rows, past + width)}, for {past} cached and {width} new columns"
+        raise expected("attention_mask", wanted, tuple(mask.shape))
+    if mask.shape[1] > width:
+        cache._drop_masked(mask[:, :past])
+    return [[c for c, real in enumerate(row) if real] for row in mask[:, -width:].tolist()]
+
+
+def _check_positions(
+    cache: PagedCache, position_ids: torch.Tensor, columns: list[Sequence[int]], width: int
+) -> None:
+    """The cache decides positions, so the caller's must only mean "go on from the last token"."""
+    if position_ids.shape not in ((1, width), (len(columns), width)):
+        raise expected("position_ids", f"shape {(len(columns), width)}", tuple(position_ids.shape))
+    past = cache.get_seq_length()
+    for row, given in enumerate(position_ids.expand(len(columns), -1).tolist()):
+        given = [given[column] for column in columns[row]]
+        if not given or given == [past + column for column in columns[row]]:
+            continue
+        seen = cache.seen_tokens(row)
+        follows = given[0] == seen or given[0] == cache._next_position(row)
+        if not follows or given != list(range(given[0], given[0] + len(given))):
+            raise UnsupportedError(
+                f"custom position_ids are not supported: row {row} should count up from {seen}, "
+                f"got {given[:4]}. With a used cache, give generate() the whole conversation, "
+                "with at least one new token and any padding before the last one"
+            )
+
+
+def _twins(
+    inputs: torch.Tensor, columns: list[Sequence[int]], histories: list[int]
+) -> dict[int, int]:
+    """Rows that repeat an earlier one, as generate() makes them for beams and samples."""
+    twins: dict[int, int] = {}
+    for row in range(1, len(histories)):
+        if (
+            histories[row] == histories[row - 1]
+            and columns[row] == columns[row - 1]
+            and torch.equal(inputs[row], inputs[row - 1])
+        ):
+            twins[row] = twins.get(row - 1, row - 1)
+    return twins

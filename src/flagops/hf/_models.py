@@ -1,0 +1,101 @@
+"""Which models are supported, and the shape of each one's cache."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from flagops._errors import UnsupportedError, expected
+from flagops.kv import KVCache, Rope
+
+# These mix tokens only in attention, take positions only through half-split rotary embeddings,
+# and hand their keyword arguments down to the attention function.
+_MODEL_TYPES = ("gpt_neox", "llama", "mistral", "qwen2", "qwen3")
+# The frequencies of other types change with the length, so a stored key's are unknown.
+_SHIFTABLE_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+def check_config(config: Any) -> None:
+    if config.model_type not in _MODEL_TYPES:
+        raise UnsupportedError(
+            f"the model type {config.model_type!r} is not supported; "
+            f"these are: {', '.join(_MODEL_TYPES)}"
+        )
+    if getattr(config, "is_causal", None) is False:
+        raise UnsupportedError("a model with is_causal=False is not supported")
+
+
+def check_model(model: Any) -> None:
+    name = type(model).__name__
+    if not hasattr(model, "base_model"):
+        raise expected("model", "a transformers model", name)
+    check_config(model.config)
+    if not hasattr(model, "generate") or not hasattr(model.base_model, "rotary_emb"):
+        raise UnsupportedError(f"{name} is not supported: load it with AutoModelForCausalLM")
+    devices = sorted({str(weight.device) for weight in model.base_model.parameters()})
+    if len(devices) > 1:
+        raise UnsupportedError(f"a model spread over devices ({', '.join(devices)}) is unsupported")
+
+
+def check_shiftable(config: Any, overflow: str) -> None:
+    if rope_type := _unshiftable(config):
+        raise UnsupportedError(
+            f"overflow {overflow!r} re-rotates cached keys, which the rope type "
+            f"{rope_type!r} does not allow"
+        )
+    if any(windows(config)):
+        raise UnsupportedError(f"overflow {overflow!r} is not supported with a sliding window")
+
+
+def _unshiftable(config: Any) -> str | None:
+    rope_type = config.rope_parameters["rope_type"]
+    return None if rope_type in _SHIFTABLE_ROPE_TYPES else rope_type
+
+
+def windows(config: Any) -> list[int | None]:
+    """Each layer's sliding window."""
+    if config.model_type in ("qwen2", "qwen3"):
+        return [
+            config.sliding_window if kind == "sliding_attention" else None
+            for kind in config.layer_types
+        ]
+    window = config.sliding_window if config.model_type == "mistral" else None
+    return [window] * config.num_hidden_layers
+
+
+class Layout(NamedTuple):
+    layers: int
+    kv_heads: int
+    head_size: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+def layout(decoder: Any) -> Layout:
+    config, heads = decoder.config, decoder.config.num_attention_heads
+    return Layout(
+        config.num_hidden_layers,
+        getattr(config, "num_key_value_heads", None) or heads,
+        getattr(config, "head_dim", None) or config.hidden_size // heads,
+        decoder.dtype,
+        decoder.device,
+    )
+
+
+def new_kv_cache(
+    model: Any, num_blocks: int, block_size: int, dtype: torch.dtype | None
+) -> KVCache:
+    shape = layout(model.base_model)
+    inv_freq = model.base_model.rotary_emb.inv_freq
+    return KVCache(
+        num_layers=shape.layers,
+        num_kv_heads=shape.kv_heads,
+        head_size=shape.head_size,
+        num_blocks=num_blocks,
+        block_size=block_size,
+        dtype=dtype or shape.dtype,
+        rope=Rope(inv_freq, is_neox=True, unshiftable=_unshiftable(model.config)),
+        device=shape.device,
+        window=windows(model.config),
+    )

@@ -1,0 +1,68 @@
+"""The settings that `enable` and `PagedCache` take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+
+from flagops._errors import ArgumentError, expected, suggestion
+from flagops.hf import _models
+
+OVERFLOWS = ("error", "shift", "self-extend")
+_SELF_EXTEND_WINDOW = 512
+
+
+@dataclass(frozen=True)
+class Options:
+    num_blocks: int | None = None  # None: the pool grows as needed
+    block_size: int = 16
+    dtype: torch.dtype | None = None
+    chunk_size: int | None = None
+    context: int | None = None
+    overflow: str = "error"
+    keep: int = 4
+    group_size: int = 2
+
+    def updated(self, config: Any, changes: dict[str, Any]) -> Options:
+        """These options with a user's `changes`, checked against the model's config."""
+        names = [field.name for field in fields(self)]
+        for name in changes.keys() - names:
+            raise ArgumentError(f"unknown option {name!r}; {suggestion(name, names)}")
+        options = replace(self, **changes)
+        options._check(config)
+        return options
+
+    def _check(self, config: Any) -> None:
+        least = {"block_size": 1, "keep": 0, "group_size": 2}
+        optional = {"num_blocks": 1, "chunk_size": 1, "context": 1}
+        for name, minimum in (least | optional).items():
+            value = getattr(self, name)
+            if value is None and name in optional:
+                continue
+            if type(value) is not int or value < minimum:
+                raise expected(name, f"a whole number of at least {minimum}", repr(value))
+        if self.overflow not in OVERFLOWS:
+            raise expected("overflow", f"one of {', '.join(OVERFLOWS)}", repr(self.overflow))
+        if self.overflow == "error":
+            return
+        _models.check_shiftable(config, self.overflow)
+        context = self.context or config.max_position_embeddings
+        if self.overflow == "shift" and context < self.keep + 2:
+            raise expected("context", f"at least keep + 2 = {self.keep + 2}", context)
+        if self.overflow == "self-extend" and not self_extend_window(context, self.group_size):
+            raise expected("context", f"at least 4 * group_size = {4 * self.group_size}", context)
+
+
+def self_extend_window(context: int, group_size: int) -> int:
+    """How many tokens are grouped at a time: a multiple of the group, small beside the context."""
+    return min(max(_SELF_EXTEND_WINDOW, group_size), context // 4) // group_size * group_size
+
+
+def self_extend_group(context: int, tokens: int) -> int:
+    """The smallest group that keeps the positions of so many tokens inside the context."""
+    for group_size in range(2, context // 4 + 1):
+        if tokens // group_size + self_extend_window(context, group_size) <= context:
+            return group_size
+    raise ArgumentError(f"Self-Extend cannot fit {tokens:,} tokens in a context of {context:,}")

@@ -1,0 +1,151 @@
+"""Switching one model to the paged cache, and back.
+
+Three methods are shadowed on the instances, so no class and no other model changes: `forward` of
+the model (one call is one undoable step), `forward` of its decoder (see `_decoder`), and the
+method with which `generate` makes its cache.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from flagops._errors import UnsupportedError
+from flagops.hf import _decoder, _models
+from flagops.hf._cache import OPTIONS_ATTRIBUTE, PagedCache
+from flagops.hf._options import Options
+
+# transformers renamed the argument, and accepts both for a while.
+_CACHE_NAMES = ("cache", "past_key_values")
+_MAKE_CACHE = "_prepare_cache_for_generation"
+# A call switches the model's attention function while it runs, so threads must take turns.
+_LOCKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+@dataclass
+class _Shadow:
+    """A method as it was before `enable`."""
+
+    owner: Any
+    name: str
+    original: Callable[..., Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.original = getattr(self.owner, self.name)
+        self.on_instance = self.name in vars(self.owner)
+        self.parameters = list(inspect.signature(self.original).parameters)
+        self.cache_name = cache_argument(self.original)
+
+    def install(self, replacement: Callable[..., Any]) -> None:
+        # generate() reads the signature to decide what to pass.
+        wrapper = functools.update_wrapper(functools.partial(replacement, self), self.original)
+        setattr(self.owner, self.name, wrapper)
+
+    def remove(self) -> None:
+        if self.on_instance:
+            setattr(self.owner, self.name, self.original)
+        else:
+            delattr(self.owner, self.name)
+
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """A call's cache, and its other arguments."""
+        named = dict(**dict(zip(self.parameters, args, strict=False)), **kwargs)
+        return _given_cache([named.pop(name, None) for name in _CACHE_NAMES]), named
+
+
+def cache_argument(forward: Callable[..., Any]) -> str:
+    """The name under which this version of transformers takes a cache without a warning."""
+    return "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"
+
+
+def _given_cache(arguments: list[Any]) -> Any:
+    return next((cache for cache in arguments if cache is not None), None)
+
+
+def enable(model: Any, **options: Any) -> None:
+    """Makes `model.generate()` and `model(...)` use a `PagedCache`, which lists the options.
+
+    A second call replaces the options.
+    """
+    _models.check_model(model)
+    checked = Options().updated(model.config, options)
+    _models.new_kv_cache(model, 1, checked.block_size, checked.dtype)  # refuses a bad dtype now
+    disable(model)
+    replacements: list[tuple[_Shadow, Callable[..., Any]]] = [
+        (_Shadow(model, "forward"), _model_forward),
+        (_Shadow(model.base_model, "forward"), _decoder_forward),
+        (_Shadow(model, _MAKE_CACHE), _make_cache),
+    ]
+    for shadow, replacement in replacements:
+        shadow.install(replacement)
+    model._flagops_shadows = [shadow for shadow, _ in replacements]
+    setattr(model, OPTIONS_ATTRIBUTE, checked)
+
+
+def disable(model: Any) -> None:
+    """Undoes `enable`. Does nothing to a model that is not enabled."""
+    for shadow in vars(model).pop("_flagops_shadows", ()):
+        shadow.remove()
+    vars(model).pop(OPTIONS_ATTRIBUTE, None)
+
+
+def _make_cache(
+    shadow: _Shadow, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    given = _given_cache([model_kwargs.get(name) for name in _CACHE_NAMES])
+    if isinstance(given, PagedCache):
+        given._drafting = bool(generation_config.is_assistant)  # whatever an earlier turn did
+    if given is None and generation_config.use_cache is not False:
+        if generation_config.cache_implementation not in (None, "dynamic"):
+            raise UnsupportedError(
+                f"cache_implementation={generation_config.cache_implementation!r} cannot be "
+                "combined with the paged cache; drop it, or call flagops.hf.disable(model)"
+            )
+        model = shadow.owner
+        cache = model_kwargs[cache_argument(model.forward)] = PagedCache(model)
+        if generation_config.is_assistant:
+            cache.activate_past_recording()
+        return None
+    return shadow.original(generation_config, model_kwargs, *args, **kwargs)
+
+
+def _model_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
+    model = shadow.owner
+    cache, named = shadow.by_name(args, kwargs)
+    if cache is None:
+        use_cache = named.get("use_cache")
+        if not (model.config.use_cache if use_cache is None else use_cache):
+            return shadow.original(*args, **kwargs)
+        cache = PagedCache(model)
+    if not isinstance(cache, PagedCache):
+        raise UnsupportedError(
+            f"an enabled model cannot use a {type(cache).__name__}; pass a "
+            "flagops.hf.PagedCache, or call flagops.hf.disable(model)"
+        )
+    if model.training and torch.is_grad_enabled():
+        raise UnsupportedError(
+            "the paged attention has no gradient: pass use_cache=False to train, "
+            "or call model.eval()"
+        )
+    with torch.no_grad(), cache._step():
+        return shadow.original(**named, **{shadow.cache_name: cache})
+
+
+def _decoder_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
+    decoder = shadow.owner
+    cache, named = shadow.by_name(args, kwargs)
+    with _LOCKS.setdefault(decoder, threading.RLock()):
+        if not isinstance(cache, PagedCache):
+            return shadow.original(*args, **kwargs)
+        with torch.no_grad(), cache._step():
+            output = _decoder.forward(decoder, shadow.original, cache, **named)
+    # Rebuilt, since tuples follow the order in which fields were set.
+    result = type(output)(**output, **{shadow.cache_name: cache})
+    return result.to_tuple() if named.get("return_dict") is False else result

@@ -1,0 +1,89 @@
+"""What a `PagedCache` knows about a batch besides its keys and values, and its file format.
+
+Three counts differ. *Columns* are the width of the batch so far, padding included: transformers
+slices its inputs by it. A row has *seen* its columns less its padding. What it still holds, and its
+next position, are the `KVCache`'s to say: a shift lowers both, and grouping lowers the position.
+"""
+
+from __future__ import annotations
+
+import json
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from flagops._errors import FileFormatError
+from flagops._files import Field, PathLike, replacing
+from flagops.kv import KVCache
+
+_VERSION = 1
+_MANIFEST = "rows.json"
+
+
+class Row(NamedTuple):
+    seen: int = 0
+    padding: tuple[int, ...] = ()  # its columns, in order
+    floor: int = 0  # tokens seen since this many are at consecutive positions, so can be cropped
+
+
+def save(
+    path: PathLike, kv: KVCache, columns: int, rows: list[Row], grouping: list[int] | None
+) -> None:
+    """A zip of the manifest and of each row's `KVCache.save` file."""
+    manifest = {"version": _VERSION, "columns": columns, "grouping": grouping}
+    with (
+        replacing(path) as temporary,
+        zipfile.ZipFile(temporary, "w") as archive,
+        tempfile.TemporaryDirectory(dir=temporary.parent) as folder,
+    ):
+        archive.writestr(_MANIFEST, json.dumps(manifest | {"rows": [r._asdict() for r in rows]}))
+        for index in range(len(rows)):
+            kv.seq_cp(len(rows), index, 0, 0)  # makes a row of padding alone a known sequence
+            kv.save(index, Path(folder, "row"))
+            archive.write(Path(folder, "row"), f"{index}.safetensors")
+
+
+def load(
+    path: PathLike, grouping: list[int] | None, load_row: Callable[[int, Path], None]
+) -> tuple[int, list[Row]]:
+    """Hands each row's file to `load_row`, and returns the columns and rows."""
+    try:
+        archive = zipfile.ZipFile(Path(path).expanduser())
+        with archive, tempfile.TemporaryDirectory() as folder:
+            manifest = Field(json.loads(archive.read(_MANIFEST)), str(path))
+            columns, rows = _parse(manifest, grouping)
+            file = Path(folder, "row")
+            for index in range(len(rows)):
+                with archive.open(f"{index}.safetensors") as source, file.open("wb") as target:
+                    shutil.copyfileobj(source, target)
+                try:
+                    load_row(index, file)
+                except FileFormatError as error:
+                    raise FileFormatError(str(error).replace(str(file), str(path))) from None
+    except (zipfile.BadZipFile, KeyError, EOFError, json.JSONDecodeError, UnicodeError) as error:
+        raise FileFormatError(
+            f"{path}: truncated, damaged or not from PagedCache.save: {error}"
+        ) from None
+    return columns, rows
+
+
+def _parse(manifest: Field, grouping: list[int] | None) -> tuple[int, list[Row]]:
+    manifest.entries()["version"].version(_VERSION)
+    record = manifest.record(("version", "columns", "grouping", "rows"))
+    if (saved := record.field("grouping")).value != grouping:
+        saved.fail(
+            f"expected Self-Extend's [group_size, window] to be {grouping}, as in this cache, "
+            f"got {saved.value}"
+        )
+    columns, rows = record.field("columns").of(int), []
+    for item in record.field("rows").items():
+        fields = item.record(Row._fields)
+        padding = tuple(column.of(int) for column in fields.field("padding").items())
+        row = Row(fields.field("seen").of(int), padding, fields.field("floor").of(int))
+        if row.seen + len(padding) != columns or not 0 <= row.floor <= row.seen:
+            item.fail(f"its counts do not add up to {columns} columns")
+        rows.append(row)
+    return columns, rows

@@ -1,0 +1,170 @@
+"""`flagops generate` on a tiny local model, whose tokens are the words w0 to w95."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hf.tiny_models import attention_calls, tiny
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from flagops.cli import main
+
+
+def words(tokens):
+    return " ".join(f"w{token % 95 + 1}" for token in tokens)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    backend = Tokenizer(models.WordLevel({f"w{i}": i for i in range(96)}, unk_token="w95"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "w7 {{ messages[0].content }}{% if add_generation_prompt %} w8{% endif %}"
+    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template).save_pretrained(
+        folder
+    )
+    model = tiny("llama")
+    model.generation_config.do_sample = True  # the command stays greedy all the same
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def run(folder, capsys, device):
+    def run(*flags, model=folder):
+        capsys.readouterr()
+        try:
+            status = main(["generate", f"--model={model}", f"--device={device}", *map(str, flags)])
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def stock_text(tokens, count):
+    ids = tiny("llama").generate(torch.tensor([tokens]), max_new_tokens=count, do_sample=False)
+    return " ".join(f"w{token}" for token in ids[0, len(tokens) :].tolist())
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_streams_stock_greedy_text(run):
+    before = attention_calls()
+    status, out, err = run("--prompt", "w1 w2 w3", "--max-new-tokens", 9)
+    assert (status, out, err) == (0, stock_text([1, 2, 3], 9) + "\n", "")
+    assert attention_calls() - before == 2 * 9
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_with_chat_and_a_prompt_file(run, tmp_path, encoding):
+    (tmp_path / "prompt").write_text("w1 w2\r\nw3\n", encoding=encoding)
+    _, out, _ = run("--prompt-file", tmp_path / "prompt", "--chat", "--max-new-tokens=5", "--json")
+    report = json.loads(out)
+    assert report.pop("prefill_seconds") > 0
+    assert report.pop("decode_seconds") > 0
+    assert report == {
+        "text": stock_text([7, 1, 2, 3, 8], 5),
+        "prompt_tokens": 5,
+        "new_tokens": 5,
+        "cached_tokens": 9,
+        "peak_cache_bytes": 2
+        * 2
+        * 16
+        * 2
+        * 16
+        * 4,  # layers, K and V, slots, heads, head size, bytes
+    }
+
+
+def test_dtype_sets_the_size_of_the_cache(run):
+    _, out, _ = run("--prompt=w1", "--max-new-tokens=2", "--dtype=bf16", "--json")
+    assert json.loads(out)["peak_cache_bytes"] == 2 * 2 * 16 * 2 * 16 * 2
+
+
+def test_shift_keeps_memory_flat(run):
+    flags = ("--prompt", words(range(50)), "--context=32", "--overflow=shift", "--json")
+    short, long = (json.loads(run(*flags, "--max-new-tokens", n)[1]) for n in (60, 300))
+    assert long["new_tokens"] == 300
+    assert long["cached_tokens"] <= 32
+    assert long["peak_cache_bytes"] == short["peak_cache_bytes"]
+
+
+def test_self_extend_keeps_every_token_and_shows_progress(run):
+    flags = ("--overflow=self-extend", "--max-new-tokens=3", "--json")
+    _, out, err = run("--prompt", words(range(700)), *flags)
+    assert json.loads(out)["cached_tokens"] == 702
+    assert err.splitlines()[-1] == "prefill: 700 of 700 tokens"
+
+
+def test_generation_stops_when_the_context_is_full(run):
+    status, out, err = run("--prompt", words(range(10)), "--context=16", "--json")
+    assert (status, json.loads(out)["cached_tokens"]) == (0, 16)
+    assert "--overflow shift" in err
+
+
+def test_sampling_follows_the_seed(run):
+    flags = ("--prompt=w1", "--max-new-tokens=10", "--temperature=2", "--top-p=0.95")
+    first, again, other = (run(*flags, "--seed", seed)[1] for seed in (1, 1, 2))
+    assert first == again != other
+    assert run(*flags, "--top-k=1")[1] == stock_text([1], 10) + "\n"
+
+
+def test_refusals_come_before_the_weights_are_read(run, folder, tmp_path):
+    bare = shutil.copytree(folder, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    status, out, err = run("--prompt", words(range(300)), model=bare)
+    assert (status, out) == (2, "")
+    for part in ("300 tokens", "256", "--overflow shift", "--overflow self-extend"):
+        assert part in err
+    tiny("gpt2").config.save_pretrained(bare)
+    status, _, err = run("--prompt=w1", model=bare)
+    assert status == 2
+    assert "'gpt2' is not supported" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "--prompt"),
+        (["--prompt="], "empty"),
+        (["--prompt= "], "no tokens"),
+        (["--prompt=w1", "--prompt-file=x"], "not allowed"),
+        (["--prompt-file=missing.txt"], "missing.txt"),
+        (["--prompt=w1", "--model=./missing"], "config.json"),
+        (["--prompt=w1", "--max-new-tokens=0"], "at least 1"),
+        (["--prompt=w1", "--temperature=nan"], "at least 0"),
+        (["--prompt=w1", "--top-p=0.5"], "--temperature"),
+        (["--prompt=w1", "--dtype=int3"], "int3"),
+        (["--prompt=w1", "--context=4", "--overflow=shift"], "context: expected"),
+        (["--prompt=w1", "--context=8", "--overflow=self-extend"], "cannot fit"),
+    ],
+)
+def test_bad_input(run, flags, message):
+    status, out, err = run(*flags)
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_transformers_is_optional():
+    script = """
+import sys
+sys.modules["transformers"] = None
+from flagops.cli import main
+sys.exit(main(["generate", "--model=m", "--prompt=p"]))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "pip install 'flagops[hf]'" in result.stderr
+
+
+def test_passkey_example_reports_a_miss(folder):
+    example = Path(__file__).parents[2] / "examples" / "passkey.py"
+    command = [sys.executable, example, "--model", folder, "--length=400", "--depths=0.5"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1, result.stderr  # a random model knows nothing
+    assert result.stdout.startswith("depth 0.5: MISSED")
+    assert abs(int(result.stdout.split(" in ")[1].split()[0]) - 400) < 10
