@@ -126,6 +126,14 @@ def test_refusals_come_before_the_weights_are_read(run, folder, tmp_path):
     assert "'gpt2' is not supported" in err
 
 
+def test_truncated_weights(run, folder, tmp_path):
+    weights = shutil.copytree(folder, tmp_path / "m") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    status, _, err = run("--prompt=w1", model=weights.parent)
+    assert status == 2
+    assert "truncated" in err
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import math
 import sys
@@ -107,6 +108,7 @@ def _generate(options: argparse.Namespace) -> int:
 
     # isort: split
     import transformers
+    from safetensors import SafetensorError
 
     from flagops.hf._models import check_config
     from flagops.hf._patch import cache_argument
@@ -127,10 +129,17 @@ def _generate(options: argparse.Namespace) -> int:
 
     # Most CPUs multiply 16-bit matrices several times slower than float32 ones.
     dtype = options.dtype or (torch.float32 if options.device.type == "cpu" else "auto")
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    except SafetensorError as error:
+        raise ValueError(
+            f"{options.model}: the weights are truncated or damaged: {error}"
+        ) from None
     hf.enable(model.to(options.device), **cache_options)
     cache = hf.PagedCache(model)
     cache._progress = _show_progress
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model can say what the locale cannot show
+        sys.stdout.reconfigure(errors="replace")
     printer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     stream = _Stream(None if options.json else printer)
     if options.seed is None:
