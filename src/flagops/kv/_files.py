@@ -53,8 +53,7 @@ def _difference(name: str, ours: Any, theirs: Any) -> str | None:
 
 
 def save(cache: KVCache, seq: int, path: PathLike) -> None:
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
+    from safetensors import SafetensorError, TensorSpec, serialize_file
 
     with replacing(path) as temporary:
         cache._shift()
@@ -75,10 +74,20 @@ def save(cache: KVCache, seq: int, path: PathLike) -> None:
             keys, values = cache._storage.gather(ledger.layers, view.slots(order))
             for i, layer in enumerate(ledger.layers):
                 for name, x in {**common, "keys": keys[i], "values": values[i]}.items():
-                    tensors[f"{layer}.{name}"] = x.to("cpu", copy=True).contiguous()
+                    tensors[f"{layer}.{name}"] = x.cpu().contiguous()
         header = {"format": _FORMAT, "version": str(_VERSION), "layout": json.dumps(_layout(cache))}
+        # safetensors.torch.save_file would need numpy.
+        specs = {
+            name: TensorSpec(
+                dtype=str(x.dtype).removeprefix("torch."),
+                shape=x.shape,
+                data_ptr=x.data_ptr(),
+                data_len=x.nbytes,
+            )
+            for name, x in tensors.items()
+        }
         try:
-            save_file(tensors, temporary, header)
+            serialize_file(specs, temporary, metadata=header)
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
 
