@@ -160,3 +160,53 @@ ops:
     cases: flagops.kernels.attention_cases:paged_attention
     peers:
       SDPA: flagops.kernels.peer_adapters:contiguous_sdpa
+
+  attention_mass:
+    family: scoring
+    summary: Add up the attention that each cached token gets from some queries.
+    schema: >-
+      (Tensor(a!) mass, Tensor query, Tensor key_cache, Tensor block_tables, Tensor seq_lens,
+      Tensor query_starts, float scale, Tensor? query_positions=None, Tensor? key_positions=None,
+      int window=0, float soft_cap=0.0, Tensor? k_scale=None, Tensor? lse=None,
+      bool shared=False) -> ()
+    implementation: flagops.kernels.attention_mass:attention_mass
+    reference: flagops.kernels.attention_mass:attention_mass_ref
+    cases: flagops.kernels.scoring_cases:attention_mass
+
+  pooled_scores:
+    family: scoring
+    summary: Max-pool token scores over neighbours, and sum them over heads and groups.
+    schema: >-
+      (Tensor(a!) scores, Tensor mass, Tensor order, int radius, int group_size) -> ()
+    implementation: flagops.kernels.pooling:pooled_scores
+    reference: flagops.kernels.pooling:pooled_scores_ref
+    cases: flagops.kernels.scoring_cases:pooled_scores
+    dtypes: [float32]
+
+  mean_key_similarity:
+    family: scoring
+    summary: Average the cosines of all pairs of a head's keys.
+    schema: >-
+      (Tensor(a!) means, Tensor key_cache, Tensor slots) -> ()
+    implementation: flagops.kernels.key_similarity:mean_key_similarity
+    reference: flagops.kernels.key_similarity:mean_key_similarity_ref
+    cases: flagops.kernels.scoring_cases:mean_key_similarity
+
+  key_similarity:
+    family: scoring
+    summary: Sum each key's cosines with other keys, above a threshold.
+    schema: >-
+      (Tensor(a!) sums, Tensor key_cache, Tensor slots, Tensor other_slots,
+      Tensor thresholds) -> ()
+    implementation: flagops.kernels.key_similarity:key_similarity
+    reference: flagops.kernels.key_similarity:key_similarity_ref
+    cases: flagops.kernels.scoring_cases:key_similarity
+
+  key_redundancy:
+    family: scoring
+    summary: Sum each key's cosines with all keys, sparing the last close match of each.
+    schema: >-
+      (Tensor(a!) sums, Tensor key_cache, Tensor slots, float threshold) -> ()
+    implementation: flagops.kernels.key_similarity:key_redundancy
+    reference: flagops.kernels.key_similarity:key_redundancy_ref
+    cases: flagops.kernels.scoring_cases:key_redundancy

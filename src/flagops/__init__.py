@@ -1,7 +1,16 @@
 """Triton kernels for LLM serving. Importing patches nothing, starts no thread and uses no GPU."""
 
+import importlib as _importlib
+
 from flagops import ops
 from flagops.patch import disable, enable, enabled, status
 
 __all__ = ["disable", "enable", "enabled", "ops", "status"]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> object:
+    """Subpackages load on first use, since transformers is optional."""
+    if name in ("kv", "eviction", "hf"):
+        return _importlib.import_module(f"flagops.{name}")
+    raise AttributeError(f"module 'flagops' has no attribute {name!r}")

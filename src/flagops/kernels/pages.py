@@ -14,8 +14,21 @@ from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 _NO_WINDOW = 2**31 - 1
-_LARGEST_HEAD = 256
+LARGEST_HEAD = 256
 _DOT_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+
+
+def dot_type(target: Target, dtype: torch.dtype) -> Any:
+    """A CPU multiplies in float32 anyway, so narrow operands would only cost it time."""
+    return _DOT_TYPES[dtype] if target.gpu_tiles else tl.float32
+
+
+@triton.jit
+def sequence_span(starts_ptr, stride, seq, num_tokens):
+    """A sequence's first token, and how many it has."""
+    first = tl.maximum(tl.load(starts_ptr + seq * stride), 0).to(tl.int32)
+    end = tl.minimum(tl.load(starts_ptr + (seq + 1) * stride), num_tokens).to(tl.int32)
+    return first, end - first
 
 
 @triton.jit
@@ -31,8 +44,7 @@ def find_rows(starts_ptr, stride, num_seqs, num_tokens, GROUP: tl.constexpr, ROW
         middle = (seq + end) // 2
         reached = tl.load(starts_ptr + middle * stride) * GROUP // ROWS + middle <= program
         seq, end = tl.where(reached, middle, seq), tl.where(reached, end, middle)
-    first = tl.maximum(tl.load(starts_ptr + seq * stride), 0).to(tl.int32)
-    count = tl.minimum(tl.load(starts_ptr + (seq + 1) * stride), num_tokens).to(tl.int32) - first
+    first, count = sequence_span(starts_ptr, stride, seq, num_tokens)
     tile = program - first * GROUP // ROWS - seq
     return seq.to(tl.int64), first, tl.where(tile < 0, 0, count), tl.maximum(tile, 0) * ROWS
 
@@ -151,9 +163,9 @@ class Pages:
         if self.k_scale:
             self.k_scale.expect_scalar()
         self.target.require(self.key_cache.dtype)
-        if self.head_size > _LARGEST_HEAD:
+        if self.head_size > LARGEST_HEAD:
             raise UnsupportedError(
-                f"query: expected a head size up to {_LARGEST_HEAD}, got {self.head_size}"
+                f"query: expected a head size up to {LARGEST_HEAD}, got {self.head_size}"
             )
         self.rows, self.keys, self.dims = self._tiles()
 
@@ -232,8 +244,7 @@ class Pages:
             "GROUP": self.group,
             "HEAD_SIZE": self.head_size,
             "BLOCK_SIZE": self.block_size,
-            # A CPU multiplies in float32 anyway, so narrowing the weights would only cost time.
-            "DOT": _DOT_TYPES[self.query.dtype] if self.target.gpu_tiles else tl.float32,
+            "DOT": dot_type(self.target, self.query.dtype),
             "ROWS": self.rows,
             "KEYS": self.keys,
             "DIMS": self.dims,

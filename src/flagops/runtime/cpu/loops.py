@@ -17,6 +17,7 @@ from flagops.runtime.cpu.forms import (
     Prefix,
     Scalar,
     Vector,
+    byte_size,
     c_type,
 )
 from flagops.runtime.cpu.ir import Op, Type, Value
@@ -237,8 +238,20 @@ class Row:
         if isinstance(address := forms[0], Affine):
             place = f"{address.base} + j * {address.step}, {address.step}"
             return self.temporary(element, f"load_{element}({place}, {lanes}, {fill})")
-        addresses = self.vector(pointer, index)
-        return self.temporary(element, f"gather_{element}({addresses}, {lanes}, {fill})")
+        return self.temporary(
+            element, f"GATHER({element}, {self.scattered(pointer, index)}, {lanes}, {fill})"
+        )
+
+    def scattered(self, pointer: Value, index: Index | None = None) -> str:
+        """A base, a vector of offsets and their unit. 32-bit offsets avoid slow 64-bit vectors."""
+        if pointer.op and pointer.op.name == "tt.addptr" and pointer not in self.writer.homes:
+            base, offsets = self.form(pointer.op.operands[0], index), pointer.op.operands[1]
+            if offsets.op and offsets.op.name == "arith.extsi" and offsets not in self.writer.homes:
+                offsets = offsets.op.operands[0]
+            if isinstance(base, Scalar):
+                unit = byte_size(pointer.type.pointee)
+                return f"{base.code}, {self.vector(offsets, index)}, {unit}"
+        return f"0, {self.vector(pointer, index)}, 1"
 
     def _elementwise(self, op: Op, index: Index) -> Form:
         if op.name not in elementwise.RULES:

@@ -100,7 +100,7 @@ def store(writer: Writer, op: Op) -> None:
             place = f"{address.base} + j * {address.step}, {address.step}"
             row.body.append(f"store_{element}({place}, lanes, {data});")
         else:
-            row.body.append(f"scatter_{element}({row.vector(pointer)}, lanes, {data});")
+            row.body.append(f"SCATTER({element}, {row.scattered(pointer)}, lanes, {data});")
         if not sparse:
             row.sweep(end=limit, unroll=2)
             return

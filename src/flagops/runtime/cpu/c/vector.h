@@ -179,15 +179,6 @@ SELECT(i64, i64, CONVERT(mask, i64)) SELECT(f64, i64, CONVERT(mask, i64))
         if (step == sizeof(T) || bits != ALL_LANES)                                         \
             store_lanes_##T((T *)&lanes, address, step, bits);                              \
         else UNROLL for (int i = 0; i < LANES; i++) *(T *)(address + i * step) = x[i];      \
-    }                                                                                       \
-    INLINE v_##T gather_##T(v_i64 addresses, u32 bits, v_##T x) {                           \
-        for (; bits; bits &= bits - 1)                                                      \
-            x[__builtin_ctz(bits)] = *(T *)addresses[__builtin_ctz(bits)];                  \
-        return x;                                                                           \
-    }                                                                                       \
-    INLINE void scatter_##T(v_i64 addresses, u32 bits, v_##T x) {                           \
-        for (; bits; bits &= bits - 1)                                                      \
-            *(T *)addresses[__builtin_ctz(bits)] = x[__builtin_ctz(bits)];                  \
     }
 MEMORY_ACCESS(i8, "8", MASKED_LOAD, MASKED_STORE)
 MEMORY_ACCESS(i16, "16", MASKED_LOAD, MASKED_STORE)
@@ -195,6 +186,29 @@ MEMORY_ACCESS(i32, "32", MASKED_LOAD, MASKED_STORE)
 MEMORY_ACCESS(f32, "32", MASKED_LOAD, MASKED_STORE)
 MEMORY_ACCESS(i64, "", NOT_MASKED, NOT_MASKED)
 MEMORY_ACCESS(f64, "", NOT_MASKED, NOT_MASKED)
+
+/* Access at `base + offsets * unit`, for offsets of any width. They pass through an array, from
+ * which compilers read single lanes fastest. */
+#define EACH_ADDRESS(T, base, offsets, unit, bits, STATEMENT)                         \
+    union { __typeof__(offsets) all; __typeof__((offsets)[0]) lane[LANES]; } at = {offsets}; \
+    __asm__("" : "+m"(at));                                                           \
+    u32 left = bits;                                                                  \
+    if (left == ALL_LANES) {                                                          \
+        UNROLL for (int i = 0; i < LANES; i++) STATEMENT(*(T *)(base + (i64)at.lane[i] * unit), whole_vector[i]); \
+    } else for (; left; left &= left - 1) {                                           \
+        int i = __builtin_ctz(left);                                                  \
+        STATEMENT(*(T *)(base + (i64)at.lane[i] * unit), part_vector[i]);             \
+    }
+#define READ(memory, lane) lane = memory
+#define WRITE(memory, lane) memory = lane
+#define GATHER(T, base, offsets, unit, bits, fill) ({     \
+    v_##T whole_vector = fill, part_vector = fill;        \
+    u32 chosen = bits;                                    \
+    EACH_ADDRESS(T, base, offsets, unit, chosen, READ)    \
+    chosen == ALL_LANES ? whole_vector : part_vector; })
+#define SCATTER(T, base, offsets, unit, bits, x) {        \
+    v_##T whole_vector = x, part_vector = x;              \
+    EACH_ADDRESS(T, base, offsets, unit, bits, WRITE) }
 
 /* A store whose value is a load. Short rows skip the call into libc. */
 INLINE void copy_row(i64 to, i64 from, i64 bytes, i64 tile_bytes) {

@@ -1,0 +1,146 @@
+"""From attention mass by slot and head to one score per group of tokens."""
+
+import torch
+import triton
+import triton.language as tl
+
+from flagops._errors import expected
+from flagops.kernels.common import require_below
+from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div
+from flagops.runtime.spec import INDICES, TensorSpec
+
+INF = tl.constexpr(float("inf"))
+_TOKENS, _GROUPS = 256, 16
+
+
+@triton.jit(do_not_specialize=["count", "slots", "mass_row", "mass_head", "order_row"])
+def _pool_kernel(
+    pooled_ptr,  # [seqs, count] scratch, overwritten
+    ordered_ptr,  # [programs, TOKENS + 2 * RADIUS] scratch
+    mass_ptr,  # [seqs, heads, slots] float32
+    order_ptr,  # [seqs, count]: each token's slot, oldest first; negative is padding
+    count,
+    slots,
+    heads,
+    mass_row,
+    mass_head,
+    mass_step,
+    order_row,
+    order_step,
+    RADIUS: tl.constexpr,
+    TOKENS: tl.constexpr,
+):
+    """One program reads TOKENS tokens, and covers all but the RADIUS at each end.
+
+    Each head is first put in order, so that a token is gathered once and not once per neighbour.
+    """
+    tiles, lanes = tl.cdiv(count, TOKENS - 2 * RADIUS), tl.arange(0, TOKENS)
+    seq = (tl.program_id(0) // tiles).to(tl.int64)
+    tokens = tl.program_id(0) % tiles * (TOKENS - 2 * RADIUS) - RADIUS + lanes
+    at = seq * order_row + tokens.to(tl.int64) * order_step
+    slot = tl.load(order_ptr + at, (tokens >= 0) & (tokens < count), -1)
+    slot = tl.where(slot < slots, slot, -1).to(tl.int32)
+    ordered = ordered_ptr + tl.program_id(0).to(tl.int64) * (TOKENS + 2 * RADIUS) + RADIUS + lanes
+    total = tl.zeros((TOKENS,), tl.float32)
+    for head in range(heads):
+        head_ptr = mass_ptr + seq * mass_row + tl.cast(head, tl.int64) * mass_head
+        tl.store(ordered, tl.load(head_ptr + slot.to(tl.int64) * mass_step, slot >= 0, -INF))
+        tl.debug_barrier()
+        best = tl.load(ordered - RADIUS)
+        for distance in tl.static_range(1 - RADIUS, RADIUS + 1):
+            best = tl.maximum(best, tl.load(ordered + distance))
+        total += best
+        tl.debug_barrier()
+    covered = (lanes >= RADIUS) & (lanes < TOKENS - RADIUS) & (tokens < count)
+    tl.store(pooled_ptr + seq * count + tokens, tl.where(slot >= 0, total, 0.0), covered)
+
+
+@triton.jit(do_not_specialize=["count", "groups", "group_size", "scores_row"])
+def _sum_groups_kernel(
+    scores_ptr,  # [seqs, groups] float32, overwritten
+    pooled_ptr,  # [seqs, count]
+    count,
+    groups,
+    group_size,
+    scores_row,
+    scores_step,
+    GROUPS: tl.constexpr,
+):
+    """One program covers GROUPS groups of one sequence."""
+    tiles = tl.cdiv(groups, GROUPS)
+    seq = (tl.program_id(0) // tiles).to(tl.int64)
+    numbers = tl.program_id(0) % tiles * GROUPS + tl.arange(0, GROUPS)
+    scores = tl.zeros((GROUPS,), tl.float32)
+    for first in range(0, group_size, 8):
+        members = first + tl.arange(0, 8)[None, :]
+        tokens = numbers[:, None] * group_size + members
+        mask = (members < group_size) & (tokens < count)
+        scores += tl.sum(tl.load(pooled_ptr + seq * count + tokens, mask, 0.0), 1)
+    at = seq * scores_row + numbers.to(tl.int64) * scores_step
+    tl.store(scores_ptr + at, scores, numbers < groups)
+
+
+def pooled_scores(
+    target: Target,
+    scores: TensorSpec,
+    mass: TensorSpec,
+    order: TensorSpec,
+    radius: int,
+    group_size: int,
+) -> Steps:
+    seqs, heads, slots = mass.expect(torch.float32, "sequences", "heads", "slots")
+    _, count = order.expect(INDICES, seqs, "tokens")
+    if not 0 <= radius <= 15:
+        raise expected("radius", "0 to 15", radius)
+    if group_size < 1:
+        raise expected("group_size", "a positive size", group_size)
+    _, groups = scores.expect(torch.float32, seqs, ceil_div(count, group_size))
+    yield from require_below(target, order, slots, padded=True)
+    pooled = Scratch(torch.float32, (seqs, count))
+    programs = seqs * ceil_div(count, _TOKENS - 2 * radius)
+    yield Launch(
+        _pool_kernel,
+        (programs,),
+        work=order.numel * heads * 8,
+        pooled=pooled,
+        ordered=Scratch(torch.float32, (programs, _TOKENS + 2 * radius)),
+        mass=mass,
+        order=order,
+        count=count,
+        slots=slots,
+        heads=heads,
+        mass_row=mass.strides[0],
+        mass_head=mass.strides[1],
+        mass_step=mass.strides[2],
+        order_row=order.strides[0],
+        order_step=order.strides[1],
+        RADIUS=radius,
+        TOKENS=_TOKENS,
+    )
+    yield Launch(
+        _sum_groups_kernel,
+        (seqs * ceil_div(groups, _GROUPS),),
+        work=order.numel,
+        scores=scores,
+        pooled=pooled,
+        count=count,
+        groups=groups,
+        group_size=min(group_size, count),
+        scores_row=scores.strides[0],
+        scores_step=scores.strides[1],
+        GROUPS=_GROUPS,
+    )
+
+
+def pooled_scores_ref(
+    scores: torch.Tensor, mass: torch.Tensor, order: torch.Tensor, radius: int, group_size: int
+) -> None:
+    if not scores.numel():
+        return
+    real = (order >= 0)[:, None]
+    ordered = mass.gather(2, order.clamp(min=0).long()[:, None].expand(-1, mass.shape[1], -1))
+    ordered = torch.where(real, ordered, -torch.inf)
+    pooled = torch.nn.functional.max_pool1d(ordered, 2 * radius + 1, 1, radius)
+    tokens = torch.where(real, pooled, 0).sum(1)
+    tokens = torch.nn.functional.pad(tokens, (0, -order.shape[1] % group_size))
+    scores.copy_(tokens.unflatten(1, (-1, group_size)).sum(2))

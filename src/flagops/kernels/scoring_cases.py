@@ -1,0 +1,217 @@
+"""Cases for the eviction scores."""
+
+from typing import Any
+
+import torch
+
+from flagops.kernels.attention_cases import heads_of, paged_batch
+from flagops.kernels.cases import MODELS, Arguments, Cases, Inputs, Shape, at_sizes
+from flagops.kernels.common import cache_dtype
+from flagops.kernels.key_similarity import cosines_ref
+
+_COSINE_ROUNDING = 2e-6
+
+
+def _mass(
+    inputs: Inputs,
+    tokens: int,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    context: int,
+    seqs: int = 0,
+    cache: str = "auto",
+    ragged: bool = False,
+    holes: bool = False,
+    window: int = 0,
+    soft_cap: float = 0.0,
+    shared: bool = False,
+    given_lse: bool = False,
+) -> Arguments:
+    _, query, keys, _, tables, *rest, _, _ = paged_batch(
+        inputs, tokens, heads, kv_heads, head_size, context, seqs,
+        cache=cache, ragged=ragged, holes=holes, window=window, soft_cap=soft_cap,
+    )  # fmt: skip
+    mass = inputs.uniform(0, 0.01, len(tables), kv_heads if shared else heads, 16 * tables.shape[1])
+    lse = inputs.uniform(5, 7, tokens, heads) if given_lse else None
+    return mass, query, keys, tables, *rest, lse, shared
+
+
+def _mass_at(note: str, sizes: dict[str, tuple[int, ...]], **shape: Any) -> dict[str, Shape]:
+    return at_sizes(lambda model: {**heads_of(model), **shape}, sizes, note)
+
+
+_SMALL = {"heads": 6, "kv_heads": 2, "head_size": 32}
+
+attention_mass = Cases(
+    make=_mass,
+    accuracy=[
+        {"tokens": 3, **_SMALL, "context": 150},
+        {"tokens": 70, "seqs": 2, **_SMALL, "context": 150, "ragged": True, "window": 37}
+        | {"given_lse": True},
+        {"tokens": 9, "seqs": 2, "heads": 6, "kv_heads": 2, "head_size": 80, "context": 90}
+        | {"holes": True, "soft_cap": 2.0, "cache": "fp8_e5m2", "shared": True},
+    ],
+    benchmark=_mass_at("decode at 672", {"SmolLM2-135M": (1,), "Llama-3-8B": (32,)}, context=672)
+    | _mass_at("window at 8,192", {"Llama-3-8B": (8,)}, context=8192, seqs=1)
+    | _mass_at("prefill to 4,096", {"SmolLM2-135M": (512,)}, context=4096, seqs=1),
+    ranges={
+        "tokens": range(30),
+        "seqs": range(4),
+        "context": range(1, 300),
+        "ragged": (True, False),
+    },
+    traffic=lambda mass, query, keys, tables, *_: 2 * mass.nbytes + tables.numel() * keys[0].nbytes,
+)
+
+
+def _slots(inputs: Inputs, seqs: int, count: int, end: int, padding: bool) -> torch.Tensor:
+    slots = inputs.distinct(end, count).repeat(seqs, 1)
+    slots = slots.sort(1).values if not padding else slots
+    if padding:
+        slots[1::2, count - count // 3 :] = -1
+    return inputs.place(slots)
+
+
+def _pooling(
+    inputs: Inputs,
+    tokens: int,
+    heads: int,
+    context: int,
+    radius: int = 3,
+    group_size: int = 32,
+    padding: bool = False,
+) -> Arguments:
+    """`tokens` counts sequences."""
+    return (
+        inputs.output(tokens, -(-context // group_size), dtype=torch.float32),
+        inputs.uniform(0, 1, tokens, heads, context + 9),
+        _slots(inputs, tokens, context, context + 9, padding),
+        radius,
+        group_size,
+    )
+
+
+pooled_scores = Cases(
+    make=_pooling,
+    accuracy=[
+        {"tokens": 3, "heads": 4, "context": 300, "padding": True},
+        {"tokens": 2, "heads": 3, "context": 150, "group_size": 1},
+        {"tokens": 2, "heads": 1, "context": 700, "group_size": 200, "radius": 0},
+    ],
+    benchmark={
+        "SmolLM2-135M, 30 layers of 704": {"tokens": 30, "heads": 9, "context": 704},
+        "Llama-3-8B, 32,768 cached": {"tokens": 1, "heads": 32, "context": 32768},
+    },
+    ranges={"tokens": range(5), "context": range(1, 400), "group_size": range(17, 33)},
+    streams=False,
+)
+
+
+def _keys(
+    inputs: Inputs,
+    seqs: int,
+    kv_heads: int,
+    head_size: int,
+    context: int,
+    cache: str,
+    padding: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Keys that lean one way, as a model's do, so that thresholds cut through their cosines."""
+    blocks = context // 16 + 2
+    keys = inputs.normal(blocks, kv_heads, 16, head_size, dtype=torch.float32) + 0.7
+    keys[1, :, 3] = 0
+    keys = inputs.place(keys.to(cache_dtype(cache) or inputs.dtype)).transpose(1, 2)
+    return keys, _slots(inputs, seqs, context, 16 * blocks, padding)
+
+
+def _mean(
+    inputs: Inputs,
+    tokens: int,
+    kv_heads: int,
+    head_size: int,
+    context: int,
+    cache: str = "auto",
+    padding: bool = False,
+) -> Arguments:
+    """`tokens` counts sequences."""
+    keys, slots = _keys(inputs, tokens, kv_heads, head_size, context, cache, padding)
+    return inputs.output(tokens, kv_heads, dtype=torch.float32), keys, slots
+
+
+def _similarity(
+    inputs: Inputs,
+    tokens: int,
+    kv_heads: int,
+    head_size: int,
+    context: int,
+    others: int = 50,
+    cache: str = "auto",
+    padding: bool = False,
+) -> Arguments:
+    keys, slots = _keys(inputs, tokens, kv_heads, head_size, context, cache, padding)
+    return (
+        inputs.output(tokens, kv_heads, context, dtype=torch.float32),
+        keys,
+        slots,
+        _slots(inputs, tokens, min(others, context), 16 * len(keys), padding),
+        inputs.uniform(0.2, 0.4, tokens, kv_heads),
+    )
+
+
+def _redundancy(
+    inputs: Inputs,
+    tokens: int,
+    kv_heads: int,
+    head_size: int,
+    context: int,
+    cache: str = "auto",
+    padding: bool = False,
+) -> Arguments:
+    keys, slots = _keys(inputs, tokens, kv_heads, head_size, context, cache, padding)
+    return inputs.output(tokens, kv_heads, context, dtype=torch.float32), keys, slots, 0.5
+
+
+def _near_threshold(sums: Any, keys: Any, slots: Any, others: Any, limit: Any, ties: bool) -> Any:
+    gaps = cosines_ref(keys, slots, others) - limit[..., None, None]
+    return {"sums": (gaps.abs() < _COSINE_ROUNDING).any(3)}
+
+
+def _near_last(sums: Any, keys: Any, slots: Any, limit: float, ties: bool) -> Any:
+    """Where a cosine is at the threshold, it may be its row's last, or the one before it may."""
+    cosines, undecided = cosines_ref(keys, slots, slots), torch.zeros_like(sums, dtype=torch.bool)
+    places = torch.arange(slots.shape[1], device=slots.device)
+    if sums.numel():
+        low, high = (
+            torch.where(cosines > limit + shift, places, 0).amax(3)
+            for shift in (_COSINE_ROUNDING, -_COSINE_ROUNDING)
+        )
+        for last in (low, high):
+            undecided |= torch.zeros_like(last).scatter_add_(2, last, (low != high).long()) > 0
+    return {"sums": undecided}
+
+
+def _key_cases(make: Any, contexts: tuple[int, int], undecided: Any = None, **more: int) -> Cases:
+    def shape(name: str, seqs: int, context: int) -> Shape:
+        model = MODELS[name]
+        sizes = {"kv_heads": model.kv_heads, "head_size": model.head_size, "context": context}
+        return {"tokens": seqs, **sizes, **more}
+
+    return Cases(
+        make=make,
+        accuracy=[
+            {"tokens": 3, "kv_heads": 2, "head_size": 32, "context": 150, "padding": True},
+            {"tokens": 1, "kv_heads": 3, "head_size": 80, "context": 70, "cache": "fp8_e5m2"},
+        ],
+        benchmark={
+            f"SmolLM2-135M, {contexts[0]} cached": shape("SmolLM2-135M", 1, contexts[0]),
+            f"Llama-3-8B, {contexts[1]:,} cached": shape("Llama-3-8B", 1, contexts[1]),
+        },
+        ranges={"tokens": range(4), "context": range(1, 200), "padding": (True, False)},
+        undecided=undecided,
+    )
+
+
+mean_key_similarity = _key_cases(_mean, (704, 2048))
+key_similarity = _key_cases(_similarity, (704, 8192), _near_threshold, others=256)
+key_redundancy = _key_cases(_redundancy, (704, 2048), _near_last)
