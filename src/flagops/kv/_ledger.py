@@ -156,8 +156,15 @@ class Ledger:
             while max(view.positions[pages * size : (pages + 1) * size]) < start:
                 pages += 1
             if pages:
+                # Tokens that share a position go together, even across a page's end.
+                last = max(view.positions[: pages * size])
+                for entry, position in enumerate(view.positions):
+                    if position > last:
+                        break
+                    if position >= 0:
+                        view.positions[entry] = -1
+                        view.count -= 1
                 self.release(view.blocks[:pages])
-                view.count -= pages * size - view.positions[: pages * size].count(-1)
                 del view.blocks[:pages], view.positions[: pages * size], view.ages[: pages * size]
         elif start - view.swept >= size:
             view = view.edited([p if p >= start else -1 for p in view.positions])

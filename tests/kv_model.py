@@ -1,0 +1,92 @@
+"""What the KV cache's tests compare with: dense attention, plain rotation and a ledger audit."""
+
+from collections import Counter
+
+import torch
+
+from flagops.kv import KVCache, Rope
+
+HEADS, SIZE = 2, 8
+ROPE = Rope.from_base(100.0, SIZE)
+
+
+def make(num_blocks=16, block_size=4, layers=2, **options):
+    """A cache whose unused slots hold NaN."""
+    cache = KVCache(layers, HEADS, SIZE, num_blocks, block_size, **{"rope": ROPE, **options})
+    for tensor in cache._storage.tensors:
+        tensor.view(torch.uint8).fill_(255)
+    return cache
+
+
+def encoded(raw, positions, rope=ROPE):
+    """[..., tokens, heads, head_size], turned as complex numbers in float64."""
+    result = raw.double().clone()
+    if rope is not None:
+        pairs = torch.arange(len(rope.inv_freq))
+        a, b = (pairs, pairs + len(pairs)) if rope.is_neox else (2 * pairs, 2 * pairs + 1)
+        angles = torch.as_tensor(positions).double()[:, None, None] * rope.inv_freq.double()
+        turned = torch.complex(result[..., a], result[..., b]) * torch.exp(1j * angles)
+        result[..., a], result[..., b] = turned.real, turned.imag
+    return result.float()
+
+
+def fill(cache, seq, count):
+    """Append tokens whose values are their keys before rotation, and return those."""
+    start = cache._next_position(seq)
+    generator = torch.Generator().manual_seed(1000 * seq + start)
+    raw = torch.randn(cache.num_layers, count, HEADS, SIZE, generator=generator)
+    keys = [encoded(raw[i], range(start, start + count), x) for i, x in enumerate(cache._ropes)]
+    dtype = cache.dtype if cache.dtype.itemsize > 1 else torch.float32
+    cache.append(seq, torch.stack(keys).to(dtype), raw.to(dtype))
+    return raw
+
+
+def attention(query, position, keys, values, positions, window=None, soft_cap=0.0, scale=None):
+    """One query [heads, head_size] over [tokens, kv_heads, head_size]."""
+    seen = (positions <= position) & (positions > position - (window or 2**40))
+    keys, values = (x[seen].repeat_interleave(len(query) // HEADS, 1) for x in (keys, values))
+    logits = torch.einsum("hd,nhd->hn", query, keys) * (scale or SIZE**-0.5)
+    if soft_cap:
+        logits = soft_cap * (logits / soft_cap).tanh()
+    return torch.einsum("hn,nhd->hd", logits.softmax(-1), values)
+
+
+def pending(cache, seq):
+    ledger = cache._ledgers[0]
+    view = ledger.view(seq)
+    places = (divmod(slot, ledger.size) for slot in view.slots(view.order()))
+    return [ledger.shifts[block][i] if block in ledger.shifts else 0 for block, i in places]
+
+
+def books(cache):
+    """Every layer's tables, to show that nothing has changed."""
+    ledgers = map(cache._ledger, range(cache.num_layers))
+    return [
+        (x.free, {s: (list(v.blocks), list(v.positions), v.next) for s, v in x.views.items()})
+        for x in ledgers
+    ]
+
+
+def audit(cache):
+    """The invariants: above all, no page has leaked."""
+    for ledger in cache._ledgers:
+        held = Counter(block for view in ledger.views.values() for block in view.blocks)
+        assert list(ledger.refs) == [held[block] for block in range(cache.num_blocks)]
+        assert list(ledger.taken) == [block in held for block in range(cache.num_blocks)]
+        assert ledger.free == cache.num_blocks - len(held)
+        assert set(ledger.shifts) <= set(held)
+        tokens = {}
+        for view in ledger.views.values():
+            entries = [i for i, position in enumerate(view.positions) if position >= 0]
+            live = [view.positions[i] for i in entries]
+            assert (view.count, view.top) == (len(live), max(live, default=-1))
+            assert len(view.ages) == len(view.positions) == max(entries, default=-1) + 1
+            assert (
+                len({i // view.size for i in entries}) == len(set(view.blocks)) == len(view.blocks)
+            )
+            assert not view.ordered or live == sorted(live)
+            if view.dense:
+                assert list(view.positions) == list(range(view.top + 1 - len(live), view.top + 1))
+            for i, slot in zip(entries, view.slots(entries), strict=True):
+                token = view.positions[i], view.ages[i]
+                assert tokens.setdefault(slot, token) == token
