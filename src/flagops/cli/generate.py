@@ -17,6 +17,8 @@ import torch
 from flagops._errors import UnsupportedError
 from flagops._files import read_text
 from flagops.cli import options as shared
+from flagops.eviction import Eviction
+from flagops.eviction._settings import PRESETS
 from flagops.runtime import runner
 
 
@@ -57,7 +59,23 @@ def _prompt_tokens(options: argparse.Namespace, tokenizer: Any, text: str) -> li
     raise ValueError(f"the tokenizer of {options.model} turns the prompt into no tokens")
 
 
-def _fit(options: argparse.Namespace, config: Any, prompt: int) -> tuple[dict[str, Any], int]:
+def _eviction(options: argparse.Namespace) -> Eviction | None:
+    switches = {"rerotate": options.rerotate, "during_prefill": options.evict_during_prefill}
+    if options.evict is None and options.budget is None:
+        if any(switches.values()):
+            raise ValueError("--rerotate and --evict-during-prefill need --evict or --budget")
+        return None
+    if options.overflow != "error":
+        raise ValueError(
+            f"--overflow {options.overflow} cannot be combined with eviction; use --rerotate"
+        )
+    given = {"name": options.evict, "budget": options.budget}
+    return Eviction.preset(**{k: v for k, v in given.items() if v is not None}, **switches)
+
+
+def _fit(
+    options: argparse.Namespace, config: Any, prompt: int, eviction: Eviction | None
+) -> tuple[dict[str, Any], int]:
     """The cache's options and the limit on new tokens, for a prompt of this length."""
     from flagops.hf._options import Options, self_extend_group
 
@@ -65,9 +83,23 @@ def _fit(options: argparse.Namespace, config: Any, prompt: int) -> tuple[dict[st
     context = options.context or trained
     if context > trained:
         _note(f"--context {context} is beyond the {trained:,} positions that the model knows")
-    chosen: dict[str, Any] = {"context": context}
+    chosen: dict[str, Any] = {"context": context, "eviction": eviction}
     new = options.max_new_tokens
-    if options.overflow == "error":
+    if eviction and eviction.rerotate and eviction.max_tokens < context:
+        # Positions stay below the budget plus what one step adds.
+        if eviction.during_prefill and prompt > context:
+            chosen["chunk_size"] = min(context - eviction.max_tokens, 512)
+        elif prompt > context:
+            raise ValueError(
+                f"the prompt has {prompt:,} tokens, but the context holds {context:,}; add "
+                "--evict-during-prefill"
+            )
+    elif eviction and prompt > context:
+        raise ValueError(
+            f"the prompt has {prompt:,} tokens, but the context holds {context:,}; use --rerotate "
+            "and --evict-during-prefill, with a budget below the context"
+        )
+    elif options.overflow == "error":
         if prompt > context:
             raise ValueError(
                 f"the prompt has {prompt:,} tokens, but the context holds {context:,}; use "
@@ -100,7 +132,7 @@ def _generate(options: argparse.Namespace) -> int:
     text = options.prompt if options.prompt_file is None else read_text(options.prompt_file)
     if not text:
         raise ValueError(f"{options.prompt_file or '--prompt'}: the prompt is empty")
-    sampling = _sampling(options)
+    sampling, eviction = _sampling(options), _eviction(options)
     if reason := runner.unavailable(options.device):
         raise UnsupportedError(reason)
 
@@ -125,7 +157,7 @@ def _generate(options: argparse.Namespace) -> int:
     check_config(config)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     prompt = _prompt_tokens(options, tokenizer, text)
-    cache_options, limit = _fit(options, config, len(prompt))
+    cache_options, limit = _fit(options, config, len(prompt), eviction)
 
     # Most CPUs multiply 16-bit matrices several times slower than float32 ones.
     dtype = options.dtype or (torch.float32 if options.device.type == "cpu" else "auto")
@@ -158,7 +190,10 @@ def _generate(options: argparse.Namespace) -> int:
         **sampling,
     )[0, len(prompt) :]
     if len(new) == limit < options.max_new_tokens:
-        _note("the context is full; --overflow shift or --overflow self-extend would go on")
+        ways = "--overflow shift or --overflow self-extend"
+        _note(
+            f"the context is full; {'--rerotate within a budget' if eviction else ways} would go on"
+        )
     if options.json:
         report = {
             "text": tokenizer.decode(new, skip_special_tokens=True),
@@ -208,6 +243,10 @@ def add_commands(commands: Any) -> None:
         help="beyond the context: stop (default), forget the older half, or group positions",
     )
     add("--keep", type=natural, default=4, metavar="N", help="first tokens that a shift keeps (4)")
+    add("--evict", choices=PRESETS, help="evict with this policy (with --budget: adaptive-rkv)")
+    add("--budget", type=count, metavar="N", help="tokens that eviction keeps (with --evict: 672)")
+    add("--rerotate", action="store_true", help="move the kept tokens to consecutive positions")
+    add("--evict-during-prefill", action="store_true", help="evict after each chunk of the prompt")
     add(
         "--temperature",
         type=_number(float, "a number of at least 0", lambda t: 0 <= t < math.inf),

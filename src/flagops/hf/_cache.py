@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -13,6 +13,8 @@ from transformers import Cache
 
 from flagops._errors import ArgumentError, UnsupportedError, expected
 from flagops._files import PathLike
+from flagops.eviction import CacheEvictor
+from flagops.eviction._paged import kept_positions
 from flagops.hf import _models, _rows
 from flagops.hf._options import Options, self_extend_window
 from flagops.hf._rows import Row
@@ -33,13 +35,15 @@ class _Undo:
     backed_up: bool = False  # it does more than one micro-batch can undo
     columns: int = 0
     rows: tuple[Row, ...] = ()
+    floors: dict[int, int] = field(default_factory=dict)  # of the rows about to be evicted from
 
 
 class PagedCache(Cache):
     """Pass it as `past_key_values` to a model that `flagops.hf.enable` has switched.
 
     The options default to those given to `enable`: `num_blocks` (None grows the pool as needed),
-    `block_size`, `dtype`, `chunk_size`, `context`, `overflow`, `keep` and `group_size`.
+    `block_size`, `dtype`, `chunk_size`, `context`, `overflow`, `keep`, `group_size` and
+    `eviction`.
     """
 
     def __init__(self, model: Any, **options: Any) -> None:
@@ -50,7 +54,7 @@ class PagedCache(Cache):
             config, options
         )
         blocks = chosen.num_blocks or _FIRST_BLOCKS
-        self.kv = _models.new_kv_cache(model, blocks, chosen.block_size, chosen.dtype)
+        self.kv = _models.new_kv_cache(model, blocks, chosen.page_size, chosen.dtype)
         self.peak_bytes = 0
         self._layout = _models.layout(model.base_model)
         self._window = max(window or 0 for window in _models.windows(config))
@@ -60,6 +64,8 @@ class PagedCache(Cache):
         if chosen.overflow == "self-extend":
             window = self_extend_window(self._context, chosen.group_size)
             self._grouping = SelfExtend(chosen.group_size, window)
+        self._evictor = CacheEvictor(self.kv, chosen.eviction) if chosen.eviction else None
+        self._prompt_columns = 0  # set if generate() feeds its prompt in several calls
         self._columns = 0
         self._rows: list[Row] = []
         self._drafting = False  # the newest tokens may be cropped, so windows must not move on
@@ -74,6 +80,17 @@ class PagedCache(Cache):
         """The tokens that a row still holds, in the layer that holds most."""
         seq = range(len(self._rows) or 1)[row]
         return max(ledger.view(seq).count for ledger in self.kv._ledgers)
+
+    def kept_positions(self, row: int = 0, layer: int = 0) -> torch.Tensor:
+        """Which of the row's tokens a layer holds, counted from 0 without padding.
+
+        The shape is [tokens], or with rkv_paper [kv_heads, tokens]. After a shift or a grouping
+        they are the present positions.
+        """
+        seq = range(len(self._rows) or 1)[row]
+        if self._evictor:
+            return self._evictor.kept_positions(seq, layer)
+        return kept_positions(self.kv, seq, layer)
 
     def save(self, path: PathLike) -> None:
         """Writes every row. The file appears whole or not at all."""
@@ -122,7 +139,7 @@ class PagedCache(Cache):
 
     def reset(self) -> None:
         self.kv.clear()
-        self._columns, self._rows, self._drafting = 0, [], False
+        self._columns, self._rows, self._drafting, self._prompt_columns = 0, [], False, 0
 
     def batch_select_indices(self, indices: torch.Tensor | Sequence[int]) -> None:
         if not self._rows:
@@ -145,6 +162,11 @@ class PagedCache(Cache):
                 "assisted and prompt-lookup decoding are not supported with overflow "
                 "'self-extend': a draft cannot be taken back once it is grouped"
             )
+        if self._evictor:
+            raise UnsupportedError(
+                "assisted and prompt-lookup decoding are not supported with eviction: a rejected "
+                "draft would have scored and evicted tokens"
+            )
         self._drafting = True
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -156,6 +178,16 @@ class PagedCache(Cache):
         self._shorten(paddings, columns, "crop")
 
     # One step, as `_decoder` drives it.
+
+    def _begin_turn(self, config: Any, mask: torch.Tensor | None) -> None:
+        """Called by generate(), with its generation config and its prompt's mask."""
+        self._drafting, self._prompt_columns = False, 0
+        if config.is_assistant:
+            self.activate_past_recording()
+        if config.prefill_chunk_size and mask is not None:
+            self._prompt_columns = mask.shape[-1]
+        elif config.prefill_chunk_size and config.max_new_tokens:
+            self._prompt_columns = config.max_length - config.max_new_tokens
 
     @contextmanager
     def _step(self) -> Iterator[None]:
@@ -198,14 +230,32 @@ class PagedCache(Cache):
         state, self._undo.state = self._undo.state, None
         if state:
             # A ledger frees what its window has passed as it commits; a crop may need that again.
-            held = [(ledger, ledger.window) for ledger in self.kv._ledgers if self._drafting]
+            self.kv._pause_windows(self._drafting)
             try:
-                for ledger, _ in held:
-                    ledger.window = 0
                 state.next()
             finally:
-                for ledger, window in held:
-                    ledger.window = window
+                self.kv._pause_windows(False)
+            while self._undo.floors:
+                row, floor = self._undo.floors.popitem()
+                self._rows[row] = self._rows[row]._replace(floor=max(floor, self._rows[row].floor))
+
+    @contextmanager
+    def _evicting(self, ubatch: UBatch, counts: dict[int, int], more: list[int]) -> Iterator[None]:
+        """Scores the chunk that is computed inside. `_commit` then evicts."""
+        if not (evictor := self._evictor):
+            yield
+            return
+        with evictor._deciding(ubatch, more) as decisions:
+            yield
+        self._with_room(lambda: evictor._schedule(ubatch, decisions))
+        assert self._undo
+        for row, _, (_, tokens, keep) in decisions:
+            if tokens is not None and keep is not None:
+                # Only the newest tokens that no layer or head has lost can still be cropped.
+                newest = torch.arange(len(tokens) - keep.shape[-1], len(tokens), device=keep.device)
+                intact = int((keep == newest).flatten(0, -2).all(0).sum())
+                floor = self._rows[row].seen + counts[row] - intact
+                self._undo.floors[row] = max(floor, self._undo.floors.get(row, 0))
 
     def _check_model(self, decoder: Any) -> None:
         if (layout := _models.layout(decoder)) != self._layout:
@@ -272,7 +322,10 @@ class PagedCache(Cache):
             undo = self._remember(back_up=bool(twins) or counts != left)
             undo.state = self._place(counts)
             starts = {row: len(columns[row]) - n for row, n in left.items()}
-            compute(undo.state.ubatch, {r: slice(s, s + counts[r]) for r, s in starts.items()})
+            goes_on = self._columns + width < self._prompt_columns
+            more = [row for row, n in left.items() if goes_on or n > counts[row]]
+            with self._evicting(undo.state.ubatch, counts, more):
+                compute(undo.state.ubatch, {r: slice(s, s + counts[r]) for r, s in starts.items()})
             for row, count in counts.items():
                 self._rows[row] = self._rows[row]._replace(seen=self._rows[row].seen + count)
             left = {row: n - counts[row] for row, n in left.items() if n > counts[row]}
@@ -302,6 +355,12 @@ class PagedCache(Cache):
         elif self._options.overflow == "error" and self._options.context:
             needed = self._next_position(row) + count
             advice = "use overflow='shift' or overflow='self-extend', or a larger context"
+            if eviction := self._options.eviction:
+                advice = "use a larger context, or eviction with rerotate and during_prefill"
+                if eviction.rerotate and eviction.during_prefill:
+                    start = max(self._next_position(row), eviction.max_tokens)
+                    needed = min(needed, start + self._chunk_size)
+                    advice = "use a smaller budget or chunk_size"
         else:
             return
         if needed > self._context:
@@ -375,7 +434,7 @@ class PagedCache(Cache):
             if 0 < seen < row.seen and (seen < row.floor or passed):
                 raise UnsupportedError(
                     f"{call}: the last {row.seen - seen} tokens of row {index} cannot be taken "
-                    "back: a shift, a grouping or a sliding window has passed over them"
+                    "back: an eviction, a shift, a grouping or a sliding window has passed them"
                 )
             rows.append(Row(seen, padding, min(row.floor, seen)))
             ends.append(end)

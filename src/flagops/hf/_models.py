@@ -38,14 +38,13 @@ def check_model(model: Any) -> None:
         raise UnsupportedError(f"a model spread over devices ({', '.join(devices)}) is unsupported")
 
 
-def check_shiftable(config: Any, overflow: str) -> None:
+def check_shiftable(config: Any, feature: str) -> None:
     if rope_type := _unshiftable(config):
         raise UnsupportedError(
-            f"overflow {overflow!r} re-rotates cached keys, which the rope type "
-            f"{rope_type!r} does not allow"
+            f"{feature} re-rotates cached keys, which the rope type {rope_type!r} does not allow"
         )
     if any(windows(config)):
-        raise UnsupportedError(f"overflow {overflow!r} is not supported with a sliding window")
+        raise UnsupportedError(f"{feature} is not supported with a sliding window")
 
 
 def _unshiftable(config: Any) -> str | None:

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from flagops._errors import ArgumentError, expected, suggestion
+from flagops._errors import ArgumentError, UnsupportedError, expected, suggestion
+from flagops.eviction import Eviction
 from flagops.hf import _models
 
 OVERFLOWS = ("error", "shift", "self-extend")
@@ -17,26 +18,35 @@ _SELF_EXTEND_WINDOW = 512
 @dataclass(frozen=True)
 class Options:
     num_blocks: int | None = None  # None: the pool grows as needed
-    block_size: int = 16
+    block_size: int | None = None  # None: see `page_size`
     dtype: torch.dtype | None = None
     chunk_size: int | None = None
     context: int | None = None
     overflow: str = "error"
     keep: int = 4
     group_size: int = 2
+    eviction: Eviction | None = None
+
+    @property
+    def page_size(self) -> int:
+        """By default a group is a page, so that evicting it moves no data."""
+        group = self.eviction.group_size if self.eviction else 1
+        return self.block_size or (group if group > 1 else 16)
 
     def updated(self, config: Any, changes: dict[str, Any]) -> Options:
         """These options with a user's `changes`, checked against the model's config."""
         names = [field.name for field in fields(self)]
         for name in changes.keys() - names:
             raise ArgumentError(f"unknown option {name!r}; {suggestion(name, names)}")
+        if isinstance(wanted := changes.get("eviction"), bool):
+            changes = changes | {"eviction": Eviction.preset() if wanted else None}
         options = replace(self, **changes)
         options._check(config)
         return options
 
     def _check(self, config: Any) -> None:
-        least = {"block_size": 1, "keep": 0, "group_size": 2}
-        optional = {"num_blocks": 1, "chunk_size": 1, "context": 1}
+        least = {"keep": 0, "group_size": 2}
+        optional = {"num_blocks": 1, "block_size": 1, "chunk_size": 1, "context": 1}
         for name, minimum in (least | optional).items():
             value = getattr(self, name)
             if value is None and name in optional:
@@ -45,9 +55,19 @@ class Options:
                 raise expected(name, f"a whole number of at least {minimum}", repr(value))
         if self.overflow not in OVERFLOWS:
             raise expected("overflow", f"one of {', '.join(OVERFLOWS)}", repr(self.overflow))
+        if not isinstance(self.eviction, Eviction | None):
+            wanted = "a flagops.eviction.Eviction, True or None"
+            raise expected("eviction", wanted, repr(self.eviction))
+        if self.eviction and self.eviction.rerotate:
+            _models.check_shiftable(config, "eviction with rerotate")
         if self.overflow == "error":
             return
-        _models.check_shiftable(config, self.overflow)
+        if self.eviction:
+            raise UnsupportedError(
+                f"overflow {self.overflow!r} cannot be combined with eviction; to go beyond the "
+                "context, let eviction re-rotate the keys that it keeps"
+            )
+        _models.check_shiftable(config, f"overflow {self.overflow!r}")
         context = self.context or config.max_position_embeddings
         if self.overflow == "shift" and context < self.keep + 2:
             raise expected("context", f"at least keep + 2 = {self.keep + 2}", context)

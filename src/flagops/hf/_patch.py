@@ -76,7 +76,7 @@ def enable(model: Any, **options: Any) -> None:
     """
     _models.check_model(model)
     checked = Options().updated(model.config, options)
-    _models.new_kv_cache(model, 1, checked.block_size, checked.dtype)  # refuses a bad dtype now
+    _models.new_kv_cache(model, 1, checked.page_size, checked.dtype)  # refuses a bad dtype now
     disable(model)
     replacements: list[tuple[_Shadow, Callable[..., Any]]] = [
         (_Shadow(model, "forward"), _model_forward),
@@ -101,7 +101,7 @@ def _make_cache(
 ) -> Any:
     given = _given_cache([model_kwargs.get(name) for name in _CACHE_NAMES])
     if isinstance(given, PagedCache):
-        given._drafting = bool(generation_config.is_assistant)  # whatever an earlier turn did
+        given._begin_turn(generation_config, model_kwargs.get("attention_mask"))
     if given is None and generation_config.use_cache is not False:
         if generation_config.cache_implementation not in (None, "dynamic"):
             raise UnsupportedError(
@@ -110,8 +110,7 @@ def _make_cache(
             )
         model = shadow.owner
         cache = model_kwargs[cache_argument(model.forward)] = PagedCache(model)
-        if generation_config.is_assistant:
-            cache.activate_past_recording()
+        cache._begin_turn(generation_config, model_kwargs.get("attention_mask"))
         return None
     return shadow.original(generation_config, model_kwargs, *args, **kwargs)
 

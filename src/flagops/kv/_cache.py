@@ -12,7 +12,7 @@ from flagops.kv import _files, _state
 from flagops.kv._batch import Batch, fits, split_batch
 from flagops.kv._checks import listed, per_layer, positive, whole
 from flagops.kv._ledger import Edit, Ledger, next_position, no_room
-from flagops.kv._packing import defragmented, is_fragmented, packed
+from flagops.kv._packing import defragmented, is_fragmented, without
 from flagops.kv._placement import Placement, Run, most_pages, place
 from flagops.kv._rope import Rope
 from flagops.kv._state import BatchState, UBatch
@@ -289,9 +289,8 @@ class KVCache:
         return self._ledgers[self._served[layer]]
 
     def _grow(self, num_blocks: int) -> None:
-        """Enlarge the pool to `num_blocks`. Only the pages in use are copied."""
+        """Enlarge the pool. Only pages in use are copied; a micro-batch stays open."""
         if num_blocks > self.num_blocks:
-            self._settle()
             used = [(x.layers, [b for b, t in enumerate(x.taken) if t]) for x in self._ledgers]
             self._storage = self._storage.grown(num_blocks, used)
             for ledger in self._ledgers:
@@ -305,19 +304,55 @@ class KVCache:
             self._serve([one for ledger in self._ledgers for one in ledger.split()])
 
     def _drop(self, seq: int, layer: int, tokens: Iterable[int]) -> None:
-        """Evict tokens from one layer, by their places in `View.order()`, and pack the rest."""
+        """Evict tokens from one layer, by their places in `View.order()`."""
         self._split()
-        ledger = self._ledger(layer, "drop")
-        view = ledger.view(seq).copy()
-        order, positions = view.order(), view.positions.tolist()
-        for token in listed("drop: tokens", tokens):
+        order, tokens = (
+            self._ledger(layer, "drop").view(seq).order(),
+            listed("drop: tokens", tokens),
+        )
+        for token in tokens:
             if not 0 <= token < len(order):
                 raise expected("drop: tokens", f"indices in [0, {len(order)})", token)
-            positions[order[token]] = -1
-        self._shift([ledger])
-        view.evicted = True
-        ledger.put({seq: view.edited(positions)})
-        self._enter([packed(ledger, seq)])
+        self._evict(seq, {layer: [order[token] for token in tokens]})
+
+    def _evict(self, seq: int, entries: dict[int, list[int]]) -> None:
+        """Evict these entries from these layers, and pack the rest."""
+        self._split()
+        self._shift()
+        edits = [without(self._ledger(layer), seq, gone) for layer, gone in entries.items()]
+        # Numbered across the pool, all layers' data moves in one call.
+        copies: list[tuple[int, int]] = []
+        moves: list[tuple[int, int]] = []
+        for layer, edit in zip(entries, edits, strict=True):
+            page, slot = layer * self.num_blocks, layer * self.num_blocks * self.block_size
+            copies += ((page + a, page + b) for a, b in edit.copies)
+            moves += ((slot + a, slot + b) for a, b in edit.moves)
+        self._storage.copy_pages([0], copies)
+        if moves:
+            self._storage.move([0], *zip(*moves, strict=True))
+        for edit in edits:
+            edit.enter()
+
+    def _keep_per_head(self, seq: int, layer: int, entries: torch.Tensor) -> View:
+        """Keep [tokens, heads] entries, oldest first. A slot takes its first head's position."""
+        self._split()
+        self._shift()
+        ledger, size = self._ledger(layer), self.block_size
+        view, pages = ledger.view(seq).copy(), -(-len(entries) // size)
+        blocks = [block for block in view.blocks if ledger.refs[block] == 1][:pages]
+        blocks += ledger.spare(pages - len(blocks), "evict")
+        slots = self._storage.indices(view.blocks)[entries // size] * size + entries % size
+        view.evicted, first = True, entries[:, 0].tolist()
+        view = view.edited([view.positions[entry] for entry in first], blocks, first)
+        data = self._storage.gather([layer], slots)
+        self._storage.scatter([layer], view.slots(range(view.count)), data)
+        ledger.put({seq: view})
+        return view
+
+    def _pause_windows(self, paused: bool) -> None:
+        """While paused, no token expires, so that the newest can be taken back."""
+        for ledger in self._ledgers:
+            ledger.paused = paused
 
     def _renumber(self, seq: int, layer: int) -> None:
         """Move one layer's tokens to positions 0, 1, 2 and so on. Their keys turn lazily."""
@@ -397,7 +432,10 @@ class KVCache:
             placements, self._placements = self._placements, []
             for placement in placements:
                 placement.commit() if keep else placement.undo()
-            if self._ubatch is not None:
+            if (ubatch := self._ubatch) is not None:
+                then, ubatch._on_keep = ubatch._on_keep, None
+                ubatch._tables, self._ubatch = [], None
                 if keep:
-                    self._known.update(seq for run in self._ubatch._runs for seq in run.owners)
-                self._ubatch._tables, self._ubatch = [], None
+                    self._known.update(seq for run in ubatch._runs for seq in run.owners)
+                    if then:
+                        then()

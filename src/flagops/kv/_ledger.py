@@ -52,6 +52,7 @@ class Ledger:
         self.layers = layers
         self.size = size
         self.window = window  # 0 for none
+        self.paused = False  # a placement lets nothing expire
         self.views: dict[int, View] = {}
         self.refs = array("i", [0]) * num_blocks
         self.taken = bytearray(num_blocks)

@@ -1,8 +1,12 @@
 """Plans that pack part-empty pages. Sources and destinations never overlap."""
 
-from collections.abc import Sequence
+from array import array
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from flagops.kv._ledger import Edit, Ledger
+from flagops.kv._storage import upload
 from flagops.kv._view import View
 
 
@@ -79,24 +83,47 @@ def is_fragmented(ledger: Ledger, threshold: float) -> bool:
     return ledger.disturbed
 
 
-def packed(ledger: Ledger, seq: int) -> Edit:
-    """Pack one sequence. If there is room, its tokens leave the shared pages that have holes."""
-    view, size = ledger.view(seq), ledger.size
-    if len(view.blocks) * size - view.count < size:
-        return Edit(ledger)
-    own, sparse, tokens, leaving = [], [], 0, 0
-    for page, block in enumerate(view.blocks):
-        entries = view.positions[page * size : (page + 1) * size]
-        count = len(entries) - entries.count(-1)
-        if ledger.refs[block] == 1:
-            own.append(block)
-            tokens += count
-        elif count < size:
-            sparse.append(block)
-            leaving += count
-    needed = max(-(-(tokens + leaving) // size) - len(own), 0)
-    if needed > ledger.free:
-        sparse, needed = [], 0
-    added = ledger.spare(needed, "pack")
-    moves = _fill_holes(own + added + sparse, set(_live(view)), size)
-    return Edit(ledger, {seq: _moved(view, moves, added)}, moves=list(moves.items()))
+def without(ledger: Ledger, seq: int, entries: Iterable[int]) -> Edit:
+    """Evict entries. Whole pages just leave the table; the last tokens fill any other holes.
+
+    A shared page is copied before its holes are filled. With no room for that, the holes stay.
+    """
+    before, size = ledger.view(seq), ledger.size
+    view, edit, holes = before.copy(), Edit(ledger), set(entries)
+    view.evicted, view.dense, view.count = True, False, view.count - len(holes)
+    if before.count < len(view.positions):
+        holes.update(entry for entry, position in enumerate(view.positions) if position < 0)
+    sources = array("q", range(len(view.positions)) if view.columns else ())
+    counts = Counter(entry // size for entry in holes)
+    empty = sorted(page for page, count in counts.items() if count == size)
+    for page in reversed(empty):
+        part = slice(page * size, (page + 1) * size)
+        del view.blocks[page], view.positions[part], view.ages[part], sources[part]
+    left = {e - bisect_left(empty, e // size) * size for e in holes if counts[e // size] < size}
+    targets = sorted(entry for entry in left if entry < view.count)
+    shared = sorted({e // size for e in targets if ledger.refs[view.blocks[e // size]] > 1})
+    if len(shared) > ledger.free:
+        view = before.copy()
+        view.evicted = True
+        positions = [-1 if entry in holes else p for entry, p in enumerate(view.positions)]
+        return Edit(ledger, {seq: view.edited(positions)})
+    for page, block in zip(shared, ledger.spare(len(shared), "evict"), strict=True):
+        edit.copies.append((view.blocks[page], block))
+        view.blocks[page] = block
+    movers = [entry for entry in range(view.count, len(view.positions)) if entry not in left]
+    edit.moves = list(zip(view.slots(movers), view.slots(targets), strict=True))
+    for numbers in (view.positions, view.ages, sources):
+        for mover, target in zip(movers, targets, strict=True) if numbers else ():
+            numbers[target] = numbers[mover]
+        del numbers[view.count :]
+    del view.blocks[-(-view.count // size) :]
+    view.ordered &= not movers
+    view.top = (
+        view.positions[-1] if view.ordered and view.count else max(view.positions, default=-1)
+    )
+    view.columns = {
+        name: before.column(name)[upload(sources, column.device)]
+        for name, column in before.columns.items()
+    }
+    edit.views[seq] = view
+    return edit

@@ -111,7 +111,7 @@ class Placement:
         for block in self._left:
             if not ledger.refs[block]:
                 ledger.reclaim(block)
-        if ledger.window:
+        if ledger.window and not ledger.paused:
             for seq in self._before:
                 ledger.expire(seq)
 

@@ -46,7 +46,7 @@ class Tables(NamedTuple):
     window: int
 
 
-def _matrix(rows: Sequence[array[int]], width: int, device: torch.device) -> torch.Tensor:
+def matrix(rows: Sequence[array[int]], width: int, device: torch.device) -> torch.Tensor:
     flat = array("i")
     for row in rows:
         flat += row
@@ -61,6 +61,10 @@ class UBatch:
         self.indices = indices
         self._cache = cache
         self._tables: list[Tables] = []  # one for each ledger, while the micro-batch is open
+        # For eviction: it sees each layer's queries, and acts once the micro-batch is final.
+        self._on_attend: Callable[[int, torch.Tensor, float, float], None] | None = None
+        self._on_keep: Callable[[], None] | None = None
+        self._unfinished: Callable[[], set[int]] = set  # sequences with later tokens in the batch
         self._take(runs)
 
     def _take(self, runs: list[Run]) -> None:
@@ -75,20 +79,29 @@ class UBatch:
         device, tables = self._cache.device, []
         counts = (len(run.positions) for run in self._runs)
         starts = upload(array("i", itertools.accumulate(counts, initial=0)), device)
+        rising = all(type(run.positions) is range for run in self._runs)
+        seqs = [run.owners[0] for run in self._runs]
+        uploaded: dict[tuple[int, ...], torch.Tensor] = {}  # layers mostly agree in their lengths
         for placement in placements:
             ledger = placement.ledger
-            views = [ledger.views[run.owners[0]] for run in self._runs]
-            width = max(len(view.blocks) for view in views)
-            lengths, asking, stored = placement.lengths, None, None
-            # Attention only compares positions, so in dense views the entries' numbers will do.
-            if not all(view.dense for view in views):
-                lengths, asking = [len(view.positions) for view in views], self.positions
-                stored = _matrix([view.positions for view in views], width * ledger.size, device)
+            views = [ledger.views[seq] for seq in seqs]
+            # Attention only compares positions, so entries' numbers do if they compare alike: in
+            # dense views, and without a window wherever there are no holes, as after an eviction.
+            width, numbered, causal = 0, True, rising and not ledger.window
+            for view in views:
+                width = max(width, len(view.blocks))
+                numbered &= view.dense or (causal and view.count == len(view.positions))
+            lengths, asking, stored = tuple(placement.lengths), None, None
+            if not numbered:
+                lengths, asking = tuple(len(view.positions) for view in views), self.positions
+                stored = matrix([view.positions for view in views], width * ledger.size, device)
+            if lengths not in uploaded:
+                uploaded[lengths] = upload(array("i", lengths), device)
             tables.append(
                 Tables(
                     upload(array("q", placement.slots), device),
-                    _matrix([view.blocks for view in views], width, device),
-                    upload(array("i", lengths), device),
+                    matrix([view.blocks for view in views], width, device),
+                    uploaded[lengths],
                     starts,
                     asking,
                     stored,
@@ -125,11 +138,13 @@ class UBatch:
             key, value, keys, values, slots, storage.format, k_scale, v_scale
         )
         out = torch.empty_like(query, memory_format=torch.contiguous_format)
+        scale = shape[2] ** -0.5 if scale is None else scale
         ops.paged_attention(
-            out, query, keys, values, blocks, lengths, starts,
-            shape[2] ** -0.5 if scale is None else scale,
+            out, query, keys, values, blocks, lengths, starts, scale,
             asking, stored, window, soft_cap, k_scale, v_scale,
         )  # fmt: skip
+        if self._on_attend:
+            self._on_attend(layer, query, scale, soft_cap)
         return out
 
 
@@ -182,11 +197,11 @@ class FullState(BatchState):
         self._ubatch = UBatch(cache, list(range(tokens)), runs)
         tables = Tables(
             upload(array("q", [-1] * tokens), device),
-            _matrix([HOLE], cache.num_blocks, device),
+            matrix([HOLE], cache.num_blocks, device),
             upload(array("i", [capacity]), device),
             upload(array("i", [0, tokens]), device),
             self._ubatch.positions,
-            _matrix([HOLE], capacity, device),
+            matrix([HOLE], capacity, device),
             0,
         )
         self._ubatch._tables = [tables] * cache.num_layers
@@ -215,6 +230,8 @@ class TokensState(BatchState):
             return super().ubatch
         if self._ubatch is None:
             self._ubatch = UBatch(self._cache, self._ubatches[self._done], self._runs())
+            owners, later = self._batch._owners, self._ubatches[self._done + 1 :]
+            self._ubatch._unfinished = lambda: {s for x in later for i in x for s in owners[i]}
         return self._ubatch
 
     def apply(self) -> None:

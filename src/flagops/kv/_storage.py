@@ -82,11 +82,11 @@ class Storage:
         mapping = torch.stack([self._rows(layers, sources), self._rows(layers, destinations)], 1)
         ops.copy_blocks(self.rows[:1], self.rows[1:], mapping)
 
-    def gather(self, layers: Sequence[int], slots: Sequence[int]) -> list[torch.Tensor]:
+    def gather(self, layers: Sequence[int], slots: Any) -> list[torch.Tensor]:
         """Keys and values as stored, [layers, slots, heads, head_size]."""
         shape = (len(layers), len(slots), self.heads, self.head_size)
         results = [x.new_empty(shape) for x in self.tensors]
-        if slots:
+        if len(slots):
             rows = self._rows(layers, slots)
             mapping = torch.stack([rows, torch.arange(len(rows), device=self.device)], 1)
             for stored, result in zip(self.rows, results, strict=True):
