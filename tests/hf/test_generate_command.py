@@ -176,3 +176,32 @@ def test_passkey_example_reports_a_miss(folder):
     assert result.returncode == 1, result.stderr  # a random model knows nothing
     assert result.stdout.startswith("depth 0.5: MISSED")
     assert abs(int(result.stdout.split(" in ")[1].split()[0]) - 400) < 10
+
+
+@pytest.mark.parametrize(
+    ("flags", "length", "cached"),
+    [
+        (["--budget=192"], 230, 167),
+        (["--evict=rkv-paper", "--budget=50"], 230, 51),
+        (["--evict=h2o"], 230, 231),
+        (["--budget=160", "--rerotate", "--evict-during-prefill"], 400, 145),
+    ],
+)
+def test_eviction(run, flags, length, cached):
+    status, out, _ = run("--prompt", words(range(length)), "--max-new-tokens=2", "--json", *flags)
+    assert (status, json.loads(out)["cached_tokens"]) == (0, cached)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--budget=700"], "672 or 704"),
+        (["--rerotate"], "need --evict or --budget"),
+        (["--budget=192", "--overflow=shift"], "cannot be combined"),
+        (["--budget=192"], "use --rerotate"),
+        (["--budget=192", "--rerotate"], "add --evict-during-prefill"),
+    ],
+)
+def test_bad_eviction(run, flags, message):
+    status, out, err = run("--prompt", words(range(300)), *flags)
+    assert (status, out) == (2, "") and message in err

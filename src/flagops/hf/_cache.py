@@ -66,6 +66,8 @@ class PagedCache(Cache):
             self._grouping = SelfExtend(chosen.group_size, window)
         self._evictor = CacheEvictor(self.kv, chosen.eviction) if chosen.eviction else None
         self._prompt_columns = 0  # set if generate() feeds its prompt in several calls
+        self._ends: tuple[list[int], int] | None = None  # generate()'s end tokens, and its filler
+        self._ended: set[int] = set()  # rows
         self._columns = 0
         self._rows: list[Row] = []
         self._drafting = False  # the newest tokens may be cropped, so windows must not move on
@@ -182,6 +184,10 @@ class PagedCache(Cache):
     def _begin_turn(self, config: Any, mask: torch.Tensor | None) -> None:
         """Called by generate(), with its generation config and its prompt's mask."""
         self._drafting, self._prompt_columns = False, 0
+        self._ends, self._ended = None, set()
+        if self._evictor and config.eos_token_id is not None and (config.num_beams or 1) == 1:
+            if ends := torch.as_tensor(config.eos_token_id).flatten().tolist():
+                self._ends = (ends, ends[0] if config.pad_token_id is None else config.pad_token_id)
         if config.is_assistant:
             self.activate_past_recording()
         if config.prefill_chunk_size and mask is not None:
@@ -280,6 +286,17 @@ class PagedCache(Cache):
         self._remember(back_up=True)
         self.batch_repeat_interleave(count // held)
         return [row // (count // held) for row in range(count)]
+
+    def _skip_ended(self, input_ids: torch.Tensor | None, columns: list[Sequence[int]]) -> None:
+        """Makes padding of what generate() feeds a finished row, lest it evict the row's tokens."""
+        ended, self._ended = self._ended, set()
+        if self._ends and input_ids is not None and input_ids.shape[1] == 1 < len(columns):
+            for row, (token,) in enumerate(input_ids.tolist()):
+                if row in ended and token == self._ends[1]:
+                    columns[row] = ()
+                elif token not in self._ends[0] or self._columns < self._prompt_columns:
+                    continue
+                self._ended.add(row)
 
     def _drop_masked(self, past_mask: torch.Tensor) -> None:
         """Drops what a later turn calls padding, as it does what followed a row's end token."""

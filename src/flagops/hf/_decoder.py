@@ -69,6 +69,7 @@ def forward(
     rows, width = inputs.shape[:2]
     histories = cache._fit_rows(rows)
     columns = _real_columns(cache, attention_mask, rows, width)
+    cache._skip_ended(input_ids, columns)
     if position_ids is not None:
         _check_positions(cache, position_ids, columns, width)
     twins = _twins(inputs, columns, histories)
@@ -151,6 +152,7 @@ def _check_positions(
             continue
         seen = cache.seen_tokens(row)
         follows = given[0] == seen or given[0] == cache._next_position(row)
+        follows |= bool(cache._evictor) and seen < given[0] <= past  # counts skipped filler too
         if not follows or given != list(range(given[0], given[0] + len(given))):
             raise UnsupportedError(
                 f"custom position_ids are not supported: row {row} should count up from {seen}, "
