@@ -174,8 +174,8 @@ class Pages:
         decoding = self.tokens <= self.seqs
         if not target.gpu_tiles:
             if decoding:
-                elements = target.tile("DECODE_ELEMENTS", cpu=(4096, 2048, 8192), gpu=())  # in L1
-                return min(power_of_two(self.group), 16), max(elements // dims, 16), dims
+                keys = target.tile("DECODE_KEYS", cpu=(256, 128, 64), gpu=())
+                return min(power_of_two(self.group), 8), keys, dims
             rows = target.tile("ROWS", cpu=(128, 64, 256), gpu=())
             return rows, target.tile("KEYS", cpu=(64, 128), gpu=()), dims
         # float32 has no tensor cores here, and its tiles must be smaller to stay in registers.

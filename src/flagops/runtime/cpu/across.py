@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from flagops._errors import LoweringError
 from flagops.runtime.cpu import elementwise
-from flagops.runtime.cpu.forms import Buffer, Scalar, c_type
+from flagops.runtime.cpu.forms import Affine, Buffer, Scalar, byte_size, c_type
 from flagops.runtime.cpu.ir import Op, Value
 from flagops.runtime.cpu.loops import Row, Writer
 from flagops.runtime.cpu.rewrite import NARROW_FLOATS
 
-_NAN = '__builtin_nanf("")'
+_THIN_ROWS = 8
+# The total is never NaN, so one instruction does. A row of only NaN gives the identity.
+_PASSING_NAN = {"arith.maxnumf": "larger", "arith.minnumf": "smaller"}
 _IDENTITIES = {
     **dict.fromkeys(("arith.addi", "arith.addf", "arith.ori", "arith.xori", "arith.maxui"), "0"),
     **{"arith.muli": "1", "arith.mulf": "1", "arith.andi": "-1", "arith.minui": "-1"},
-    **{"arith.maxnumf": _NAN, "arith.minnumf": _NAN},
+    **{"arith.maxnumf": "-INFINITE", "arith.minnumf": "INFINITE"},
     **{"arith.maximumf": "-INFINITE", "arith.minimumf": "INFINITE"},
     **{"arith.maxsi": "INT{bits}_MIN", "arith.minsi": "INT{bits}_MAX"},
 }
@@ -68,6 +71,8 @@ def reduce(writer: Writer, op: Op) -> None:
     identity = f"splat_{element}({_IDENTITIES[combiner.name].format(bits=element[1:])})"
 
     def combine(a: str, b: str) -> str:
+        if combiner.name in _PASSING_NAN and element == "f32":
+            return f"{_PASSING_NAN[combiner.name]}({b}, {a})"
         return elementwise.RULES[combiner.name](combiner, [a, b], True)
 
     if axis < len(source.type.shape) - 1:
@@ -131,6 +136,31 @@ def _float32(writer: Writer, op: Op, value: Value) -> str:
     return writer.fill(buffer, value, convert=f"from_{element}").address
 
 
+def _row_addresses(writer: Writer, matrix: Value) -> tuple[str, str]:
+    """Each row's address, and their format. A row that is whole in memory is not copied."""
+    if matrix.op and matrix.op.name == "arith.extf" and matrix not in writer.homes:
+        matrix = matrix.op.operands[0]
+    (count, length), element = matrix.type.shape, matrix.type.element
+    if element not in ("f32", *NARROW_FLOATS):
+        raise LoweringError(f"the CPU lowering does not support tt.dot on {element}")
+    name, copies = writer.fresh("rows"), writer.buffer(writer.fresh("copies"), matrix.type)
+    writer.line(f"i64 {name}[{count} + AHEAD];")
+    with writer.each_row(matrix.type.shape) as row:
+        index, load = row.index[0], matrix.op
+        if load and load.name == "tt.load" and matrix not in writer.homes:
+            address, limit = row.form(load.operands[0]), row.limit((*load.operands, None)[1])
+            if isinstance(address, Affine) and limit:
+                with writer.braces(
+                    f"if ({limit} == {length} && {address.step} == {byte_size(element)})"
+                ):
+                    writer.line(f"{name}[{index}] = {address.base};", "continue;")
+        writer.line(f"{name}[{index}] = (i64)({copies.at((index, '0'))});")
+        row.body.append(f"AT({c_type(element)}, {copies.at(row.index)}) = {row.vector(matrix)};")
+        row.sweep()
+    writer.line(f"for (i32 n = 0; n < AHEAD; n++) {name}[{count} + n] = {name}[{count - 1}];")
+    return name, f"FORMAT_{element}"
+
+
 def dot(writer: Writer, op: Op) -> None:
     a, b, start = op.operands
     if len(a.type.shape) != 2 or start.type.element != "f32":
@@ -139,13 +169,20 @@ def dot(writer: Writer, op: Op) -> None:
     (result,) = _result_buffers(writer, op)
     with writer.braces():
         writer.fill(result, start)
-        shared = f"{rows}, {columns}, {depth}, {_float32(writer, op, a)}"
+        sizes, left = f"{rows}, {columns}, {depth}", _float32(writer, op, a)
+        suffix = ""
         if b.op and b.op.name == "tt.trans":
-            untransposed = _float32(writer, op, b.op.operands[0])
-            spare = writer.buffer("spare", replace(b.type, element="f32")).address
-            writer.line(f"dot_transposed({shared}, {untransposed}, {spare}, {result.address});")
-        else:
-            writer.line(f"dot({shared}, {_float32(writer, op, b)}, {result.address});")
+            b, suffix = b.op.operands[0], "_transposed"
+        if rows <= _THIN_ROWS and min(columns, depth) >= 16:
+            addresses, form = _row_addresses(writer, b)
+            writer.line(
+                f"thin_dot{suffix}({sizes}, {form}, {left}, {addresses}, {result.address});"
+            )
+            return
+        right = _float32(writer, op, b)
+        if suffix:
+            right += ", " + writer.buffer("spare", replace(b.type, element="f32")).address
+        writer.line(f"dot{suffix}({sizes}, {left}, {right}, {result.address});")
 
 
 def reshape(writer: Writer, op: Op) -> None:

@@ -208,9 +208,10 @@ def _clamp(op: Op, operands: list[str], vector: bool) -> str:
     if _source(op) != "f32":
         raise op.unsupported("on float64")
     x, low, high = operands
-    kind = "imum" if "propagateNan = all" in op.text else "num"
-    raised = _call(f"max{kind}_f32", "f32", [x, low], vector)
-    return _call(f"min{kind}_f32", "f32", [raised, high], vector)
+    # These give their second operand if either is NaN, and Triton's bounds never are.
+    order = -1 if "propagateNan = all" in op.text else 1
+    raised = _call("larger", "f32", [x, low][::order], vector)
+    return _call("smaller", "f32", [raised, high][::order], vector)
 
 
 @_rule("arith.extf", "arith.truncf")

@@ -25,7 +25,7 @@ RUNNING_SUM(i32) RUNNING_SUM(f32)
 /* Keeps the compiler from loading a value again for each use. */
 INLINE v_f32 in_register(v_f32 x) {
 #if X86
-    __asm__("" : "+v"(x));
+    __asm__ volatile("" : "+v"(x)); /* and from hoisting more of them than fit */
 #endif
     return x;
 }
@@ -88,28 +88,70 @@ INLINE v_f32 sum_each(v_f32 *x) {
     return x[0];
 }
 
-/* c[M, N] += a[M, K] @ b[N, K]^T. With few rows, as in decoding, summing across lanes is cheaper
- * than transposing b into `spare`. */
+/* c[M, N] += a[M, K] @ b[N, K]^T */
 INLINE void dot_transposed(int M, int N, int K, const f32 *a, const f32 *b, f32 *spare, f32 *c) {
     if (N < LANES || K < LANES) return dot_scalar(M, N, K, a, b, 1, K, c);
-    if (M > 8 || M > K) {
-        transpose(N, K, b, spare);
-        return dot(M, N, K, a, spare, c);
-    }
+    transpose(N, K, b, spare);
+    dot(M, N, K, a, spare, c);
+}
+
+/* Thin dots, as in decoding, use each value of b once. So they read b's rows where they lie, in
+ * their own format, and fetch the rows AHEAD while they multiply. */
+enum { FORMAT_f32, FORMAT_bf16, FORMAT_f16, FORMAT_f8E4M3FN, FORMAT_f8E5M2, AHEAD = 16 };
+INLINE int format_bytes(int format) { return format == FORMAT_f32 ? 4 : format <= FORMAT_f16 ? 2 : 1; }
+INLINE v_f32 row_vector(int format, i64 row, int i) {
+    i64 at = row + i * format_bytes(format);
+    return format == FORMAT_f32        ? AT(f32, at)
+           : format == FORMAT_bf16     ? from_bf16(AT(i16, at))
+           : format == FORMAT_f16      ? from_f16(AT(i16, at))
+           : format == FORMAT_f8E4M3FN ? from_f8E4M3FN(AT(i8, at))
+                                       : from_f8E5M2(AT(i8, at));
+}
+INLINE void fetch_line(int format, i64 row, int i) {
+    if (i * format_bytes(format) % 64 == 0) __builtin_prefetch((void *)(row + i * format_bytes(format)));
+}
+
+/* c[M, N] += a[M, K] @ b[K, N], where `b` lists K + AHEAD rows. */
+INLINE void thin_dot(int M, int N, int K, int format, const f32 *a, const i64 *b, f32 *c) {
+    const int rows = MIN(M, 4), vectors = MIN(N / LANES, X86 == 256 && M > 2 ? 2 : 4);
+    for (int first = 0; first < K; first += AHEAD)
+        UNROLL for (int n = 0; n < N; n += vectors * LANES)
+            for (int m = 0; m < M; m += rows) {
+                v_f32 sum[4][4];
+                UNROLL for (int i = 0; i < rows * vectors; i++)
+                    sum[i % rows][i / rows] = AT(f32, c + (m + i % rows) * N + n + i / rows * LANES);
+                _Pragma("GCC unroll 2") for (int k = first; k < first + AHEAD; k++)
+                    UNROLL for (int v = 0; v < vectors; v++) {
+                        fetch_line(format, b[k + AHEAD], n + v * LANES);
+                        v_f32 right = in_register(row_vector(format, b[k], n + v * LANES));
+                        UNROLL for (int i = 0; i < rows; i++) sum[i][v] += a[(m + i) * K + k] * right;
+                    }
+                UNROLL for (int i = 0; i < rows * vectors; i++)
+                    AT(f32, c + (m + i % rows) * N + n + i / rows * LANES) = sum[i % rows][i / rows];
+            }
+}
+
+/* c[M, N] += a[M, K] @ b[N, K]^T, where `b` lists N + AHEAD rows. Summing across lanes is cheaper
+ * than transposing them. */
+INLINE void thin_dot_transposed(int M, int N, int K, int format, const f32 *a, const i64 *b, f32 *c) {
     const int rows = MIN(M, 4), columns = LANES / rows;
+    f32 products[M * N] __attribute__((aligned(64)));
     for (int n = 0; n < N; n += columns)
         for (int m = 0; m < M; m += rows) {
-            v_f32 sum[LANES];
+            v_f32 sum[LANES], left[4];
             UNROLL for (int i = 0; i < LANES; i++) sum[i] = F32(0);
-            _Pragma("GCC unroll 4") for (int k = 0; k < K; k += LANES)
-                UNROLL for (int i = 0; i < rows; i++) {
-                    v_f32 left = in_register(AT(f32, a + (m + i) * K + k));
-                    UNROLL for (int j = 0; j < columns; j++)
-                        sum[i * columns + j] += left * AT(f32, b + (n + j) * K + k);
+            UNROLL for (int k = 0; k < K; k += LANES) {
+                UNROLL for (int i = 0; i < rows; i++)
+                    left[i] = in_register(AT(f32, a + (m + i) * K + k));
+                UNROLL for (int j = 0; j < columns; j++) {
+                    fetch_line(format, b[n + j + AHEAD], k);
+                    v_f32 right = in_register(row_vector(format, b[n + j], k));
+                    UNROLL for (int i = 0; i < rows; i++) sum[i * columns + j] += left[i] * right;
                 }
+            }
             v_f32 sums = sum_each(sum);
             UNROLL for (int i = 0; i < rows; i++)
-                __builtin_memcpy(spare + (m + i) * N + n, (f32 *)&sums + i * columns, 4 * columns);
+                __builtin_memcpy(products + (m + i) * N + n, (f32 *)&sums + i * columns, 4 * columns);
         }
-    for (int i = 0; i < M * N; i += LANES) AT(f32, c + i) += AT(f32, spare + i);
+    for (int i = 0; i < M * N; i += LANES) AT(f32, c + i) += AT(f32, products + i);
 }
