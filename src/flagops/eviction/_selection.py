@@ -40,12 +40,13 @@ class DiverseKV:
         slots = slots.gather(1, ranking[..., None].expand(-1, -1, size))
         counts = ranking.new_tensor(primary)[:, None]
         is_primary = torch.arange(groups, device=keys.device) < counts
-        # A layer with no place left gets only padding, which the kernel skips.
+        # Layers differ in their splits. The kernel skips the padding that evens them out.
+        left = slots.masked_fill(is_primary[..., None], -1)
         others = slots.masked_fill(~(is_primary & (counts < places))[..., None], -1)
         first, last = min(primary), max(count for count in primary if count < places)
         sums = tokens._floats(keys.shape[2], (groups - first) * size)
         ops.key_similarity(
-            sums, keys, slots[:, first:].flatten(1), others[:, :last].flatten(1), thresholds
+            sums, keys, left[:, first:].flatten(1), others[:, :last].flatten(1), thresholds
         )
         diversity = tokens._floats(groups)
         diversity[:, first:] = -sums.view(layers, -1, groups - first, size).sum((1, 3))

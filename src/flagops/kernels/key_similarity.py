@@ -110,7 +110,7 @@ def _similarity_kernel(
     columns = tl.trans(keys.to(DOT))
     sums, last_value = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
     last = tl.zeros((ROWS,), tl.int32)
-    for start in range(0, other_count, KEYS):
+    for start in range(0, tl.where(tl.max(slots) >= 0, other_count, 0), KEYS):
         listed = (others_ptr + seq * others_row, others_step, other_count, num_slots)
         others = _slot_tile(listed, start, KEYS)
         if tl.max(others) >= 0:
