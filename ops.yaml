@@ -210,3 +210,428 @@ ops:
     implementation: flagops.kernels.key_similarity:key_redundancy
     reference: flagops.kernels.key_similarity:key_redundancy_ref
     cases: flagops.kernels.scoring_cases:key_redundancy
+
+  rms_norm:
+    family: norm
+    summary: Normalise rows by their root mean square.
+    schema: (Tensor(a!) result, Tensor input, Tensor? weight, float epsilon) -> ()
+    implementation: flagops.kernels.norm:rms_norm
+    reference: flagops.kernels.norm:rms_norm_ref
+    cases: flagops.kernels.norm_cases:rms_norm
+    targets:
+      - dispatcher: _C::rms_norm
+        define: true
+    peers:
+      vLLM: torch:ops._C.rms_norm
+      FlagGems: flagops.kernels.peer_adapters:gems_rms_norm
+      conch: flagops.kernels.peer_adapters:conch_rms_norm
+
+  fused_add_rms_norm:
+    family: norm
+    summary: Add to the residual, and normalise the sum in place.
+    schema: (Tensor(a!) input, Tensor(b!) residual, Tensor? weight, float epsilon) -> ()
+    implementation: flagops.kernels.norm:fused_add_rms_norm
+    reference: flagops.kernels.norm:fused_add_rms_norm_ref
+    cases: flagops.kernels.norm_cases:fused_add_rms_norm
+    targets:
+      - dispatcher: _C::fused_add_rms_norm
+        define: true
+    peers:
+      vLLM: torch:ops._C.fused_add_rms_norm
+      FlagGems: flagops.kernels.peer_adapters:gems_fused_add_rms_norm
+      conch: flagops.kernels.peer_adapters:conch_fused_add_rms_norm
+
+  gemma_rms_norm:
+    family: norm
+    summary: An RMS norm whose gain is 1 + weight, with an optional residual.
+    schema: >-
+      (Tensor(a!) result, Tensor input, Tensor weight, float epsilon, Tensor(b!)? residual=None) ->
+      ()
+    implementation: flagops.kernels.norm:gemma_rms_norm
+    reference: flagops.kernels.norm:gemma_rms_norm_ref
+    cases: flagops.kernels.norm_cases:gemma_rms_norm
+
+  fused_qk_norm_rope:
+    family: norm
+    summary: Normalise and rotate the query and key heads of fused QKV.
+    schema: >-
+      (Tensor(a!) qkv, int num_heads_q, int num_heads_k, int num_heads_v, int head_dim, float eps,
+      Tensor q_weight, Tensor k_weight, Tensor cos_sin_cache, bool is_neox, Tensor position_ids) ->
+      ()
+    implementation: flagops.kernels.qk_norm_rope:fused_qk_norm_rope
+    reference: flagops.kernels.qk_norm_rope:fused_qk_norm_rope_ref
+    cases: flagops.kernels.norm_cases:fused_qk_norm_rope
+    targets:
+      - dispatcher: _C::fused_qk_norm_rope
+        extras: {forced_token_heads_per_warp: -1}
+    peers:
+      vLLM: torch:ops._C.fused_qk_norm_rope
+
+  rms_norm_static_fp8_quant:
+    family: norm
+    summary: An RMS norm, straight into fp8.
+    schema: (Tensor(a!) result, Tensor input, Tensor weight, Tensor scale, float epsilon) -> ()
+    implementation: flagops.kernels.norm:rms_norm_static_fp8_quant
+    reference: flagops.kernels.norm:rms_norm_static_fp8_quant_ref
+    cases: flagops.kernels.norm_cases:rms_norm_static_fp8_quant
+    targets:
+      - dispatcher: _C::rms_norm_static_fp8_quant
+    peers:
+      vLLM: torch:ops._C.rms_norm_static_fp8_quant
+
+  silu_and_mul:
+    family: activation
+    summary: SiLU of the first half of a row, times the second.
+    schema: (Tensor(a!) out, Tensor input) -> ()
+    implementation: flagops.kernels.activation:silu_and_mul
+    reference: flagops.kernels.activation:silu_and_mul_ref
+    cases: flagops.kernels.activation_cases:silu_and_mul
+    targets:
+      - dispatcher: _C::silu_and_mul
+        define: true
+    peers:
+      vLLM: torch:ops._C.silu_and_mul
+      FlagGems: flagops.kernels.peer_adapters:gems_silu_and_mul
+      conch: flagops.kernels.peer_adapters:conch_silu_and_mul
+
+  mul_and_silu:
+    family: activation
+    summary: The first half of a row, times SiLU of the second.
+    schema: (Tensor(a!) out, Tensor input) -> ()
+    implementation: flagops.kernels.activation:mul_and_silu
+    reference: flagops.kernels.activation:mul_and_silu_ref
+    cases: flagops.kernels.activation_cases:gated
+    targets:
+      - dispatcher: _C::mul_and_silu
+        define: true
+    peers:
+      vLLM: torch:ops._C.mul_and_silu
+
+  gelu_and_mul:
+    family: activation
+    summary: GELU of the first half of a row, times the second.
+    schema: (Tensor(a!) out, Tensor input) -> ()
+    implementation: flagops.kernels.activation:gelu_and_mul
+    reference: flagops.kernels.activation:gelu_and_mul_ref
+    cases: flagops.kernels.activation_cases:gated
+    targets:
+      - dispatcher: _C::gelu_and_mul
+        define: true
+    peers:
+      vLLM: torch:ops._C.gelu_and_mul
+
+  gelu_tanh_and_mul:
+    family: activation
+    summary: GELU's tanh form of the first half of a row, times the second.
+    schema: (Tensor(a!) out, Tensor input) -> ()
+    implementation: flagops.kernels.activation:gelu_tanh_and_mul
+    reference: flagops.kernels.activation:gelu_tanh_and_mul_ref
+    cases: flagops.kernels.activation_cases:gated
+    targets:
+      - dispatcher: _C::gelu_tanh_and_mul
+        define: true
+    peers:
+      vLLM: torch:ops._C.gelu_tanh_and_mul
+      conch: flagops.kernels.peer_adapters:conch_gelu_tanh_and_mul
+
+  fatrelu_and_mul:
+    family: activation
+    summary: The first half of a row where it exceeds a threshold, times the second.
+    schema: (Tensor(a!) out, Tensor input, float threshold) -> ()
+    implementation: flagops.kernels.activation:fatrelu_and_mul
+    reference: flagops.kernels.activation:fatrelu_and_mul_ref
+    cases: flagops.kernels.activation_cases:fatrelu_and_mul
+    targets:
+      - dispatcher: _C::fatrelu_and_mul
+        define: true
+    peers:
+      vLLM: torch:ops._C.fatrelu_and_mul
+
+  swigluoai_and_mul:
+    family: activation
+    summary: gpt-oss's clamped SwiGLU, on interleaved gates and values.
+    schema: (Tensor(a!) out, Tensor input, float alpha=1.702, float limit=7.0) -> ()
+    implementation: flagops.kernels.activation:swigluoai_and_mul
+    reference: flagops.kernels.activation:swigluoai_and_mul_ref
+    cases: flagops.kernels.activation_cases:swigluoai_and_mul
+    targets:
+      - dispatcher: _C::swigluoai_and_mul
+        define: true
+    peers:
+      vLLM: torch:ops._C.swigluoai_and_mul
+
+  gelu_new:
+    family: activation
+    summary: GELU's tanh form.
+    schema: (Tensor(a!) out, Tensor input) -> ()
+    implementation: flagops.kernels.activation:gelu_new
+    reference: flagops.kernels.activation:gelu_new_ref
+    cases: flagops.kernels.activation_cases:ungated
+    targets:
+      - dispatcher: _C::gelu_new
+        define: true
+    peers:
+      vLLM: torch:ops._C.gelu_new
+
+  gelu_fast:
+    family: activation
+    summary: GELU's tanh form, under vLLM's other name for it.
+    schema: (Tensor(a!) out, Tensor input) -> ()
+    implementation: flagops.kernels.activation:gelu_fast
+    reference: flagops.kernels.activation:gelu_new_ref
+    cases: flagops.kernels.activation_cases:ungated
+    targets:
+      - dispatcher: _C::gelu_fast
+        define: true
+    peers:
+      vLLM: torch:ops._C.gelu_fast
+
+  gelu_quick:
+    family: activation
+    summary: x times the sigmoid of 1.702 x.
+    schema: (Tensor(a!) out, Tensor input) -> ()
+    implementation: flagops.kernels.activation:gelu_quick
+    reference: flagops.kernels.activation:gelu_quick_ref
+    cases: flagops.kernels.activation_cases:ungated
+    targets:
+      - dispatcher: _C::gelu_quick
+        define: true
+    peers:
+      vLLM: torch:ops._C.gelu_quick
+
+  static_scaled_fp8_quant:
+    family: quantisation
+    summary: Quantise to fp8 with a given scale.
+    schema: (Tensor(a!) result, Tensor input, Tensor scale) -> ()
+    implementation: flagops.kernels.quantisation:static_scaled_fp8_quant
+    reference: flagops.kernels.quantisation:static_scaled_fp8_quant_ref
+    cases: flagops.kernels.quantisation_cases:per_tensor_fp8
+    targets:
+      - dispatcher: _C::static_scaled_fp8_quant
+        extras: {group_shape: null}
+        define: true
+    peers:
+      vLLM: torch:ops._C.static_scaled_fp8_quant
+      conch: flagops.kernels.peer_adapters:conch_static_scaled_fp8_quant
+
+  dynamic_scaled_fp8_quant:
+    family: quantisation
+    summary: Quantise to fp8 with one scale for the tensor.
+    schema: (Tensor(a!) result, Tensor input, Tensor(b!) scale) -> ()
+    implementation: flagops.kernels.quantisation:dynamic_scaled_fp8_quant
+    reference: flagops.kernels.quantisation:dynamic_scaled_fp8_quant_ref
+    cases: flagops.kernels.quantisation_cases:per_tensor_fp8
+    targets:
+      - dispatcher: _C::dynamic_scaled_fp8_quant
+        define: true
+    peers:
+      vLLM: torch:ops._C.dynamic_scaled_fp8_quant
+
+  dynamic_per_token_scaled_fp8_quant:
+    family: quantisation
+    summary: Quantise to fp8 with a scale for each row.
+    schema: (Tensor(a!) result, Tensor input, Tensor(b!) scale, Tensor? scale_ub=None) -> ()
+    implementation: flagops.kernels.quantisation:dynamic_per_token_scaled_fp8_quant
+    reference: flagops.kernels.quantisation:dynamic_per_token_scaled_fp8_quant_ref
+    cases: flagops.kernels.quantisation_cases:per_token_fp8
+    targets:
+      - dispatcher: _C::dynamic_per_token_scaled_fp8_quant
+        define: true
+    peers:
+      vLLM: torch:ops._C.dynamic_per_token_scaled_fp8_quant
+
+  per_token_group_fp8_quant:
+    family: quantisation
+    summary: Quantise to fp8 with a scale for each group of a row.
+    schema: >-
+      (Tensor input, Tensor(a!) output_q, Tensor(b!) output_s, int group_size, float eps=1e-10,
+      float fp8_min=-448.0, float fp8_max=448.0, bool scale_ue8m0=False) -> ()
+    implementation: flagops.kernels.group_quantisation:per_token_group_fp8_quant
+    reference: flagops.kernels.group_quantisation:per_token_group_fp8_quant_ref
+    cases: flagops.kernels.quantisation_cases:per_token_group_fp8
+    targets:
+      - dispatcher: _C::per_token_group_fp8_quant
+      - dispatcher: _C::per_token_group_fp8_quant
+        schema: >-
+          (Tensor input, Tensor(a!) output_q, Tensor(b!) output_s, int group_size, float eps,
+          float fp8_min, float fp8_max, bool scale_ue8m0, bool transposed, bool tma_aligned) -> ()
+        adapter: flagops.kernels.vllm_adapters:group_quant_by_strides
+    peers:
+      vLLM: torch:ops._C.per_token_group_fp8_quant
+
+  static_scaled_int8_quant:
+    family: quantisation
+    summary: Quantise to int8 with a given scale and zero point.
+    schema: (Tensor(a!) result, Tensor input, Tensor scale, Tensor? azp=None) -> ()
+    implementation: flagops.kernels.quantisation:static_scaled_int8_quant
+    reference: flagops.kernels.quantisation:static_scaled_int8_quant_ref
+    cases: flagops.kernels.quantisation_cases:static_int8
+    targets:
+      - dispatcher: _C::static_scaled_int8_quant
+        define: true
+    peers:
+      vLLM: torch:ops._C.static_scaled_int8_quant
+      conch: flagops.kernels.peer_adapters:conch_static_scaled_int8_quant
+
+  dynamic_scaled_int8_quant:
+    family: quantisation
+    summary: Quantise to int8 with a scale and zero point for each row.
+    schema: (Tensor(a!) result, Tensor input, Tensor(b!) scale, Tensor(c!)? azp=None) -> ()
+    implementation: flagops.kernels.quantisation:dynamic_scaled_int8_quant
+    reference: flagops.kernels.quantisation:dynamic_scaled_int8_quant_ref
+    cases: flagops.kernels.quantisation_cases:dynamic_int8
+    targets:
+      - dispatcher: _C::dynamic_scaled_int8_quant
+        define: true
+    peers:
+      vLLM: torch:ops._C.dynamic_scaled_int8_quant
+
+  concat_and_cache_mla:
+    family: cache
+    summary: Write MLA's latent and rotary parts into a paged cache.
+    schema: >-
+      (Tensor kv_c, Tensor k_pe, Tensor(a!) kv_cache, Tensor slot_mapping, str kv_cache_dtype,
+      Tensor scale) -> ()
+    implementation: flagops.kernels.latent_cache:concat_and_cache_mla
+    reference: flagops.kernels.latent_cache:concat_and_cache_mla_ref
+    cases: flagops.kernels.latent_cache_cases:concat_and_cache_mla
+    targets:
+      - dispatcher: _C_cache_ops::concat_and_cache_mla
+        extras: {skip_scale: false}
+        define: true
+    peers:
+      vLLM: torch:ops._C_cache_ops.concat_and_cache_mla
+      FlagGems: flagops.kernels.peer_adapters:gems_concat_and_cache_mla
+
+  convert_fp8:
+    family: cache
+    summary: Convert a cache to or from fp8.
+    schema: (Tensor(a!) dst_cache, Tensor src_cache, float scale, str kv_cache_dtype) -> ()
+    implementation: flagops.kernels.latent_cache:convert_fp8
+    reference: flagops.kernels.latent_cache:convert_fp8_ref
+    cases: flagops.kernels.latent_cache_cases:convert_fp8
+    targets:
+      - dispatcher: _C_cache_ops::convert_fp8
+        define: true
+    peers:
+      vLLM: torch:ops._C_cache_ops.convert_fp8
+
+  gather_and_maybe_dequant_cache:
+    family: cache
+    summary: Gather sequences' entries from a paged latent cache.
+    schema: >-
+      (Tensor src_cache, Tensor(a!) dst, Tensor block_table, Tensor cu_seq_lens, int batch_size, str
+      kv_cache_dtype, Tensor scale, Tensor? seq_starts=None) -> ()
+    implementation: flagops.kernels.latent_cache:gather_and_maybe_dequant_cache
+    reference: flagops.kernels.latent_cache:gather_and_maybe_dequant_cache_ref
+    cases: flagops.kernels.latent_cache_cases:gather_and_maybe_dequant_cache
+    targets:
+      - dispatcher: _C_cache_ops::gather_and_maybe_dequant_cache
+        define: true
+      - dispatcher: _C_cache_ops::gather_and_maybe_dequant_cache
+        schema: >-
+          (Tensor src_cache, Tensor(a!) dst, Tensor block_table, Tensor cu_seq_lens,
+          Tensor token_to_seq, int num_tokens, str kv_cache_dtype, Tensor scale,
+          Tensor? seq_starts=None) -> ()
+        adapter: flagops.kernels.vllm_adapters:gather_mapped_tokens
+        define: true
+    peers:
+      vLLM: torch:ops._C_cache_ops.gather_and_maybe_dequant_cache
+
+  merge_attn_states:
+    family: attention
+    summary: Join attention over two sets of keys.
+    schema: >-
+      (Tensor(a!) output, Tensor(b!)? output_lse, Tensor prefix_output, Tensor prefix_lse, Tensor
+      suffix_output, Tensor suffix_lse) -> ()
+    implementation: flagops.kernels.attention_merge:merge_attn_states
+    reference: flagops.kernels.attention_merge:merge_attn_states_ref
+    cases: flagops.kernels.attention_cases:merge_attn_states
+    targets:
+      - dispatcher: _C::merge_attn_states
+        extras: {prefill_tokens_with_context: null, output_scale: null}
+        define: true
+    peers:
+      vLLM: torch:ops._C.merge_attn_states
+
+  topk_softmax:
+    family: moe
+    summary: Choose each token's experts and their weights.
+    schema: >-
+      (Tensor(a!) topk_weights, Tensor(b!) topk_indices, Tensor(c!) token_expert_indices, Tensor
+      gating_output, bool renormalize=False) -> ()
+    implementation: flagops.kernels.moe:topk_softmax
+    reference: flagops.kernels.moe:topk_softmax_ref
+    cases: flagops.kernels.moe_cases:topk_softmax
+    dtypes: [float32, bfloat16, float16]
+    targets:
+      - dispatcher: _moe_C::topk_softmax
+        extras: {bias: null, is_padding: null}
+        define: true
+    peers:
+      vLLM: torch:ops._moe_C.topk_softmax
+      FlagGems: flagops.kernels.peer_adapters:gems_topk_softmax
+
+  moe_sum:
+    family: moe
+    summary: Sum each token's expert outputs.
+    schema: (Tensor input, Tensor(a!) output) -> ()
+    implementation: flagops.kernels.moe:moe_sum
+    reference: flagops.kernels.moe:moe_sum_ref
+    cases: flagops.kernels.moe_cases:moe_sum
+    targets:
+      - dispatcher: _moe_C::moe_sum
+        extras: {topk_ids: null, expert_map: null}
+        define: true
+    peers:
+      vLLM: torch:ops._moe_C.moe_sum
+      FlagGems: flagops.kernels.peer_adapters:gems_moe_sum
+
+  moe_align_block_size:
+    family: moe
+    summary: Group tokens by expert, in padded blocks.
+    schema: >-
+      (Tensor topk_ids, int num_experts, int block_size, Tensor(a!) sorted_token_ids, Tensor(b!)
+      experts_ids, Tensor(c!) num_tokens_post_pad) -> ()
+    implementation: flagops.kernels.moe:moe_align_block_size
+    reference: flagops.kernels.moe:moe_align_block_size_ref
+    cases: flagops.kernels.moe_cases:moe_align_block_size
+    dtypes: [float32]
+    targets:
+      - dispatcher: _moe_C::moe_align_block_size
+        extras: {maybe_expert_map: null, scatter_idx: null}
+        define: true
+    peers:
+      vLLM: torch:ops._moe_C.moe_align_block_size
+      FlagGems: flagops.kernels.peer_adapters:gems_moe_align_block_size
+
+  apply_min_p:
+    family: sampling
+    summary: Set the logits below a share of the best probability to -inf.
+    schema: (Tensor(a!) logits, Tensor min_p, Tensor? requests=None) -> ()
+    implementation: flagops.kernels.draw:apply_min_p
+    reference: flagops.kernels.draw:apply_min_p_ref
+    cases: flagops.kernels.draw_cases:apply_min_p
+    dtypes: [float32, bfloat16, float16]
+
+  sample_tokens:
+    family: sampling
+    summary: Draw a token from each row, with its own seed.
+    schema: >-
+      (Tensor(a!) tokens, Tensor logits, Tensor seeds, Tensor? steps=None, Tensor? temperature=None)
+      -> ()
+    implementation: flagops.kernels.draw:sample_tokens
+    reference: flagops.kernels.draw:sample_tokens_ref
+    cases: flagops.kernels.draw_cases:sample_tokens
+    dtypes: [float32, bfloat16, float16]
+
+  apply_packed_penalties:
+    family: sampling
+    summary: Apply penalties from requests' prompt bits and output counts.
+    schema: >-
+      (Tensor(a!) logits, Tensor requests, Tensor token_ids, Tensor drafts, Tensor repetition,
+      Tensor frequency, Tensor presence, Tensor prompt_bits, Tensor output_counts) -> ()
+    implementation: flagops.kernels.packed_penalties:apply_packed_penalties
+    reference: flagops.kernels.packed_penalties:apply_packed_penalties_ref
+    cases: flagops.kernels.penalties_cases:apply_packed_penalties
+    dtypes: [float32, bfloat16, float16]

@@ -96,3 +96,30 @@ def test_an_index_out_of_range_is_refused(refused, name, value, message):
 )
 def test_bad_arguments_are_refused(refused, changes, message):
     refused(OP.name, tuple((batch("cpu") | changes).values()), message)
+
+
+def test_merged_halves_equal_the_whole(device):
+    call, parts = batch(device, tokens=2, context=64), []
+    flagops.ops.paged_attention(**call)
+    for tables in call["block_tables"].chunk(2, 1):
+        out, lse = torch.empty_like(call["out"]), torch.empty(2, 6, device=device)
+        half = {"block_tables": tables, "seq_lens": call["seq_lens"] // 2, "out": out, "lse": lse}
+        flagops.ops.paged_attention(**call | half)
+        parts += [out, lse.T]
+    flagops.ops.merge_attn_states(parts[0], None, *parts)
+    torch.testing.assert_close(parts[0], call["out"])
+
+
+def test_a_gather_past_its_table_is_refused(refused):
+    cache, table, starts = torch.ones(3, 4, 8), torch.tensor([[0, 1]]), torch.tensor([0, 6])
+    arguments = (
+        cache,
+        torch.zeros(6, 8),
+        table,
+        starts,
+        1,
+        "auto",
+        torch.ones(()),
+        torch.tensor([3]),
+    )
+    refused("gather_and_maybe_dequant_cache", arguments, "spans within the table's 8 slots")

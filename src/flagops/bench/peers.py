@@ -47,6 +47,8 @@ def load(op: Op, name: str, device: torch.device) -> Callable[..., Any]:
             raise Unavailable("not installed")
         engine.load_extension()
     found = _resolve(op.peers[name].name)
+    if isinstance(found, torch._ops.OpOverloadPacket) and not found.default._schema.arguments:
+        raise Unavailable("this build has only a stub")
     if not isinstance(found, GpuPeer):
         return found
     if device.type != "cuda":

@@ -101,3 +101,33 @@ paged_attention = Cases(
     traffic=_traffic,
     averages=True,
 )
+
+
+def _merge(
+    inputs: Inputs, tokens: int, heads: int, head_size: int, empty: bool = False
+) -> Arguments:
+    """With `empty`, some parts are marked by an infinite log-sum-exp, and hold NaN."""
+    parts = []
+    for mark in (torch.inf, -torch.inf):
+        part, lse = inputs.normal(tokens, heads, head_size), inputs.uniform(-5, 5, heads, tokens)
+        if empty:
+            absent = inputs.flags(0.4, heads, tokens)
+            part.masked_fill_(absent.T[..., None], torch.nan)
+            lse.masked_fill_(absent, mark)
+        parts += [part, lse]
+    lse = None if empty else inputs.output(heads, tokens, dtype=torch.float32)
+    return inputs.output(tokens, heads, head_size), lse, *parts
+
+
+merge_attn_states = Cases(
+    make=_merge,
+    accuracy=[
+        {"tokens": 3, "heads": 9, "head_size": 64},
+        {"tokens": 5, "heads": 19, "head_size": 80, "empty": True},
+    ],
+    benchmark=at_sizes(
+        lambda model: {"heads": model.heads, "head_size": model.head_size},
+        {"Llama-3-8B": (32, 1, 2048)},
+    ),
+    ranges={"tokens": range(6), "heads": range(2, 40)},
+)

@@ -112,6 +112,48 @@ def conch_rotary_embedding(
     run(positions, query, key, head_size, cos_sin_cache)
 
 
+@peer("flag_gems.ops.rms_norm:rms_norm_out")
+def gems_rms_norm(run: Run, result: Tensor, input: Tensor, weight: Tensor, epsilon: float) -> None:
+    run(result, input, weight.shape, weight, epsilon)
+
+
+@peer("flag_gems.fused.fused_add_rms_norm:fused_add_rms_norm")
+def gems_fused_add_rms_norm(
+    run: Run, input: Tensor, residual: Tensor, weight: Tensor, epsilon: float
+) -> None:
+    run(input, residual, weight.shape, weight, epsilon)
+
+
+@peer("flag_gems.fused.silu_and_mul:silu_and_mul_out")
+def gems_silu_and_mul(run: Run, out: Tensor, input: Tensor) -> None:
+    run(*input.chunk(2, -1), out)
+
+
+def _symmetric(run: Run, result: Tensor, input: Tensor, scale: Tensor, azp: Tensor | None) -> None:
+    _require(azp is None, "symmetric quantisation")
+    run(result, input, scale)
+
+
+gems_concat_and_cache_mla = GpuPeer("flag_gems.fused.concat_and_cache_mla:concat_and_cache_mla")
+gems_topk_softmax = GpuPeer("flag_gems.fused.topk_softmax:topk_softmax")
+gems_moe_sum = GpuPeer("flag_gems.fused.moe_sum:moe_sum")
+gems_moe_align_block_size = GpuPeer(
+    "flag_gems.fused.moe_align_block_size:moe_align_block_size_triton"
+)
+conch_rms_norm = GpuPeer("conch.kernels.normalization.rms_norm:rms_norm_launcher")
+conch_fused_add_rms_norm = GpuPeer(
+    "conch.kernels.normalization.rms_norm:fused_add_rms_norm_launcher"
+)
+conch_silu_and_mul = GpuPeer("conch.kernels.activation.silu_and_mul:silu_and_mul_launcher")
+conch_gelu_tanh_and_mul = GpuPeer(
+    "conch.kernels.activation.gelu_tanh_and_mul:gelu_tanh_and_mul_launcher"
+)
+conch_static_scaled_fp8_quant = GpuPeer("conch.ops.quantization.fp8:static_scaled_fp8_quant")
+conch_static_scaled_int8_quant = GpuPeer(
+    "conch.ops.quantization.int8:static_scaled_int8_quant", _symmetric
+)
+
+
 class _ContiguousSdpa:
     """torch's attention on a contiguous copy of the cache, made once and so never timed."""
 

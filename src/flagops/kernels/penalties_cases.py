@@ -57,3 +57,38 @@ apply_penalties = Cases(
     traffic=_history_traffic,
     streams=False,
 )
+
+
+def _packed(
+    inputs: Inputs, tokens: int, vocab: int, seen: float = 0.01, drafts: int = 0
+) -> Arguments:
+    requests, words = tokens + 2, -(-vocab // 32)
+    bits = 1 << inputs.integers(0, 32, requests, words)
+    counts = inputs.integers(1, 4, requests, vocab, dtype=torch.int32)
+    return (
+        inputs.normal(tokens, vocab, std=3),
+        inputs.integers(-bool(drafts), requests, tokens, dtype=torch.int32),
+        inputs.integers(-1, min(vocab + 1, 9), tokens, dtype=torch.int32),
+        inputs.integers(0, drafts + 1, tokens, dtype=torch.int32),
+        inputs.uniform(0.8, 2, requests),
+        *(inputs.uniform(-1, 2, requests) for _ in range(2)),
+        inputs.place((bits * inputs.flags(32 * seen, requests, words)).int()),
+        counts.mul_(inputs.flags(seen / 4, requests, vocab)),
+    )
+
+
+apply_packed_penalties = Cases(
+    make=_packed,
+    accuracy=[
+        {"tokens": 3, "vocab": 1000, "seen": 0.3},
+        {"tokens": 12, "vocab": 5003, "drafts": 3},
+    ],
+    benchmark=at_sizes(lambda model: {"vocab": model.vocab}, {"Qwen3-8B": (32, 1, 256)}),
+    ranges={
+        "tokens": range(6),
+        "vocab": range(33, 5000),
+        "seen": (0.0, 0.05, 1.0),
+        "drafts": (0, 2),
+    },
+    traffic=lambda logits, *_: logits.numel() * 33 // 8,
+)

@@ -20,45 +20,80 @@ from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 
 @triton.jit
+def _load_dims(head_ptrs, stride, dims, mask, gain, END: tl.constexpr):
+    x = tl.load(head_ptrs + dims * stride, mask).to(tl.float32)
+    if gain is not None:
+        factors, weight = gain
+        x *= factors * tl.load(weight[0] + dims * weight[1], dims < END).to(tl.float32)
+    return x
+
+
+@triton.jit
+def rotate_tile(
+    head_ptrs,  # [heads, 1], overwritten
+    stride,
+    real,  # [heads, 1]
+    cos,  # [a power of two that holds NUM_PAIRS]
+    sin,
+    gain,  # None, or what to multiply by first: ([heads, 1], (pointer, stride) by dimension)
+    NUM_PAIRS: tl.constexpr,
+    IS_NEOX: tl.constexpr,
+):
+    dtype: tl.constexpr = head_ptrs.dtype.element_ty
+    PAIRS: tl.constexpr = cos.shape[0]
+    cos, sin = cos[None, :], sin[None, :]
+    if IS_NEOX:
+        pairs = tl.arange(0, PAIRS).to(tl.int64)[None, :]
+        mask = real & (pairs < NUM_PAIRS)
+        x = _load_dims(head_ptrs, stride, pairs, mask, gain, NUM_PAIRS)
+        y = _load_dims(head_ptrs, stride, pairs + NUM_PAIRS, mask, gain, 2 * NUM_PAIRS)
+        tl.store(head_ptrs + pairs * stride, rounded(x * cos - y * sin, dtype), mask)
+        tl.store(head_ptrs + (pairs + NUM_PAIRS) * stride, rounded(y * cos + x * sin, dtype), mask)
+    else:
+        # Neighbours are paired in registers, so that memory is still read in whole runs.
+        dims = tl.arange(0, 2 * PAIRS).to(tl.int64)[None, :]
+        mask = real & (dims < 2 * NUM_PAIRS)
+        both = _load_dims(head_ptrs, stride, dims, mask, gain, 2 * NUM_PAIRS)
+        x, y = tl.split(tl.reshape(both, (real.shape[0], PAIRS, 2)))
+        turned = tl.interleave(x * cos - y * sin, y * cos + x * sin)
+        tl.store(head_ptrs + dims * stride, rounded(turned, dtype), mask)
+
+
+@triton.jit
 def _rotate_heads(
     token_ptr,  # [num_heads, head_size], overwritten
     head_stride,
     dim_stride,
     num_heads,
-    NUM_PAIRS: tl.constexpr,
-    cos,  # [BLOCK_PAIRS]
+    cos,
     sin,
+    NUM_PAIRS: tl.constexpr,
     IS_NEOX: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
-    BLOCK_PAIRS: tl.constexpr,
 ):
-    dtype: tl.constexpr = token_ptr.dtype.element_ty
-    cos, sin = cos[None, :], sin[None, :]
     for first in range(0, num_heads, BLOCK_HEADS):
         heads = (first + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
         head_ptrs = token_ptr + heads * head_stride
-        if IS_NEOX:
-            pairs = tl.arange(0, BLOCK_PAIRS).to(tl.int64)[None, :]
-            mask = (heads < num_heads) & (pairs < NUM_PAIRS)
-            x_ptrs = head_ptrs + pairs * dim_stride
-            y_ptrs = head_ptrs + (pairs + NUM_PAIRS) * dim_stride
-            x, y = tl.load(x_ptrs, mask).to(tl.float32), tl.load(y_ptrs, mask).to(tl.float32)
-            tl.store(x_ptrs, rounded(x * cos - y * sin, dtype), mask)
-            tl.store(y_ptrs, rounded(y * cos + x * sin, dtype), mask)
-        else:
-            # Neighbours are paired in registers, so that memory is still read in whole runs.
-            dims = tl.arange(0, 2 * BLOCK_PAIRS).to(tl.int64)[None, :]
-            mask = (heads < num_heads) & (dims < 2 * NUM_PAIRS)
-            both = tl.load(head_ptrs + dims * dim_stride, mask).to(tl.float32)
-            x, y = tl.split(tl.reshape(both, (BLOCK_HEADS, BLOCK_PAIRS, 2)))
-            turned = tl.interleave(x * cos - y * sin, y * cos + x * sin)
-            tl.store(head_ptrs + dims * dim_stride, rounded(turned, dtype), mask)
+        rotate_tile(head_ptrs, dim_stride, heads < num_heads, cos, sin, None, NUM_PAIRS, IS_NEOX)
+
+
+@triton.jit
+def table_row(table_ptr, strides, position, NUM_PAIRS: tl.constexpr, BLOCK_PAIRS: tl.constexpr):
+    """A position's cosines and sines."""
+    pairs = tl.arange(0, BLOCK_PAIRS).to(tl.int64)
+    cos_ptrs = table_ptr + position * strides[0] + pairs * strides[1]
+    cos = tl.load(cos_ptrs, pairs < NUM_PAIRS).to(tl.float32)
+    return cos, tl.load(cos_ptrs + NUM_PAIRS * strides[1], pairs < NUM_PAIRS).to(tl.float32)
+
+
+def block_heads(target: Target, num_heads: int, block_pairs: int, itemsize: int) -> int:
+    pairs = target.tile("PAIRS", cpu=(64, 256, 1024), gpu=(1024, 2048))
+    heads = min(power_of_two(num_heads), max(pairs // block_pairs, 1))
+    return rows_for_wide_loads(target, heads, block_pairs * itemsize)
 
 
 def _head_tiles(target: Target, num_heads: int, block_pairs: int, itemsize: int) -> dict[str, Any]:
-    pairs = target.tile("PAIRS", cpu=(64, 256, 1024), gpu=(1024, 2048))
-    heads = min(power_of_two(num_heads), max(pairs // block_pairs, 1))
-    heads = rows_for_wide_loads(target, heads, block_pairs * itemsize)
+    heads = block_heads(target, num_heads, block_pairs, itemsize)
     return {"BLOCK_HEADS": heads, "num_warps": warps_for(target, heads * block_pairs * itemsize, 2)}
 
 
@@ -95,18 +130,15 @@ def _rotary_embedding_kernel(
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions_ptr + token * positions_strides[0]).to(tl.int64)
     if (position >= 0) & (position < num_positions):
-        pairs = tl.arange(0, BLOCK_PAIRS).to(tl.int64)
-        cos_ptrs = table_ptr + position * table_strides[0] + pairs * table_strides[1]
-        cos = tl.load(cos_ptrs, pairs < NUM_PAIRS).to(tl.float32)
-        sin = tl.load(cos_ptrs + NUM_PAIRS * table_strides[1], pairs < NUM_PAIRS).to(tl.float32)
+        cos, sin = table_row(table_ptr, table_strides, position, NUM_PAIRS, BLOCK_PAIRS)
         _rotate_heads(
             query_ptr + token * query_strides[0], query_strides[1], query_strides[2],
-            query_heads, NUM_PAIRS, cos, sin, IS_NEOX, BLOCK_HEADS, BLOCK_PAIRS,
+            query_heads, cos, sin, NUM_PAIRS, IS_NEOX, BLOCK_HEADS,
         )  # fmt: skip
         if key_ptr is not None:
             _rotate_heads(
                 key_ptr + token * key_strides[0], key_strides[1], key_strides[2],
-                key_heads, NUM_PAIRS, cos, sin, IS_NEOX, BLOCK_HEADS, BLOCK_PAIRS,
+                key_heads, cos, sin, NUM_PAIRS, IS_NEOX, BLOCK_HEADS,
             )  # fmt: skip
 
 
@@ -219,7 +251,7 @@ def _rotary_shift_kernel(
                 )
                 _rotate_heads(
                     cache_ptr + offset, cache_strides[2], cache_strides[3],
-                    num_heads, NUM_PAIRS, cos, sin, IS_NEOX, BLOCK_HEADS, BLOCK_PAIRS,
+                    num_heads, cos, sin, NUM_PAIRS, IS_NEOX, BLOCK_HEADS,
                 )  # fmt: skip
             entry += 1
             following = tl.load(deltas_ptr + entry * deltas_strides[0], entry < end, 0)

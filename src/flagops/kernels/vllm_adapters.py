@@ -73,3 +73,22 @@ def swap_sized_blocks(
 
 def copy_latent_blocks(run: Run, kv_caches: list[Tensor], block_mapping: Tensor) -> None:
     run(kv_caches, [], block_mapping)
+
+
+def group_quant_by_strides(run: Run, *arguments: object) -> None:
+    """The last two arguments only repeat what the scales' strides say."""
+    run(*arguments[:-2])
+
+
+def gather_mapped_tokens(
+    run: Run,
+    src_cache: Tensor,
+    dst: Tensor,
+    block_table: Tensor,
+    cu_seq_lens: Tensor,
+    token_to_seq: Tensor,
+    num_tokens: int,
+    *rest: object,
+) -> None:
+    """The kernel finds each token's sequence by itself."""
+    run(src_cache, dst[:num_tokens], block_table, cu_seq_lens, len(cu_seq_lens) - 1, *rest)

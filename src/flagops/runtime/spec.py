@@ -57,9 +57,9 @@ class TensorSpec:
             raise self.error(f"shape ({wanted})", self.shape)
         return self.shape
 
-    def expect_scalar(self) -> None:
-        """Check that this is one float32, as scales are."""
-        self.expect(torch.float32)
+    def expect_scalar(self, dtype: torch.dtype = torch.float32) -> None:
+        """Check that this is one value, as scales are."""
+        self.expect(dtype)
         if self.numel != 1:
             raise self.error("one element", f"shape {self.shape}")
 

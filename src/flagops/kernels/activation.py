@@ -1,0 +1,159 @@
+"""Activations, alone or gating the other half of a row. One kernel serves all of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch.nn import functional
+
+from flagops.kernels.common import warps_for
+from flagops.kernels.rows import as_rows, check_rows, load_tile, row_of, store_tile
+from flagops.runtime.plan import Launch, Steps, Target, ceil_div
+from flagops.runtime.spec import TensorSpec
+
+
+@triton.jit
+def _times_sigmoid(x, of):
+    return x / (1 + tl.exp2(of * -1.4426950408889634))
+
+
+@triton.jit
+def _silu(x, settings):
+    return _times_sigmoid(x, x)
+
+
+@triton.jit
+def _gelu(x, settings):
+    return 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+
+
+@triton.jit
+def _gelu_tanh(x, settings):
+    """(1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for a negative u."""
+    return _times_sigmoid(x, x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+
+
+@triton.jit
+def _gelu_quick(x, settings):
+    return _times_sigmoid(x, 1.702 * x)
+
+
+@triton.jit
+def _fatrelu(x, settings):
+    return tl.where(x <= settings[0], 0.0, x)
+
+
+@triton.jit
+def _clamped_swish(x, settings):
+    x = tl.where(x > settings[1], settings[1], x)
+    return _times_sigmoid(x, settings[0] * x)
+
+
+@triton.jit
+def _activation_kernel(
+    out_ptr,  # [outer, inner, width], overwritten
+    x_ptr,  # [outer, inner, width], or twice as wide with a GATE
+    inner,
+    width,
+    settings,  # two floats for ACTIVATION
+    out_strides,
+    x_strides,
+    ACTIVATION: tl.constexpr,
+    GATE: tl.constexpr,  # what is activated: "all", the "first" or "second" half, or the "even"
+    BLOCK: tl.constexpr,
+):
+    """One program covers BLOCK results of a row."""
+    tiles = tl.cdiv(width, BLOCK)
+    row, start = tl.program_id(0) // tiles, tl.program_id(0) % tiles * BLOCK
+    first = row_of(x_ptr, x_strides, row, inner, width)
+    if GATE == "all":
+        result = ACTIVATION(load_tile(first, start, BLOCK), settings)
+    elif GATE == "even":
+        both = load_tile((first[0], x_strides[2], 2 * width), 2 * start, 2 * BLOCK)
+        gate, up = tl.split(tl.reshape(both, (BLOCK, 2)))
+        up = tl.clamp(up, -settings[1], settings[1], propagate_nan=tl.PropagateNan.ALL)
+        result = ACTIVATION(gate, settings) * (up + 1)
+    else:
+        second = (first[0] + tl.cast(width, tl.int64) * x_strides[2], x_strides[2], width)
+        a, b = load_tile(first, start, BLOCK), load_tile(second, start, BLOCK)
+        result = ACTIVATION(a, settings) * b if GATE == "first" else a * ACTIVATION(b, settings)
+    store_tile(row_of(out_ptr, out_strides, row, inner, width), start, result)
+
+
+def _launcher(activation: Any, gate: str) -> Callable[..., Steps]:
+    def launcher(target: Target, out: TensorSpec, input: TensorSpec, *settings: float) -> Steps:
+        *leading, width = check_rows(input)
+        if gate != "all":
+            if width % 2:
+                raise input.error("an even size of the last axis", width)
+            width //= 2
+        out.expect(input.dtype, *leading, width)
+        cpu = (512, 1024) if gate == "even" else (4096, 1024)  # split tiles are never cut short
+        block = target.tile("BLOCK", cpu=cpu, gpu=(1024, 2048))
+        yield Launch(
+            _activation_kernel,
+            (out.numel // width * ceil_div(width, block),),
+            work=3 * out.numel,
+            num_warps=warps_for(target, block * out.dtype.itemsize),
+            width=width,
+            settings=(*settings, 0.0, 0.0)[:2],
+            ACTIVATION=activation,
+            GATE=gate,
+            BLOCK=block,
+            **as_rows(out=out, x=input),
+        )
+
+    return launcher
+
+
+silu_and_mul = _launcher(_silu, "first")
+mul_and_silu = _launcher(_silu, "second")
+gelu_and_mul = _launcher(_gelu, "first")
+gelu_tanh_and_mul = _launcher(_gelu_tanh, "first")
+fatrelu_and_mul = _launcher(_fatrelu, "first")
+swigluoai_and_mul = _launcher(_clamped_swish, "even")
+gelu_new = gelu_fast = _launcher(_gelu_tanh, "all")  # one function, written in two ways
+gelu_quick = _launcher(_gelu_quick, "all")
+
+
+def silu_and_mul_ref(out: torch.Tensor, input: torch.Tensor) -> None:
+    gate, up = input.float().chunk(2, -1)
+    out.copy_(functional.silu(gate) * up)
+
+
+def mul_and_silu_ref(out: torch.Tensor, input: torch.Tensor) -> None:
+    up, gate = input.float().chunk(2, -1)
+    out.copy_(up * functional.silu(gate))
+
+
+def gelu_and_mul_ref(out: torch.Tensor, input: torch.Tensor) -> None:
+    gate, up = input.float().chunk(2, -1)
+    out.copy_(functional.gelu(gate) * up)
+
+
+def gelu_tanh_and_mul_ref(out: torch.Tensor, input: torch.Tensor) -> None:
+    gate, up = input.float().chunk(2, -1)
+    out.copy_(functional.gelu(gate, approximate="tanh") * up)
+
+
+def fatrelu_and_mul_ref(out: torch.Tensor, input: torch.Tensor, threshold: float) -> None:
+    gate, up = input.float().chunk(2, -1)
+    out.copy_(functional.threshold(gate, threshold, 0.0) * up)
+
+
+def swigluoai_and_mul_ref(
+    out: torch.Tensor, input: torch.Tensor, alpha: float = 1.702, limit: float = 7.0
+) -> None:
+    gate, up = input[..., 0::2].float().clamp(max=limit), input[..., 1::2].float()
+    out.copy_(gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1))
+
+
+def gelu_new_ref(out: torch.Tensor, input: torch.Tensor) -> None:
+    out.copy_(functional.gelu(input.float(), approximate="tanh"))
+
+
+def gelu_quick_ref(out: torch.Tensor, input: torch.Tensor) -> None:
+    x = input.float()
+    out.copy_(x * torch.sigmoid(1.702 * x))

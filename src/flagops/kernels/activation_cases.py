@@ -1,0 +1,28 @@
+"""Cases for the activations."""
+
+from functools import partial
+
+from flagops.kernels.cases import Arguments, Cases, Inputs, at_sizes
+
+
+def _make(
+    parts: int, settings: tuple[float, ...], inputs: Inputs, tokens: int, width: int
+) -> Arguments:
+    return inputs.output(tokens, width), inputs.normal(tokens, parts * width, std=2), *settings
+
+
+def _cases(parts: int, *settings: float, small: bool = False) -> Cases:
+    sizes = {"Llama-3-8B": (32, 1, 1024), "SmolLM2-135M": (32,) * small}
+    return Cases(
+        make=partial(_make, parts, settings),
+        accuracy=[{"tokens": 3, "width": 1536}, {"tokens": 2, "width": 5003}],
+        benchmark=at_sizes(lambda model: {"width": model.intermediate}, sizes),
+        ranges={"tokens": range(6), "width": range(2, 9000)},
+    )
+
+
+silu_and_mul = _cases(2, small=True)
+gated = _cases(2)
+fatrelu_and_mul = _cases(2, 0.25)
+swigluoai_and_mul = _cases(2, 1.702, 3.0)
+ungated = _cases(1)

@@ -1,0 +1,219 @@
+"""The sampler's last steps: min-p masking, and drawing a token."""
+
+import torch
+import triton
+import triton.language as tl
+
+from flagops.kernels.common import require_below
+from flagops.kernels.rows import load_tile, store_tile
+from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
+from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
+
+INF = tl.constexpr(float("inf"))
+# SplitMix64's increment and multipliers, as signed numbers.
+_GAMMA, _MIX_1, _MIX_2 = (
+    tl.constexpr(x - 2**64) for x in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
+
+
+@triton.jit
+def _best(row, BLOCK: tl.constexpr):
+    """The largest logit. NaN is passed over."""
+    best = -INF
+    for start in range(0, row[2], BLOCK):
+        best = tl.maximum(best, tl.max(load_tile(row, start, BLOCK, -INF)))
+    return best
+
+
+@triton.jit(do_not_specialize=["num_requests"])
+def _apply_min_p_kernel(
+    logits_ptr,  # [batch, vocab], overwritten
+    min_p_ptr,  # [num_requests]
+    requests_ptr,  # [batch], or None if row i is request i; negative skips the row
+    vocab,
+    num_requests,
+    logits_strides,
+    min_p_strides,
+    requests_strides,
+    BLOCK: tl.constexpr,
+):
+    """One program covers one row."""
+    index = tl.program_id(0).to(tl.int64)
+    request = index
+    if requests_ptr is not None:
+        request = tl.load(requests_ptr + index * requests_strides[0]).to(tl.int64)
+    known = (request >= 0) & (request < num_requests)
+    min_p = tl.load(min_p_ptr + request * min_p_strides[0], known, 0.0).to(tl.float32)
+    if min_p > 0:
+        row = (logits_ptr + index * logits_strides[0], logits_strides[1], vocab)
+        threshold = _best(row, BLOCK) + tl.log(tl.minimum(min_p, 1.0))
+        for start in range(0, vocab, BLOCK):
+            x = load_tile(row, start, BLOCK)
+            store_tile(row, start, tl.where(x >= threshold, x, -INF))
+
+
+def apply_min_p(
+    target: Target, logits: TensorSpec, min_p: TensorSpec, requests: TensorSpec | None
+) -> Steps:
+    batch, vocab = logits.expect(FLOATS, "batch", "vocab")
+    (count,) = min_p.expect((torch.float32, logits.dtype), "requests" if requests else batch)
+    if requests:
+        requests.expect(INDICES, batch)
+        yield from require_below(target, requests, count, padded=True)
+    yield Launch(
+        _apply_min_p_kernel,
+        (batch,),
+        work=logits.numel,
+        num_warps=8,
+        logits=logits,
+        min_p=min_p,
+        requests=requests,
+        vocab=vocab,
+        num_requests=count,
+        BLOCK=target.tile("BLOCK", cpu=(4096, 16384), gpu=(4096, 8192)),
+    )
+
+
+def min_p_ref(min_p: torch.Tensor, requests: torch.Tensor | None) -> torch.Tensor:
+    """Each row's min-p, as a column."""
+    if requests is not None:
+        min_p = torch.where(requests >= 0, min_p[requests.clamp(min=0)], 0)
+    return min_p.float().clamp(max=1)[:, None]
+
+
+def apply_min_p_ref(
+    logits: torch.Tensor, min_p: torch.Tensor, requests: torch.Tensor | None = None
+) -> None:
+    probabilities = logits.float().softmax(1)
+    least = probabilities.amax(1, keepdim=True) * min_p_ref(min_p, requests)
+    logits.masked_fill_(probabilities < least, -torch.inf)
+
+
+@triton.jit
+def _mixed(z):
+    z = (z ^ (z >> 30) & (2**34 - 1)) * _MIX_1
+    z = (z ^ (z >> 27) & (2**37 - 1)) * _MIX_2
+    return z ^ (z >> 31) & (2**33 - 1)
+
+
+@triton.jit
+def _weights(row, start, best, sharpness, BLOCK: tl.constexpr):
+    x = load_tile(row, start, BLOCK, -INF)
+    # The best may be +inf, and so may the sharpness. NaN gets nothing.
+    return tl.where(x < best, tl.exp((x - best) * sharpness), tl.where(x == best, 1.0, 0.0))
+
+
+@triton.jit
+def _pick(weights, goal):
+    """The first place where the running sum passes `goal`, and what is left of the goal there.
+
+    Rounding may keep the sum short, but never leads to a place of no weight.
+    """
+    places, count = tl.arange(0, weights.shape[0]), weights.shape[0]
+    passed = tl.min(tl.where((weights > 0) & (tl.cumsum(weights) > goal), places, count))
+    place = tl.minimum(passed, tl.max(tl.where(weights > 0, places, 0)))
+    return place, goal - tl.sum(tl.where(places < place, weights, 0.0))
+
+
+@triton.jit
+def _sample_tokens_kernel(
+    tokens_ptr,  # [batch], overwritten
+    logits_ptr,  # [batch, vocab]
+    seeds_ptr,  # [batch]
+    steps_ptr,  # [batch] or None
+    temperature_ptr,  # [batch] or None
+    vocab,
+    tokens_strides,
+    logits_strides,
+    seeds_strides,
+    steps_strides,
+    temperature_strides,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+):
+    """One program covers one row. It inverts the distribution, so it needs one random number."""
+    index = tl.program_id(0).to(tl.int64)
+    row = (logits_ptr + index * logits_strides[0], logits_strides[1], vocab)
+    state = _mixed(tl.load(seeds_ptr + index * seeds_strides[0]).to(tl.int64)) + _GAMMA
+    if steps_ptr is not None:
+        state += tl.load(steps_ptr + index * steps_strides[0]).to(tl.int64) * _GAMMA
+    uniform, sharpness = ((_mixed(state) >> 40) & (2**24 - 1)).to(tl.float32) * 2.0**-24, 1.0
+    if temperature_ptr is not None:
+        temperature = tl.load(temperature_ptr + index * temperature_strides[0]).to(tl.float32)
+        sharpness = tl.where(temperature > 0, tl.math.div_rn(1.0, temperature), INF)
+        uniform = tl.where(temperature > 0, uniform, 0.0)
+    best, sums = _best(row, BLOCK), tl.zeros((BLOCKS,), tl.float32)
+    best = tl.maximum(best, -3.4028234e38)  # so that -inf never counts as the best
+    for start in range(0, vocab, BLOCK):
+        total = tl.sum(_weights(row, start, best, sharpness, BLOCK))
+        sums = tl.where(tl.arange(0, BLOCKS) == start // BLOCK, total, sums)
+    block, left = _pick(sums, uniform * tl.sum(sums))
+    place, _ = _pick(_weights(row, block * BLOCK, best, sharpness, BLOCK), left)
+    tl.store(tokens_ptr + index * tokens_strides[0], block * BLOCK + place)
+
+
+def sample_tokens(
+    target: Target,
+    tokens: TensorSpec,
+    logits: TensorSpec,
+    seeds: TensorSpec,
+    steps: TensorSpec | None,
+    temperature: TensorSpec | None,
+) -> Steps:
+    batch, vocab = logits.expect(FLOATS, "batch", "vocab")
+    if not vocab:
+        raise logits.error("at least one token", f"shape {logits.shape}")
+    for integers in filter(None, (tokens, seeds, steps)):
+        integers.expect(INDICES, batch)
+    if temperature:
+        temperature.expect((torch.float32, logits.dtype), batch)
+    block = target.tile("BLOCK", cpu=(2048, 4096), gpu=(4096, 2048))
+    yield Launch(
+        _sample_tokens_kernel,
+        (batch,),
+        work=2 * logits.numel,
+        num_warps=8,
+        tokens=tokens,
+        logits=logits,
+        seeds=seeds,
+        steps=steps,
+        temperature=temperature,
+        vocab=vocab,
+        BLOCK=block,
+        BLOCKS=max(power_of_two(ceil_div(vocab, block)), 32),
+    )
+
+
+def draw_ref(
+    logits: torch.Tensor,
+    seeds: torch.Tensor,
+    steps: torch.Tensor | None,
+    temperature: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's cumulative distribution, and its uniform number."""
+
+    def mixed(z: torch.Tensor) -> torch.Tensor:
+        for shift, factor in ((30, _MIX_1.value), (27, _MIX_2.value), (31, 1)):
+            z = (z ^ (z >> shift) & (2 ** (64 - shift) - 1)) * factor
+        return z
+
+    state = mixed(seeds.long()) + _GAMMA.value * (1 if steps is None else steps.long() + 1)
+    uniform = ((mixed(state) >> 40) & (2**24 - 1)).double()[:, None] / 2**24
+    x = logits.float()
+    if temperature is not None:
+        heat = temperature.float()[:, None]
+        greedy = torch.where(x == x.amax(1, keepdim=True), 0, -torch.inf)
+        x, uniform = torch.where(heat > 0, x / heat, greedy), uniform * (heat > 0)
+    sums = x.softmax(1).cumsum(1, dtype=torch.float64)
+    return sums / sums[:, -1:], uniform
+
+
+def sample_tokens_ref(
+    tokens: torch.Tensor,
+    logits: torch.Tensor,
+    seeds: torch.Tensor,
+    steps: torch.Tensor | None = None,
+    temperature: torch.Tensor | None = None,
+) -> None:
+    cumulative, uniform = draw_ref(logits, seeds, steps, temperature)
+    tokens.copy_(torch.searchsorted(cumulative, uniform, right=True)[:, 0])

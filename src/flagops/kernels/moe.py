@@ -1,0 +1,320 @@
+"""Mixture-of-experts routing: choosing experts, grouping tokens by expert, and summing."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from flagops._errors import expected
+from flagops.kernels.common import rows_for_wide_loads, warps_for
+from flagops.kernels.rows import load_tile, store_tile
+from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two
+from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
+
+INF = tl.constexpr(float("inf"))
+HUGE = tl.constexpr(1.5e38)  # twice this is finite
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _topk_softmax_kernel(
+    weights_ptr,  # [num_tokens, k] float32, overwritten
+    indices_ptr,  # [num_tokens, k], overwritten
+    sources_ptr,  # [num_tokens, k], overwritten
+    logits_ptr,  # [num_tokens, NUM_EXPERTS]
+    num_tokens,
+    k,
+    weights_strides,
+    indices_strides,
+    sources_strides,
+    logits_strides,
+    RENORMALISE: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    RANKS: tl.constexpr,
+):
+    """One program covers TOKENS tokens."""
+    tokens = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+    experts, ranks = tl.arange(0, EXPERTS)[None, :], tl.arange(0, RANKS)[None, :]
+    at = tokens * logits_strides[0] + experts.to(tl.int64) * logits_strides[1]
+    x = tl.load(logits_ptr + at, (tokens < num_tokens) & (experts < NUM_EXPERTS), 0.0).to(
+        tl.float32
+    )
+    # Only padding and experts already taken are -inf, so that ids are distinct whatever came in.
+    x = tl.where(experts < NUM_EXPERTS, tl.where(x > -HUGE, tl.minimum(x, HUGE), -HUGE), -INF)
+    best = tl.max(x, 1)[:, None]
+    if not RENORMALISE:
+        total = tl.sum(tl.exp(x - best), 1)[:, None]
+    chosen, ids = tl.full((TOKENS, RANKS), -INF, tl.float32), tl.zeros((TOKENS, RANKS), tl.int32)
+    for rank in range(k):
+        top = tl.max(x, 1)[:, None]
+        # Floats have a one-instruction minimum everywhere.
+        expert = tl.min(tl.where(x == top, experts.to(tl.float32), INF), 1).to(tl.int32)[:, None]
+        chosen, ids = tl.where(ranks == rank, top, chosen), tl.where(ranks == rank, expert, ids)
+        x = tl.where(experts == expert, -INF, x)
+    weights = tl.exp(chosen - best)
+    if RENORMALISE:
+        total = tl.sum(weights, 1)[:, None]
+    mask = (tokens < num_tokens) & (ranks < k)
+    tl.store(
+        weights_ptr + tokens * weights_strides[0] + ranks * weights_strides[1],
+        weights / total,
+        mask,
+    )
+    tl.store(indices_ptr + tokens * indices_strides[0] + ranks * indices_strides[1], ids, mask)
+    sources = ranks * num_tokens + tokens.to(tl.int32)
+    tl.store(sources_ptr + tokens * sources_strides[0] + ranks * sources_strides[1], sources, mask)
+
+
+def topk_softmax(
+    target: Target,
+    topk_weights: TensorSpec,
+    topk_indices: TensorSpec,
+    token_expert_indices: TensorSpec,
+    gating_output: TensorSpec,
+    renormalize: bool,
+) -> Steps:
+    tokens, experts = gating_output.expect(FLOATS, "tokens", "experts")
+    _, k = topk_weights.expect(torch.float32, tokens, "k")
+    if not 1 <= k <= experts:
+        raise topk_weights.error(f"1 to {experts} experts per token", k)
+    topk_indices.expect((*INDICES, torch.uint32), tokens, k)
+    token_expert_indices.expect(INDICES, tokens, k)
+    padded = power_of_two(experts)
+    rows = rows_for_wide_loads(
+        target, 1 if target.gpu_tiles else 4, padded * gating_output.dtype.itemsize
+    )
+    yield Launch(
+        _topk_softmax_kernel,
+        (ceil_div(tokens, rows),),
+        work=gating_output.numel * (k + 2),
+        num_warps=1,
+        weights=topk_weights,
+        indices=topk_indices,
+        sources=token_expert_indices,
+        logits=gating_output,
+        num_tokens=tokens,
+        k=k,
+        RENORMALISE=renormalize,
+        NUM_EXPERTS=experts,
+        TOKENS=rows,
+        EXPERTS=padded,
+        RANKS=power_of_two(k),
+    )
+
+
+def topk_softmax_ref(
+    topk_weights: torch.Tensor,
+    topk_indices: torch.Tensor,
+    token_expert_indices: torch.Tensor,
+    gating_output: torch.Tensor,
+    renormalize: bool = False,
+) -> None:
+    (tokens, k), x = topk_weights.shape, gating_output.float()
+    ids = x.sort(dim=1, descending=True, stable=True).indices[:, :k]
+    weights = x.softmax(1).gather(1, ids)
+    topk_weights.copy_(weights / weights.sum(1, keepdim=True) if renormalize else weights)
+    topk_indices.copy_(ids)
+    token_expert_indices.copy_(torch.arange(k * tokens, device=x.device).view(k, tokens).T)
+
+
+@triton.jit
+def _moe_sum_kernel(
+    out_ptr,  # [tokens, hidden], overwritten
+    x_ptr,  # [tokens, K, hidden]
+    hidden,
+    out_strides,
+    x_strides,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One program covers BLOCK values of one token."""
+    tiles = tl.cdiv(hidden, BLOCK)
+    token, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * BLOCK
+    row_ptr, total = x_ptr + token * x_strides[0], tl.zeros((BLOCK,), tl.float32)
+    for _ in tl.static_range(K):
+        total += load_tile((row_ptr, x_strides[2], hidden), start, BLOCK)
+        row_ptr += x_strides[1]
+    store_tile((out_ptr + token * out_strides[0], out_strides[1], hidden), start, total)
+
+
+def moe_sum(target: Target, input: TensorSpec, output: TensorSpec) -> Steps:
+    tokens, k, hidden = input.expect(FLOATS, "tokens", "k", "hidden")
+    output.expect(input.dtype, tokens, hidden)
+    block = target.tile("BLOCK", cpu=(4096, 1024), gpu=(1024, 2048))
+    yield Launch(
+        _moe_sum_kernel,
+        (tokens * ceil_div(hidden, block),),
+        work=input.numel // 2,
+        num_warps=warps_for(target, block * input.dtype.itemsize),
+        out=output,
+        x=input,
+        hidden=hidden,
+        K=k,
+        BLOCK=block,
+    )
+
+
+def moe_sum_ref(input: torch.Tensor, output: torch.Tensor) -> None:
+    output.copy_(input.sum(1, dtype=torch.float32))
+
+
+@triton.jit
+def _choices(ids, start, end, num_experts, IDS: tl.constexpr):
+    """IDS of the (pointer, strides, k) choices, their flat places, and which name an expert."""
+    places = start + tl.arange(0, IDS)
+    at = (places // ids[2]).to(tl.int64) * ids[1][0] + (places % ids[2]).to(tl.int64) * ids[1][1]
+    experts = tl.load(ids[0] + at, places < end, -1)
+    return experts.to(tl.int32), places, (experts >= 0) & (experts < num_experts)
+
+
+@triton.jit
+def _fill_share(row, value):
+    """The programs share the filling of a (pointer, stride, count) row."""
+    for start in range(tl.program_id(0) * 1024, row[2], tl.num_programs(0) * 1024):
+        store_tile(row, start, tl.full((1024,), value, tl.int32))
+
+
+@triton.jit(do_not_specialize=["count", "chunk", "capacity", "num_blocks"])
+def _count_experts_kernel(
+    counts_ptr,  # [programs, EXPERTS] scratch, overwritten
+    sorted_ptr,  # [capacity], filled with padding
+    blocks_ptr,  # [num_blocks], filled with -1
+    ids_ptr,  # [tokens, k]
+    count,
+    chunk,
+    k,
+    num_experts,
+    capacity,
+    num_blocks,
+    sorted_strides,
+    blocks_strides,
+    ids_strides,
+    EXPERTS: tl.constexpr,
+    IDS: tl.constexpr,
+):
+    """One program counts one chunk of the choices."""
+    _fill_share((sorted_ptr, sorted_strides[0], capacity), count)
+    _fill_share((blocks_ptr, blocks_strides[0], num_blocks), -1)
+    counts_ptr += tl.program_id(0) * EXPERTS
+    tl.store(counts_ptr + tl.arange(0, EXPERTS), 0)
+    tl.debug_barrier()
+    end = tl.minimum((tl.program_id(0) + 1) * chunk, count)
+    for start in range(tl.program_id(0) * chunk, end, IDS):
+        experts, _, real = _choices((ids_ptr, ids_strides, k), start, end, num_experts, IDS)
+        tl.atomic_add(counts_ptr + experts, 1, real, sem="relaxed", scope="cta")
+
+
+@triton.jit(do_not_specialize=["count", "chunk"])
+def _place_choices_kernel(
+    sorted_ptr,  # overwritten, as are the next two
+    blocks_ptr,
+    total_ptr,
+    counts_ptr,  # [programs, EXPERTS]
+    cursors_ptr,  # [programs, EXPERTS] scratch
+    ids_ptr,
+    count,
+    chunk,
+    k,
+    num_experts,
+    block_size,
+    sorted_strides,
+    blocks_strides,
+    ids_strides,
+    EXPERTS: tl.constexpr,
+    IDS: tl.constexpr,
+):
+    """One program places one chunk of the choices, in order, after those of earlier chunks."""
+    lanes = tl.arange(0, EXPERTS)
+    totals, earlier = tl.zeros((EXPERTS,), tl.int32), tl.zeros((EXPERTS,), tl.int32)
+    for program in range(tl.num_programs(0)):
+        counts = tl.load(counts_ptr + program * EXPERTS + lanes)
+        totals += counts
+        earlier += tl.where(program < tl.program_id(0), counts, 0)
+    padded = tl.cdiv(totals, block_size) * block_size
+    tl.store(total_ptr, tl.sum(padded), tl.program_id(0) == 0)
+    cursors_ptr += tl.program_id(0) * EXPERTS
+    tl.store(cursors_ptr + lanes, tl.cumsum(padded) - padded + earlier)
+    end = tl.minimum((tl.program_id(0) + 1) * chunk, count)
+    for start in range(tl.program_id(0) * chunk, end, IDS):
+        experts, places, real = _choices((ids_ptr, ids_strides, k), start, end, num_experts, IDS)
+        tl.debug_barrier()
+        to = tl.load(cursors_ptr + experts, real, 0)
+        if IDS > 1:
+            before = (experts[:, None] == experts[None, :]) & (places[None, :] < places[:, None])
+            to += tl.sum((before & real[None, :]).to(tl.int32), 1)
+        tl.store(sorted_ptr + to.to(tl.int64) * sorted_strides[0], places, real)
+        block = (to // block_size).to(tl.int64)
+        tl.store(blocks_ptr + block * blocks_strides[0], experts, real & (to % block_size == 0))
+        tl.debug_barrier()
+        tl.atomic_add(cursors_ptr + experts, 1, real, sem="relaxed", scope="cta")
+
+
+def moe_align_block_size(
+    target: Target,
+    topk_ids: TensorSpec,
+    num_experts: int,
+    block_size: int,
+    sorted_token_ids: TensorSpec,
+    experts_ids: TensorSpec,
+    num_tokens_post_pad: TensorSpec,
+) -> Steps:
+    _, k = topk_ids.expect(INDICES, "tokens", "k")
+    for name, size in (("num_experts", num_experts), ("block_size", block_size)):
+        if size < 1:
+            raise expected(name, "a positive size", size)
+    count = topk_ids.numel
+    most_blocks = (count + min(count, num_experts) * (block_size - 1)) // block_size
+    for out, needed in ((sorted_token_ids, most_blocks * block_size), (experts_ids, most_blocks)):
+        if out.expect(torch.int32, "size")[0] < needed:
+            raise out.error(f"at least {needed} entries, for the worst routing", out.shape[0])
+    num_tokens_post_pad.expect_scalar(torch.int32)
+    programs = max(
+        min(ceil_div(count, 256), 64) if target.gpu_tiles else min(count // 2048, target.workers), 1
+    )
+    experts = power_of_two(num_experts)
+    shared: dict[str, Any] = {
+        "work": 16 * count,
+        "sorted": sorted_token_ids,
+        "blocks": experts_ids,
+        "counts": Scratch(torch.int32, (programs, experts)),
+        "ids": topk_ids,
+        "count": count,
+        "chunk": ceil_div(count, programs),
+        "k": k,
+        "num_experts": num_experts,
+        "EXPERTS": experts,
+        "IDS": 64 if target.gpu_tiles else 1,  # a CPU places them fastest one by one
+    }
+    sizes = {"capacity": sorted_token_ids.numel, "num_blocks": experts_ids.numel}
+    yield Launch(_count_experts_kernel, (programs,), **shared, **sizes)
+    yield Launch(
+        _place_choices_kernel,
+        (programs,),
+        total=num_tokens_post_pad,
+        cursors=Scratch(torch.int32, (programs, experts)),
+        block_size=block_size,
+        **shared,
+    )
+
+
+def moe_align_block_size_ref(
+    topk_ids: torch.Tensor,
+    num_experts: int,
+    block_size: int,
+    sorted_token_ids: torch.Tensor,
+    experts_ids: torch.Tensor,
+    num_tokens_post_pad: torch.Tensor,
+) -> None:
+    ids = topk_ids.flatten().long()
+    places = ((ids >= 0) & (ids < num_experts)).nonzero()[:, 0]
+    experts, order = ids[places].sort(stable=True)
+    counts = experts.bincount(minlength=num_experts)
+    blocks = (counts + block_size - 1) // block_size
+    padding = blocks * block_size - counts
+    to = torch.arange(len(experts), device=ids.device) + (padding.cumsum(0) - padding)[experts]
+    sorted_token_ids.fill_(len(ids))[to] = places[order].int()
+    owners = torch.repeat_interleave(blocks)
+    experts_ids.fill_(-1)[: len(owners)] = owners
+    num_tokens_post_pad.fill_(len(owners) * block_size)

@@ -1,0 +1,175 @@
+"""RMS norms. All round once, at the end, and normalise a residual sum before it is rounded."""
+
+import torch
+import triton
+import triton.language as tl
+
+from flagops._errors import expected
+from flagops.kernels.common import FP8, rounded, to_fp8_ref
+from flagops.kernels.rows import as_rows, check_rows, load_tile, row_of, row_tile, store_tile
+from flagops.runtime.plan import Launch, Steps, Target
+from flagops.runtime.spec import TensorSpec
+
+
+@triton.jit
+def _rms_norm_kernel(
+    out_ptr,  # [outer, inner, hidden], overwritten; it may be x
+    x_ptr,  # [outer, inner, hidden]
+    residual_ptr,  # None, or like x: added to x, and overwritten with the sum
+    weight_ptr,  # [hidden] or None
+    scale_ptr,  # None, or what to divide by on the way into fp8
+    inner,
+    hidden,
+    epsilon,
+    out_strides,
+    x_strides,
+    residual_strides,
+    weight_strides,
+    PLUS_ONE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One program covers one row. Its second reading finds the row in the cache."""
+    x = row_of(x_ptr, x_strides, tl.program_id(0), inner, hidden)
+    out = row_of(out_ptr, out_strides, tl.program_id(0), inner, hidden)
+    if residual_ptr is not None:
+        residual = row_of(residual_ptr, residual_strides, tl.program_id(0), inner, hidden)
+    squares = 0.0
+    for start in range(0, hidden, BLOCK):
+        values = load_tile(x, start, BLOCK)
+        if residual_ptr is not None:
+            values += load_tile(residual, start, BLOCK)
+        squares += tl.sum(values * values)
+    factor = tl.rsqrt(squares / hidden + epsilon)
+    if scale_ptr is not None:
+        factor /= tl.load(scale_ptr)
+    for start in range(0, hidden, BLOCK):
+        values = load_tile(x, start, BLOCK)
+        if residual_ptr is not None:
+            values += load_tile(residual, start, BLOCK)
+            store_tile(residual, start, values)
+        values *= factor
+        if weight_ptr is not None:
+            weight = load_tile((weight_ptr, weight_strides[0], hidden), start, BLOCK)
+            values *= weight + 1 if PLUS_ONE else weight
+        store_tile(out, start, rounded(values, out_ptr.dtype.element_ty))
+
+
+def check_epsilon(name: str, epsilon: float) -> None:
+    if not epsilon >= 0:
+        raise expected(name, "0 or more", epsilon)
+
+
+def _norm(
+    target: Target,
+    out: TensorSpec,
+    x: TensorSpec,
+    weight: TensorSpec | None,
+    epsilon: float,
+    residual: TensorSpec | None = None,
+    scale: TensorSpec | None = None,
+    plus_one: bool = False,
+) -> Launch:
+    *_, hidden = check_rows(x)
+    out.expect(FP8 if scale else x.dtype, *x.shape)
+    if residual:
+        residual.expect(x.dtype, *x.shape)
+    if weight:
+        weight.expect((x.dtype, torch.float32), hidden)
+    if scale:
+        scale.expect_scalar()
+    check_epsilon("epsilon", epsilon)
+    target.require(out.dtype)
+    return Launch(
+        _rms_norm_kernel,
+        (x.numel // hidden,),
+        work=x.numel * (2 if residual or scale else 1),
+        weight=weight,
+        scale=scale,
+        hidden=hidden,
+        epsilon=epsilon,
+        PLUS_ONE=plus_one,
+        **as_rows(out=out, x=x, residual=residual),
+        **row_tile(target, hidden, x.dtype.itemsize, gpu=(4096, 8192, 2048)),
+    )
+
+
+def norm_ref(x: torch.Tensor, weight: torch.Tensor | None, epsilon: float) -> torch.Tensor:
+    x = x.float()
+    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
+    return x if weight is None else x * weight.float()
+
+
+def rms_norm(
+    target: Target, result: TensorSpec, input: TensorSpec, weight: TensorSpec | None, epsilon: float
+) -> Steps:
+    yield _norm(target, result, input, weight, epsilon)
+
+
+def rms_norm_ref(
+    result: torch.Tensor, input: torch.Tensor, weight: torch.Tensor | None, epsilon: float
+) -> None:
+    result.copy_(norm_ref(input, weight, epsilon))
+
+
+def fused_add_rms_norm(
+    target: Target,
+    input: TensorSpec,
+    residual: TensorSpec,
+    weight: TensorSpec | None,
+    epsilon: float,
+) -> Steps:
+    yield _norm(target, input, input, weight, epsilon, residual)
+
+
+def fused_add_rms_norm_ref(
+    input: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor | None, epsilon: float
+) -> None:
+    total = input.float() + residual.float()
+    residual.copy_(total)
+    input.copy_(norm_ref(total, weight, epsilon))
+
+
+def gemma_rms_norm(
+    target: Target,
+    result: TensorSpec,
+    input: TensorSpec,
+    weight: TensorSpec,
+    epsilon: float,
+    residual: TensorSpec | None,
+) -> Steps:
+    yield _norm(target, result, input, weight, epsilon, residual, plus_one=True)
+
+
+def gemma_rms_norm_ref(
+    result: torch.Tensor,
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    epsilon: float,
+    residual: torch.Tensor | None = None,
+) -> None:
+    total = input.float()
+    if residual is not None:
+        total = total + residual.float()
+        residual.copy_(total)
+    result.copy_(norm_ref(total, weight.float() + 1, epsilon))
+
+
+def rms_norm_static_fp8_quant(
+    target: Target,
+    result: TensorSpec,
+    input: TensorSpec,
+    weight: TensorSpec,
+    scale: TensorSpec,
+    epsilon: float,
+) -> Steps:
+    yield _norm(target, result, input, weight, epsilon, scale=scale)
+
+
+def rms_norm_static_fp8_quant_ref(
+    result: torch.Tensor,
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    scale: torch.Tensor,
+    epsilon: float,
+) -> None:
+    result.copy_(to_fp8_ref(norm_ref(input, weight, epsilon) / scale, result.dtype))

@@ -1,0 +1,160 @@
+"""An RMS norm of each query and key head, and their rotation, in one pass over fused QKV."""
+
+import torch
+import triton
+import triton.language as tl
+
+from flagops._errors import expected
+from flagops.kernels.common import require_below, warps_for
+from flagops.kernels.norm import check_epsilon, norm_ref
+from flagops.kernels.rotary import block_heads, rotate_ref, rotate_tile, table_row
+from flagops.runtime.plan import Launch, Steps, Target, power_of_two
+from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
+
+
+@triton.jit
+def _norm_and_rotate(
+    heads,  # (pointer, stride, count) of adjacent heads, overwritten
+    weight,  # (pointer, stride)
+    epsilon,
+    cos,
+    sin,
+    HEAD_SIZE: tl.constexpr,
+    NUM_PAIRS: tl.constexpr,
+    IS_NEOX: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIMS: tl.constexpr,
+):
+    dims = tl.arange(0, BLOCK_DIMS).to(tl.int64)[None, :]
+    for first in range(0, heads[2], BLOCK_HEADS):
+        numbers = (first + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
+        head_ptrs, real = heads[0] + numbers * HEAD_SIZE * heads[1], numbers < heads[2]
+        x = tl.load(head_ptrs + dims * heads[1], real & (dims < HEAD_SIZE), 0.0).to(tl.float32)
+        factors = tl.rsqrt(tl.sum(x * x, 1) / HEAD_SIZE + epsilon)[:, None]
+        tl.debug_barrier()
+        rotate_tile(head_ptrs, heads[1], real, cos, sin, (factors, weight), NUM_PAIRS, IS_NEOX)
+        if 2 * NUM_PAIRS < HEAD_SIZE:
+            rest = 2 * NUM_PAIRS + dims
+            mask = real & (rest < HEAD_SIZE)
+            gain = factors * tl.load(weight[0] + rest * weight[1], rest < HEAD_SIZE).to(tl.float32)
+            tl.store(
+                head_ptrs + rest * heads[1], tl.load(head_ptrs + rest * heads[1], mask) * gain, mask
+            )
+
+
+@triton.jit
+def _fused_qk_norm_rope_kernel(
+    qkv_ptr,  # [tokens, (query_heads + key_heads + value heads) * HEAD_SIZE], overwritten
+    q_weight_ptr,  # [HEAD_SIZE]
+    k_weight_ptr,
+    table_ptr,  # [num_positions, 2 * NUM_PAIRS]: cosines, then sines
+    positions_ptr,  # [tokens]
+    query_heads,
+    key_heads,
+    num_positions,
+    epsilon,
+    qkv_strides,
+    q_weight_strides,
+    k_weight_strides,
+    table_strides,
+    positions_strides,
+    HEAD_SIZE: tl.constexpr,
+    NUM_PAIRS: tl.constexpr,
+    IS_NEOX: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_DIMS: tl.constexpr,
+):
+    """One program covers one token."""
+    token, step = tl.program_id(0).to(tl.int64), qkv_strides[1]
+    position = tl.load(positions_ptr + token * positions_strides[0]).to(tl.int64)
+    if (position >= 0) & (position < num_positions):
+        cos, sin = table_row(table_ptr, table_strides, position, NUM_PAIRS, BLOCK_PAIRS)
+        query_ptr = qkv_ptr + token * qkv_strides[0]
+        key_ptr = query_ptr + tl.cast(query_heads, tl.int64) * HEAD_SIZE * step
+        _norm_and_rotate(
+            (query_ptr, step, query_heads), (q_weight_ptr, q_weight_strides[0]), epsilon, cos, sin,
+            HEAD_SIZE, NUM_PAIRS, IS_NEOX, BLOCK_HEADS, BLOCK_DIMS,
+        )  # fmt: skip
+        _norm_and_rotate(
+            (key_ptr, step, key_heads), (k_weight_ptr, k_weight_strides[0]), epsilon, cos, sin,
+            HEAD_SIZE, NUM_PAIRS, IS_NEOX, BLOCK_HEADS, BLOCK_DIMS,
+        )  # fmt: skip
+
+
+def fused_qk_norm_rope(
+    target: Target,
+    qkv: TensorSpec,
+    num_heads_q: int,
+    num_heads_k: int,
+    num_heads_v: int,
+    head_dim: int,
+    eps: float,
+    q_weight: TensorSpec,
+    k_weight: TensorSpec,
+    cos_sin_cache: TensorSpec,
+    is_neox: bool,
+    position_ids: TensorSpec,
+) -> Steps:
+    counts = {"num_heads_q": num_heads_q, "num_heads_k": num_heads_k, "num_heads_v": num_heads_v}
+    for name, count in counts.items():
+        if count < 0:
+            raise expected(name, "0 or more", count)
+    if head_dim <= 0:
+        raise expected("head_dim", "a positive size", head_dim)
+    tokens, _ = qkv.expect(FLOATS, "tokens", sum(counts.values()) * head_dim)
+    floats = (qkv.dtype, torch.float32)
+    q_weight.expect(floats, head_dim)
+    k_weight.expect(floats, head_dim)
+    num_positions, width = cos_sin_cache.expect(floats, "positions", "rotary_dim")
+    if width % 2 or not 0 < width <= head_dim:
+        raise cos_sin_cache.error(f"an even width from 2 to {head_dim}", width)
+    position_ids.expect(INDICES, tokens)
+    check_epsilon("eps", eps)
+    yield from require_below(target, position_ids, num_positions)
+    pairs = power_of_two(width // 2)
+    # A CPU takes the roots of several heads at once.
+    heads = block_heads(target, num_heads_q, pairs, qkv.dtype.itemsize) if target.gpu_tiles else 8
+    yield Launch(
+        _fused_qk_norm_rope_kernel,
+        (tokens,),
+        work=2 * qkv.numel,
+        num_warps=warps_for(target, heads * pairs * qkv.dtype.itemsize),
+        qkv=qkv,
+        q_weight=q_weight,
+        k_weight=k_weight,
+        table=cos_sin_cache,
+        positions=position_ids,
+        query_heads=num_heads_q,
+        key_heads=num_heads_k,
+        num_positions=num_positions,
+        epsilon=eps,
+        HEAD_SIZE=head_dim,
+        NUM_PAIRS=width // 2,
+        IS_NEOX=is_neox,
+        BLOCK_HEADS=heads,
+        BLOCK_PAIRS=pairs,
+        BLOCK_DIMS=power_of_two(head_dim),
+    )
+
+
+def fused_qk_norm_rope_ref(
+    qkv: torch.Tensor,
+    num_heads_q: int,
+    num_heads_k: int,
+    num_heads_v: int,
+    head_dim: int,
+    eps: float,
+    q_weight: torch.Tensor,
+    k_weight: torch.Tensor,
+    cos_sin_cache: torch.Tensor,
+    is_neox: bool,
+    position_ids: torch.Tensor,
+) -> None:
+    heads, width = qkv.unflatten(1, (-1, head_dim)), cos_sin_cache.shape[1]
+    cos, sin = cos_sin_cache[position_ids].chunk(2, -1)
+    for first, count, weight in ((0, num_heads_q, q_weight), (num_heads_q, num_heads_k, k_weight)):
+        x = norm_ref(heads[:, first : first + count], weight, eps)
+        heads[:, first : first + count] = torch.cat(
+            [rotate_ref(x, cos, sin, is_neox), x[..., width:]], -1
+        )

@@ -1,0 +1,317 @@
+"""Quantising activations to fp8 and int8. A stored value times its scale gives the original."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from flagops._errors import UnsupportedError
+from flagops.kernels.common import FP8, rounded, to_fp8_ref
+from flagops.kernels.rows import as_rows, check_rows, load_tile, row_of, row_tile, store_tile
+from flagops.runtime.plan import Launch, Scratch, Steps, Target
+from flagops.runtime.spec import TensorSpec
+
+INF = tl.constexpr(float("inf"))
+TINY = tl.constexpr(2.0**-100)  # the scale of zeros: positive, with a finite reciprocal
+_PARTIALS = 128
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it rounds to even, into the low bits
+
+
+@triton.jit
+def _quantised(x, zero_point, dtype: tl.constexpr):
+    if dtype == tl.int8:
+        x = tl.clamp(x, -128.0 - zero_point, 127.0 - zero_point) + _ROUNDER
+        return (x.to(tl.int32, bitcast=True) + zero_point).to(tl.int8)
+    else:
+        return rounded(x, dtype)
+
+
+@triton.jit
+def _largest_magnitude(x, BLOCK: tl.constexpr):
+    largest = 0.0
+    for start in range(0, x[2], BLOCK):
+        largest = tl.maximum(largest, tl.max(tl.abs(load_tile(x, start, BLOCK))))
+    return largest
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _partial_maxima_kernel(
+    partials_ptr, x_ptr, rows, inner, hidden, x_strides, BLOCK: tl.constexpr
+):
+    """One program covers whole rows in turn, and stores their largest magnitude."""
+    largest = 0.0
+    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
+        x = row_of(x_ptr, x_strides, row, inner, hidden)
+        largest = tl.maximum(largest, _largest_magnitude(x, BLOCK))
+    tl.store(partials_ptr + tl.program_id(0), largest)
+
+
+@triton.jit(do_not_specialize=["num_partials"])
+def _per_tensor_kernel(
+    out_ptr,  # [outer, inner, hidden] fp8 or int8, overwritten
+    x_ptr,  # [outer, inner, hidden]
+    scale_ptr,  # one float32: read or, if there are partials, overwritten
+    zero_point_ptr,  # one int32, or None
+    partials_ptr,  # [num_partials] largest magnitudes, or None
+    num_partials,
+    inner,
+    hidden,
+    out_strides,
+    x_strides,
+    LARGEST: tl.constexpr,
+    PARTIALS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One program covers one row."""
+    if partials_ptr is None:
+        scale = tl.load(scale_ptr)
+    else:
+        largest = tl.max(load_tile((partials_ptr, 1, num_partials), 0, PARTIALS))
+        scale = tl.maximum(tl.math.div_rn(largest, LARGEST), TINY)
+        tl.store(scale_ptr, scale, tl.program_id(0) == 0)
+    zero_point = 0 if zero_point_ptr is None else tl.load(zero_point_ptr)
+    x = row_of(x_ptr, x_strides, tl.program_id(0), inner, hidden)
+    out = row_of(out_ptr, out_strides, tl.program_id(0), inner, hidden)
+    inverse = tl.math.div_rn(1.0, tl.maximum(scale, TINY))
+    for start in range(0, hidden, BLOCK):
+        values = load_tile(x, start, BLOCK) * inverse
+        store_tile(out, start, _quantised(values, zero_point, out_ptr.dtype.element_ty))
+
+
+@triton.jit
+def _per_token_kernel(
+    out_ptr,  # [outer, inner, hidden] fp8 or int8, overwritten
+    x_ptr,  # [outer, inner, hidden]
+    scales_ptr,  # [rows] float32, overwritten
+    zero_points_ptr,  # [rows] int32, overwritten; None for a symmetric range
+    cap_ptr,  # one float32 that limits a row's largest magnitude, or None
+    inner,
+    hidden,
+    out_strides,
+    x_strides,
+    scales_strides,
+    zero_points_strides,
+    LARGEST: tl.constexpr,
+    LEAST_SCALE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One program covers one row."""
+    row, zero_point = tl.program_id(0).to(tl.int64), 0
+    x, out = (
+        row_of(x_ptr, x_strides, row, inner, hidden),
+        row_of(out_ptr, out_strides, row, inner, hidden),
+    )
+    if zero_points_ptr is None:
+        largest = _largest_magnitude(x, BLOCK)
+        if cap_ptr is not None:
+            largest = tl.minimum(largest, tl.load(cap_ptr))
+        scale = tl.maximum(tl.math.div_rn(largest, LARGEST), LEAST_SCALE)
+    else:
+        low, high = INF, -INF
+        for start in range(0, hidden, BLOCK):
+            low = tl.minimum(low, tl.min(load_tile(x, start, BLOCK, INF)))
+            high = tl.maximum(high, tl.max(load_tile(x, start, BLOCK, -INF)))
+        # The lower bound keeps the zero point of a constant row within float32's whole numbers.
+        least = tl.maximum(tl.abs(low) * 2.0**-20, LEAST_SCALE)
+        scale = tl.maximum(tl.math.div_rn(0.5 * high - 0.5 * low, 127.5), least)
+        zero_point = (-128 - tl.math.div_rn(low, scale) + _ROUNDER - _ROUNDER).to(tl.int32)
+        tl.store(zero_points_ptr + row * zero_points_strides[0], zero_point)
+    tl.store(scales_ptr + row * scales_strides[0], scale)
+    inverse = tl.math.div_rn(1.0, scale)
+    for start in range(0, hidden, BLOCK):
+        values = load_tile(x, start, BLOCK)
+        # As in vLLM, fp8 divides and int8 multiplies.
+        values = values * inverse if LARGEST == 127 else tl.math.div_rn(values, scale)
+        store_tile(out, start, _quantised(values, zero_point, out_ptr.dtype.element_ty))
+
+
+def largest_of(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).max if dtype in FP8 else 127.0
+
+
+def _least_token_scale(dtype: torch.dtype) -> float:
+    return 1 / (512 * largest_of(dtype)) if dtype in FP8 else TINY.value
+
+
+def _shared(target: Target, out: TensorSpec, x: TensorSpec, dtypes: Any) -> dict[str, Any]:
+    *_, hidden = check_rows(x)
+    out.expect(dtypes, *x.shape)
+    target.require(out.dtype)
+    tile = row_tile(target, hidden, x.dtype.itemsize, gpu=(4096, 2048))
+    return {
+        "work": 2 * x.numel,
+        "hidden": hidden,
+        "LARGEST": largest_of(out.dtype),
+        **tile,
+        **as_rows(out=out, x=x),
+    }
+
+
+def _per_tensor(
+    target: Target,
+    out: TensorSpec,
+    x: TensorSpec,
+    dtypes: Any,
+    scale: TensorSpec,
+    zero_point: TensorSpec | None = None,
+    dynamic: bool = False,
+) -> Steps:
+    shared, partials = _shared(target, out, x, dtypes), None
+    if not dynamic and scale.numel > 1 and scale.dtype == torch.float32:
+        raise UnsupportedError(f"scale: expected one scale, got shape {scale.shape}")
+    scale.expect_scalar()
+    if zero_point:
+        zero_point.expect_scalar(torch.int32)
+    rows = x.numel // shared["hidden"]
+    programs = min(rows, _PARTIALS)
+    if dynamic:
+        partials = Scratch(torch.float32, (programs,))
+        reading = {
+            key: shared[key] for key in ("work", "num_warps", "x", "inner", "hidden", "BLOCK")
+        }
+        yield Launch(_partial_maxima_kernel, (programs,), partials=partials, rows=rows, **reading)
+    yield Launch(
+        _per_tensor_kernel,
+        (rows,),
+        scale=scale,
+        zero_point=zero_point,
+        partials=partials,
+        num_partials=programs,
+        PARTIALS=_PARTIALS,
+        **shared,
+    )
+
+
+def _by_row(values: TensorSpec, dtype: torch.dtype, rows: int) -> TensorSpec:
+    """One value for each row. vLLM may pad them."""
+    values.expect(dtype)
+    if values.ndim not in (1, 2) or values.shape[0] < rows or values.shape[1:] not in ((), (1,)):
+        raise values.error(f"shape ({rows}, 1) or ({rows},)", values.shape)
+    return values
+
+
+def _per_token(
+    target: Target,
+    out: TensorSpec,
+    x: TensorSpec,
+    dtypes: Any,
+    scales: TensorSpec,
+    zero_points: TensorSpec | None = None,
+    cap: TensorSpec | None = None,
+) -> Launch:
+    shared = _shared(target, out, x, dtypes)
+    rows = x.numel // shared["hidden"]
+    if cap:
+        cap.expect_scalar()
+    scales = _by_row(scales, torch.float32, rows)
+    zero_points = zero_points and _by_row(zero_points, torch.int32, rows)
+    return Launch(
+        _per_token_kernel,
+        (rows,),
+        scales=scales,
+        zero_points=zero_points,
+        cap=cap,
+        LEAST_SCALE=_least_token_scale(out.dtype),
+        **shared,
+    )
+
+
+def static_scaled_fp8_quant(
+    target: Target, result: TensorSpec, input: TensorSpec, scale: TensorSpec
+) -> Steps:
+    yield from _per_tensor(target, result, input, FP8, scale)
+
+
+def dynamic_scaled_fp8_quant(
+    target: Target, result: TensorSpec, input: TensorSpec, scale: TensorSpec
+) -> Steps:
+    yield from _per_tensor(target, result, input, FP8, scale, dynamic=True)
+
+
+def dynamic_per_token_scaled_fp8_quant(
+    target: Target,
+    result: TensorSpec,
+    input: TensorSpec,
+    scale: TensorSpec,
+    scale_ub: TensorSpec | None,
+) -> Steps:
+    yield _per_token(target, result, input, FP8, scale, cap=scale_ub)
+
+
+def static_scaled_int8_quant(
+    target: Target, result: TensorSpec, input: TensorSpec, scale: TensorSpec, azp: TensorSpec | None
+) -> Steps:
+    yield from _per_tensor(target, result, input, torch.int8, scale, azp)
+
+
+def dynamic_scaled_int8_quant(
+    target: Target, result: TensorSpec, input: TensorSpec, scale: TensorSpec, azp: TensorSpec | None
+) -> Steps:
+    yield _per_token(target, result, input, torch.int8, scale, azp)
+
+
+def divided_ref(x: torch.Tensor, divisor: float) -> torch.Tensor:
+    """On a GPU, torch turns division by a number into a less exact product."""
+    return x / torch.full_like(x, divisor)
+
+
+def _to_int8_ref(x: torch.Tensor, scale: torch.Tensor, azp: torch.Tensor | None) -> torch.Tensor:
+    steps = (x.float() * scale.reciprocal()).round()
+    return (steps if azp is None else steps + azp).clamp(-128, 127).to(torch.int8)
+
+
+def _set_rows(values: torch.Tensor, new: torch.Tensor) -> None:
+    values[: new.numel()] = new.reshape(-1, *values.shape[1:])
+
+
+def static_scaled_fp8_quant_ref(
+    result: torch.Tensor, input: torch.Tensor, scale: torch.Tensor
+) -> None:
+    result.copy_(to_fp8_ref(input.float() * scale.reshape(()).reciprocal(), result.dtype))
+
+
+def dynamic_scaled_fp8_quant_ref(
+    result: torch.Tensor, input: torch.Tensor, scale: torch.Tensor
+) -> None:
+    if input.numel():
+        scale.copy_(
+            divided_ref(input.float().abs().max(), largest_of(result.dtype)).clamp(min=TINY.value)
+        )
+        static_scaled_fp8_quant_ref(result, input, scale)
+
+
+def dynamic_per_token_scaled_fp8_quant_ref(
+    result: torch.Tensor,
+    input: torch.Tensor,
+    scale: torch.Tensor,
+    scale_ub: torch.Tensor | None = None,
+) -> None:
+    largest = input.float().abs().amax(-1, keepdim=True)
+    largest = largest if scale_ub is None else largest.minimum(scale_ub)
+    scales = divided_ref(largest, largest_of(result.dtype)).clamp(
+        min=_least_token_scale(result.dtype)
+    )
+    _set_rows(scale, scales)
+    result.copy_(to_fp8_ref(input.float() / scales, result.dtype))
+
+
+def static_scaled_int8_quant_ref(
+    result: torch.Tensor, input: torch.Tensor, scale: torch.Tensor, azp: torch.Tensor | None = None
+) -> None:
+    result.copy_(_to_int8_ref(input, scale.reshape(()), None if azp is None else azp.reshape(())))
+
+
+def dynamic_scaled_int8_quant_ref(
+    result: torch.Tensor, input: torch.Tensor, scale: torch.Tensor, azp: torch.Tensor | None = None
+) -> None:
+    x, zero_points = input.float(), None
+    if azp is None:
+        scales = divided_ref(x.abs().amax(-1, keepdim=True), 127).clamp(min=TINY.value)
+    else:
+        low, high = x.aminmax(dim=-1, keepdim=True)
+        scales = divided_ref(high - low, 255).maximum(low.abs() * 2**-20).clamp(min=TINY.value)
+        zero_points = (-128 - low / scales).round().int()
+        _set_rows(azp, zero_points)
+    _set_rows(scale, scales)
+    result.copy_(_to_int8_ref(x, scales, zero_points))

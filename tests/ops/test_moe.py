@@ -1,0 +1,48 @@
+"""Named cases of expert routing."""
+
+import torch
+
+from flagops import ops
+
+
+def integers(*shape, device="cpu"):
+    return torch.full(shape, 99, dtype=torch.int32, device=device)
+
+
+def test_ties_and_non_finite_logits(tiles, device):
+    nan, inf = torch.nan, torch.inf
+    rows = [
+        [1, 2, 2, 2, 0],
+        [nan] * 5,
+        [-inf] * 5,
+        [0, nan, 0, inf, -inf],
+        [-inf, -inf, 1, -inf, -inf],
+    ]
+    weights, (ids, sources) = torch.empty(5, 2, device=device), integers(2, 5, 2, device=device)
+    ops.topk_softmax(weights, ids, sources, torch.tensor(rows, device=device), True)
+    assert ids.tolist() == [[1, 2], [0, 1], [0, 1], [3, 0], [2, 0]]
+    assert weights.tolist() == [[0.5, 0.5]] * 3 + [[1, 0]] * 2
+    assert sources.T.flatten().tolist() == list(range(10))
+
+
+def test_alignment_leaves_out_ids_that_name_no_expert(tiles, device):
+    ids = torch.tensor([[2, 0], [-1, 2], [2**32, 2], [4, 0]], device=device)
+    outputs = [integers(size, device=device) for size in (12, 6, 1)]
+    ops.moe_align_block_size(ids, 4, 2, *outputs)
+    assert [x.tolist() for x in outputs] == [[1, 7, 0, 3, 5, *[8] * 7], [0, 2, 2, -1, -1, -1], [6]]
+
+
+def test_no_tokens_give_no_blocks(device):
+    outputs = [integers(size, device=device) for size in (4, 2, 1)]
+    ops.moe_align_block_size(integers(0, 2, device=device), 4, 2, *outputs)
+    assert [x.tolist() for x in outputs] == [[0] * 4, [-1] * 2, [0]]
+
+
+def test_outputs_too_small_for_the_worst_routing_are_refused(refused):
+    arguments = (integers(4, 2), 4, 2, integers(11), integers(6), integers(1))
+    refused("moe_align_block_size", arguments, "sorted_token_ids: expected at least 12 entries")
+
+
+def test_more_choices_than_experts_are_refused(refused):
+    arguments = (torch.ones(1, 3), integers(1, 3), integers(1, 3), torch.ones(1, 2))
+    refused("topk_softmax", arguments, "topk_weights: expected 1 to 2 experts per token, got 3")
