@@ -4,8 +4,9 @@ import importlib as _importlib
 
 from flagops import ops
 from flagops.patch import disable, enable, enabled, status
+from flagops.registry import register
 
-__all__ = ["disable", "enable", "enabled", "ops", "status"]
+__all__ = ["disable", "enable", "enabled", "ops", "register", "status"]
 __version__ = "0.1.0"
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from flagops.bench.accuracy import Expectation
 from flagops.bench.results import COPY, DIRECT, OURS, Result
 from flagops.kernels.cases import Arguments, Inputs, Shape, each_tensor_once, tensors_in
 from flagops.registry import Op
+from flagops.registry.user import BASE_PEER
 from flagops.runtime.spec import dtype_name
 
 Functions = Mapping[str, Callable[..., Any]]
@@ -82,7 +84,7 @@ def _working_peers(
                 raise peers.Unavailable(left_out[name])
             function = peers.load(op, name, device)
             if name != peers.EAGER:
-                with peers.unpatched():
+                with nullcontext() if name == BASE_PEER else peers.unpatched():
                     miss = expectation.compare(function, foreign=True)
                 if not miss.passed:
                     raise peers.Unavailable(f"its result is off by {miss.error:.3g}")

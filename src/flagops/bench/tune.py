@@ -133,6 +133,7 @@ def tune(shapes: Shapes, dtype: torch.dtype | None, device: torch.device) -> str
     config = {
         "version": CONFIG_VERSION,
         "device": hardware.name(device),
+        **({"register": list(registry.FILES)} if registry.FILES else {}),
         "include": [name for name, wins in include.items() if wins],
         "tiles": tiles,
     }

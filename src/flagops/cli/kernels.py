@@ -22,6 +22,8 @@ _REPORTS = ("json", "markdown", "html")
 
 
 def _ops(options: argparse.Namespace) -> list[Op]:
+    for file in options.register:
+        registry.register(file)
     if ops := registry.select(",".join(options.ops or registry.OPS)):
         return ops
     raise ValueError("expected the name of an op or family, got an empty one")
@@ -142,6 +144,13 @@ def add_commands(commands: Any) -> None:
                 "ops", nargs="*", metavar="OP", help="ops or families (default: all)"
             )
             shared.add_device(parser)
+            parser.add_argument(
+                "--register",
+                action="append",
+                default=[],
+                metavar="FILE",
+                help="your own ops, as YAML",
+            )
         if run in (_bench, _tune):
             parser.add_argument(
                 "--quick", action="store_true", help="one shape per op, no Inductor"

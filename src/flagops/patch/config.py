@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -21,13 +22,17 @@ class Selection:
     verify: bool = False
     tiles: dict[str, dict[str, int]] = field(default_factory=dict)
     tuned_for: str = ""  # the device that `tiles` and the choice of ops were measured on
+    files: list[str] = field(default_factory=list)  # users' registry files, for workers to load
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
     @staticmethod
     def from_json(text: str) -> Selection:
-        return Selection(**json.loads(text))
+        selection = Selection(**json.loads(text))
+        for file in selection.files:
+            registry.register(file)
+        return selection
 
 
 def device_types() -> list[str]:
@@ -53,22 +58,32 @@ def _tiles(by_op: Field) -> dict[str, dict[str, int]]:
 
 def choose(include: Names, exclude: Names, config: PathLike | None, verify: bool) -> Selection:
     """An `include` argument replaces the file's; exclusions add up."""
-    excluded = registry.select(exclude or ())
+    excluded = []
     tiles, tuned_for = {}, ""
     if config is not None:
-        keys = ("version", "include", "exclude", "verify", "device", "tiles")
+        keys = ("version", "register", "include", "exclude", "verify", "device", "tiles")
         file = read_yaml(config).record(keys)
         file.field("version", CONFIG_VERSION).version(CONFIG_VERSION)
+        for item in file.field("register", None).items():
+            registry.register(Path(config).expanduser().parent / Path(item.of(str)).expanduser())
         listed = _names(file.field("include", None))
         if include is None and file.field("include", None).value is not None:
             include = listed
         excluded += registry.select(_names(file.field("exclude", None)))
         verify = file.field("verify", False).of(bool) or verify
         tiles, tuned_for = _tiles(file.field("tiles", {})), file.field("device", "").of(str)
+    excluded += registry.select(exclude or ())
     chosen = registry.OPS.values() if include is None else registry.select(include)
     devices = {
         op.name: [kind for kind in device_types() if include is not None or kind in op.default]
         for op in chosen
         if op not in excluded
     }
-    return Selection(devices, verify, tiles, tuned_for)
+    # Of one op's implementations, the last to be registered takes a device's targets.
+    taken: set[tuple[str, str]] = set()
+    for name, kinds in reversed(list(devices.items())):
+        devices[name] = [kind for kind in kinds if (registry.origin(name), kind) not in taken]
+        taken.update((registry.origin(name), kind) for kind in kinds)
+        if kinds and not devices[name]:
+            del devices[name]
+    return Selection(devices, verify, tiles, tuned_for, files=list(registry.FILES))

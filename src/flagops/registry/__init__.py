@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,19 @@ from typing import Any
 import torch
 
 from flagops._errors import suggestion
-from flagops.registry.load import load
+from flagops._files import PathLike
+from flagops.registry import user
 from flagops.registry.records import Op
 
-__all__ = ["OPS", "Op", "select"]
+__all__ = ["OPS", "Op", "register", "select"]
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the file in the package; a checkout keeps it at the root.
 _FILE = next(p for p in (_PACKAGE / "ops.yaml", _PACKAGE.parents[1] / "ops.yaml") if p.exists())
 
 OPS: dict[str, Op] = {}
+FILES: dict[str, list[str]] = {}  # users' registry files, and their ops
+_entries: dict[str, user.Entry] = {}
 _library = torch.library.Library("flagops", "FRAGMENT")
 
 
@@ -26,14 +30,38 @@ def writes_only(*arguments: Any, **keywords: Any) -> None:
     """The fake kernel of every op: results go to arguments, so there is nothing to describe."""
 
 
-def _define(op: Op) -> None:
+def _define(entry: user.Entry) -> None:
+    op = entry.op
+
     def kernel(*arguments: Any) -> None:
         OPS[op.name].runner.call(*arguments)
 
     _library.define(op.name + op.schema.text, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(op.name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"flagops::{op.name}", writes_only, lib=_library)
-    OPS[op.name] = op
+    OPS[op.name], _entries[op.name] = op, entry
+
+
+def register(path: PathLike) -> list[str]:
+    """Add the ops of a file like `ops.yaml`, and return their names. A second call does nothing.
+
+    The file names code, which is imported when an op is used: from Python's path, or else from the
+    file's own folder. If the file is wrong, nothing is added.
+    """
+    file = Path(path).expanduser().resolve()
+    if str(file) not in FILES:
+        entries = user.read(path, _entries)
+        for entry in entries:
+            _define(entry)
+        FILES[str(file)] = [entry.op.name for entry in entries]
+        if str(file.parent) not in sys.path:
+            sys.path.append(str(file.parent))
+    return list(FILES[str(file)])
+
+
+def origin(name: str) -> str:
+    """The op that `name` is an implementation of: itself, unless it extends another."""
+    return origin(_entries[name].base) if _entries[name].base else name
 
 
 def select(names: str | Iterable[str]) -> list[Op]:
@@ -50,5 +78,5 @@ def select(names: str | Iterable[str]) -> list[Op]:
     return [op for op in OPS.values() if op.name in wanted or op.family in wanted]
 
 
-for _op in load(_FILE).values():
-    _define(_op)
+for _entry in user.read(_FILE, {}):
+    _define(_entry)
