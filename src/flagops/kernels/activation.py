@@ -82,8 +82,9 @@ def _activation_kernel(
     store_tile(row_of(out_ptr, out_strides, row, inner, width), start, result)
 
 
-def _launcher(activation: Any, gate: str) -> Callable[..., Steps]:
-    def launcher(target: Target, out: TensorSpec, input: TensorSpec, *settings: float) -> Steps:
+def _launch(
+    target: Target, out: TensorSpec, input: TensorSpec, activation: Any, gate: str, *settings: float
+) -> Launch:
         *leading, width = check_rows(input)
         if gate != "all":
             if width % 2:
@@ -92,7 +93,7 @@ def _launcher(activation: Any, gate: str) -> Callable[..., Steps]:
         out.expect(input.dtype, *leading, width)
         cpu = (512, 1024) if gate == "even" else (4096, 1024)  # split tiles are never cut short
         block = target.tile("BLOCK", cpu=cpu, gpu=(1024, 2048))
-        yield Launch(
+        return Launch(
             _activation_kernel,
             (out.numel // width * ceil_div(width, block),),
             work=3 * out.numel,
@@ -108,14 +109,29 @@ def _launcher(activation: Any, gate: str) -> Callable[..., Steps]:
     return launcher
 
 
+def _launcher(activation: Any, gate: str) -> Callable[..., Steps]:
+    def launcher(target: Target, out: TensorSpec, input: TensorSpec) -> Steps:
+        yield _launch(target, out, input, activation, gate)
+
+    return launcher
+
+
 silu_and_mul = _launcher(_silu, "first")
 mul_and_silu = _launcher(_silu, "second")
 gelu_and_mul = _launcher(_gelu, "first")
 gelu_tanh_and_mul = _launcher(_gelu_tanh, "first")
-fatrelu_and_mul = _launcher(_fatrelu, "first")
-swigluoai_and_mul = _launcher(_clamped_swish, "even")
 gelu_new = gelu_fast = _launcher(_gelu_tanh, "all")  # one function, written in two ways
 gelu_quick = _launcher(_gelu_quick, "all")
+
+
+def fatrelu_and_mul(target: Target, out: TensorSpec, input: TensorSpec, threshold: float) -> Steps:
+    yield _launch(target, out, input, _fatrelu, "first", threshold)
+
+
+def swigluoai_and_mul(
+    target: Target, out: TensorSpec, input: TensorSpec, alpha: float, limit: float
+) -> Steps:
+    yield _launch(target, out, input, _clamped_swish, "even", alpha, limit)
 
 
 def silu_and_mul_ref(out: torch.Tensor, input: torch.Tensor) -> None:

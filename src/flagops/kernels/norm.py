@@ -82,7 +82,7 @@ def _norm(
     return Launch(
         _rms_norm_kernel,
         (x.numel // hidden,),
-        work=x.numel * (2 if residual or scale else 1),
+        work=2 * x.numel,
         weight=weight,
         scale=scale,
         hidden=hidden,
