@@ -101,6 +101,7 @@ class Row:
         self.index = index
         self.length = length
         self.body: list[str] = []
+        self.reads_ahead = False
         self.tile_lanes = f"first_lanes({length})"
         self._limits: dict[str, None] = {}
         self._known: dict[tuple[Value, Index], Form] = {}
@@ -237,6 +238,8 @@ class Row:
         lanes = self.lanes(mask, index)
         if isinstance(address := forms[0], Affine):
             place = f"{address.base} + j * {address.step}, {address.step}"
+            if self.reads_ahead and address.step == str(byte_size(op.result.type.element)):
+                self.body.append(f"READ_AHEAD({place});")
             return self.temporary(element, f"load_{element}({place}, {lanes}, {fill})")
         return self.temporary(
             element, f"GATHER({element}, {self.scattered(pointer, index)}, {lanes}, {fill})"

@@ -8,7 +8,7 @@ from flagops.runtime.cpu.loops import Row, Writer
 
 # For each op that touches memory: its kind in checker.c, and which operand is its mask.
 ACCESSES = {"tt.load": (0, 1), "tt.store": (1, 2), "tt.atomic_rmw": (2, 2)}
-_SPARSE_ROW = 512
+_LONG_ROW = 512
 
 _UPDATES = {
     **{"exch": "{new}", "add": "{old} + {new}", "fadd": "{old} + {new}"},
@@ -86,10 +86,11 @@ def store(writer: Writer, op: Op) -> None:
         if _copy(row, op):
             return
         limit = row.limit(_mask(op))
-        sparse = limit is None and row.length >= _SPARSE_ROW
+        sparse = limit is None and row.length >= _LONG_ROW
         if sparse:
             _list_busy_vectors(row, op)
             row = Row(writer, row.index, row.length)
+        row.reads_ahead = not sparse and row.length >= _LONG_ROW
         # The mask comes first, so that a vector with no lane to store is never computed.
         row.body.append(f"u32 lanes = {row.lanes(_mask(op))};")
         row.body.append("if (!lanes) continue;")

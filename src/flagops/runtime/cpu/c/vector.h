@@ -210,6 +210,11 @@ MEMORY_ACCESS(f64, "", NOT_MASKED, NOT_MASKED)
     v_##T whole_vector = x, part_vector = x;              \
     EACH_ADDRESS(T, base, offsets, unit, bits, WRITE) }
 
+/* A loop that computes has time to fetch what follows: often the next row, whose first pass is a
+ * reduction that could only wait. */
+#define READ_AHEAD(address, size) \
+    if (whole && (j & LANES || size * LANES >= 64)) __builtin_prefetch((void *)(address + 8192), 0, 2)
+
 /* A store whose value is a load. Short rows skip the call into libc. */
 INLINE void copy_row(i64 to, i64 from, i64 bytes, i64 tile_bytes) {
     if (tile_bytes <= 256 && bytes == tile_bytes) {
