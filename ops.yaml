@@ -97,6 +97,8 @@ ops:
       - dispatcher: _C_cache_ops::copy_blocks_mla
         schema: (Tensor(a!)[] kv_caches, Tensor block_mapping) -> ()
         adapter: flagops.kernels.vllm_adapters:copy_latent_blocks
+      - function: vllm.v1.worker.utils:copy_kv_cache_blocks_inplace
+        adapter: flagops.kernels.vllm_adapters:copy_scheduler_blocks
     peers:
       vLLM: torch:ops._C_cache_ops.copy_blocks
       conch: flagops.kernels.peer_adapters:conch_copy_blocks
@@ -126,11 +128,13 @@ ops:
     implementation: flagops.kernels.rotary:rotary_embedding
     reference: flagops.kernels.rotary:rotary_embedding_ref
     cases: flagops.kernels.rotary_cases:rotary_embedding
-    default: {cpu: false}  # vLLM's C++ is faster on small shapes
     targets:
       - dispatcher: _C::rotary_embedding
         extras: {rope_dim_offset: 0, inverse: false}
         define: true
+        default: {cpu: false}  # vLLM's C++ is faster on small shapes
+      - layer: vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding
+        adapter: flagops.kernels.vllm_layers:rotary_embedding
     peers:
       vLLM: torch:ops._C.rotary_embedding
       FlagGems: flagops.kernels.peer_adapters:gems_rotary_embedding
@@ -221,6 +225,8 @@ ops:
     targets:
       - dispatcher: _C::rms_norm
         define: true
+      - layer: vllm.model_executor.layers.layernorm:RMSNorm
+        adapter: flagops.kernels.vllm_layers:rms_norm
     peers:
       vLLM: torch:ops._C.rms_norm
       FlagGems: flagops.kernels.peer_adapters:gems_rms_norm
@@ -236,6 +242,8 @@ ops:
     targets:
       - dispatcher: _C::fused_add_rms_norm
         define: true
+      - layer: vllm.model_executor.layers.layernorm:RMSNorm
+        adapter: flagops.kernels.vllm_layers:fused_add_rms_norm
     peers:
       vLLM: torch:ops._C.fused_add_rms_norm
       FlagGems: flagops.kernels.peer_adapters:gems_fused_add_rms_norm
@@ -250,6 +258,9 @@ ops:
     implementation: flagops.kernels.norm:gemma_rms_norm
     reference: flagops.kernels.norm:gemma_rms_norm_ref
     cases: flagops.kernels.norm_cases:gemma_rms_norm
+    targets:
+      - layer: vllm.model_executor.layers.layernorm:GemmaRMSNorm
+        adapter: flagops.kernels.vllm_layers:gemma_rms_norm
 
   fused_qk_norm_rope:
     family: norm
@@ -289,6 +300,8 @@ ops:
     targets:
       - dispatcher: _C::silu_and_mul
         define: true
+      - layer: vllm.model_executor.layers.activation:SiluAndMul
+        adapter: flagops.kernels.vllm_layers:gated
     peers:
       vLLM: torch:ops._C.silu_and_mul
       FlagGems: flagops.kernels.peer_adapters:gems_silu_and_mul
@@ -304,6 +317,8 @@ ops:
     targets:
       - dispatcher: _C::mul_and_silu
         define: true
+      - layer: vllm.model_executor.layers.activation:MulAndSilu
+        adapter: flagops.kernels.vllm_layers:gated
     peers:
       vLLM: torch:ops._C.mul_and_silu
 
@@ -317,6 +332,8 @@ ops:
     targets:
       - dispatcher: _C::gelu_and_mul
         define: true
+      - layer: vllm.model_executor.layers.activation:GeluAndMul
+        adapter: flagops.kernels.vllm_layers:gelu_and_mul
     peers:
       vLLM: torch:ops._C.gelu_and_mul
 
@@ -330,6 +347,8 @@ ops:
     targets:
       - dispatcher: _C::gelu_tanh_and_mul
         define: true
+      - layer: vllm.model_executor.layers.activation:GeluAndMul
+        adapter: flagops.kernels.vllm_layers:gelu_tanh_and_mul
     peers:
       vLLM: torch:ops._C.gelu_tanh_and_mul
       conch: flagops.kernels.peer_adapters:conch_gelu_tanh_and_mul
@@ -344,6 +363,8 @@ ops:
     targets:
       - dispatcher: _C::fatrelu_and_mul
         define: true
+      - layer: vllm.model_executor.layers.activation:FatreluAndMul
+        adapter: flagops.kernels.vllm_layers:fatrelu_and_mul
     peers:
       vLLM: torch:ops._C.fatrelu_and_mul
 
@@ -357,6 +378,8 @@ ops:
     targets:
       - dispatcher: _C::swigluoai_and_mul
         define: true
+      - layer: vllm.model_executor.layers.activation:SwigluOAIAndMul
+        adapter: flagops.kernels.vllm_layers:swigluoai_and_mul
     peers:
       vLLM: torch:ops._C.swigluoai_and_mul
 
@@ -370,6 +393,8 @@ ops:
     targets:
       - dispatcher: _C::gelu_new
         define: true
+      - layer: vllm.model_executor.layers.activation:NewGELU
+        adapter: flagops.kernels.vllm_layers:ungated
     peers:
       vLLM: torch:ops._C.gelu_new
 
@@ -383,6 +408,8 @@ ops:
     targets:
       - dispatcher: _C::gelu_fast
         define: true
+      - layer: vllm.model_executor.layers.activation:FastGELU
+        adapter: flagops.kernels.vllm_layers:ungated
     peers:
       vLLM: torch:ops._C.gelu_fast
 
@@ -396,6 +423,8 @@ ops:
     targets:
       - dispatcher: _C::gelu_quick
         define: true
+      - layer: vllm.model_executor.layers.activation:QuickGELU
+        adapter: flagops.kernels.vllm_layers:ungated
     peers:
       vLLM: torch:ops._C.gelu_quick
 
@@ -410,6 +439,8 @@ ops:
       - dispatcher: _C::static_scaled_fp8_quant
         extras: {group_shape: null}
         define: true
+      - function: vllm._custom_ops:scaled_fp8_quant
+        adapter: flagops.kernels.vllm_adapters:static_fp8
     peers:
       vLLM: torch:ops._C.static_scaled_fp8_quant
       conch: flagops.kernels.peer_adapters:conch_static_scaled_fp8_quant
@@ -424,6 +455,8 @@ ops:
     targets:
       - dispatcher: _C::dynamic_scaled_fp8_quant
         define: true
+      - function: vllm._custom_ops:scaled_fp8_quant
+        adapter: flagops.kernels.vllm_adapters:dynamic_fp8
     peers:
       vLLM: torch:ops._C.dynamic_scaled_fp8_quant
 
@@ -437,6 +470,8 @@ ops:
     targets:
       - dispatcher: _C::dynamic_per_token_scaled_fp8_quant
         define: true
+      - function: vllm._custom_ops:scaled_fp8_quant
+        adapter: flagops.kernels.vllm_adapters:per_token_fp8
     peers:
       vLLM: torch:ops._C.dynamic_per_token_scaled_fp8_quant
 
@@ -613,6 +648,15 @@ ops:
     reference: flagops.kernels.draw:apply_min_p_ref
     cases: flagops.kernels.draw_cases:apply_min_p
     dtypes: [float32, bfloat16, float16]
+    targets:
+      - function: vllm.v1.sample.logits_processor.builtin:MinPLogitsProcessor.apply
+        adapter: flagops.kernels.vllm_adapters:min_p_processor
+        warm_up: flagops.kernels.vllm_adapters:warm_min_p_processor
+      - function: vllm.v1.worker.gpu.sample.min_p:apply_min_p
+        adapter: flagops.kernels.vllm_adapters:min_p_by_request
+        warm_up: flagops.kernels.vllm_adapters:warm_min_p_by_request
+    peers:
+      vLLM: flagops.kernels.vllm_peers:min_p
 
   sample_tokens:
     family: sampling
@@ -635,3 +679,7 @@ ops:
     reference: flagops.kernels.packed_penalties:apply_packed_penalties_ref
     cases: flagops.kernels.penalties_cases:apply_packed_penalties
     dtypes: [float32, bfloat16, float16]
+    targets:
+      - function: vllm.v1.worker.gpu.sample.penalties:apply_penalties
+        adapter: flagops.kernels.vllm_adapters:packed_penalties
+        warm_up: flagops.kernels.vllm_adapters:warm_packed_penalties

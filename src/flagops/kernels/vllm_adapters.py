@@ -1,9 +1,11 @@
 """From vLLM's signatures to our ops'. `run` is the op; the other parameters are vLLM's own.
 
 A warm-up makes the calls that serving will make, so that nothing compiles during a request.
+An adapter returns `NotImplemented` for a call that belongs to another op.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,6 +59,112 @@ def warm_top_k_top_p(run: Run, logits: Tensor) -> None:
     k, p = logits.new_ones(len(logits), dtype=torch.int32), logits.new_ones(len(logits))
     for filters in ((k, p), (k, None), (None, p)):
         run(logits, *filters)
+
+
+def packed_penalties(
+    run: Run,
+    logits: Tensor,
+    expanded_idx_mapping: Tensor,
+    token_ids: Tensor,
+    expanded_local_pos: Tensor,
+    repetition_penalty: Tensor,
+    frequency_penalty: Tensor,
+    presence_penalty: Tensor,
+    prompt_bin_mask: Tensor,
+    output_bin_counts: Tensor,
+) -> None:
+    rows = expanded_idx_mapping, token_ids, expanded_local_pos
+    penalties = repetition_penalty, frequency_penalty, presence_penalty
+    run(logits, *rows, *penalties, prompt_bin_mask, output_bin_counts)
+
+
+def _request_ids(logits: Tensor) -> list[Tensor]:
+    """Their dtype depends on the release and on speculative decoding."""
+    return [logits.new_zeros(len(logits), dtype=dtype) for dtype in (torch.int32, torch.int64)]
+
+
+def warm_packed_penalties(run: Run, logits: Tensor) -> None:
+    counts, ones = torch.zeros_like(logits, dtype=torch.int32), logits.new_ones(len(logits))
+    zeros, bits = counts.new_zeros(len(logits)), counts[:, ::32].contiguous()
+    for requests in _request_ids(logits):
+        run(logits, requests, zeros, zeros, ones, ones, ones, bits, counts)
+
+
+def min_p_processor(run: Run, self: Any, logits: Tensor) -> Tensor:
+    if self.min_p_count:
+        run(logits, self.min_p[:, 0])
+    return logits
+
+
+def warm_min_p_processor(run: Run, logits: Tensor) -> None:
+    run(logits, logits.new_zeros(len(logits)))
+
+
+def min_p_by_request(run: Run, logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> None:
+    run(logits, min_p, expanded_idx_mapping)
+
+
+def warm_min_p_by_request(run: Run, logits: Tensor) -> None:
+    for requests in _request_ids(logits):
+        run(logits, logits.new_zeros(len(logits)), requests)
+
+
+def _fp8_mode(mode: str) -> Callable[..., Any]:
+    """An adapter for one of the three ops behind `scaled_fp8_quant`."""
+
+    def adapter(
+        run: Run,
+        input: Tensor,
+        scale: Tensor | None = None,
+        num_token_padding: int | None = None,
+        scale_ub: Tensor | None = None,
+        use_per_token_if_dynamic: bool = False,
+        output: Tensor | None = None,
+        group_shape: tuple[int, int] | None = None,
+    ) -> Any:
+        dynamic = "per_token" if use_per_token_if_dynamic else "dynamic"
+        if mode != (dynamic if scale is None else "static"):
+            return NotImplemented
+        tokens, width = input.shape
+        rows = max(tokens, num_token_padding or 0)
+        if output is None:
+            from vllm.platforms import current_platform
+
+            output = input.new_empty(rows, width, dtype=current_platform.fp8_dtype())
+        if mode == "per_token":
+            scale = input.new_empty(rows, 1, dtype=torch.float32)
+            run(output[:tokens], input, scale[:tokens], scale_ub)
+        else:
+            # With a single scale, which the op insists on, `group_shape` says nothing more.
+            scale = input.new_empty(1, dtype=torch.float32) if scale is None else scale
+            run(output[:tokens], input, scale)
+        return output, scale
+
+    return adapter
+
+
+static_fp8, dynamic_fp8, per_token_fp8 = map(_fp8_mode, ("static", "dynamic", "per_token"))
+
+
+def _scheduler_blocks(cache: Tensor, num_blocks: int) -> Tensor:
+    """`[num_blocks, ...]`. A storage that is all blocks is taken whole: layers may share it."""
+    blocks, storage = cache.unflatten(0, (num_blocks, -1)), cache.untyped_storage()
+    if storage.nbytes() != len(cache) * cache.stride(0) * cache.itemsize:
+        return blocks
+    return cache.new_empty(0, dtype=torch.uint8).set_(storage).view(num_blocks, -1)
+
+
+def copy_scheduler_blocks(
+    run: Run,
+    kv_caches: list[Tensor],
+    num_blocks: int,
+    kv_cache_block_copies: Sequence[tuple[int, int]],
+) -> None:
+    if kv_cache_block_copies:
+        views = (_scheduler_blocks(cache, num_blocks) for cache in kv_caches)
+        distinct = {(v.data_ptr(), v.shape, v.stride(), v.itemsize): v for v in views}
+        pairs = torch.tensor(kv_cache_block_copies, device="cpu", pin_memory=kv_caches[0].is_cuda)
+        run(list(distinct.values()), [], pairs.to(kv_caches[0].device, non_blocking=True))
 
 
 def swap_sized_blocks(

@@ -13,20 +13,21 @@ import torch
 
 from flagops import registry
 from flagops._files import PathLike
-from flagops.patch import calls, dispatcher, engine, functions, verification, worker
-from flagops.patch.calls import Skip, logger
+from flagops.patch import calls, dispatcher, engine, functions, layers, verification, worker
+from flagops.patch.calls import Request, Skip, logger
+from flagops.patch.choice import Choice
 from flagops.patch.config import Names, Selection, choose, device_types
 from flagops.patch.report import OpStatus
 from flagops.runtime import hardware, runner
 
 # How the selection reaches spawned workers, which inherit the environment but no patches.
 INHERITED = "_FLAGOPS_SELECTION"
-_PATCHERS = {"dispatcher": dispatcher.patch, "function": functions.patch}
+_PATCHERS = {"dispatcher": dispatcher.patch, "function": functions.patch, "layer": layers.patch}
 
 
 @dataclass
 class _State:
-    selection: Selection | None = None
+    selection: Choice | None = None
     undo: ExitStack = field(default_factory=ExitStack)
     patched: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     skipped: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
@@ -50,7 +51,7 @@ def enable(
         config: A YAML file with the same settings, such as `flagops tune` writes.
         verify: Compare each op's first calls with the original, and retire it if they differ.
     """
-    apply(choose(include, exclude, config, verify))
+    apply(Choice.of(choose(include, exclude, config, verify), include, config))
 
 
 def disable() -> None:
@@ -92,7 +93,7 @@ def status() -> dict[str, OpStatus]:
     return records
 
 
-def apply(selection: Selection) -> None:
+def apply(selection: Choice) -> None:
     with _lock:
         if selection == _state.selection:
             return
@@ -123,7 +124,7 @@ def _use_tuning(selection: Selection) -> None:
     _state.undo.enter_context(runner.configured(tiles=selection.tiles))
 
 
-def _patch(selection: Selection) -> None:
+def _patch(selection: Choice) -> None:
     engine.load_extension()
     _use_tuning(selection)
     verification.retired.clear()
@@ -133,10 +134,11 @@ def _patch(selection: Selection) -> None:
         logger.warning("flagops: keeping the originals on the CPU: %s", no_cpu)
     # Counting GPUs, unlike using one, leaves the process safe to fork.
     unusable = {"cpu": no_cpu, "cuda": None if torch.cuda.device_count() else "torch sees no GPU"}
-    for name, wanted in selection.devices.items():
+    for name in selection.devices:
         op = registry.OPS[name]
         for target in dict.fromkeys(target.name for target in op.targets):
             variants = [variant for variant in op.targets if variant.name == target]
+            wanted = selection.devices_for(name, variants[0])
             # An op is off where it is slower than the original, which takes an original.
             fills_gap = variants[0].define and not dispatcher.exists(target)
             devices = [k for k in (device_types() if fills_gap else wanted) if not unusable[k]]
@@ -144,7 +146,8 @@ def _patch(selection: Selection) -> None:
                 if not devices:
                     is_on = fills_gap or "cpu" in wanted
                     raise Skip(no_cpu if is_on else "off by default on this device")
-                _PATCHERS[variants[0].kind](op, variants, devices, wrap, _state.undo)
+                request = Request(op, variants, devices, wrap, selection.compiled)
+                _PATCHERS[variants[0].kind](request, _state.undo)
                 _state.patched[name].append(target)
             except Skip as reason:
                 _state.skipped[name][target] = str(reason)

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from flagops._errors import UnsupportedError
 from flagops.registry import Op
+from flagops.registry.records import PatchTarget
+
+Wrap = Callable[[Op, Callable[..., Any] | None, Callable[..., Any] | None], Callable[..., Any]]
 
 logger = logging.getLogger("flagops")
 fallbacks: Counter[str] = Counter()
@@ -16,6 +21,17 @@ _reported: set[tuple[str, type]] = set()
 
 class Skip(Exception):
     """A target cannot be patched here; the message says why."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One target to patch."""
+
+    op: Op
+    variants: Sequence[PatchTarget]  # its alternative signatures
+    devices: Sequence[str]
+    wrap: Wrap
+    compiled: bool  # enter compiled graphs, even where the target would not unasked
 
 
 def note_fallback(op: Op, error: Exception) -> None:
@@ -28,14 +44,21 @@ def note_fallback(op: Op, error: Exception) -> None:
 def guarded(
     op: Op, adapter: Callable[..., Any] | None, original: Callable[..., Any] | None
 ) -> Callable[..., Any]:
-    """Ops raise only before they write, so the original always gets untouched arguments."""
+    """Ops raise only before they write, so the original always gets untouched arguments.
+
+    An adapter returns `NotImplemented` for a call that is not its op's, which is no fallback.
+    """
     runner = op.runner
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         try:
             if adapter is None:
                 return runner.call(*arguments)
-            return adapter(runner.call, *arguments, **keywords)
+            result = adapter(runner.call, *arguments, **keywords)
+            if result is not NotImplemented:
+                return result
+            if original is None:
+                raise UnsupportedError(f"{op.name}: its adapter does not serve these arguments")
         except Exception as error:  # one that escaped would kill the engine
             if original is None:
                 raise

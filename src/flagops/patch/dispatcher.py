@@ -12,12 +12,11 @@ import torch
 
 from flagops._errors import UnsupportedError
 from flagops.patch import engine
-from flagops.patch.calls import Skip
+from flagops.patch.calls import Request, Skip
 from flagops.registry import Op, writes_only
 from flagops.registry.records import PatchTarget
 from flagops.runtime.schema import parameters_of
 
-Wrap = Callable[[Op, Callable[..., Any] | None, Callable[..., Any] | None], Callable[..., Any]]
 _KEYS = {"cpu": "CPU", "cuda": "CUDA"}
 
 
@@ -117,9 +116,8 @@ def exists(name: str) -> bool:
     return True
 
 
-def patch(
-    op: Op, variants: Sequence[PatchTarget], devices: Sequence[str], wrap: Wrap, undo: ExitStack
-) -> None:
+def patch(request: Request, undo: ExitStack) -> None:
+    op, variants = request.op, request.variants
     name = variants[0].name
     if not exists(name):
         overloads = _define(op, variants, undo)
@@ -131,8 +129,8 @@ def patch(
         overloads = {name: matching[0]}
     library = _library(name.partition("::")[0], undo)
     for overload, variant in overloads.items():
-        for key in map(_KEYS.__getitem__, devices):
-            kernel = wrap(op, _adapter(op, variant), _original(overload, key))
+        for key in map(_KEYS.__getitem__, request.devices):
+            kernel = request.wrap(op, _adapter(op, variant), _original(overload, key))
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Warning only once for all operators")
                 library.impl(overload.partition("::")[2], kernel, key, allow_override=True)

@@ -7,15 +7,13 @@ import gc
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
-from flagops.patch.calls import Skip
-from flagops.patch.dispatcher import Wrap
-from flagops.registry import Op
+from flagops.patch.calls import Request, Skip
 from flagops.registry.records import PatchTarget
 
 
@@ -69,30 +67,45 @@ def replace(owner: Any, attribute: str, new: Callable[..., Any], undo: ExitStack
     setattr(owner, attribute, new)
 
 
-def patch(
-    op: Op, variants: Sequence[PatchTarget], devices: Sequence[str], wrap: Wrap, undo: ExitStack
-) -> None:
-    owner, attribute = find(variants[0].name)
-    original = getattr(owner, attribute)
+def matching(
+    variants: Sequence[PatchTarget],
+    function: Callable[..., Any],
+    accepts: Callable[[PatchTarget, Sequence[str]], bool] = accepts,
+) -> tuple[PatchTarget, Callable[..., Any]]:
+    """The variant that has this function's signature, and its adapter."""
     try:
-        names = list(inspect.signature(original).parameters)
+        names = list(inspect.signature(function).parameters)
     except (TypeError, ValueError) as error:
         raise Skip(f"unknown signature: {error}") from None
-    variant = next((variant for variant in variants if accepts(variant, names)), None)
-    if variant is None or variant.adapter is None:
-        raise Skip(f"unknown signature ({', '.join(names)})")
-    ours = wrap(op, variant.adapter.value, original)
+    for variant in variants:
+        if variant.adapter and accepts(variant, names):
+            return variant, variant.adapter.value
+    raise Skip(f"unknown signature ({', '.join(names)})")
+
+
+def device_type(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> str | None:
+    """That of a call's first tensor."""
+    for value in (*arguments, *keywords.values()) if keywords else arguments:
+        if type(value) is list and value:
+            value = value[0]
+        if isinstance(value, torch.Tensor):
+            return "cpu" if value.is_cpu else value.device.type  # the first is much quicker
+    return None
+
+
+def patch(request: Request, undo: ExitStack) -> None:
+    owner, attribute = find(request.variants[0].name)
+    original = getattr(owner, attribute)
+    ours = request.wrap(request.op, matching(request.variants, original)[1], original)
     # Emptied on undo, for callers that kept a reference where no scan can find it.
-    live = set(devices)
+    live = set(request.devices)
     undo.callback(live.clear)
 
     @functools.wraps(original)
     def replacement(*arguments: Any, **keywords: Any) -> Any:
-        for value in (*arguments, *keywords.values()):
-            if isinstance(value, torch.Tensor):
-                if value.device.type in live:
-                    return ours(*arguments, **keywords)
-                break
+        # A trace gets the original, whose ops vLLM's fusion passes look for.
+        if not torch.compiler.is_compiling() and device_type(arguments, keywords) in live:
+            return ours(*arguments, **keywords)
         return original(*arguments, **keywords)
 
     replace(owner, attribute, replacement, undo)

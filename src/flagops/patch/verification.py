@@ -24,6 +24,7 @@ class _Trial:
     def __init__(self, op: Op) -> None:
         self.op = op
         self.regions: list[compare.Region] = []
+        self.before: list[torch.Tensor] = []
         self.results: list[torch.Tensor] = []
         self.undecided: dict[str, torch.Tensor] = {}
 
@@ -31,12 +32,15 @@ class _Trial:
         op, arguments = self.op, self.op.schema.complete(arguments)
         op.runner.steps(arguments)  # bad input must be refused before it is used as an index
         regions = compare.written_regions(op.schema, op.cases, arguments)
-        before = [region.read() for region in regions]
+        self.before = [region.read() for region in regions]
         if op.cases.undecided:
             self.undecided = dict(op.cases.undecided(*arguments, ties=True))
         op.runner.call(*arguments)
         self.regions, self.results = regions, [region.read() for region in regions]
-        for region, values in zip(regions, before, strict=True):
+        self.restore()
+
+    def restore(self) -> None:
+        for region, values in zip(self.regions, self.before, strict=True):
             region.write(values)
 
     def mismatch(self, ours: Any, theirs: Any) -> str | None:
@@ -45,13 +49,14 @@ class _Trial:
             (r.name, result, r.read()) for r, result in zip(self.regions, self.results, strict=True)
         ]
         for mine, original in zip(_tensors(ours), _tensors(theirs), strict=True):
+            if mine.numel() != original.numel():
+                return f"its result had shape {tuple(mine.shape)}, not {tuple(original.shape)}"
             for index, region in enumerate(self.regions):
                 if region.tensor.data_ptr() == mine.data_ptr():
-                    pairs[index] = (
-                        region.name,
-                        self.results[index],
-                        original.reshape(region.tensor.shape),
-                    )
+                    # Rows of padding may follow those that the op wrote.
+                    written = original.flatten()[: region.tensor.numel()]
+                    shape = region.tensor.shape
+                    pairs[index] = region.name, self.results[index], written.reshape(shape)
         for name, actual, wanted in pairs:
             miss = compare.difference(actual, wanted, self.undecided.get(name), foreign=True)
             if not miss.passed:
@@ -87,7 +92,17 @@ def verified(
         except Exception as error:
             calls.note_fallback(op, error)
             return original(*arguments, **keywords)
-        theirs = original(*arguments, **keywords)
+        if ours is NotImplemented:
+            return original(*arguments, **keywords)
+        try:
+            theirs = original(*arguments, **keywords)
+        except Exception as error:  # as the stubs of vLLM's CPU build do
+            calls.logger.warning(
+                "flagops: %s is not verified: the original raised %r", op.name, error
+            )
+            checked[call] = CHECKED_CALLS
+            trial.restore()
+            return unchecked(*arguments, **keywords)
         if any(result.numel() for result in trial.results):  # a call of only padding proves nothing
             checked[call] += 1
             try:

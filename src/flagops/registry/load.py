@@ -18,10 +18,11 @@ _OP_KEYS = (
 _TARGET_KEYS = {
     "dispatcher": ("schema", "extras", "adapter", "define"),
     "function": ("adapter", "warm_up"),
+    "layer": ("adapter", "compiled"),
 }
 _CODE = r"[\w.]+:[\w.]+", "module:attribute"
 _NAME = r"[a-z][a-z0-9_]*", "a lower-case identifier"
-_TARGET_NAMES = {"dispatcher": (r"\w+::\w+", "namespace::op"), "function": _CODE}
+_TARGET_NAMES = {"dispatcher": (r"\w+::\w+", "namespace::op"), "function": _CODE, "layer": _CODE}
 
 
 def _text(field: Field, pattern: str, wanted: str) -> str:
@@ -42,12 +43,16 @@ def _schema(name: str, field: Field) -> Schema:
         field.fail(str(error))
 
 
+def _by_device(field: Field) -> dict[str, bool]:
+    return {DEVICE_KINDS[kind]: on.of(bool) for kind, on in field.record(DEVICE_KINDS).items()}
+
+
 def _target(op_name: str, field: Field) -> PatchTarget:
     kinds = [key.lower() for key in field.entries() if key.lower() in _TARGET_KEYS]
     if len(kinds) != 1:
         field.fail(f"expected exactly one of the keys {', '.join(_TARGET_KEYS)}")
     (kind,) = kinds
-    entry = field.record((kind, *_TARGET_KEYS[kind]))
+    entry = field.record((kind, "default", *_TARGET_KEYS[kind]))
     needs_adapter = kind != "dispatcher" or "schema" in entry
     extras = entry.field("extras", {}).entries()
     return PatchTarget(
@@ -58,13 +63,15 @@ def _target(op_name: str, field: Field) -> PatchTarget:
         adapter=_code(entry.field("adapter")) if needs_adapter or "adapter" in entry else None,
         define=entry.field("define", False).of(bool),
         warm_up=_code(entry["warm_up"]) if "warm_up" in entry else None,
+        default=_by_device(entry.field("default", {})),
+        compiled=frozenset(t for t, on in _by_device(entry.field("compiled", {})).items() if on),
     )
 
 
 def _op(name: str, field: Field) -> Op:
     _text(Field(name, field.place), *_NAME)
     entry = field.record(_OP_KEYS)
-    default = entry.field("default", {}).record(DEVICE_KINDS)
+    default = _by_device(entry.field("default", {}))
     dtypes = entry.field("dtypes", list(DTYPES))
     if not dtypes.items():
         dtypes.fail("expected at least one dtype")
@@ -77,9 +84,7 @@ def _op(name: str, field: Field) -> Op:
         reference_code=_code(entry.field("reference")),
         cases_code=_code(entry.field("cases")),
         dtypes=tuple(DTYPES[item.choice(DTYPES)] for item in dtypes.items()),
-        default=frozenset(
-            t for kind, t in DEVICE_KINDS.items() if default.field(kind, True).of(bool)
-        ),
+        default=frozenset(t for t in DEVICE_KINDS.values() if default.get(t, True)),
         targets=tuple(_target(name, item) for item in entry.field("targets", []).items()),
         peers={peer: _code(code) for peer, code in entry.field("peers", {}).entries().items()},
         mixed_devices=entry.field("mixed_devices", False).of(bool),

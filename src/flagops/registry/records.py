@@ -39,13 +39,15 @@ class Code:
 class PatchTarget:
     """Something that an op can replace. Targets of one name are its alternative signatures."""
 
-    kind: str  # "dispatcher" or "function"
+    kind: str  # "dispatcher", "function" or "layer"
     name: str
     schema: Schema | None = None  # a dispatcher op's arguments, where they are not the op's own
     extras: Mapping[str, Any] = field(default_factory=dict)  # trailing arguments and neutral values
     adapter: Code | None = None
     define: bool = False  # create the dispatcher op where it is missing
     warm_up: Code | None = None
+    default: Mapping[str, bool] = field(default_factory=dict)  # overrides the op's, by device type
+    compiled: frozenset[str] = frozenset()  # device types on which a layer enters graphs unasked
 
 
 @dataclass(eq=False)

@@ -1,0 +1,85 @@
+"""From the `forward` of vLLM's layers to our ops. `run` is the op and `self` the layer.
+
+torch.compile traces these, so they never raise: `NotImplemented` leaves a call to the layer.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagops.kernels.vllm_adapters import Run
+
+
+def _weight(layer: Any) -> Tensor | None:
+    return layer.weight if layer.has_weight else None
+
+
+def _can_add(x: Tensor, residual: Tensor) -> bool:
+    return residual.dtype == x.dtype and residual.shape == x.shape
+
+
+def rms_norm(run: Run, self: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+    if residual is not None or self.variance_size_override is not None:
+        return NotImplemented
+    out = x.new_empty(x.shape)
+    run(out, x, _weight(self), self.variance_epsilon)
+    return out
+
+
+def fused_add_rms_norm(run: Run, self: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+    """In place, as the layer is on a GPU."""
+    if residual is None or self.variance_size_override is not None or not _can_add(x, residual):
+        return NotImplemented
+    run(x, residual, _weight(self), self.variance_epsilon)
+    return x, residual
+
+
+def gemma_rms_norm(run: Run, self: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+    if residual is not None:
+        # 0.11 widens a float16 residual, which would overflow in these models.
+        if x.dtype == torch.float16 or not _can_add(x, residual):
+            return NotImplemented
+        residual = residual.clone()  # this layer changes no input
+    out = x.new_empty(x.shape)
+    run(out, x, self.weight, self.variance_epsilon, residual)
+    return out if residual is None else (out, residual)
+
+
+def _gated(run: Run, x: Tensor, *settings: float) -> Tensor:
+    out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+    run(out, x, *settings)
+    return out
+
+
+def gated(run: Run, self: Any, x: Tensor) -> Tensor:
+    return _gated(run, x)
+
+
+def gelu_and_mul(run: Run, self: Any, x: Tensor) -> Any:
+    return _gated(run, x) if self.approximate == "none" else NotImplemented
+
+
+def gelu_tanh_and_mul(run: Run, self: Any, x: Tensor) -> Any:
+    return _gated(run, x) if self.approximate == "tanh" else NotImplemented
+
+
+def fatrelu_and_mul(run: Run, self: Any, x: Tensor) -> Tensor:
+    return _gated(run, x, self.threshold)
+
+
+def swigluoai_and_mul(run: Run, self: Any, x: Tensor) -> Tensor:
+    return _gated(run, x, self.alpha, self.limit)
+
+
+def ungated(run: Run, self: Any, x: Tensor) -> Tensor:
+    out = x.new_empty(x.shape)
+    run(out, x)
+    return out
+
+
+def rotary_embedding(
+    run: Run, self: Any, positions: Tensor, query: Tensor, key: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    run(positions, query, key, self.head_size, self.cos_sin_cache, self.is_neox_style)
+    return query, key

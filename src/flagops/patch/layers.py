@@ -1,0 +1,97 @@
+"""Replaces the `forward` of vLLM's layer classes, in eager mode and in compiled graphs.
+
+A layer chooses among its `forward_*` methods and IR providers below `forward`, partly when it is
+built. So this one patch reaches existing layers, whatever vLLM's `custom_ops` say.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from flagops.patch import functions
+from flagops.patch.calls import Request
+from flagops.registry import Op, writes_only
+from flagops.registry.records import PatchTarget
+
+SIGNATURE = "forward_native"  # `forward` itself takes anything
+CACHE_KEY = "vllm.config:VllmConfig.compute_hash"
+
+_library = torch.library.Library("flagops_patched", "FRAGMENT")
+_in_graphs: dict[str, Callable[..., Any]] = {}  # by op name, while it is patched
+
+
+def accepts(target: PatchTarget, names: Sequence[str]) -> bool:
+    """Some layers' methods are static, and the adapter gets the layer all the same."""
+    return functions.accepts(target, ["self", *(name for name in names if name != "self")])
+
+
+def _reference(op: Op, *arguments: Any) -> None:
+    op.reference(*op.schema.complete(arguments))
+
+
+@functools.cache
+def _graph_op(name: str, schema: str) -> Callable[..., None]:
+    """What a graph calls. Unlike the op itself it can fall back, and it outlives `disable()`."""
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, lambda *values: _in_graphs[name](*values), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"flagops_patched::{name}", writes_only, lib=_library)
+    return getattr(torch.ops.flagops_patched, name).default
+
+
+def _mark_cache_key(token: str, undo: ExitStack) -> None:
+    """Or else vLLM could load a graph that was traced with other patches."""
+    config, method = functions.find(CACHE_KEY)
+    original = getattr(config, method)
+
+    def compute_hash(*arguments: Any, **keywords: Any) -> str:
+        key = original(*arguments, **keywords)
+        return hashlib.sha256((key + token).encode()).hexdigest()[: len(key)]
+
+    functions.replace(config, method, compute_hash, undo)
+
+
+def _enter_graphs(request: Request, target: PatchTarget, undo: ExitStack) -> Callable[..., None]:
+    op = request.op
+    _mark_cache_key(f"{target.name} {op.name}{op.schema.text}", undo)
+    # Tracing leaves nothing of the layer's own code, so the reference stands in for it.
+    reference = functools.partial(_reference, op)
+    _in_graphs[op.name] = request.wrap(op, None, reference)
+    undo.callback(_in_graphs.__setitem__, op.name, reference)
+    return _graph_op(op.name, op.schema.text)
+
+
+def patch(request: Request, undo: ExitStack) -> None:
+    layer, _ = functions.find(f"{request.variants[0].name}.{SIGNATURE}")
+    target, adapter = functions.matching(request.variants, getattr(layer, SIGNATURE), accepts)
+    original = layer.forward
+    ours = request.wrap(request.op, adapter, original)
+    methods = [(name, getattr(layer, name)) for name in dir(layer) if name.startswith("forward_")]
+    traced = [kind for kind in request.devices if request.compiled or kind in target.compiled]
+    in_graph = _enter_graphs(request, target, undo) if traced else None
+    live = list(request.devices)
+    undo.callback(live.clear)
+
+    def is_plain(subclass: type) -> bool:
+        """One that overrides a method computes something else."""
+        return all(getattr(subclass, name) is method for name, method in methods)
+
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if type(self) is layer or is_plain(type(self)):
+            device = functions.device_type(arguments, keywords)
+            if not is_compiling():
+                if device in live:
+                    return ours(self, *arguments, **keywords)
+            elif device in traced:
+                result = adapter(in_graph, self, *arguments, **keywords)
+                if result is not NotImplemented:
+                    return result
+        return original(self, *arguments, **keywords)
+
+    functions.replace(layer, "forward", forward, undo)
