@@ -85,28 +85,26 @@ def _activation_kernel(
 def _launch(
     target: Target, out: TensorSpec, input: TensorSpec, activation: Any, gate: str, *settings: float
 ) -> Launch:
-        *leading, width = check_rows(input)
-        if gate != "all":
-            if width % 2:
-                raise input.error("an even size of the last axis", width)
-            width //= 2
-        out.expect(input.dtype, *leading, width)
-        cpu = (512, 1024) if gate == "even" else (4096, 1024)  # split tiles are never cut short
-        block = target.tile("BLOCK", cpu=cpu, gpu=(1024, 2048))
-        return Launch(
-            _activation_kernel,
-            (out.numel // width * ceil_div(width, block),),
-            work=3 * out.numel,
-            num_warps=warps_for(target, block * out.dtype.itemsize),
-            width=width,
-            settings=(*settings, 0.0, 0.0)[:2],
-            ACTIVATION=activation,
-            GATE=gate,
-            BLOCK=block,
-            **as_rows(out=out, x=input),
-        )
-
-    return launcher
+    *leading, width = check_rows(input)
+    if gate != "all":
+        if width % 2:
+            raise input.error("an even size of the last axis", width)
+        width //= 2
+    out.expect(input.dtype, *leading, width)
+    cpu = (512, 1024) if gate == "even" else (4096, 1024)  # split tiles are never cut short
+    block = target.tile("BLOCK", cpu=cpu, gpu=(1024, 2048))
+    return Launch(
+        _activation_kernel,
+        (out.numel // width * ceil_div(width, block),),
+        work=3 * out.numel,
+        num_warps=warps_for(target, block * out.dtype.itemsize),
+        width=width,
+        settings=(*settings, 0.0, 0.0)[:2],
+        ACTIVATION=activation,
+        GATE=gate,
+        BLOCK=block,
+        **as_rows(out=out, x=input),
+    )
 
 
 def _launcher(activation: Any, gate: str) -> Callable[..., Steps]:
