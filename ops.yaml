@@ -438,7 +438,6 @@ ops:
     targets:
       - dispatcher: _C::static_scaled_fp8_quant
         extras: {group_shape: null}
-        define: true
       - function: vllm._custom_ops:scaled_fp8_quant
         adapter: flagops.kernels.vllm_adapters:static_fp8
     peers:
