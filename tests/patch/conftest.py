@@ -1,4 +1,6 @@
+import gc
 import os
+from dataclasses import replace
 
 import pytest
 from patch.mock_vllm import MockVllm
@@ -18,9 +20,14 @@ def pristine(monkeypatch):
     calls._reported.clear()
     for op in registry.OPS.values():
         op.runner.calls = 0
-        monkeypatch.setattr(op, "default", frozenset({"cpu", "cuda"}))  # whatever was measured
+        # Whatever was measured.
+        monkeypatch.setattr(op, "default", frozenset({"cpu", "cuda"}))
+        targets = tuple(replace(t, default={}, compiled=frozenset()) for t in op.targets)
+        monkeypatch.setattr(op, "targets", targets)
+    gc.freeze()  # so that the scans for a function's holders see only this test's objects
     yield
     flagops.disable()
+    gc.unfreeze()
     os.environ.pop(patch.INHERITED, None)
 
 

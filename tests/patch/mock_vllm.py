@@ -44,20 +44,77 @@ SCHEMAS = {
 _SOURCES = {
     "__init__": "",
     "platforms": """
+        import torch
         import mock_vllm
 
         class current_platform:
-            pass
+            def fp8_dtype():
+                return torch.float8_e4m3fn
 
         if RELEASE != "0.11":
             current_platform.import_kernels = mock_vllm.current.load_extension
     """,
     "_custom_ops": """
+        import torch
         import mock_vllm
         mock_vllm.current.load_extension()
 
         def apply_repetition_penalties(logits, prompt_mask, output_mask, repetition_penalties):
             mock_vllm.current.ran["apply_repetition_penalties"] += 1
+
+        def scaled_fp8_quant(input, scale=None, num_token_padding=None, scale_ub=None,
+                             use_per_token_if_dynamic=False, output=None):
+            mock_vllm.current.ran["scaled_fp8_quant"] += 1
+            scale = input.abs().max().view(1) / 448 if scale is None else scale
+            output = input.new_full((num_token_padding or len(input), input.shape[1]), 7)
+            output[: len(input)] = input / scale
+            return output.to(torch.float8_e4m3fn), scale
+    """,
+    "config": """
+        class VllmConfig:
+            def compute_hash(self):
+                return "0123456789"
+    """,
+    "model_executor/layers/activation": """
+        import torch
+        import mock_vllm
+
+        class CustomOp(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self._forward_method = self.forward_native
+
+            def forward(self, *arguments, **keywords):
+                if not torch.compiler.is_compiling():
+                    mock_vllm.current.ran[type(self).__name__] += 1
+                return self._forward_method(*arguments, **keywords)
+
+        class SiluAndMul(CustomOp):
+            @staticmethod
+            def forward_native(x):
+                gate, up = x.chunk(2, -1)
+                return torch.nn.functional.silu(gate) * up
+
+        class GeluAndMul(CustomOp):
+            approximate = "tanh"
+
+            def forward_native(self, x):
+                gate, up = x.chunk(2, -1)
+                return torch.nn.functional.gelu(gate, approximate=self.approximate) * up
+
+        class MulAndSilu(CustomOp):
+            def forward_native(self, x, bias):
+                pass
+    """,
+    "v1/worker/gpu/sample/min_p": """
+        def apply_min_p(logits, expanded_idx_mapping, min_p):
+            pass
+    """,
+    "v1/worker/gpu/sample/penalties": """
+        def apply_penalties(logits, expanded_idx_mapping, token_ids, expanded_local_pos,
+                            repetition_penalty, frequency_penalty, presence_penalty,
+                            prompt_bin_mask, output_bin_counts):
+            pass
     """,
     "model_executor/layers/utils": """
         import mock_vllm

@@ -57,6 +57,34 @@ def test_every_target_of_a_release_runs_our_kernel(install, release, imported_fi
     assert not vllm.ran
 
 
+def test_the_sampler_of_0_35(install):
+    install("0.35")
+    flagops.enable("sampling")
+    from vllm.v1.worker.gpu.sample.min_p import apply_min_p
+    from vllm.v1.worker.gpu.sample.penalties import apply_penalties
+
+    assert is_served("apply_packed_penalties", apply_penalties)
+    assert is_served(
+        "apply_min_p", lambda x, p, _: apply_min_p(x, torch.arange(len(x)).flip(0), p.flip(0))
+    )
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_ops_that_share_a_function_pass_on_each_others_calls(install, caplog, verify):
+    vllm = install()
+    flagops.enable("quantisation", "dynamic_scaled_fp8_quant", verify=verify)
+    from vllm._custom_ops import scaled_fp8_quant
+
+    x = torch.tensor([[1.0, -2.0, 3.0, 4.0]])
+    result, _ = scaled_fp8_quant(x, torch.tensor([0.5]), num_token_padding=3)
+    assert result.shape == (3, 4) and result[0].tolist() == [2, -4, 6, 8]
+    scaled_fp8_quant(x)
+    assert vllm.ran["scaled_fp8_quant"] == 1 + verify
+    used = {name: (op.calls, op.fallbacks) for name, op in flagops.status().items()}
+    assert {name: n for name, n in used.items() if any(n)} == {"static_scaled_fp8_quant": (1, 0)}
+    assert "static_scaled_fp8_quant" in patched() and not caplog.messages
+
+
 def test_keywords_and_the_extra_argument_of_0_35(install):
     install("0.35")
     flagops.enable()
@@ -103,9 +131,9 @@ def test_a_failure_midway_leaves_nothing_patched(install, monkeypatch, failure):
     vllm = install("0.32")
     original, real = samplers().apply_top_k_top_p, patch._PATCHERS["dispatcher"]
 
-    def fail_after_rotary(op, *arguments):
-        real(op, *arguments)
-        if op.name == "rotary_embedding":
+    def fail_after_rotary(request, undo):
+        real(request, undo)
+        if request.op.name == "rotary_embedding":
             raise failure
 
     monkeypatch.setitem(patch._PATCHERS, "dispatcher", fail_after_rotary)

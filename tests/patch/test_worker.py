@@ -69,6 +69,15 @@ def test_a_worker_warms_up_and_logs(install, caplog, monkeypatch, release):
     assert dict(vars(wrapper_class(release))) == stock
 
 
+def test_every_warm_up_runs(install, caplog):
+    install()
+    flagops.enable()
+    wrapper = wrapper_class()(Worker())
+    wrapper.compile_or_warm_up_model()
+    wrapper.shutdown()
+    assert flagops.status()["apply_packed_penalties"].patched and "failed" not in caplog.text
+
+
 def test_a_failed_warm_up_does_not_stop_the_worker(install, caplog):
     install()
     flagops.enable("rotary_embedding")

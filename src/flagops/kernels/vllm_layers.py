@@ -11,10 +11,6 @@ from torch import Tensor
 from flagops.kernels.vllm_adapters import Run
 
 
-def _weight(layer: Any) -> Tensor | None:
-    return layer.weight if layer.has_weight else None
-
-
 def _can_add(x: Tensor, residual: Tensor) -> bool:
     return residual.dtype == x.dtype and residual.shape == x.shape
 
@@ -23,7 +19,7 @@ def rms_norm(run: Run, self: Any, x: Tensor, residual: Tensor | None = None) -> 
     if residual is not None or self.variance_size_override is not None:
         return NotImplemented
     out = x.new_empty(x.shape)
-    run(out, x, _weight(self), self.variance_epsilon)
+    run(out, x, self.weight if self.has_weight else None, self.variance_epsilon)
     return out
 
 
@@ -31,7 +27,7 @@ def fused_add_rms_norm(run: Run, self: Any, x: Tensor, residual: Tensor | None =
     """In place, as the layer is on a GPU."""
     if residual is None or self.variance_size_override is not None or not _can_add(x, residual):
         return NotImplemented
-    run(x, residual, _weight(self), self.variance_epsilon)
+    run(x, residual, self.weight if self.has_weight else None, self.variance_epsilon)
     return x, residual
 
 
