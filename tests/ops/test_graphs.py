@@ -15,7 +15,15 @@ def compiled(op, backend):
     return torch.compile(lambda *arguments: function(*arguments), backend=backend, fullgraph=True)
 
 
-def test_opcheck(op, sample):
+def test_opcheck(op, sample, monkeypatch):
+    def widened(x):
+        return x.float() if x.is_floating_point() and x.itemsize == 1 else x
+
+    # opcheck looks for changed arguments with allclose, which torch lacks for float8.
+    close = torch.allclose
+    monkeypatch.setattr(
+        torch, "allclose", lambda a, b, **rest: close(widened(a), widened(b), **rest)
+    )
     results = torch.library.opcheck(getattr(torch.ops.flagops, op.name).default, sample(op))
     assert set(results.values()) == {"SUCCESS"}
 

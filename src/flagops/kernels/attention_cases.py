@@ -41,12 +41,12 @@ def paged_batch(
         inputs.normal(blocks, kv_heads, block_size, head_size, dtype=dtype).transpose(1, 2)
         for _ in range(2)
     ]
-    positions = None, None
+    positions: Arguments = None, None
     if holes:
         positions = (
             inputs.integers(0, context, tokens, dtype=torch.int32),
             inputs.integers(-context // 4, context, seqs, width * block_size, dtype=torch.int32),
-        )  # type: ignore[assignment]
+        )
     scales = (inputs.scalar(0.7), inputs.scalar(1.3)) if dtype else (None, None)
     return (
         inputs.output(tokens, heads, head_size),
@@ -115,8 +115,8 @@ def _merge(
             part.masked_fill_(absent.T[..., None], torch.nan)
             lse.masked_fill_(absent, mark)
         parts += [part, lse]
-    lse = None if empty else inputs.output(heads, tokens, dtype=torch.float32)
-    return inputs.output(tokens, heads, head_size), lse, *parts
+    total = None if empty else inputs.output(heads, tokens, dtype=torch.float32)
+    return inputs.output(tokens, heads, head_size), total, *parts
 
 
 merge_attn_states = Cases(

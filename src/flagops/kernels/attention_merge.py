@@ -1,5 +1,7 @@
 """Joining attention over two sets of keys, from each part's output and log-sum-exp."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -80,7 +82,7 @@ def merge_attn_states(
     tokens, num_heads, head_size = output.expect(FLOATS, "tokens", "heads", "head_size")
     for part in (prefix_output, suffix_output):
         part.expect(output.dtype, *output.shape)
-    strides = {}
+    strides: dict[str, Any] = {}
     for name, lse in (("lse", output_lse), ("a_lse", prefix_lse), ("b_lse", suffix_lse)):
         if lse:
             lse.expect(torch.float32, num_heads, tokens)
@@ -103,7 +105,7 @@ def merge_attn_states(
         HEAD_SIZE=head_size,
         HEADS=heads,
         DIMS=dims,
-        **strides,  # type: ignore[arg-type]
+        **strides,
     )
 
 

@@ -1,6 +1,7 @@
 """The latent cache of MLA, whose entries have no heads: writing, gathering and converting."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -42,7 +43,7 @@ def _convert_row(to, source, scale_ptr, BLOCK: tl.constexpr):
         _convert(to, source, start, scale, BLOCK)
 
 
-def _row_tile(target: Target, width: int, itemsize: int) -> dict[str, int]:
+def _row_tile(target: Target, width: int, itemsize: int) -> dict[str, Any]:
     block = min(power_of_two(width), 1024) if target.gpu_tiles else 1024
     return {"BLOCK": block, "num_warps": warps_for(target, block * itemsize)}
 
@@ -274,12 +275,12 @@ def gather_and_maybe_dequant_cache(
         wanted = f"rising values in [0, {tokens}], and spans within the table's {slots} slots"
         return cu_seq_lens.error(wanted, tensors[cu_seq_lens.slot].tolist())
 
-    listed = {"starts": cu_seq_lens, "skips": seq_starts, "num_seqs": batch_size}
+    listed: dict[str, Any] = {"starts": cu_seq_lens, "skips": seq_starts, "num_seqs": batch_size}
     yield from require_below(target, block_table, blocks, padded=True)
     if target.is_host:
         yield Launch(
             _check_spans_kernel, (1,), explain=explain, tokens=tokens, slots=slots, **listed
-        )  # type: ignore[arg-type]
+        )
     yield Launch(
         _gather_kernel,
         (tokens * bool(batch_size and block_size),),
@@ -294,7 +295,7 @@ def gather_and_maybe_dequant_cache(
         width=width,
         table_row=block_table.strides[0],
         table_step=block_table.strides[1],
-        **listed,  # type: ignore[arg-type]
+        **listed,
         **_row_tile(target, width, cache.dtype.itemsize),
     )
 

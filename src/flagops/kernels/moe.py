@@ -287,7 +287,7 @@ def moe_align_block_size(
         "EXPERTS": experts,
         "IDS": 64 if target.gpu_tiles else 1,  # a CPU places them fastest one by one
     }
-    sizes = {"capacity": sorted_token_ids.numel, "num_blocks": experts_ids.numel}
+    sizes: dict[str, Any] = {"capacity": sorted_token_ids.numel, "num_blocks": experts_ids.numel}
     yield Launch(_count_experts_kernel, (programs,), **shared, **sizes)
     yield Launch(
         _place_choices_kernel,

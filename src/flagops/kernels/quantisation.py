@@ -158,7 +158,7 @@ def _per_tensor(
     dynamic: bool = False,
 ) -> Steps:
     shared, partials = _shared(target, out, x, dtypes), None
-    if not dynamic and scale.numel > 1 and scale.dtype == torch.float32:
+    if not dynamic and scale.numel > 1 and scale.ndim <= 2 and scale.dtype == torch.float32:
         raise UnsupportedError(f"scale: expected one scale, got shape {scale.shape}")
     scale.expect_scalar()
     if zero_point:
