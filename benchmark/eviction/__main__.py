@@ -50,8 +50,8 @@ def report(store, docs):
     import plots  # only these need matplotlib
     import tables
 
-    if missing := [name for name in MEASURES if not store.rows(name)]:
-        raise FileFormatError(f"{store.path} has no results yet for: {' '.join(missing)}")
+    if not store.results:
+        raise FileFormatError(f"{store.path} has no results yet")
     tables.write(store, docs / "eviction-report.md")
     plots.write(store, docs / "images")
 

@@ -53,6 +53,7 @@ def _against_budget(axes, store, measure, field, convert=float):
         if points:
             axes.plot(*zip(*points, strict=True), label=LABELS[policy], **style)
     axes.set_xscale("log")
+    axes.set_xlim(BUDGETS[0] / 1.1, BUDGETS[-1] * 1.1)
     axes.set_xticks(BUDGETS, [f"{budget:,}" for budget in BUDGETS])
     axes.set_xticks([], minor=True)
     axes.set_xlabel("Budget, tokens")
@@ -61,7 +62,7 @@ def _against_budget(axes, store, measure, field, convert=float):
 
 
 def budget(store):
-    figure = _figure(store, f"after a prompt of {PROMPT_TOKENS:,} tokens", (11, 4.8))
+    figure = _figure(store, f"after a prompt of {PROMPT_TOKENS:,} tokens", (11, 5.2))
     quality, memory, speed = figure.subplots(1, 3, width_ratios=[1.4, 1, 1])
     _against_budget(quality, store, "perplexity", "loss", math.exp)
     _against_budget(memory, store, "perplexity", "most_bytes", lambda size: size / MIB)
@@ -69,7 +70,7 @@ def budget(store):
     quality.set_title("Perplexity (lower is better)")
     memory.set(title="Cache between steps, at most, MiB", ylim=(0, None))
     speed.set(title="Decode, tokens per second", ylim=(0, None))
-    figure.legend(handles=quality.lines, loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(handles=quality.lines, loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
@@ -90,7 +91,9 @@ def passkey(store):
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
     marks = [Patch(color=colors(1), label="Found"), Patch(color=colors(0), label="Missed")]
-    figure.legend(handles=marks, loc="outside lower center", ncols=2, frameon=False)
+    if len(store.rows("passkey", policy=FULL)) < len(DEPTHS):
+        marks.append(Patch(facecolor="white", edgecolor="grey", label="Not run"))
+    figure.legend(handles=marks, loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 
@@ -107,8 +110,8 @@ def kept(store):
             axes.imshow(held, cmap=ListedColormap([PALE, BLUE]), aspect="auto")
             axes.axvspan(*row["key_span"], color=RED, alpha=0.55, linewidth=0)
             where = {"policy": policy, "budget": PICTURED_BUDGET, "depth": PICTURED_DEPTH}
-            found = store.rows("passkey", **where)[0]["found"]
-            axes.set_title(f"{LABELS[policy]}: {'found' if found else 'missed'}", fontsize=10)
+            verdicts = ["found" if x["found"] else "missed" for x in store.rows("passkey", **where)]
+            axes.set_title(": ".join([LABELS[policy], *verdicts]), fontsize=10)
         axes.set(xlabel="Position", ylabel="Layer")
         axes.label_outer()
     marks = [Patch(color=BLUE, label="Kept"), Patch(color=RED, alpha=0.55, label="The key")]

@@ -6,11 +6,12 @@ hands over its recording. `check` shows that this changes nothing.
 """
 
 from collections import defaultdict
+from dataclasses import replace
 from unittest import mock
 
 import inputs
 import torch
-from settings import BUDGETS, FULL, POLICIES, PROMPT_ONLY
+from settings import BUDGETS, FULL, GROUP, POLICIES, PROMPT_ONLY
 
 import flagops.hf
 from flagops import ops
@@ -24,8 +25,11 @@ def new_cache(policy, budget=None):
     if policy == FULL:
         return flagops.hf.PagedCache(model)
     preset, _, refiner = ("snapkv" if policy == PROMPT_ONLY else policy).partition("+")
-    changes = {"refined_algorithm": refiner} if refiner else {}
-    return flagops.hf.PagedCache(model, eviction=Eviction.preset(preset, budget, **changes))
+    eviction = Eviction.preset(preset, budget)
+    if refiner:  # a fixed share: an adaptive split seldom leaves it a place at these budgets
+        groups = max(eviction.intermediate_tokens // GROUP // 4, 1)
+        eviction = replace(eviction, refined_algorithm=refiner, refined_tokens=groups * GROUP)
+    return flagops.hf.PagedCache(model, eviction=eviction)
 
 
 def extend(cache, ids, logits_to_keep=1):

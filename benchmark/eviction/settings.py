@@ -7,7 +7,7 @@ PROMPT_TOKENS = 2048
 ANSWER_TOKENS = 8
 SCORED_TOKENS = 768
 GROUP = 32  # tokens that are evicted together, and so the decode steps between two evictions
-TIMED_STEPS = 2 * GROUP
+TIMED_STEPS = GROUP
 
 TARGET_POLICY, TARGET_BUDGET = "adaptive-rkv", 672
 TARGET_PASSKEY_TOKENS = 4000

@@ -17,13 +17,16 @@ def _by_budget(store, measure, cell):
     table = [["Budget", *(f"{budget:,}" for budget in BUDGETS)]]
     for policy, label in LABELS.items():
         if rows := store.rows(measure, policy=policy):
-            cells = (cell([r for r in rows if r["budget"] in (b, None)]) for b in BUDGETS)
-            table.append([label, *cells])
+            cells = ([row for row in rows if row["budget"] in (b, None)] for b in BUDGETS)
+            table.append([label, *(cell(own) if own else "not run" for own in cells)])
     return table
 
 
 def passkey(store):
-    return _by_budget(store, "passkey", lambda rows: str(sum(row["found"] for row in rows)))
+    def cell(rows):
+        return f"{sum(row['found'] for row in rows)} of {len(rows)}"
+
+    return _by_budget(store, "passkey", cell)
 
 
 def perplexity(store):
@@ -101,5 +104,7 @@ def write(store, path):
         start, end = f"<!-- {table.__name__} -->", "<!-- end -->"
         if not (found := re.search(f"{start}.*?{end}", page, re.DOTALL)):
             raise FileFormatError(f"{path}: expected the marks {start} and {end}")
-        page = page.replace(found[0], f"{start}\n\n{markdown_table(table(store))}\n\n{end}")
+        measure = "perplexity" if table is memory else table.__name__.replace("_", "-")
+        content = markdown_table(table(store)) if store.rows(measure) else "Not run."
+        page = page.replace(found[0], f"{start}\n\n{content}\n\n{end}")
     write_text(path, page)

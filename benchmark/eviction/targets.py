@@ -20,7 +20,7 @@ from transformers import DynamicCache
 
 import flagops.hf
 
-DECODE_AFTER, ROUNDS = 7000, 7
+DECODE_AFTER, ROUNDS = 7000, 5
 GENERATED, STRETCH = 5000, 1000
 
 
