@@ -9,6 +9,12 @@ from flagops.registry import OPS
 PROMPTS = ["The capital of France is", "Bread is made from", "One, two, three,"]
 SAMPLED = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1, "seed": 1}
 TOKENS, LAYERS = 10, 30
+EACH_STEP = {
+    "rms_norm": 1,
+    "fused_add_rms_norm": 2 * LAYERS,
+    "silu_and_mul": LAYERS,
+    "rotary_embedding": LAYERS,
+}
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +52,8 @@ def test_greedy_tokens_equal_stock(generate, penalties):
     with flagops.enabled(include=OPS):
         ours, calls = generate(temperature=0, **penalties)
     assert ours == stock
-    assert calls["rotary_embedding"] == LAYERS * TOKENS
+    for name, each_step in EACH_STEP.items():
+        assert calls[name] == each_step * TOKENS
     assert calls.get("apply_penalties") == (TOKENS if penalties else None)
 
 
@@ -65,7 +72,8 @@ def test_the_sampler_is_reached_and_disable_gives_stock_back(generate):
 @pytest.mark.parametrize("top_k", [0, 40])
 def test_verify_retires_nothing(generate, top_k):
     with flagops.enabled(include=OPS, verify=True):
-        _, calls = generate(**SAMPLED, top_k=top_k, presence_penalty=0.3)
+        _, calls = generate(**SAMPLED, top_k=top_k, presence_penalty=0.3, min_p=0.05)
+        assert {"apply_min_p", *EACH_STEP} <= calls.keys()
         assert not verification.retired
-        assert list(verification.checked.values()).count(verification.CHECKED_CALLS) >= 3
+        assert list(verification.checked.values()).count(verification.CHECKED_CALLS) >= 7
         assert all(flagops.status()[name].patched for name in calls)

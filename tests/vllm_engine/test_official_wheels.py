@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib.util
+import inspect
 import os
 import re
 import subprocess
@@ -14,11 +15,11 @@ import pytest
 import torch
 
 from flagops import registry
-from flagops.patch import dispatcher, engine, functions, worker
+from flagops.patch import dispatcher, engine, functions, layers, worker
 
 RELEASES = ("0.11.0", "0.35.0")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "flagops-tests/wheels"
-TARGETS = {target.name: op for op in registry.OPS.values() for target in op.targets}
+TARGETS = dict.fromkeys((op, target.name) for op in registry.OPS.values() for target in op.targets)
 
 
 class Release:
@@ -70,9 +71,8 @@ def schema_strings(binary):
 release = functools.cache(Release)
 
 
-@pytest.mark.parametrize("name", TARGETS)
-def test_target_has_a_known_signature_wherever_it_exists(name):
-    op = TARGETS[name]
+@pytest.mark.parametrize(("op", "name"), TARGETS, ids=lambda item: getattr(item, "name", item))
+def test_target_has_a_known_signature_wherever_it_exists(op, name):
     variants = [target for target in op.targets if target.name == name]
     holders = [version for version in RELEASES if release(version).has(name)]
     assert holders or is_in_cpu_build(name), f"no release has {name}"
@@ -81,9 +81,27 @@ def test_target_has_a_known_signature_wherever_it_exists(name):
             for schema in release(version).schemas(name):
                 assert any(dispatcher.accepts(op, v, schema) for v in variants), (version, schema)
         else:
-            found = release(version).definition(name).args
+            is_layer = variants[0].kind == "layer"
+            found = release(version).definition(name + f".{layers.SIGNATURE}" * is_layer).args
             names = [a.arg for a in (*found.posonlyargs, *found.args, *found.kwonlyargs)]
-            assert any(functions.accepts(v, names) for v in variants), (version, names)
+            assert any((layers if is_layer else functions).accepts(v, names) for v in variants), (
+                version,
+                names,
+            )
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_objects_have_the_attributes_that_adapters_read(version):
+    checked = set()
+    for op in registry.OPS.values():
+        for target in op.targets:
+            if target.adapter and release(version).has(target.name):
+                module = target.name.partition(":")[0].replace(".", "/")
+                source = inspect.getsource(target.adapter.value)
+                for name in re.findall(r"\bself\.(\w+)", source):
+                    assert f"self.{name}" in release(version).sources[f"{module}.py"], target.name
+                    checked.add(name)
+    assert {"has_weight", "cos_sin_cache"} <= checked
 
 
 def is_in_cpu_build(name):
@@ -98,14 +116,16 @@ def test_ops_that_vllm_calls_are_found_in_its_extension(version):
     """Or else a schema that the reader missed would pass for an op that the release lacks."""
     wrappers = release(version).sources["vllm/_custom_ops.py"]
     called = {"::".join(names) for names in re.findall(r"torch\.ops\.(\w+)\.(\w+)\(", wrappers)}
-    wanted = {name for name in called & TARGETS.keys() if "::cpu_" not in name}
+    wanted = {name for _, name in TARGETS if name in called and "::cpu_" not in name}
     assert "_C::rotary_embedding" in wanted
     assert [name for name in wanted if not release(version).has(name)] == []
 
 
 @pytest.mark.parametrize("version", RELEASES)
-def test_the_worker_hook_has_its_anchors(version):
+def test_the_hooks_have_their_anchors(version):
     assert any(release(version).definition(name) for name in worker._WRAPPERS)
+    keys = layers.CACHE_KEY, layers.CACHE_KEY.replace(":", ".vllm:")
+    assert any(release(version).definition(name) for name in keys)
     executor = release(version).sources["vllm/v1/executor/abstract.py"]
     assert re.search(r'collective_rpc\(\s*"compile_or_warm_up_model"', executor)
 
@@ -117,8 +137,9 @@ def test_vllm_never_probes_for_a_name_that_we_define(version):
         sources = [path.read_text() for path in folder.rglob("*.py")]
     else:
         sources = release(version).sources.values()
-    probe = re.compile(r"""(?:hasattr|getattr)\(\s*[\w.]*ops[\w.]*\s*,\s*["'](\w+)["']""")
-    probed = {name for source in sources for name in probe.findall(source)}
+    probe = re.compile(r"""(?:hasattr|getattr)\(\s*([\w.]*ops[\w.]*)\s*,\s*["'](\w+)["']""")
+    found = [pair for source in sources for pair in probe.findall(source)]
+    probed = {name for holder, name in found if holder != "torch.ops.aiter"}  # AMD's own library
     assert len(probed) > 5  # the pattern does find such checks
-    defined = {t.name.partition("::")[2] for op in TARGETS.values() for t in op.targets if t.define}
+    defined = {t.name.partition("::")[2] for op, _ in TARGETS for t in op.targets if t.define}
     assert not probed & defined

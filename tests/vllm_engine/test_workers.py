@@ -13,8 +13,12 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
 SAMPLED = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
 SAMPLER_OPS = ("apply_penalties", "apply_top_k_top_p")
+LAYER_OPS = ("rms_norm", "fused_add_rms_norm", "silu_and_mul", "rotary_embedding")
 TOKENS = 6
 PATIENCE = 400  # seconds
 
@@ -29,6 +33,23 @@ llm = LLM(sys.argv[1], dtype="float32", enforce_eager=True, max_model_len=128,
 sampling = SamplingParams(max_tokens={TOKENS}, ignore_eos=True, **{SAMPLED})
 print("tokens:", len(llm.generate("The river", sampling)[0].outputs[0].token_ids), flush=True)
 llm.llm_engine.engine_core.shutdown()
+"""
+
+COMPILED = f"""
+import sys
+import flagops
+flagops.enable({LAYER_OPS}, verify=True)
+from vllm import LLM, SamplingParams
+
+llm = LLM(sys.argv[1], dtype="float32", max_model_len=64, max_num_batched_tokens=64,
+          skip_tokenizer_init=True, distributed_executor_backend="uni")
+sampling = SamplingParams(max_tokens={TOKENS}, ignore_eos=True, temperature=0)
+for _ in range(2):
+    before = flagops.status()
+    answer = llm.generate(dict(prompt_token_ids=[5, 9, 2]), sampling, use_tqdm=False)[0]
+    calls = [flagops.status()[name].calls - before[name].calls for name in {LAYER_OPS}]
+    print("tokens:", list(answer.outputs[0].token_ids), "calls:", calls, flush=True)
+    flagops.disable()
 """
 
 
@@ -105,7 +126,7 @@ def test_serve_answers_through_kernels_compiled_beforehand(smollm, tmp_path):
         compiled = set(cache.glob("*.so"))
         for settings in (SAMPLED, SAMPLED | {"top_k": 40, "prompt": ["word " * 40, "It"]}):
             assert complete(**settings)["usage"]["completion_tokens"] == 2 * TOKENS
-        for settings in ({"top_k": 5, "presence_penalty": 0.5}, {"temperature": 0}):
+        for settings in ({"top_k": 5, "presence_penalty": 0.5, "min_p": 0.1}, {"temperature": 0}):
             assert complete(**settings, prompt="A")["usage"]["completion_tokens"] == TOKENS
         assert compiled and set(cache.glob("*.so")) == compiled
         server.terminate()
@@ -114,7 +135,7 @@ def test_serve_answers_through_kernels_compiled_beforehand(smollm, tmp_path):
     text = log.read_text()
     ((worker, patched),) = patched_by_worker(text).items()
     assert int(worker) != server.pid
-    for name in SAMPLER_OPS:
+    for name in (*SAMPLER_OPS, *LAYER_OPS):
         assert name in patched
         assert calls_by_worker(text)[worker][name] >= 2 * TOKENS
     assert "to the original" not in text and "warm-up failed" not in text
@@ -134,3 +155,24 @@ def test_enable_in_the_parent_reaches_both_tensor_parallel_workers(distilgpt2, t
     for worker in patched:
         assert [calls[worker][name] for name in SAMPLER_OPS] == [TOKENS, TOKENS]
     assert "to the original" not in text and "warm-up failed" not in text
+
+
+def test_a_compiled_graph_calls_our_kernels_until_disable(tmp_path):
+    sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256}
+    config = LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=2, initializer_range=0.2)
+    torch.manual_seed(0)
+    model, tokens = LlamaForCausalLM(config), [5, 9, 2]
+    model.save_pretrained(tmp_path / "model")
+    for _ in range(TOKENS):
+        tokens.append(model(torch.tensor([tokens])).logits[0, -1].argmax().item())
+
+    log, command = tmp_path / "log", [sys.executable, "-c", COMPILED, tmp_path / "model"]
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(tmp_path)}
+    with running(command, log, **variables) as process:
+        assert process.wait(PATIENCE) == 0
+
+    text = log.read_text()
+    assert "torch.compile took" in text
+    for each_step in ((1, 4, 2, 2), (0, 0, 0, 0)):
+        assert f"tokens: {tokens[3:]} calls: {[count * TOKENS for count in each_step]}" in text
+    assert "to the original" not in text and "retired" not in text

@@ -18,7 +18,9 @@ class Choice(Selection):
     @staticmethod
     def of(selection: Selection, include: Names, config: PathLike | None) -> Choice:
         file = read_yaml(config).entries() if config is not None else {}
-        listed = any(key.lower() == "include" and file[key].value is not None for key in file)
+        listed = any(
+            key.strip().lower() == "include" and file[key].value is not None for key in file
+        )
         # `flagops tune` lists ops too, but it has timed no compiled model.
         compiled = include is not None or (listed and not selection.tuned_for)
         return Choice(**vars(selection), named=include is not None or listed, compiled=compiled)
