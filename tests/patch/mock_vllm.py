@@ -72,8 +72,12 @@ _SOURCES = {
     """,
     "config": """
         class VllmConfig:
-            def compute_hash(self):
-                return "0123456789"
+            if RELEASE == "0.35":
+                def compile_factors(self):
+                    return {"model": "0123456789"}
+            else:
+                def compute_hash(self):
+                    return "0123456789"
     """,
     "model_executor/layers/activation": """
         import torch

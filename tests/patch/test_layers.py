@@ -108,7 +108,7 @@ def test_a_layer_with_another_signature_is_skipped():
 def test_when_a_layer_enters_graphs(layers, monkeypatch, tmp_path, how, enters):
     from vllm.config import VllmConfig
 
-    stock, path = VllmConfig().compute_hash(), tmp_path / "flagops.yaml"
+    stock, path = VllmConfig().compile_factors(), tmp_path / "flagops.yaml"
     path.write_text("Include: silu_and_mul\n" + "device: Abacus" * (how == "tuned"))
     if how == "measured":
         change(monkeypatch, "layer", compiled=frozenset({"cpu"}))
@@ -119,9 +119,9 @@ def test_when_a_layer_enters_graphs(layers, monkeypatch, tmp_path, how, enters):
     os.environ[patch.INHERITED] = inherited
     plugin.load()  # as a worker would
     check(traced(layers.SiluAndMul()))
-    assert counts() == (enters, 0) and (VllmConfig().compute_hash() != stock) == enters
+    assert counts() == (enters, 0) and (VllmConfig().compile_factors() != stock) == enters
     flagops.disable()
-    assert VllmConfig().compute_hash() == stock
+    assert VllmConfig().compile_factors() == stock
 
 
 def test_a_graph_outlives_disable_without_our_kernel(layers):

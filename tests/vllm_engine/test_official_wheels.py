@@ -124,8 +124,8 @@ def test_ops_that_vllm_calls_are_found_in_its_extension(version):
 @pytest.mark.parametrize("version", RELEASES)
 def test_the_hooks_have_their_anchors(version):
     assert any(release(version).definition(name) for name in worker._WRAPPERS)
-    keys = layers.CACHE_KEY, layers.CACHE_KEY.replace(":", ".vllm:")
-    assert any(release(version).definition(name) for name in keys)
+    config = "vllm.config:VllmConfig" if version == "0.11.0" else "vllm.config.vllm:VllmConfig"
+    assert sum(release(version).has(f"{config}.{name}") for name in layers.CACHE_KEYS) == 1
     executor = release(version).sources["vllm/v1/executor/abstract.py"]
     assert re.search(r'collective_rpc\(\s*"compile_or_warm_up_model"', executor)
 

@@ -172,7 +172,7 @@ def test_a_compiled_graph_calls_our_kernels_until_disable(tmp_path):
         assert process.wait(PATIENCE) == 0
 
     text = log.read_text()
-    assert "torch.compile took" in text
+    assert "saved AOT compiled function" in text
     for each_step in ((1, 4, 2, 2), (0, 0, 0, 0)):
         assert f"tokens: {tokens[3:]} calls: {[count * TOKENS for count in each_step]}" in text
     assert "to the original" not in text and "retired" not in text

@@ -16,12 +16,12 @@ import torch
 from torch.compiler import is_compiling
 
 from flagops.patch import functions
-from flagops.patch.calls import Request
+from flagops.patch.calls import Request, Skip
 from flagops.registry import Op, writes_only
 from flagops.registry.records import PatchTarget
 
 SIGNATURE = "forward_native"  # `forward` itself takes anything
-CACHE_KEY = "vllm.config:VllmConfig.compute_hash"
+CACHE_KEYS = ("compute_hash", "compile_factors")  # of VllmConfig: a digest, or in 0.35 a mapping
 
 _library = torch.library.Library("flagops_patched", "FRAGMENT")
 _in_graphs: dict[str, Callable[..., Any]] = {}  # by op name, while it is patched
@@ -47,14 +47,19 @@ def _graph_op(name: str, schema: str) -> Callable[..., None]:
 
 def _mark_cache_key(token: str, undo: ExitStack) -> None:
     """Or else vLLM could load a graph that was traced with other patches."""
-    config, method = functions.find(CACHE_KEY)
+    config = getattr(*functions.find("vllm.config:VllmConfig"))
+    method = next((name for name in CACHE_KEYS if hasattr(config, name)), None)
+    if method is None:
+        raise Skip("this release's compile-cache key is unknown")
     original = getattr(config, method)
 
-    def compute_hash(*arguments: Any, **keywords: Any) -> str:
+    def marked(*arguments: Any, **keywords: Any) -> Any:
         key = original(*arguments, **keywords)
+        if isinstance(key, dict):
+            return key | {f"flagops {token}": True}
         return hashlib.sha256((key + token).encode()).hexdigest()[: len(key)]
 
-    functions.replace(config, method, compute_hash, undo)
+    functions.replace(config, method, marked, undo)
 
 
 def _enter_graphs(request: Request, target: PatchTarget, undo: ExitStack) -> Callable[..., None]:
