@@ -27,7 +27,9 @@ class Choice(Selection):
 
     @staticmethod
     def from_json(text: str) -> Choice:
-        return Choice(**json.loads(text))
+        fields = json.loads(text)
+        own = {name: fields.pop(name) for name in ("named", "compiled")}
+        return Choice(**vars(Selection.from_json(json.dumps(fields))), **own)
 
     def devices_for(self, op_name: str, target: PatchTarget) -> list[str]:
         wanted = self.devices[op_name]
