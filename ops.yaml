@@ -225,6 +225,7 @@ ops:
     targets:
       - dispatcher: _C::rms_norm
         define: true
+        default: {cpu: false}  # vLLM's C++ is faster on small shapes
       - layer: vllm.model_executor.layers.layernorm:RMSNorm
         adapter: flagops.kernels.vllm_layers:rms_norm
     peers:
@@ -242,6 +243,7 @@ ops:
     targets:
       - dispatcher: _C::fused_add_rms_norm
         define: true
+        default: {cpu: false}  # vLLM's C++ is faster on small shapes
       - layer: vllm.model_executor.layers.layernorm:RMSNorm
         adapter: flagops.kernels.vllm_layers:fused_add_rms_norm
     peers:

@@ -19,7 +19,7 @@ from flagops.bench.accuracy import Expectation
 from flagops.bench.results import COPY, DIRECT, OURS, Result
 from flagops.kernels.cases import Arguments, Inputs, Shape, each_tensor_once, tensors_in
 from flagops.registry import Op
-from flagops.registry.user import BASE_PEER
+from flagops.registry.load import BASE_PEER
 from flagops.runtime.spec import dtype_name
 
 Functions = Mapping[str, Callable[..., Any]]
@@ -112,7 +112,7 @@ def measure(
     ours: Callable[..., Any] | None = None,
 ) -> list[Result]:
     """One result per mode. A contender gets about `seconds`; `left_out` maps peers to reasons."""
-    result = Result(op.name, label, dict(shape), dtype_name(dtype), device.type in op.default)
+    result = Result(op.name, label, dict(shape), dtype_name(dtype), op.replaces_native(device.type))
     functions = {OURS: ours or getattr(torch.ops.flagops, op.name), DIRECT: getattr(ops, op.name)}
     try:
         if reason := too_large(op, shape, dtype, device):

@@ -34,7 +34,7 @@ class Result:
     label: str
     shape: dict[str, Any]
     dtype: str
-    default: bool  # whether enable() patches the op unasked on this device
+    default: bool  # whether enable() replaces the timed original unasked on this device
     mode: str = "eager"
     traffic: int = 0  # bytes
     timings: dict[str, Timing] = field(default_factory=dict)

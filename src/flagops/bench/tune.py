@@ -94,9 +94,10 @@ def _wins(
     op: Op, shapes: Mapping[str, Shape], dtype: torch.dtype, device: torch.device
 ) -> tuple[bool, str]:
     """Against vLLM's own code where that runs here, and otherwise against plain PyTorch."""
-    left_out = {
-        name: "not needed" for name in peers.names(op) if name not in (peers.VLLM, peers.EAGER)
-    }
+    # Where its dispatcher target stays off anyway, the op replaces only layers written in PyTorch.
+    only_layers = device.type in op.default and not op.replaces_native(device.type)
+    originals = (peers.EAGER,) if only_layers else (peers.VLLM, peers.EAGER)
+    left_out = {name: "not needed" for name in peers.names(op) if name not in originals}
     ratios, original = [], peers.EAGER
     for label, shape in shapes.items():
         # On a GPU the last result is the graph replay, which is how vLLM decodes.

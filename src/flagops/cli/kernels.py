@@ -48,10 +48,12 @@ def _list(options: argparse.Namespace) -> int:
     reason = runner.unavailable(options.device)
     rows = [("Op", "Family", "Runs here", "Default", "Replaces")]
     for op in _ops(options):
-        first, *others = dict.fromkeys(target.name for target in op.targets) or ["-"]
+        states: dict[str, str] = {}
+        for target in op.targets:
+            states.setdefault(target.name, "on" if op.is_on(options.device.type, target) else "off")
+        first, *others = [(state, name) for name, state in states.items()] or [("-", "-")]
         runs = "no" if reason else " ".join(map(dtype_name, op.dtypes))
-        default = "-" if not op.targets else "on" if options.device.type in op.default else "off"
-        rows += [(op.name, op.family, runs, default, first), *(("",) * 4 + (t,) for t in others)]
+        rows += [(op.name, op.family, runs, *first), *(("", "", "", *other) for other in others)]
     print(
         f"Device: {hardware.name(options.device)}"
         + (f"; no kernel can run: {reason}" if reason else "")

@@ -15,7 +15,6 @@ from flagops import registry
 from flagops._files import PathLike
 from flagops.patch import calls, dispatcher, engine, functions, layers, verification, worker
 from flagops.patch.calls import Request, Skip, logger
-from flagops.patch.choice import Choice
 from flagops.patch.config import Names, Selection, choose, device_types
 from flagops.patch.report import OpStatus
 from flagops.runtime import hardware, runner
@@ -27,7 +26,7 @@ _PATCHERS = {"dispatcher": dispatcher.patch, "function": functions.patch, "layer
 
 @dataclass
 class _State:
-    selection: Choice | None = None
+    selection: Selection | None = None
     undo: ExitStack = field(default_factory=ExitStack)
     patched: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     skipped: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
@@ -51,7 +50,7 @@ def enable(
         config: A YAML file with the same settings, such as `flagops tune` writes.
         verify: Compare each op's first calls with the original, and retire it if they differ.
     """
-    apply(Choice.of(choose(include, exclude, config, verify), include, config))
+    apply(choose(include, exclude, config, verify))
 
 
 def disable() -> None:
@@ -93,7 +92,7 @@ def status() -> dict[str, OpStatus]:
     return records
 
 
-def apply(selection: Choice) -> None:
+def apply(selection: Selection) -> None:
     with _lock:
         if selection == _state.selection:
             return
@@ -124,7 +123,7 @@ def _use_tuning(selection: Selection) -> None:
     _state.undo.enter_context(runner.configured(tiles=selection.tiles))
 
 
-def _patch(selection: Choice) -> None:
+def _patch(selection: Selection) -> None:
     engine.load_extension()
     _use_tuning(selection)
     verification.retired.clear()
@@ -146,7 +145,7 @@ def _patch(selection: Choice) -> None:
                 if not devices:
                     is_on = fills_gap or "cpu" in wanted
                     raise Skip(no_cpu if is_on else "off by default on this device")
-                request = Request(op, variants, devices, wrap, selection.compiled)
+                request = Request(op, variants, devices, wrap, selection.named)
                 _PATCHERS[variants[0].kind](request, _state.undo)
                 _state.patched[name].append(target)
             except Skip as reason:

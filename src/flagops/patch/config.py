@@ -11,6 +11,7 @@ import torch
 
 from flagops import registry
 from flagops._files import Field, PathLike, read_yaml
+from flagops.registry.records import PatchTarget
 
 Names = str | Iterable[str] | None
 CONFIG_VERSION = 1
@@ -23,6 +24,13 @@ class Selection:
     tiles: dict[str, dict[str, int]] = field(default_factory=dict)
     tuned_for: str = ""  # the device that `tiles` and the choice of ops were measured on
     files: list[str] = field(default_factory=list)  # users' registry files, for workers to load
+    named: bool = False  # a person listed the ops, so all their targets are on, in graphs too
+
+    def devices_for(self, op_name: str, target: PatchTarget) -> list[str]:
+        wanted = self.devices[op_name]
+        if self.named:
+            return wanted
+        return [kind for kind in device_types() if target.default.get(kind, kind in wanted)]
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -59,7 +67,7 @@ def _tiles(by_op: Field) -> dict[str, dict[str, int]]:
 def choose(include: Names, exclude: Names, config: PathLike | None, verify: bool) -> Selection:
     """An `include` argument replaces the file's; exclusions add up."""
     excluded = []
-    tiles, tuned_for = {}, ""
+    tiles, tuned_for, named = {}, "", include is not None
     if config is not None:
         keys = ("version", "register", "include", "exclude", "verify", "device", "tiles")
         file = read_yaml(config).record(keys)
@@ -72,6 +80,8 @@ def choose(include: Names, exclude: Names, config: PathLike | None, verify: bool
         excluded += registry.select(_names(file.field("exclude", None)))
         verify = file.field("verify", False).of(bool) or verify
         tiles, tuned_for = _tiles(file.field("tiles", {})), file.field("device", "").of(str)
+        # `flagops tune` lists ops too, but it has timed no compiled model.
+        named |= include is not None and not tuned_for
     excluded += registry.select(exclude or ())
     chosen = registry.OPS.values() if include is None else registry.select(include)
     devices = {
@@ -86,4 +96,4 @@ def choose(include: Names, exclude: Names, config: PathLike | None, verify: bool
         taken.update((registry.origin(name), kind) for kind in kinds)
         if kinds and not devices[name]:
             del devices[name]
-    return Selection(devices, verify, tiles, tuned_for, files=list(registry.FILES))
+    return Selection(devices, verify, tiles, tuned_for, list(registry.FILES), named)

@@ -3,13 +3,13 @@
 import os
 
 from flagops import patch
-from flagops.patch.choice import Choice
+from flagops.patch.config import Selection
 
 
 def load() -> None:
     if (inherited := os.environ.get(patch.INHERITED)) is not None:
         if inherited:
-            patch.apply(Choice.from_json(inherited))
+            patch.apply(Selection.from_json(inherited))
         return
     value = os.environ.get("FLAGOPS_ENABLE", "").strip()
     try:

@@ -11,7 +11,7 @@ import torch
 
 from flagops._errors import suggestion
 from flagops._files import PathLike
-from flagops.registry import user
+from flagops.registry.load import Entry, read
 from flagops.registry.records import Op
 
 __all__ = ["OPS", "Op", "register", "select"]
@@ -22,7 +22,7 @@ _FILE = next(p for p in (_PACKAGE / "ops.yaml", _PACKAGE.parents[1] / "ops.yaml"
 
 OPS: dict[str, Op] = {}
 FILES: dict[str, list[str]] = {}  # users' registry files, and their ops
-_entries: dict[str, user.Entry] = {}
+_entries: dict[str, Entry] = {}
 _library = torch.library.Library("flagops", "FRAGMENT")
 
 
@@ -30,7 +30,7 @@ def writes_only(*arguments: Any, **keywords: Any) -> None:
     """The fake kernel of every op: results go to arguments, so there is nothing to describe."""
 
 
-def _define(entry: user.Entry) -> None:
+def _define(entry: Entry) -> None:
     op = entry.op
 
     def kernel(*arguments: Any) -> None:
@@ -50,7 +50,7 @@ def register(path: PathLike) -> list[str]:
     """
     file = Path(path).expanduser().resolve()
     if str(file) not in FILES:
-        entries = user.read(path, _entries)
+        entries = read(path, _entries)
         for entry in entries:
             _define(entry)
         FILES[str(file)] = [entry.op.name for entry in entries]
@@ -78,5 +78,5 @@ def select(names: str | Iterable[str]) -> list[Op]:
     return [op for op in OPS.values() if op.name in wanted or op.family in wanted]
 
 
-for _entry in user.read(_FILE, {}):
+for _entry in read(_FILE, {}):
     _define(_entry)

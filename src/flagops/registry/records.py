@@ -70,6 +70,15 @@ class Op:
             self.name, self.schema, lambda: self.implementation.value, self.mixed_devices
         )
 
+    def is_on(self, device_type: str, target: PatchTarget) -> bool:
+        """Whether enable() patches `target` unasked."""
+        return target.default.get(device_type, device_type in self.default)
+
+    def replaces_native(self, device_type: str) -> bool:
+        """Whether it is on where benchmarks time it: in the dispatcher, against vLLM's kernel."""
+        native = [target for target in self.targets if target.kind == "dispatcher"]
+        return self.is_on(device_type, native[0]) if native else device_type in self.default
+
     @property
     def reference(self) -> Callable[..., None]:
         return self.reference_code.value
