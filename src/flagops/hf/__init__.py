@@ -3,7 +3,7 @@
 try:
     import transformers  # noqa: F401
 except ModuleNotFoundError as error:
-    raise ImportError(f"{error}: install it with `pip install 'flagops[hf]'`") from None
+    raise ImportError(f"{error}: install it with `pip install transformers`") from None
 
 from flagops.hf._cache import PagedCache
 from flagops.hf._patch import disable, enable

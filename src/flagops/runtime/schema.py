@@ -55,6 +55,8 @@ class Schema:
     """Built from text such as `(Tensor(a!) logits, Tensor? k) -> ()`; raises ValueError."""
 
     def __init__(self, name: str, text: str) -> None:
+        if not text.isascii():
+            raise ValueError(f"not a torch schema: expected only ASCII, got {text!r}")
         try:
             parsed = torch._C.parse_schema(name + text)
         except RuntimeError as error:
