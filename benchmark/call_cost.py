@@ -9,6 +9,7 @@ from flagops.bench import text, timing
 from flagops.bench.measure import restorer
 from flagops.kernels.cases import Inputs
 
+TINY = {"tokens": 1, "context": 2, "hidden": 16, "width": 16, "groups": 1}
 TINY_SAMPLING = {"vocab": 16, "prompt": 2, "output": 2, "top_k": 4}
 
 
@@ -18,7 +19,7 @@ def main():
     for op in registry.OPS.values():
         library.define(op.name + op.schema.text)
         library.impl(op.name, lambda *arguments: None, "CPU")
-        tiny = {"tokens": 1} | (TINY_SAMPLING if op.family == "sampling" else {})
+        tiny = TINY | (TINY_SAMPLING if op.family == "sampling" else {})
         shape = {key: tiny.get(key, value) for key, value in op.cases.accuracy[0].items()}
         arguments = op.cases.make(Inputs(op.dtypes[0]), **shape)
         calls = {

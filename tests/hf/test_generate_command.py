@@ -166,7 +166,7 @@ sys.exit(main(["generate", "--model=m", "--prompt=p"]))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 2
-    assert "pip install 'flagops[hf]'" in result.stderr
+    assert "pip install transformers" in result.stderr
 
 
 def test_passkey_example_reports_a_miss(folder):
