@@ -33,8 +33,9 @@ def constant(op: Op) -> str:
     if element == "i1":
         return "-1" if text == "true" else "0"
     if element in NARROW_FLOATS and not text.startswith("0x"):
-        number = torch.tensor(float(text), device="cpu").to(_TORCH_FLOATS[element])
-        text = str(number.view(torch.int16 if number.itemsize == 2 else torch.int8).item())
+        with torch._C._DisableTorchDispatch():  # the caller may be tracing
+            number = torch.tensor(float(text), device="cpu").to(_TORCH_FLOATS[element])
+            text = str(number.view(torch.int16 if number.itemsize == 2 else torch.int8).item())
     if element not in ("f32", "f64"):
         return (
             text if element == "i32" else f"({c_type(element)}){text}{'ull' * (element == 'i64')}"
