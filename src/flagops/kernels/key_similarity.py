@@ -200,6 +200,8 @@ def _pairs(
 ) -> Launch:
     seqs, heads, count = sums.shape
     rows = target.tile("ROWS", cpu=(128, 64), gpu=(32, 64))
+    if count <= 16 and not target.gpu_tiles:
+        rows = 16  # a CPU pays for a tile's padding
     return Launch(
         _similarity_kernel,
         (seqs * ceil_div(count, rows), heads),
