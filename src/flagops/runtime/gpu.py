@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from flagops._errors import UnsupportedError
+from flagops.runtime import driver
+from flagops.runtime.driver.encoding import MAX_ARGUMENTS, Encoder
 from flagops.runtime.plan import AddressTable, Launch, Scratch
 from flagops.runtime.spec import TensorSpec
-from flagops.runtime.triton_api import Pointer, gpu_launcher
+from flagops.runtime.triton_api import GpuBinary, Pointer
 
 _MAX_TABLES = 64
 _MAX_OUTER_GRID = 65_535
@@ -44,9 +46,12 @@ def _address_table(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 class GpuProgram:
-    """Triton specialises each launch on first use; later calls go straight to that binary."""
+    """Triton specialises each launch on first use; later calls go straight to that binary.
 
-    encoded = None
+    On an NVIDIA GPU the first call also sets `encoded`, which the native driver can replay.
+    """
+
+    encoded: bytes | None = None
 
     def __init__(self, launches: Sequence[Launch], device: torch.device) -> None:
         for launch in launches:
@@ -54,7 +59,7 @@ class GpuProgram:
                 raise UnsupportedError(f"the grid {launch.grid} is too large for a GPU")
         self._launches = launches
         self._device = device
-        self._binaries: list[Any] = []
+        self._binaries: list[GpuBinary] = []
         self._pointers = [
             [
                 (position, argument)
@@ -72,9 +77,23 @@ class GpuProgram:
             ]
             if not self._binaries:
                 # All compile before any runs, so that a failure leaves the tensors untouched.
-                self._binaries = list(map(gpu_launcher, self._launches, calls))
+                self._binaries = list(map(GpuBinary, self._launches, calls))
+                self.encoded = self._encode()
             for binary, arguments in zip(self._binaries, calls, strict=True):
-                binary(*arguments)
+                binary.run(*arguments)
+
+    def _encode(self) -> bytes | None:
+        encoder = Encoder()
+        for launch, binary in zip(self._launches, self._binaries, strict=True):
+            plain = binary.plain_launch()
+            if plain is None or len(plain.arguments) > MAX_ARGUMENTS:
+                return None
+            if any(isinstance(argument, AddressTable) for argument in plain.arguments):
+                return None  # it needs an upload
+            encoder.add(plain.kernel, launch.grid, plain.threads, plain.shared, plain.arguments)
+        context = driver.cuda_context()
+        # A launch waits when the stream's queue is full.
+        return encoder.plan(True, context, self._device.index or 0) if context else None
 
     def _bind(
         self,

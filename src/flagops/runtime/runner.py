@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from flagops._errors import ArgumentError, UnsupportedError, expected
+from flagops.runtime import driver
 from flagops.runtime.plan import HostStep, Launch, Target
 from flagops.runtime.schema import Schema
 from flagops.runtime.spec import TensorSpec
@@ -61,8 +62,6 @@ def unavailable(device: torch.device) -> str | None:
         return None if torch.cuda.is_available() else "torch sees no GPU"
     if device.type != "cpu":
         return f"there is no back end for {device.type} devices"
-    from flagops.runtime.cpu import driver
-
     try:
         driver.library()
     except UnsupportedError as error:
@@ -80,7 +79,7 @@ def _signature(value: Any, tensors: list[torch.Tensor]) -> Any:
 
 
 class Runner:
-    """`call(*arguments)` runs the op. On a CPU it becomes native code after the first call."""
+    """`call(*arguments)` runs the op. It becomes native code after the first call."""
 
     def __init__(
         self,
@@ -152,15 +151,9 @@ class Runner:
             from flagops.runtime.gpu import GpuProgram
 
             return GpuProgram(launches, device)
-        from flagops.runtime.cpu import driver
         from flagops.runtime.cpu.program import CpuProgram
 
-        program = CpuProgram(launches, _settings.checked)
-        if self.call == self._call_in_python:
-            self.call = (
-                driver.make_replay(self._native_plans, self._serve, self._counter) or self.call
-            )
-        return program
+        return CpuProgram(launches, _settings.checked)
 
     def _call_in_python(self, *arguments: Any) -> None:
         self._serve(None, arguments)
@@ -193,5 +186,9 @@ class Runner:
             programs = self._programs[key] = self._plan(arguments)
         for program in programs:
             program(tensors)
-        if native_key and len(programs) == 1 and (encoded := getattr(programs[0], "encoded", None)):
-            self._native_plans[native_key] = encoded
+        if len(programs) == 1 and (encoded := getattr(programs[0], "encoded", None)):
+            if native_key:
+                self._native_plans[native_key] = encoded
+            elif self.call == self._call_in_python:
+                replay = driver.make_replay(self._native_plans, self._serve, self._counter)
+                self.call = replay or self.call

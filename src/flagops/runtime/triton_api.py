@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,6 +25,10 @@ _ELEMENTS = {
     **{torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8"},
     **{torch.uint64: "u64", torch.uint32: "u32", torch.uint16: "u16", torch.uint8: "u8"},
 }
+_NEEDS_TRITONS_LAUNCHER = (
+    *("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl"),
+    "instrumentation_mode",
+)
 
 
 @dataclass(frozen=True)
@@ -115,11 +121,52 @@ def _compiling(launch: Launch) -> Iterator[dict[str, Any]]:
         raise LoweringError(f"Triton cannot compile {launch.kernel.__name__}: {error}") from error
 
 
-def gpu_launcher(launch: Launch, arguments: Sequence[Any]) -> Callable[..., None]:
-    """Compile and load for the current GPU. The result takes every argument, constants too."""
-    with _compiling(launch) as options:
-        binary = launch.kernel.run(*arguments, grid=launch.grid, warmup=True, **options)
-        return binary[launch.grid]
+@dataclass(frozen=True)
+class PlainLaunch:
+    """What CUDA's driver needs. Numbers among the arguments are bit patterns."""
+
+    kernel: int
+    threads: int
+    shared: int
+    arguments: list[Any]
+
+
+def _run_time_arguments(kind: Any, value: Any) -> Iterator[tuple[int, Any]]:
+    """The width and value of each argument that was not compiled in. 0 is an unknown width."""
+    if isinstance(kind, tuple):
+        for pair in zip(kind, value, strict=True):
+            yield from _run_time_arguments(*pair)
+    elif kind == "fp32":
+        yield 32, ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value
+    elif kind != "constexpr":
+        yield 64 if kind.startswith("*") else {"i32": 32, "i64": 64}.get(kind, 0), value
+
+
+class GpuBinary:
+    """A launch, compiled and loaded for the current GPU. `run` takes constants too."""
+
+    def __init__(self, launch: Launch, arguments: Sequence[Any]) -> None:
+        self._launch = launch
+        with _compiling(launch) as options:
+            self._binary = launch.kernel.run(*arguments, grid=launch.grid, warmup=True, **options)
+            self.run: Callable[..., None] = self._binary[launch.grid]
+
+    def plain_launch(self) -> PlainLaunch | None:
+        """None where only Triton's own launcher will do, or its calling convention is unknown."""
+        binary, facts = self._binary, self._binary.metadata
+        if facts.target.backend != "cuda" or facts.num_ctas != 1:
+            return None
+        if any(getattr(facts, name, False) for name in _NEEDS_TRITONS_LAUNCHER):
+            return None
+        kinds, values = binary.src.signature.values(), self._launch.arguments.values()
+        # Triton appends two pointers, to scratch memory that such a kernel does not use.
+        arguments = [*_run_time_arguments(tuple(kinds), tuple(values)), (64, 0), (64, 0)]
+        entry = re.search(r"\.entry \w+\((.*?)\)", binary.asm.get("ptx", ""), re.DOTALL)
+        widths = re.findall(r"\.param \.[a-z](\d+)", entry[1]) if entry else []
+        if list(map(int, widths)) != [width for width, _ in arguments]:
+            return None
+        threads = 32 * facts.num_warps
+        return PlainLaunch(binary.function, threads, facts.shared, [x for _, x in arguments])
 
 
 class OfflineKernel:

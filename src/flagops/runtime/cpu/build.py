@@ -103,7 +103,7 @@ def library_path(name: str, identity: str, source: Callable[[], str], *link: str
     return path
 
 
-def support_library(name: str, *link: str, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
-    """One of the fixed C files, built and loaded."""
-    path = library_path(name, name, (C_DIRECTORY / f"{name}.c").read_text, *link)
-    return ctypes.CDLL(str(path), mode=mode)
+def support_library(name: str) -> ctypes.CDLL:
+    """One of the fixed C files, built and loaded so that kernels can call it."""
+    path = library_path(name, name, (C_DIRECTORY / f"{name}.c").read_text)
+    return ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)

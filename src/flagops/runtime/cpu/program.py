@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import struct
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,14 +12,13 @@ from typing import Any
 import torch
 
 from flagops._errors import KernelError, UnsupportedError
-from flagops.runtime import triton_api
-from flagops.runtime.cpu import build, driver, emit
+from flagops.runtime import driver, triton_api
+from flagops.runtime.cpu import build, emit
+from flagops.runtime.driver.encoding import MAX_ARGUMENTS, Encoder, word
 from flagops.runtime.plan import AddressTable, Launch, Scratch
 from flagops.runtime.spec import TensorSpec
 
-_CONSTANT, _TENSOR, _SCRATCH, _TABLE = range(4)
 _SERIAL, _EVEN_SHARES, _ON_DEMAND = range(3)
-_MAX_ARGUMENTS = 128
 # Waking a second thread costs about as much as streaming this many elements.
 _THREADED_WORK = 24_000
 
@@ -45,7 +43,7 @@ _checker_lock = threading.Lock()
 
 @functools.cache
 def _checker() -> ctypes.CDLL:
-    return build.support_library("checker", mode=ctypes.RTLD_GLOBAL)
+    return build.support_library("checker")
 
 
 def _build(specialisation: triton_api.Specialisation, checked: bool) -> _Kernel:
@@ -92,40 +90,22 @@ class CpuProgram:
         self._arguments: list[list[Any]] = []
         for launch in launches:
             specialisation, arguments = triton_api.specialise(launch)
-            if len(arguments) > _MAX_ARGUMENTS:
-                raise UnsupportedError(f"{specialisation.name} has over {_MAX_ARGUMENTS} arguments")
+            if len(arguments) > MAX_ARGUMENTS:
+                raise UnsupportedError(f"{specialisation.name} has over {MAX_ARGUMENTS} arguments")
             self._kernels.append(_kernel(specialisation, checked))
             self._arguments.append(arguments)
-        self._scratch: dict[Scratch, int] = {}
-        self._scratch_bytes = 0
+        self._encoder = Encoder()
         self.encoded = None if checked else self._encode()
 
-    def _source(self, argument: Any) -> tuple[int, int]:
-        if isinstance(argument, TensorSpec):
-            return _TENSOR, argument.slot
-        if isinstance(argument, AddressTable):
-            return _TABLE, argument.first_slot
-        if isinstance(argument, Scratch):
-            if argument not in self._scratch:
-                self._scratch[argument] = self._scratch_bytes
-                self._scratch_bytes += (argument.nbytes // 64 + 1) * 64
-            return _SCRATCH, self._scratch[argument]
-        return _CONSTANT, _word(argument)
-
     def _encode(self) -> bytes:
-        words: list[int] = []
-        threaded = False
         for launch, kernel, arguments in zip(
             self._launches, self._kernels, self._arguments, strict=True
         ):
             schedule = _ON_DEMAND if launch.uneven else _EVEN_SHARES
             if launch.work < _THREADED_WORK or launch.grid == (1, 1, 1):
                 schedule = _SERIAL
-            threaded |= launch.work >= _THREADED_WORK
-            words += [kernel.address, *launch.grid, schedule, len(arguments)]
-            words += [word for argument in arguments for word in self._source(argument)]
-        words = [len(self._launches), self._scratch_bytes, threaded, *words]
-        return struct.pack(f"{len(words)}q", *words)
+            self._encoder.add(kernel.address, launch.grid, schedule, 0, arguments)
+        return self._encoder.plan(any(launch.work >= _THREADED_WORK for launch in self._launches))
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
         addresses = (ctypes.c_int64 * len(tensors))(*[tensor.data_ptr() for tensor in tensors])
@@ -134,7 +114,7 @@ class CpuProgram:
                 return self._run_checked(tensors, addresses)
         failure = driver.library().run_plan(self.encoded, addresses)
         if failure < 0:
-            raise MemoryError(f"cannot allocate {self._scratch_bytes} bytes of scratch memory")
+            raise MemoryError(f"cannot allocate {self._encoder.scratch_bytes} bytes of scratch")
         if failure:
             raise self._failure(failure >> 16, failure & 0xFFFF, tensors)
 
@@ -156,7 +136,7 @@ class CpuProgram:
                 # All ones is NaN or -1, so that reading before writing shows in the result.
                 garbage = torch.full((argument.nbytes,), 255, dtype=torch.uint8, device="cpu")
                 return _extent(scratch.setdefault(argument, garbage))
-            return _word(argument), 0
+            return word(argument), 0
 
         for index, (launch, kernel) in enumerate(zip(self._launches, self._kernels, strict=True)):
             own = [extent(argument) for argument in self._arguments[index]]
@@ -170,10 +150,6 @@ class CpuProgram:
                 if violation := ctypes.c_int64.in_dll(_checker(), "flagops_violation").value:
                     raise KernelError(f"{kernel.sites[status - 1]} {_VIOLATIONS[violation]}")
                 raise self._failure(index, status, tensors)
-
-
-def _word(number: int | float) -> int:
-    return struct.unpack("q", struct.pack("d", number))[0] if isinstance(number, float) else number
 
 
 def _words(values: Sequence[int]) -> ctypes.Array[Any]:

@@ -1,74 +1,16 @@
-/* Runs a planned op: a list of kernel launches whose arguments are fixed but for tensor addresses.
+/* Finds a call's plan from its Python arguments, and runs it, without running any Python.
  *
- * `replay` also finds the plan, from Python arguments, without running any Python. It calls only
- * the stable C interfaces of CPython and torch, declared here so that no headers are needed.
+ * It calls only the stable C interfaces of CPython and torch, declared here so that no headers are
+ * needed.
  */
-#include <stdint.h>
-#include <stdlib.h>
 #include <string.h>
 
-/* A plan is a Plan, then for each launch a Launch and its Arguments (see program.py). */
-typedef struct { int64_t launches, scratch_bytes, threaded; } Plan;
-typedef struct { int64_t kernel, grid[3], schedule, arguments; } Launch;
-typedef struct { int64_t source, value; } Argument;
-enum { CONSTANT, TENSOR, SCRATCH, TABLE };
-enum { SERIAL, EVEN_SHARES, ON_DEMAND };
-enum { MAX_ARGUMENTS = 128, KEPT_SCRATCH_BYTES = 64 << 20, OUT_OF_MEMORY = -1 };
+#include "cpu.h"
+#include "cuda.h"
 
-typedef int (*Kernel)(const int64_t *arguments, const int64_t *grid, int64_t begin, int64_t end);
-typedef struct { const Launch *launch; const int64_t *arguments; int64_t next, total; int status; } Job;
-
-int torch_parallel_for(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void *), void *);
-
-static void run_share(int64_t begin, int64_t end, void *context) {
-    Job *job = context;
-    int status = ((Kernel)job->launch->kernel)(job->arguments, job->launch->grid, begin, end);
-    if (status) __atomic_store_n(&job->status, status, __ATOMIC_RELAXED);
-}
-
-static void run_on_demand(int64_t begin, int64_t end, void *context) {
-    Job *job = context;
-    while ((begin = __atomic_fetch_add(&job->next, 1, __ATOMIC_RELAXED)) < job->total)
-        run_share(begin, begin + 1, job);
-}
-
-/* Scratch memory is kept between calls: fresh pages cost more than most kernels. */
-static __thread char *scratch;
-static __thread int64_t scratch_bytes;
-
-static void resize_scratch(int64_t bytes) {
-    free(scratch);
-    scratch = bytes ? aligned_alloc(64, bytes) : NULL;
-    scratch_bytes = scratch ? bytes : 0;
-}
-
-/* Returns 0, OUT_OF_MEMORY, or (launch index << 16 | the failing kernel's status). */
+/* Returns 0, NOT_STARTED, or (launch index << 16 | that launch's status). */
 int64_t run_plan(const Plan *plan, const int64_t *tensors) {
-    if (plan->scratch_bytes && plan->scratch_bytes > scratch_bytes) {
-        resize_scratch(plan->scratch_bytes);
-        if (!scratch) return OUT_OF_MEMORY;
-    }
-    const Launch *launch = (const Launch *)(plan + 1);
-    int64_t failure = 0;
-    for (int64_t index = 0; index < plan->launches && !failure; index++) {
-        const Argument *argument = (const Argument *)(launch + 1);
-        int64_t values[MAX_ARGUMENTS];
-        for (int i = 0; i < launch->arguments; i++, argument++) {
-            int64_t value = argument->value;
-            values[i] = argument->source == CONSTANT ? value
-                        : argument->source == TENSOR ? tensors[value]
-                        : argument->source == TABLE  ? (int64_t)(tensors + value)
-                                                     : (int64_t)(scratch + value);
-        }
-        Job job = {launch, values, 0, launch->grid[0] * launch->grid[1] * launch->grid[2], 0};
-        if (launch->schedule == SERIAL) run_share(0, job.total, &job);
-        else torch_parallel_for(0, job.total, 1,
-                                launch->schedule == ON_DEMAND ? run_on_demand : run_share, &job);
-        if (job.status) failure = index << 16 | job.status;
-        launch = (const Launch *)argument;
-    }
-    if (plan->scratch_bytes > KEPT_SCRATCH_BYTES) resize_scratch(0);
-    return failure;
+    return plan->context ? run_on_cuda(plan, tensors) : run_on_cpu(plan, tensors);
 }
 
 typedef struct PyObject PyObject;
@@ -95,15 +37,15 @@ void PyErr_Clear(void);
 void Py_IncRef(PyObject *);
 void Py_DecRef(PyObject *);
 
-int aoti_torch_get_data_ptr(void *, void *);
 int aoti_torch_get_dim(void *, int64_t *);
 int aoti_torch_get_sizes(void *, int64_t **);
 int aoti_torch_get_strides(void *, int64_t **);
 int aoti_torch_get_dtype(void *, int32_t *);
 int aoti_torch_get_layout(void *, int32_t *);
 int aoti_torch_get_device_type(void *, int32_t *);
+int aoti_torch_get_device_index(void *, int32_t *);
 
-/* Filled in by program.py. A tensor object holds its torch handle at `handle_offset`. */
+/* Filled in by __init__.py. A tensor object holds its torch handle at `handle_offset`. */
 struct {
     PyObject *none, *truth, *tensor_type, *parameter_type, *bool_type, *int_type, *float_type,
         *str_type, *list_type;
@@ -121,16 +63,19 @@ static int append(Signature *signature, const void *words, int64_t count) {
 }
 
 static int describe_tensor(Signature *signature, void *tensor) {
-    int32_t device, layout, dtype;
+    int32_t device, index = 0, layout, dtype;
     int64_t rank, *sizes, *strides;
-    if (aoti_torch_get_device_type(tensor, &device) || device != 0) return 0; /* not a CPU's */
-    if (aoti_torch_get_layout(tensor, &layout) || layout != 0) return 0;      /* not strided */
+    if (aoti_torch_get_device_type(tensor, &device) || device > CUDA) return 0;
+    if (device == CUDA && aoti_torch_get_device_index(tensor, &index)) return 0;
+    if (aoti_torch_get_layout(tensor, &layout) || layout != 0) return 0; /* not strided */
     if (signature->count == MAX_TENSORS || aoti_torch_get_dtype(tensor, &dtype) ||
         aoti_torch_get_dim(tensor, &rank) || aoti_torch_get_sizes(tensor, &sizes) ||
         aoti_torch_get_strides(tensor, &strides) ||
         aoti_torch_get_data_ptr(tensor, &signature->tensors[signature->count++]))
         return 0;
-    int64_t header = rank << 8 | dtype;
+    /* Triton specialises a GPU's kernels on their pointers' alignment. */
+    int64_t aligned = device == CUDA && signature->tensors[signature->count - 1] % 16 == 0;
+    int64_t header = rank << 32 | aligned << 25 | device << 24 | index << 8 | dtype;
     return append(signature, &header, 1) && append(signature, sizes, rank) &&
            append(signature, strides, rank);
 }
@@ -187,7 +132,7 @@ static PyObject *replay(PyObject *state, PyObject *const *arguments, intptr_t co
     if (stored) {
         Py_IncRef(stored); /* another thread may evict it while the GIL is released */
         const Plan *plan = (const Plan *)PyBytes_AsString(stored);
-        void *thread = plan->threaded ? PyEval_SaveThread() : NULL;
+        void *thread = plan->blocks ? PyEval_SaveThread() : NULL;
         int64_t failure = run_plan(plan, signature.tensors);
         if (thread) PyEval_RestoreThread(thread);
         Py_DecRef(stored);

@@ -1,4 +1,4 @@
-"""The Python side of `c/driver.c`."""
+"""The native driver, which replays the plan of a repeated signature on a CPU or an NVIDIA GPU."""
 
 from __future__ import annotations
 
@@ -13,20 +13,52 @@ import torch
 from flagops._errors import UnsupportedError
 from flagops.runtime.cpu import build
 
+_HERE = Path(__file__).parent
+_TORCH = Path(torch.__file__).parent / "lib"
+
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """The driver. Raises UnsupportedError, with the reason, if this host cannot run CPU kernels."""
-    folder = Path(torch.__file__).parent / "lib"
+    """The driver. Raises UnsupportedError, with the reason, if this host cannot build it."""
+    sources = {path.name: path.read_text() for path in sorted(_HERE.glob("*.[ch]"))}
+    flags = f"-I{_HERE}", f"-L{_TORCH}", "-ltorch_cpu", f"-Wl,-rpath,{_TORCH}"
     try:
-        driver = build.support_library(
-            "driver", f"-L{folder}", "-ltorch_cpu", f"-Wl,-rpath,{folder}"
-        )
+        path = build.library_path("driver", repr(sources), lambda: sources["replay.c"], *flags)
+        driver = ctypes.CDLL(str(path))
     except OSError as error:
         raise UnsupportedError(f"cannot load the CPU kernel driver: {error}") from error
     driver.run_plan.argtypes = (ctypes.c_char_p, ctypes.c_void_p)
     driver.run_plan.restype = ctypes.c_int64
     return driver
+
+
+def _cuda_functions() -> list[Any]:
+    """In the order of the table in cuda.h."""
+    cuda, shims = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(str(_TORCH / "libtorch_cuda.so"))
+    return [
+        cuda.cuCtxGetCurrent,
+        shims.aoti_torch_get_current_cuda_stream,
+        cuda.cuLaunchKernel,
+        shims.aoti_torch_empty_strided,
+    ]
+
+
+@functools.cache
+def _link_cuda() -> Any:
+    """Returns the function that tells the current context, or None if CUDA is out of reach."""
+    try:
+        functions = _cuda_functions()
+        table = (ctypes.c_void_p * len(functions)).in_dll(library(), "cuda")
+    except (OSError, AttributeError, UnsupportedError):
+        return None
+    table[:] = [ctypes.cast(function, ctypes.c_void_p) for function in functions]
+    return functions[0]
+
+
+def cuda_context() -> int:
+    """This thread's CUDA context, or 0 if the driver cannot launch in one."""
+    context, current = ctypes.c_int64(), _link_cuda()
+    return context.value if current and not current(ctypes.byref(context)) else 0
 
 
 def _handle_offset() -> int | None:
