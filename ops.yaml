@@ -118,6 +118,8 @@ ops:
         schema: (Tensor src, Tensor(a!) dst, int block_size_in_bytes, Tensor block_mapping) -> ()
         adapter: flagops.kernels.vllm_adapters:swap_sized_blocks
         define: true
+    peers:
+      vLLM: flagops.kernels.vllm_peers:swap_blocks
 
   rotary_embedding:
     family: rotary
@@ -493,7 +495,7 @@ ops:
           float fp8_min, float fp8_max, bool scale_ue8m0, bool transposed, bool tma_aligned) -> ()
         adapter: flagops.kernels.vllm_adapters:group_quant_by_strides
     peers:
-      vLLM: torch:ops._C.per_token_group_fp8_quant
+      vLLM: flagops.kernels.vllm_peers:per_token_group_fp8_quant
 
   static_scaled_int8_quant:
     family: quantisation
@@ -572,7 +574,7 @@ ops:
         adapter: flagops.kernels.vllm_adapters:gather_mapped_tokens
         define: true
     peers:
-      vLLM: torch:ops._C_cache_ops.gather_and_maybe_dequant_cache
+      vLLM: flagops.kernels.vllm_peers:gather_and_maybe_dequant_cache
 
   merge_attn_states:
     family: attention
@@ -684,3 +686,5 @@ ops:
       - function: vllm.v1.worker.gpu.sample.penalties:apply_penalties
         adapter: flagops.kernels.vllm_adapters:packed_penalties
         warm_up: flagops.kernels.vllm_adapters:warm_packed_penalties
+    peers:
+      vLLM: vllm.v1.worker.gpu.sample.penalties:apply_penalties

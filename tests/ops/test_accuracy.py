@@ -85,6 +85,7 @@ def test_rows_past_32_bit_offsets(op, device):
     assert places, "the first accuracy case needs a tensor of 3 to 128 rows"
     for place in places:
         assert_matches(op, arguments, partial(spread_call, place))
+        torch.cuda.empty_cache()  # other test processes share the GPU
 
 
 def test_empty_batch(op, sample):

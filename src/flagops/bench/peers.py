@@ -36,6 +36,15 @@ def _resolve(name: str) -> Any:
         raise Unavailable("this build lacks the op") from None
 
 
+def _with_extras(op: Op, packet: torch._ops.OpOverloadPacket) -> Callable[..., Any]:
+    """`packet`, given the neutral values of the trailing arguments that this build insists on."""
+    if not (live := packet.default._schema.arguments):
+        raise Unavailable("this build has only a stub")
+    neutral = {name: value for target in op.targets for name, value in target.extras.items()}
+    extras = [neutral[x.name] for x in live if x.name in neutral and not x.has_default_value()]
+    return (lambda *arguments: packet(*arguments, *extras)) if extras else packet
+
+
 def load(op: Op, name: str, device: torch.device) -> Callable[..., Any]:
     if name == EAGER:
         return op.reference
@@ -47,8 +56,8 @@ def load(op: Op, name: str, device: torch.device) -> Callable[..., Any]:
             raise Unavailable("not installed")
         engine.load_extension()
     found = _resolve(op.peers[name].name)
-    if isinstance(found, torch._ops.OpOverloadPacket) and not found.default._schema.arguments:
-        raise Unavailable("this build has only a stub")
+    if isinstance(found, torch._ops.OpOverloadPacket):
+        return _with_extras(op, found)
     if not isinstance(found, GpuPeer):
         return found
     if device.type != "cuda":

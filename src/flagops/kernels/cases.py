@@ -109,7 +109,9 @@ class Inputs:
         if self._source == "meta":
             return torch.empty(shape, device="meta")
         values = sample(min(count, pool), generator=self._generator)
-        return (values if count <= pool else values.repeat(count // pool + 1)[:count]).view(shape)
+        if count > pool:
+            values = values.to(self.device).repeat(count // pool + 1)[:count]
+        return values.view(shape)
 
     def normal(
         self, *shape: int, std: float = 1.0, dtype: torch.dtype | None = None
@@ -147,7 +149,7 @@ class Inputs:
         return self.place(slots)
 
     def output(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        return self.place(torch.ones(shape, dtype=dtype or self.dtype, device=self._source))
+        return self.place(torch.ones(shape, dtype=dtype or self.dtype, device=self.device))
 
     def scalar(self, value: float) -> torch.Tensor:
         return torch.tensor(value, device=self.device)

@@ -1,9 +1,51 @@
 """vLLM's own code, called with our ops' arguments."""
 
+import functools
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from flagops._errors import UnsupportedError
+
+# Index tensors in the form that vLLM's engine has ready: made once, and so never timed.
+_derived: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+@functools.cache
+def _rows(count: int, device: torch.device) -> Tensor:
+    return torch.arange(count, device=device)
+
+
+def _native(namespace: str, name: str) -> tuple[Any, int]:
+    """One of vLLM's ops, and how many arguments it has in this build."""
+    if not (packet := getattr(getattr(torch.ops, namespace), name, None)):
+        raise UnsupportedError("this build lacks the op")
+    return packet, len(packet.default._schema.arguments)
+
+
+def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
+    run, count = _native("_C_cache_ops", "swap_blocks")
+    if block_mapping not in _derived:
+        _derived[block_mapping] = block_mapping.cpu()
+    run(src, dst, *[src[0].nbytes] * (count - 3), _derived[block_mapping])
+
+
+def per_token_group_fp8_quant(*arguments: Any) -> None:
+    run, count = _native("_C", "per_token_group_fp8_quant")
+    run(*arguments, *[False] * (count - len(arguments)))
+
+
+def gather_and_maybe_dequant_cache(*arguments: Any) -> None:
+    run, count = _native("_C_cache_ops", "gather_and_maybe_dequant_cache")
+    if count == len(arguments):
+        return run(*arguments)
+    cache, dst, table, starts, _, *rest = arguments
+    if starts not in _derived:
+        _derived[starts] = torch.repeat_interleave(starts.diff()).int()
+    run(cache, dst, table, starts, _derived[starts], len(dst), *rest)
 
 
 def min_p(logits: Tensor, min_p: Tensor, requests: Tensor | None = None) -> None:
@@ -12,8 +54,9 @@ def min_p(logits: Tensor, min_p: Tensor, requests: Tensor | None = None) -> None
     except ImportError:  # 0.35 has only the Triton kernel
         from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 
-        rows = torch.arange(len(logits), device=logits.device) if requests is None else requests
-        apply_min_p(logits, rows, min_p)
+        apply_min_p(
+            logits, _rows(len(logits), logits.device) if requests is None else requests, min_p
+        )
         return
     by_row = min_p if requests is None else min_p[requests] * (requests >= 0)
     state = SimpleNamespace(min_p_count=len(logits), min_p=by_row[:, None])
