@@ -32,6 +32,14 @@ def scans(x_ptr, y_ptr, n, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
+def histograms(x_ptr, y_ptr, n, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    x = tl.load(x_ptr + tl.arange(0, ROWS * COLUMNS))
+    bins = tl.abs(x * n).to(tl.int32) % COLUMNS
+    counts = tl.histogram(bins, COLUMNS) + 100 * tl.histogram(bins, COLUMNS, x > 0)
+    tl.store(y_ptr + tl.arange(0, COLUMNS), counts)
+
+
+@triton.jit
 def dots(x_ptr, y_ptr, n, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     x = tl.load(x_ptr + _grid(ROWS, COLUMNS))
     square = tl.load(x_ptr + _grid(COLUMNS, COLUMNS) % (ROWS * COLUMNS)) / 8
@@ -97,7 +105,7 @@ KERNELS = {
     kernel.fn.__name__: kernel
     for kernel in (
         *(reductions, scans, dots, rearrangements, control_flow, in_place, sparse_access),
-        random_numbers,
+        *(random_numbers, histograms),
     )
 }
 SHAPES = [(2, 4), (4, 32), (16, 64)]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from flagops import ops
+from flagops.bench.accuracy import Expectation
 from flagops.registry import OPS
 
 
@@ -84,6 +85,27 @@ def test_apply_top_k_top_p_counts_ties_across_tiles(tiles):
     logits = torch.zeros(1, 20000)
     logits[0, -1] = 1
     assert kept(logits, 9001, 1.0) == [[*range(9000), 19999]]
+
+
+UNEVEN_ROWS = {
+    "peaked": lambda x: x * 20,
+    "flat": lambda x: x / 100,
+    "rising": lambda x: x + torch.linspace(-60, 0, x.shape[1]),
+    "rounded": lambda x: (3 * x).round(),
+    "mostly masked": lambda x: x.masked_fill(x < 3, -inf),
+    "partly NaN": lambda x: (3 * x).masked_fill(x < 0, nan),
+    "large": lambda x: 3 * x + 4e5,
+    "too large for levels": lambda x: 3 * x - 2e6,
+}
+
+
+@pytest.mark.parametrize("reshape", UNEVEN_ROWS.values(), ids=UNEVEN_ROWS)
+def test_apply_top_k_top_p_on_uneven_rows(reshape, tiles):
+    k, p = torch.tensor([[0, 1, 50, 5000, 19000]]).T, torch.tensor([0.01, 0.9, 0.9999, 1])
+    k, p = (x.flatten() for x in torch.broadcast_tensors(k.int(), p))
+    torch.manual_seed(0)
+    expectation = Expectation(OPS["apply_top_k_top_p"], (reshape(torch.randn(20, 20000)), k, p))
+    assert expectation.compare(ops.apply_top_k_top_p).passed
 
 
 @pytest.mark.parametrize("p", [1e-9, 0.0, -1.0])

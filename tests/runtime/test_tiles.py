@@ -45,12 +45,12 @@ def test_threads_run_each_program_once():
 
 
 @triton.jit
-def _histogram(x_ptr):
+def _gather(x_ptr):
     i = tl.arange(0, 8)
-    tl.store(x_ptr + i, tl.histogram(tl.load(x_ptr + i), 8))
+    tl.store(x_ptr + i, tl.gather(tl.load(x_ptr + i), 7 - i, 0))
 
 
 def test_an_unsupported_construct_is_named_with_its_line():
-    line = inspect.getsourcelines(_histogram.fn)[1] + 3
-    with pytest.raises(NotImplementedError, match=rf"test_tiles.py:{line}: .*tt\.histogram"):
-        run(_histogram, (1,), torch.zeros(8, dtype=torch.int32))
+    line = inspect.getsourcelines(_gather.fn)[1] + 3
+    with pytest.raises(NotImplementedError, match=rf"test_tiles.py:{line}: .*tt\.gather"):
+        run(_gather, (1,), torch.zeros(8, dtype=torch.int32))

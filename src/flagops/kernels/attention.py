@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops.kernels.common import FP8
+from flagops.kernels.common import FP8, warps_for
 from flagops.kernels.pages import (
     Pages,
     find_rows,
@@ -22,7 +22,7 @@ from flagops.kernels.pages import (
     soft_capped,
     visible,
 )
-from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two
+from flagops.runtime.plan import Launch, Scratch, Steps, Target, power_of_two
 from flagops.runtime.spec import TensorSpec
 
 INF = tl.constexpr(float("inf"))
@@ -73,6 +73,7 @@ def _paged_attention_kernel(
     lengths_strides,
     starts_strides,
     query_positions_strides,
+    SKIP: tl.constexpr,  # look out for tiles that no row sees; a GPU then cannot load ahead
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -113,7 +114,7 @@ def _paged_attention_kernel(
                 table, key_positions_ptr, seq * positions_row, positions_step, start,
                 lowest - window, highest, BLOCK_SIZE, KEYS,
             )  # fmt: skip
-            if tl.max(key_positions) >= 0:
+            if not SKIP or tl.max(key_positions) >= 0:
                 slots = (blocks, offsets, key_positions >= 0)
                 keys = load_slots(key_cache_ptr, key_cache_strides, slots, kv_head, HEAD_SIZE, DIMS)
                 logits = tl.dot(query, tl.trans(keys.to(DOT)), input_precision="ieee") * scale
@@ -183,7 +184,10 @@ def _join_splits_kernel(
 
 def _splits(target: Target, programs: int, key_tiles: int, most: int) -> int:
     """Enough to occupy the device, as long as each has a few tiles of keys."""
-    wanted = ceil_div(4 * target.workers, max(programs, 1))
+    waves = target.tile("WAVES", cpu=(4,), gpu=(2, 4))
+    wanted = (waves * target.workers + (0 if target.gpu_tiles else programs - 1)) // max(
+        programs, 1
+    )
     return max(min(wanted, key_tiles // 2, most), 1)
 
 
@@ -218,7 +222,7 @@ def paged_attention(
     if not query.numel:
         return
     yield from pages.checks()
-    most = 32 if target.gpu_tiles else 8
+    most = 64 if target.gpu_tiles and pages.decoding else 8
     splits = _splits(target, pages.busy_programs, pages.key_tiles, most)
     parts = splits * tokens * heads * (splits > 1)
     outputs: dict[str, Any] = {
@@ -233,6 +237,7 @@ def paged_attention(
         (*pages.grid, splits),
         value_cache=value_cache,
         v_scale=v_scale if key_cache.dtype in FP8 else None,
+        SKIP=not target.gpu_tiles or bool(window or (key_positions and not pages.decoding)),
         **outputs,
         **pages.arguments,
     )
@@ -245,6 +250,7 @@ def paged_attention(
             num_seqs=seq_lens.shape[0],
             HEAD_SIZE=head_size,
             SPLITS=most,
+            num_warps=warps_for(target, most * head_size),
             DIMS=power_of_two(head_size),
             **outputs,
         )

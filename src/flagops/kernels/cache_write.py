@@ -75,22 +75,25 @@ def _reshape_and_cache_flash_kernel(
     slots_strides,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
+    PARTS: tl.constexpr,
 ):
-    """One program covers one token."""
-    token = tl.program_id(0).to(tl.int64)
+    """One program covers one token or, with two PARTS, its key or its value."""
+    token, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
     slot = tl.load(slots_ptr + token * slots_strides[0]).to(tl.int64)
     if (slot >= 0) & (slot < num_slots):
         block, offset = slot // block_size, slot % block_size
-        write_heads(
-            key_cache_ptr + block * key_cache_strides[0] + offset * key_cache_strides[1],
-            key_cache_strides, key_ptr + token * key_strides[0], key_strides,
-            num_heads, key_size, k_scale_ptr, BLOCK_HEADS, BLOCK_DIMS,
-        )  # fmt: skip
-        write_heads(
-            value_cache_ptr + block * value_cache_strides[0] + offset * value_cache_strides[1],
-            value_cache_strides, value_ptr + token * value_strides[0], value_strides,
-            num_heads, value_size, v_scale_ptr, BLOCK_HEADS, BLOCK_DIMS,
-        )  # fmt: skip
+        if part == 0:
+            write_heads(
+                key_cache_ptr + block * key_cache_strides[0] + offset * key_cache_strides[1],
+                key_cache_strides, key_ptr + token * key_strides[0], key_strides,
+                num_heads, key_size, k_scale_ptr, BLOCK_HEADS, BLOCK_DIMS,
+            )  # fmt: skip
+        if part == PARTS - 1:
+            write_heads(
+                value_cache_ptr + block * value_cache_strides[0] + offset * value_cache_strides[1],
+                value_cache_strides, value_ptr + token * value_strides[0], value_strides,
+                num_heads, value_size, v_scale_ptr, BLOCK_HEADS, BLOCK_DIMS,
+            )  # fmt: skip
 
 
 def _check_tokens(key: TensorSpec, value: TensorSpec, slot_mapping: TensorSpec) -> int:
@@ -110,6 +113,11 @@ def _scale(scale: TensorSpec, cache: TensorSpec, heads: int) -> TensorSpec | Non
         raise UnsupportedError(f"{scale.name}: expected one scale, got one per head")
     scale.expect_scalar()
     return scale
+
+
+def two_parts(target: Target) -> int:
+    """On a GPU a token's two parts have a program each, so that their loads overlap."""
+    return target.tile("PARTS", cpu=(1,), gpu=(2, 1))
 
 
 def head_tiles(target: Target, num_heads: int, head_size: int, itemsize: int) -> dict[str, Any]:
@@ -147,9 +155,11 @@ def reshape_and_cache_flash(
     if all(merged):
         key, value, key_cache, value_cache = filter(None, merged)
     yield from require_below(target, slot_mapping, blocks * block_size, padded=True)
+    parts = two_parts(target)
     yield Launch(
         _reshape_and_cache_flash_kernel,
-        (tokens,),
+        (tokens * parts,),
+        PARTS=parts,
         work=key.numel + value.numel,
         key=key,
         value=value,
@@ -218,31 +228,34 @@ def _reshape_and_cache_kernel(
     X: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
+    PARTS: tl.constexpr,
 ):
-    """One program covers one token."""
-    token = tl.program_id(0).to(tl.int64)
+    """One program covers one token or, with two PARTS, its key or its value."""
+    token, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
     slot = tl.load(slots_ptr + token * slots_strides[0]).to(tl.int64)
     if (slot >= 0) & (slot < num_slots):
         block, offset = slot // block_size, slot % block_size
         to_ptr = key_cache_ptr + block * key_cache_strides[0] + offset * key_cache_strides[3]
-        for first_head in range(0, num_heads, BLOCK_HEADS):
-            for first_pack in range(0, head_size // X, BLOCK_DIMS // X):
-                heads = (first_head + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None, None]
-                packs = (first_pack + tl.arange(0, BLOCK_DIMS // X)).to(tl.int64)[None, :, None]
-                lanes = tl.arange(0, X).to(tl.int64)[None, None, :]
-                packed = heads * key_cache_strides[1] + packs * key_cache_strides[2]
-                plain = heads * key_strides[1] + (packs * X + lanes) * key_strides[2]
-                _store(
-                    to_ptr + packed + lanes * key_cache_strides[4],
-                    key_ptr + token * key_strides[0] + plain,
-                    (heads < num_heads) & (packs < head_size // X),
-                    k_scale_ptr,
-                )
-        write_heads(
-            value_cache_ptr + block * value_cache_strides[0] + offset * value_cache_strides[3],
-            value_cache_strides[1:3], value_ptr + token * value_strides[0], value_strides,
-            num_heads, head_size, v_scale_ptr, BLOCK_HEADS, BLOCK_DIMS,
-        )  # fmt: skip
+        if part == 0:
+            for first_head in range(0, num_heads, BLOCK_HEADS):
+                for first_pack in range(0, head_size // X, BLOCK_DIMS // X):
+                    heads = (first_head + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None, None]
+                    packs = (first_pack + tl.arange(0, BLOCK_DIMS // X)).to(tl.int64)[None, :, None]
+                    lanes = tl.arange(0, X).to(tl.int64)[None, None, :]
+                    packed = heads * key_cache_strides[1] + packs * key_cache_strides[2]
+                    plain = heads * key_strides[1] + (packs * X + lanes) * key_strides[2]
+                    _store(
+                        to_ptr + packed + lanes * key_cache_strides[4],
+                        key_ptr + token * key_strides[0] + plain,
+                        (heads < num_heads) & (packs < head_size // X),
+                        k_scale_ptr,
+                    )
+        if part == PARTS - 1:
+            write_heads(
+                value_cache_ptr + block * value_cache_strides[0] + offset * value_cache_strides[3],
+                value_cache_strides[1:3], value_ptr + token * value_strides[0], value_strides,
+                num_heads, head_size, v_scale_ptr, BLOCK_HEADS, BLOCK_DIMS,
+            )  # fmt: skip
 
 
 def reshape_and_cache(
@@ -269,9 +282,11 @@ def reshape_and_cache(
     value_cache.expect(key_cache.dtype, blocks, heads, head_size, block_size)
     scales = _scale(k_scale, key_cache, heads), _scale(v_scale, value_cache, heads)
     yield from require_below(target, slot_mapping, blocks * block_size, padded=True)
+    parts = two_parts(target)
     yield Launch(
         _reshape_and_cache_kernel,
-        (tokens,),
+        (tokens * parts,),
+        PARTS=parts,
         work=8 * key.numel,
         key=key,
         value=value,

@@ -1,12 +1,14 @@
 """The sampler's last steps: min-p masking, and drawing a token."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 
 from flagops.kernels.common import require_below
-from flagops.kernels.rows import load_tile, store_tile
-from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
+from flagops.kernels.rows import load_tile, own_tile, store_tile
+from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 INF = tl.constexpr(float("inf"))
@@ -25,31 +27,97 @@ def _best(row, BLOCK: tl.constexpr):
     return best
 
 
+@triton.jit
+def _weights(x, best, sharpness):
+    """The best may be +inf, and so may the sharpness. NaN and -inf get nothing."""
+    best = tl.maximum(best, -3.4028234e38)
+    return tl.where(x < best, tl.exp((x - best) * sharpness), tl.where(x == best, 1.0, 0.0))
+
+
+@triton.jit
+def _sharpness(temperature_ptr, strides, index):
+    """The reciprocal of a row's temperature, and whether the row is drawn from at all."""
+    sharpness, drawn = 1.0, True
+    if temperature_ptr is not None:
+        temperature = tl.load(temperature_ptr + index * strides[0]).to(tl.float32)
+        drawn = temperature > 0
+        sharpness = tl.where(drawn, tl.math.div_rn(1.0, temperature), INF)
+    return sharpness, drawn
+
+
+@triton.jit
+def _survey_kernel(
+    bests_ptr,  # [batch, tiles] scratch
+    masses_ptr,  # likewise or None: the tile's weight, where its best logit weighs 1
+    logits_ptr,  # [batch, vocab]
+    temperature_ptr,  # [batch] or None
+    vocab,
+    logits_strides,
+    temperature_strides,
+    BLOCK: tl.constexpr,
+):
+    """One program covers one tile of a row."""
+    index, row, start = own_tile(logits_ptr, logits_strides, vocab, BLOCK)
+    x = load_tile(row, start, BLOCK, -INF)
+    best = tl.maximum(tl.max(x), -INF)
+    tl.store(bests_ptr + tl.program_id(0), best)
+    if masses_ptr is not None:
+        sharpness, _ = _sharpness(temperature_ptr, temperature_strides, index)
+        tl.store(masses_ptr + tl.program_id(0), tl.sum(_weights(x, best, sharpness)))
+
+
+def _survey(
+    logits: TensorSpec,
+    block: int,
+    bests: Scratch,
+    masses: Scratch | None = None,
+    temperature: TensorSpec | None = None,
+) -> Launch:
+    return Launch(
+        _survey_kernel,
+        (math.prod(bests.shape),),
+        work=logits.numel,
+        bests=bests,
+        masses=masses,
+        logits=logits,
+        temperature=temperature,
+        vocab=logits.shape[1],
+        BLOCK=block,
+    )
+
+
 @triton.jit(do_not_specialize=["num_requests"])
 def _apply_min_p_kernel(
     logits_ptr,  # [batch, vocab], overwritten
     min_p_ptr,  # [num_requests]
     requests_ptr,  # [batch], or None if row i is request i; negative skips the row
+    bests_ptr,  # [batch, tiles] or None
     vocab,
     num_requests,
     logits_strides,
     min_p_strides,
     requests_strides,
     BLOCK: tl.constexpr,
+    TILES: tl.constexpr,
 ):
-    """One program covers one row."""
-    index = tl.program_id(0).to(tl.int64)
+    """One program covers one tile if the tiles' best logits are given, and otherwise one row."""
+    index, row, start = own_tile(logits_ptr, logits_strides, vocab, BLOCK if TILES else vocab)
     request = index
     if requests_ptr is not None:
         request = tl.load(requests_ptr + index * requests_strides[0]).to(tl.int64)
     known = (request >= 0) & (request < num_requests)
     min_p = tl.load(min_p_ptr + request * min_p_strides[0], known, 0.0).to(tl.float32)
     if min_p > 0:
-        row = (logits_ptr + index * logits_strides[0], logits_strides[1], vocab)
-        threshold = _best(row, BLOCK) + tl.log(tl.minimum(min_p, 1.0))
-        for start in range(0, vocab, BLOCK):
-            x = load_tile(row, start, BLOCK)
-            store_tile(row, start, tl.where(x >= threshold, x, -INF))
+        depth = tl.log(tl.minimum(min_p, 1.0))
+        if bests_ptr is None:
+            threshold = _best(row, BLOCK) + depth
+            for first in range(0, vocab, BLOCK):
+                x = load_tile(row, first, BLOCK)
+                store_tile(row, first, tl.where(x >= threshold, x, -INF))
+        else:
+            x, tiles = load_tile(row, start, BLOCK), tl.cdiv(vocab, BLOCK)
+            best = tl.max(load_tile((bests_ptr + index * tiles, 1, tiles), 0, TILES, -INF))
+            store_tile(row, start, tl.where(x >= best + depth, x, -INF))
 
 
 def apply_min_p(
@@ -60,17 +128,25 @@ def apply_min_p(
     if requests:
         requests.expect(INDICES, batch)
         yield from require_below(target, requests, count, padded=True)
+    block = target.tile("BLOCK", cpu=(4096, 16384), gpu=(4096, 2048))
+    # A CPU keeps a row in its cache between the two readings. A GPU needs more programs than rows.
+    bests, tiles = None, 1
+    if target.gpu_tiles:
+        tiles = ceil_div(vocab, block)
+        bests = Scratch(torch.float32, (batch, tiles))
+        yield _survey(logits, block, bests)
     yield Launch(
         _apply_min_p_kernel,
-        (batch,),
+        (batch * tiles * bool(vocab),),
         work=logits.numel,
-        num_warps=8,
         logits=logits,
         min_p=min_p,
         requests=requests,
+        bests=bests,
         vocab=vocab,
         num_requests=count,
-        BLOCK=target.tile("BLOCK", cpu=(4096, 16384), gpu=(4096, 8192)),
+        BLOCK=block,
+        TILES=power_of_two(tiles) if bests else 0,
     )
 
 
@@ -97,13 +173,6 @@ def _mixed(z):
 
 
 @triton.jit
-def _weights(row, start, best, sharpness, BLOCK: tl.constexpr):
-    x = load_tile(row, start, BLOCK, -INF)
-    # The best may be +inf, and so may the sharpness. NaN gets nothing.
-    return tl.where(x < best, tl.exp((x - best) * sharpness), tl.where(x == best, 1.0, 0.0))
-
-
-@triton.jit
 def _pick(weights, goal):
     """The first place where the running sum passes `goal`, and what is left of the goal there.
 
@@ -122,6 +191,8 @@ def _sample_tokens_kernel(
     seeds_ptr,  # [batch]
     steps_ptr,  # [batch] or None
     temperature_ptr,  # [batch] or None
+    bests_ptr,  # [batch, tiles]
+    masses_ptr,  # [batch, tiles]
     vocab,
     tokens_strides,
     logits_strides,
@@ -129,7 +200,7 @@ def _sample_tokens_kernel(
     steps_strides,
     temperature_strides,
     BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    TILES: tl.constexpr,
 ):
     """One program covers one row. It inverts the distribution, so it needs one random number."""
     index = tl.program_id(0).to(tl.int64)
@@ -137,19 +208,16 @@ def _sample_tokens_kernel(
     state = _mixed(tl.load(seeds_ptr + index * seeds_strides[0]).to(tl.int64)) + _GAMMA
     if steps_ptr is not None:
         state += tl.load(steps_ptr + index * steps_strides[0]).to(tl.int64) * _GAMMA
-    uniform, sharpness = ((_mixed(state) >> 40) & (2**24 - 1)).to(tl.float32) * 2.0**-24, 1.0
-    if temperature_ptr is not None:
-        temperature = tl.load(temperature_ptr + index * temperature_strides[0]).to(tl.float32)
-        sharpness = tl.where(temperature > 0, tl.math.div_rn(1.0, temperature), INF)
-        uniform = tl.where(temperature > 0, uniform, 0.0)
-    best, sums = _best(row, BLOCK), tl.zeros((BLOCKS,), tl.float32)
-    best = tl.maximum(best, -3.4028234e38)  # so that -inf never counts as the best
-    for start in range(0, vocab, BLOCK):
-        total = tl.sum(_weights(row, start, best, sharpness, BLOCK))
-        sums = tl.where(tl.arange(0, BLOCKS) == start // BLOCK, total, sums)
-    block, left = _pick(sums, uniform * tl.sum(sums))
-    place, _ = _pick(_weights(row, block * BLOCK, best, sharpness, BLOCK), left)
-    tl.store(tokens_ptr + index * tokens_strides[0], block * BLOCK + place)
+    sharpness, drawn = _sharpness(temperature_ptr, temperature_strides, index)
+    uniform = tl.where(drawn, ((_mixed(state) >> 40) & (2**24 - 1)).to(tl.float32) * 2.0**-24, 0.0)
+    tiles = tl.cdiv(vocab, BLOCK)
+    bests = load_tile((bests_ptr + index * tiles, 1, tiles), 0, TILES, -INF)
+    best = tl.max(bests)
+    sums = load_tile((masses_ptr + index * tiles, 1, tiles), 0, TILES)
+    sums *= _weights(bests, best, sharpness)
+    tile, left = _pick(sums, uniform * tl.sum(sums))
+    place, _ = _pick(_weights(load_tile(row, tile * BLOCK, BLOCK, -INF), best, sharpness), left)
+    tl.store(tokens_ptr + index * tokens_strides[0], tile * BLOCK + place)
 
 
 def sample_tokens(
@@ -168,11 +236,15 @@ def sample_tokens(
     if temperature:
         temperature.expect((torch.float32, logits.dtype), batch)
     block = target.tile("BLOCK", cpu=(2048, 4096), gpu=(4096, 2048))
+    bests, masses = (Scratch(torch.float32, (batch, ceil_div(vocab, block))) for _ in range(2))
+    yield _survey(logits, block, bests, masses, temperature)
     yield Launch(
         _sample_tokens_kernel,
         (batch,),
-        work=2 * logits.numel,
+        work=batch * min(block, vocab - 1),
         num_warps=8,
+        bests=bests,
+        masses=masses,
         tokens=tokens,
         logits=logits,
         seeds=seeds,
@@ -180,7 +252,7 @@ def sample_tokens(
         temperature=temperature,
         vocab=vocab,
         BLOCK=block,
-        BLOCKS=max(power_of_two(ceil_div(vocab, block)), 32),
+        TILES=max(power_of_two(ceil_div(vocab, block)), 32),
     )
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from flagops._errors import expected
-from flagops.kernels.cache_write import write_slots_ref
+from flagops.kernels.cache_write import two_parts, write_slots_ref
 from flagops.kernels.common import (
     FP8,
     FP8_FORMATS,
@@ -71,9 +71,11 @@ def _concat_and_cache_mla_kernel(
     cache_strides,
     slots_strides,
     BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
 ):
-    """One program covers one token."""
-    token, step = tl.program_id(0).to(tl.int64), cache_strides[2]
+    """One program covers one token or, with two PARTS, its latent or its rotary part."""
+    token, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
+    step = cache_strides[2]
     slot = tl.load(slots_ptr + token * slots_strides[0]).to(tl.int64)
     if (slot >= 0) & (slot < num_slots):
         entry = (
@@ -81,10 +83,11 @@ def _concat_and_cache_mla_kernel(
         )
         latent = (latent_ptr + token * latent_strides[0], latent_strides[1], latent_size)
         rotary = (rotary_ptr + token * rotary_strides[0], rotary_strides[1], rotary_size)
-        _convert_row((entry, step), latent, scale_ptr, BLOCK)
-        _convert_row(
-            (entry + tl.cast(latent_size, tl.int64) * step, step), rotary, scale_ptr, BLOCK
-        )
+        if part == 0:
+            _convert_row((entry, step), latent, scale_ptr, BLOCK)
+        if part == PARTS - 1:
+            entry += tl.cast(latent_size, tl.int64) * step
+            _convert_row((entry, step), rotary, scale_ptr, BLOCK)
 
 
 def concat_and_cache_mla(
@@ -107,9 +110,11 @@ def concat_and_cache_mla(
     )
     used_scale = _fp8_scale(scale, cache)
     yield from require_below(target, slot_mapping, blocks * block_size, padded=True)
+    parts = two_parts(target)
     yield Launch(
         _concat_and_cache_mla_kernel,
-        (tokens,),
+        (tokens * parts,),
+        PARTS=parts,
         work=kv_c.numel + k_pe.numel,
         latent=kv_c,
         rotary=k_pe,

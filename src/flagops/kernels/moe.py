@@ -224,14 +224,16 @@ def _place_choices_kernel(
     ids_strides,
     EXPERTS: tl.constexpr,
     IDS: tl.constexpr,
+    CHUNKS: tl.constexpr,
 ):
     """One program places one chunk of the choices, in order, after those of earlier chunks."""
     lanes = tl.arange(0, EXPERTS)
     totals, earlier = tl.zeros((EXPERTS,), tl.int32), tl.zeros((EXPERTS,), tl.int32)
-    for program in range(tl.num_programs(0)):
-        counts = tl.load(counts_ptr + program * EXPERTS + lanes)
-        totals += counts
-        earlier += tl.where(program < tl.program_id(0), counts, 0)
+    for first in range(0, tl.num_programs(0), CHUNKS):
+        programs = first + tl.arange(0, CHUNKS)[:, None]
+        counts = tl.load(counts_ptr + programs * EXPERTS + lanes, programs < tl.num_programs(0), 0)
+        totals += tl.sum(counts, 0)
+        earlier += tl.sum(tl.where(programs < tl.program_id(0), counts, 0), 0)
     padded = tl.cdiv(totals, block_size) * block_size
     tl.store(total_ptr, tl.sum(padded), tl.program_id(0) == 0)
     cursors_ptr += tl.program_id(0) * EXPERTS
@@ -270,31 +272,35 @@ def moe_align_block_size(
         if out.expect(torch.int32, "size")[0] < needed:
             raise out.error(f"at least {needed} entries, for the worst routing", out.shape[0])
     num_tokens_post_pad.expect_scalar(torch.int32)
-    programs = max(
-        min(ceil_div(count, 256), 64) if target.gpu_tiles else min(count // 2048, target.workers), 1
-    )
+    ids = target.tile("IDS", cpu=(1,), gpu=(128, 64))  # a CPU places them fastest one by one
+    programs = counters = max(min(count // 2048, target.workers), 1)
+    if target.gpu_tiles:
+        programs = max(min(ceil_div(count, ids), target.tile("PROGRAMS", cpu=(), gpu=(128,))), 1)
+        counters = max(programs, min(ceil_div(sorted_token_ids.numel, 1024), 128))  # they fill too
     experts = power_of_two(num_experts)
     shared: dict[str, Any] = {
         "work": 16 * count,
         "sorted": sorted_token_ids,
         "blocks": experts_ids,
-        "counts": Scratch(torch.int32, (programs, experts)),
+        "counts": Scratch(torch.int32, (counters, experts)),
         "ids": topk_ids,
         "count": count,
         "chunk": ceil_div(count, programs),
         "k": k,
         "num_experts": num_experts,
         "EXPERTS": experts,
-        "IDS": 64 if target.gpu_tiles else 1,  # a CPU places them fastest one by one
+        "IDS": ids,
+        "num_warps": 8,
     }
     sizes: dict[str, Any] = {"capacity": sorted_token_ids.numel, "num_blocks": experts_ids.numel}
-    yield Launch(_count_experts_kernel, (programs,), **shared, **sizes)
+    yield Launch(_count_experts_kernel, (counters,), **shared, **sizes)
     yield Launch(
         _place_choices_kernel,
         (programs,),
         total=num_tokens_post_pad,
         cursors=Scratch(torch.int32, (programs, experts)),
         block_size=block_size,
+        CHUNKS=max(8192 // experts, 1) if target.gpu_tiles else 1,
         **shared,
     )
 

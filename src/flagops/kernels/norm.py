@@ -12,6 +12,22 @@ from flagops.runtime.spec import TensorSpec
 
 
 @triton.jit
+def _summed(x, residual, start, BLOCK: tl.constexpr):
+    values = load_tile(x, start, BLOCK)
+    if residual is not None:
+        values += load_tile(residual, start, BLOCK)
+    return values
+
+
+@triton.jit
+def _gain(weight, start, PLUS_ONE: tl.constexpr, BLOCK: tl.constexpr):
+    gain = 1.0
+    if weight is not None:
+        gain = load_tile(weight, start, BLOCK)
+    return gain + 1 if PLUS_ONE else gain
+
+
+@triton.jit
 def _rms_norm_kernel(
     out_ptr,  # [outer, inner, hidden], overwritten; it may be x
     x_ptr,  # [outer, inner, hidden]
@@ -26,32 +42,37 @@ def _rms_norm_kernel(
     residual_strides,
     weight_strides,
     PLUS_ONE: tl.constexpr,
+    WHOLE: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """One program covers one row. Its second reading finds the row in the cache."""
+    """One program covers one row: WHOLE in registers, or read twice, from the cache at last."""
     x = row_of(x_ptr, x_strides, tl.program_id(0), inner, hidden)
     out = row_of(out_ptr, out_strides, tl.program_id(0), inner, hidden)
+    residual, weight, scale = None, None, 1.0
     if residual_ptr is not None:
         residual = row_of(residual_ptr, residual_strides, tl.program_id(0), inner, hidden)
-    squares = 0.0
-    for start in range(0, hidden, BLOCK):
-        values = load_tile(x, start, BLOCK)
-        if residual_ptr is not None:
-            values += load_tile(residual, start, BLOCK)
-        squares += tl.sum(values * values)
-    factor = tl.rsqrt(squares / hidden + epsilon)
+    if weight_ptr is not None:
+        weight = (weight_ptr, weight_strides[0], hidden)
     if scale_ptr is not None:
-        factor /= tl.load(scale_ptr)
-    for start in range(0, hidden, BLOCK):
-        values = load_tile(x, start, BLOCK)
+        scale = tl.load(scale_ptr)
+    if WHOLE:
+        gain, values = _gain(weight, 0, PLUS_ONE, BLOCK), _summed(x, residual, 0, BLOCK)
         if residual_ptr is not None:
-            values += load_tile(residual, start, BLOCK)
-            store_tile(residual, start, values)
-        values *= factor
-        if weight_ptr is not None:
-            weight = load_tile((weight_ptr, weight_strides[0], hidden), start, BLOCK)
-            values *= weight + 1 if PLUS_ONE else weight
-        store_tile(out, start, rounded(values, out_ptr.dtype.element_ty))
+            store_tile(residual, 0, values)
+        factor = tl.rsqrt(tl.sum(values * values) / hidden + epsilon) / scale
+        store_tile(out, 0, rounded(values * factor * gain, out_ptr.dtype.element_ty))
+    else:
+        squares = 0.0
+        for start in range(0, hidden, BLOCK):
+            values = _summed(x, residual, start, BLOCK)
+            squares += tl.sum(values * values)
+        factor = tl.rsqrt(squares / hidden + epsilon) / scale
+        for start in range(0, hidden, BLOCK):
+            values = _summed(x, residual, start, BLOCK)
+            if residual_ptr is not None:
+                store_tile(residual, start, values)
+            values = values * factor * _gain(weight, start, PLUS_ONE, BLOCK)
+            store_tile(out, start, rounded(values, out_ptr.dtype.element_ty))
 
 
 def check_epsilon(name: str, epsilon: float) -> None:
@@ -79,6 +100,7 @@ def _norm(
         scale.expect_scalar()
     check_epsilon("epsilon", epsilon)
     target.require(out.dtype)
+    tile = row_tile(target, hidden, x.dtype.itemsize, gpu=(8192, 4096))
     return Launch(
         _rms_norm_kernel,
         (x.numel // hidden,),
@@ -88,8 +110,9 @@ def _norm(
         hidden=hidden,
         epsilon=epsilon,
         PLUS_ONE=plus_one,
+        WHOLE=target.gpu_tiles and hidden <= tile["BLOCK"],
         **as_rows(out=out, x=x, residual=residual),
-        **row_tile(target, hidden, x.dtype.itemsize, gpu=(4096, 8192, 2048)),
+        **tile,
     )
 
 

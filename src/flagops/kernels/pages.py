@@ -167,20 +167,20 @@ class Pages:
             raise UnsupportedError(
                 f"query: expected a head size up to {LARGEST_HEAD}, got {self.head_size}"
             )
+        self.decoding = self.tokens <= self.seqs
         self.rows, self.keys, self.dims = self._tiles()
 
     def _tiles(self) -> tuple[int, int, int]:
         target, dims = self.target, power_of_two(self.head_size)
-        decoding = self.tokens <= self.seqs
         if not target.gpu_tiles:
-            if decoding:
+            if self.decoding:
                 keys = target.tile("DECODE_KEYS", cpu=(256, 128, 64), gpu=())
                 return min(power_of_two(self.group), 8), keys, dims
             rows = target.tile("ROWS", cpu=(128, 64, 256), gpu=())
             return rows, target.tile("KEYS", cpu=(64, 128), gpu=()), dims
         # float32 has no tensor cores here, and its tiles must be smaller to stay in registers.
         dims, shrink = max(dims, 16), 1 + (self.query.dtype == torch.float32 or dims > 128)
-        rows = 16 if decoding else target.tile("ROWS", cpu=(), gpu=(64, 128)) // shrink
+        rows = 16 if self.decoding else target.tile("ROWS", cpu=(), gpu=(64, 128)) // shrink
         return rows, target.tile("KEYS", cpu=(), gpu=(32, 64)) // shrink, dims
 
     @property

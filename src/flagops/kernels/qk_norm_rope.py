@@ -7,7 +7,14 @@ import triton.language as tl
 from flagops._errors import expected
 from flagops.kernels.common import require_below, warps_for
 from flagops.kernels.norm import check_epsilon, norm_ref
-from flagops.kernels.rotary import block_heads, rotate_ref, rotate_tile, table_row
+from flagops.kernels.rotary import (
+    block_heads,
+    parts_for,
+    rotate_ref,
+    rotate_tile,
+    shares,
+    table_row,
+)
 from flagops.runtime.plan import Launch, Steps, Target, power_of_two
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
@@ -15,6 +22,7 @@ from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 @triton.jit
 def _norm_and_rotate(
     heads,  # (pointer, stride, count) of adjacent heads, overwritten
+    share,  # (first tile, step)
     weight,  # (pointer, stride)
     epsilon,
     cos,
@@ -26,7 +34,7 @@ def _norm_and_rotate(
     BLOCK_DIMS: tl.constexpr,
 ):
     dims = tl.arange(0, BLOCK_DIMS).to(tl.int64)[None, :]
-    for first in range(0, heads[2], BLOCK_HEADS):
+    for first in range(share[0] * BLOCK_HEADS, heads[2], share[1] * BLOCK_HEADS):
         numbers = (first + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
         head_ptrs, real = heads[0] + numbers * HEAD_SIZE * heads[1], numbers < heads[2]
         x = tl.load(head_ptrs + dims * heads[1], real & (dims < HEAD_SIZE), 0.0).to(tl.float32)
@@ -64,21 +72,23 @@ def _fused_qk_norm_rope_kernel(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
+    PARTS: tl.constexpr,
 ):
-    """One program covers one token."""
-    token, step = tl.program_id(0).to(tl.int64), qkv_strides[1]
+    """PARTS programs cover one token."""
+    token, query_share, key_share = shares(PARTS)
+    step = qkv_strides[1]
     position = tl.load(positions_ptr + token * positions_strides[0]).to(tl.int64)
     if (position >= 0) & (position < num_positions):
         cos, sin = table_row(table_ptr, table_strides, position, NUM_PAIRS, BLOCK_PAIRS)
         query_ptr = qkv_ptr + token * qkv_strides[0]
         key_ptr = query_ptr + tl.cast(query_heads, tl.int64) * HEAD_SIZE * step
         _norm_and_rotate(
-            (query_ptr, step, query_heads), (q_weight_ptr, q_weight_strides[0]), epsilon, cos, sin,
-            HEAD_SIZE, NUM_PAIRS, IS_NEOX, BLOCK_HEADS, BLOCK_DIMS,
+            (query_ptr, step, query_heads), query_share, (q_weight_ptr, q_weight_strides[0]),
+            epsilon, cos, sin, HEAD_SIZE, NUM_PAIRS, IS_NEOX, BLOCK_HEADS, BLOCK_DIMS,
         )  # fmt: skip
         _norm_and_rotate(
-            (key_ptr, step, key_heads), (k_weight_ptr, k_weight_strides[0]), epsilon, cos, sin,
-            HEAD_SIZE, NUM_PAIRS, IS_NEOX, BLOCK_HEADS, BLOCK_DIMS,
+            (key_ptr, step, key_heads), key_share, (k_weight_ptr, k_weight_strides[0]),
+            epsilon, cos, sin, HEAD_SIZE, NUM_PAIRS, IS_NEOX, BLOCK_HEADS, BLOCK_DIMS,
         )  # fmt: skip
 
 
@@ -115,9 +125,10 @@ def fused_qk_norm_rope(
     pairs = power_of_two(width // 2)
     # A CPU takes the roots of several heads at once.
     heads = block_heads(target, num_heads_q, pairs, qkv.dtype.itemsize) if target.gpu_tiles else 8
+    parts = parts_for(target, num_heads_q, num_heads_k, heads)
     yield Launch(
         _fused_qk_norm_rope_kernel,
-        (tokens,),
+        (tokens * parts,),
         work=2 * qkv.numel,
         num_warps=warps_for(target, heads * pairs * qkv.dtype.itemsize),
         qkv=qkv,
@@ -135,6 +146,7 @@ def fused_qk_norm_rope(
         BLOCK_HEADS=heads,
         BLOCK_PAIRS=pairs,
         BLOCK_DIMS=power_of_two(head_dim),
+        PARTS=parts,
     )
 
 

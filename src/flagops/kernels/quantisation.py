@@ -9,12 +9,11 @@ import triton.language as tl
 from flagops._errors import UnsupportedError
 from flagops.kernels.common import FP8, rounded, to_fp8_ref
 from flagops.kernels.rows import as_rows, check_rows, load_tile, row_of, row_tile, store_tile
-from flagops.runtime.plan import Launch, Scratch, Steps, Target
+from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div
 from flagops.runtime.spec import TensorSpec
 
 INF = tl.constexpr(float("inf"))
 TINY = tl.constexpr(2.0**-100)  # the scale of zeros: positive, with a finite reciprocal
-_PARTIALS = 128
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it rounds to even, into the low bits
 
 
@@ -61,22 +60,29 @@ def _per_tensor_kernel(
     x_strides,
     LARGEST: tl.constexpr,
     PARTIALS: tl.constexpr,
+    TILED: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """One program covers one row."""
+    """One program covers one row or, if TILED, one tile of it."""
+    x = row_of(x_ptr, x_strides, tl.program_id(0), inner, hidden)
+    out = row_of(out_ptr, out_strides, tl.program_id(0), inner, hidden)
+    start = tl.program_id(1) * BLOCK
+    if TILED:  # on its way while the scale is found
+        values = load_tile(x, start, BLOCK)
     if partials_ptr is None:
         scale = tl.load(scale_ptr)
     else:
         largest = tl.max(load_tile((partials_ptr, 1, num_partials), 0, PARTIALS))
         scale = tl.maximum(tl.math.div_rn(largest, LARGEST), TINY)
-        tl.store(scale_ptr, scale, tl.program_id(0) == 0)
+        tl.store(scale_ptr, scale, tl.program_id(0) + start == 0)
     zero_point = 0 if zero_point_ptr is None else tl.load(zero_point_ptr)
-    x = row_of(x_ptr, x_strides, tl.program_id(0), inner, hidden)
-    out = row_of(out_ptr, out_strides, tl.program_id(0), inner, hidden)
     inverse = tl.math.div_rn(1.0, tl.maximum(scale, TINY))
-    for start in range(0, hidden, BLOCK):
-        values = load_tile(x, start, BLOCK) * inverse
-        store_tile(out, start, _quantised(values, zero_point, out_ptr.dtype.element_ty))
+    if TILED:
+        store_tile(out, start, _quantised(values * inverse, zero_point, out_ptr.dtype.element_ty))
+    else:
+        for start in range(0, hidden, BLOCK):
+            values = load_tile(x, start, BLOCK) * inverse
+            store_tile(out, start, _quantised(values, zero_point, out_ptr.dtype.element_ty))
 
 
 @triton.jit
@@ -164,7 +170,8 @@ def _per_tensor(
     if zero_point:
         zero_point.expect_scalar(torch.int32)
     rows = x.numel // shared["hidden"]
-    programs = min(rows, _PARTIALS)
+    most = target.tile("PARTIALS", cpu=(128,), gpu=(512, 1024))
+    programs = min(rows, most)
     if dynamic:
         partials = Scratch(torch.float32, (programs,))
         reading = {
@@ -173,12 +180,13 @@ def _per_tensor(
         yield Launch(_partial_maxima_kernel, (programs,), partials=partials, rows=rows, **reading)
     yield Launch(
         _per_tensor_kernel,
-        (rows,),
+        (rows, ceil_div(shared["hidden"], shared["BLOCK"]) if target.gpu_tiles else 1),
+        TILED=target.gpu_tiles,
         scale=scale,
         zero_point=zero_point,
         partials=partials,
         num_partials=programs,
-        PARTIALS=_PARTIALS,
+        PARTIALS=most,
         **shared,
     )
 

@@ -65,16 +65,30 @@ def _rotate_heads(
     head_stride,
     dim_stride,
     num_heads,
+    share,  # (this program's first tile of heads, how many programs take turns)
     cos,
     sin,
     NUM_PAIRS: tl.constexpr,
     IS_NEOX: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
 ):
-    for first in range(0, num_heads, BLOCK_HEADS):
+    for first in range(share[0] * BLOCK_HEADS, num_heads, share[1] * BLOCK_HEADS):
         heads = (first + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
         head_ptrs = token_ptr + heads * head_stride
         rotate_tile(head_ptrs, dim_stride, heads < num_heads, cos, sin, None, NUM_PAIRS, IS_NEOX)
+
+
+@triton.jit
+def shares(PARTS: tl.constexpr):
+    """A program's token, and its shares of the query and key heads, taken from opposite ends."""
+    token, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
+    return token, (part, PARTS), (PARTS - 1 - part, PARTS)
+
+
+def parts_for(target: Target, query_heads: int, key_heads: int, tile_heads: int) -> int:
+    """On a GPU each tile has a program, since one load after another takes too long."""
+    tiles = ceil_div(query_heads, tile_heads) + ceil_div(key_heads, tile_heads)
+    return max(min(tiles, target.tile("PARTS", cpu=(1,), gpu=(64, 1))), 1)
 
 
 @triton.jit
@@ -87,7 +101,7 @@ def table_row(table_ptr, strides, position, NUM_PAIRS: tl.constexpr, BLOCK_PAIRS
 
 
 def block_heads(target: Target, num_heads: int, block_pairs: int, itemsize: int) -> int:
-    pairs = target.tile("PAIRS", cpu=(64, 256, 1024), gpu=(1024, 2048))
+    pairs = target.tile("PAIRS", cpu=(64, 256, 1024), gpu=(512, 1024))
     heads = min(power_of_two(num_heads), max(pairs // block_pairs, 1))
     return rows_for_wide_loads(target, heads, block_pairs * itemsize)
 
@@ -125,20 +139,21 @@ def _rotary_embedding_kernel(
     IS_NEOX: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
+    PARTS: tl.constexpr,
 ):
-    """One program covers one token."""
-    token = tl.program_id(0).to(tl.int64)
+    """PARTS programs cover one token."""
+    token, query_share, key_share = shares(PARTS)
     position = tl.load(positions_ptr + token * positions_strides[0]).to(tl.int64)
     if (position >= 0) & (position < num_positions):
         cos, sin = table_row(table_ptr, table_strides, position, NUM_PAIRS, BLOCK_PAIRS)
         _rotate_heads(
             query_ptr + token * query_strides[0], query_strides[1], query_strides[2],
-            query_heads, cos, sin, NUM_PAIRS, IS_NEOX, BLOCK_HEADS,
+            query_heads, query_share, cos, sin, NUM_PAIRS, IS_NEOX, BLOCK_HEADS,
         )  # fmt: skip
         if key_ptr is not None:
             _rotate_heads(
                 key_ptr + token * key_strides[0], key_strides[1], key_strides[2],
-                key_heads, cos, sin, NUM_PAIRS, IS_NEOX, BLOCK_HEADS,
+                key_heads, key_share, cos, sin, NUM_PAIRS, IS_NEOX, BLOCK_HEADS,
             )  # fmt: skip
 
 
@@ -180,21 +195,25 @@ def rotary_embedding(
         raise cos_sin_cache.error(f"an even width from 2 to {head_size}", width)
     yield from require_below(target, positions, num_positions)
     block_pairs = power_of_two(width // 2)
+    query_heads, key_heads = query.shape[1], key.shape[1] if key else 0
+    tiles = _head_tiles(target, query_heads, block_pairs, query.dtype.itemsize)
+    parts = parts_for(target, query_heads, key_heads, tiles["BLOCK_HEADS"])
     yield Launch(
         _rotary_embedding_kernel,
-        (positions.numel,),
+        (positions.numel * parts,),
         work=query.numel + (key.numel if key else 0),
         positions=positions.view(positions.numel),
         query=query,
         key=key,
         table=cos_sin_cache,
-        query_heads=query.shape[1],
-        key_heads=key.shape[1] if key else 0,
+        query_heads=query_heads,
+        key_heads=key_heads,
         NUM_PAIRS=width // 2,
         num_positions=num_positions,
         IS_NEOX=is_neox,
         BLOCK_PAIRS=block_pairs,
-        **_head_tiles(target, query.shape[1], block_pairs, query.dtype.itemsize),
+        PARTS=parts,
+        **tiles,
     )
 
 
@@ -251,7 +270,7 @@ def _rotary_shift_kernel(
                 )
                 _rotate_heads(
                     cache_ptr + offset, cache_strides[2], cache_strides[3],
-                    num_heads, cos, sin, NUM_PAIRS, IS_NEOX, BLOCK_HEADS,
+                    num_heads, (0, 1), cos, sin, NUM_PAIRS, IS_NEOX, BLOCK_HEADS,
                 )  # fmt: skip
             entry += 1
             following = tl.load(deltas_ptr + entry * deltas_strides[0], entry < end, 0)

@@ -45,6 +45,14 @@ def row_of(pointer, strides, row, inner, width):
 
 
 @triton.jit
+def own_tile(pointer, strides, width, block):
+    """With one program per tile of a matrix: its row's number, that row, and the tile's start."""
+    tiles = tl.cdiv(width, block)
+    index, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * block
+    return index, (pointer + index * strides[0], strides[1], width), start
+
+
+@triton.jit
 def load_tile(row, start, BLOCK: tl.constexpr, other: tl.constexpr = 0.0):
     """BLOCK values of a (pointer, stride, width) row, as float32."""
     columns = start + tl.arange(0, BLOCK)

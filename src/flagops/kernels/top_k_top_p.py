@@ -3,7 +3,7 @@
 Both keep the logits above a threshold, which bisection finds: each pass weighs the values above a
 pivot, by count for top-k and by probability for top-p. Once few candidates remain they are copied
 aside, so that later passes are short. Ties at the threshold go to the lower index. NaN is dropped,
-and a row with nothing above -inf is left alone.
+and a row with nothing above -inf is left alone. A GPU searches the row's shortlist, if it has one.
 """
 
 import torch
@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from flagops.kernels.common import row_programs
+from flagops.kernels.shortlist import filters, lists_for, shortlist
 from flagops.runtime.plan import Launch, Scratch, Steps, Target
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
@@ -108,8 +109,9 @@ def _drop_below(row, threshold, ties_left, BLOCK: tl.constexpr):
 
 @triton.jit
 def _mask_row(
-    row, k, p, spare_ptr, BLOCK: tl.constexpr, SPARE: tl.constexpr, SPARE_BLOCK: tl.constexpr
+    row, k, p, whole, spare_ptr, BLOCK: tl.constexpr, SPARE: tl.constexpr, SPARE_BLOCK: tl.constexpr
 ):
+    """`whole` is 0, or the mass of the row that this one is the top of."""
     vocab = row[2]
     best, threshold = -INF, INF
     for start in range(0, vocab, BLOCK):
@@ -134,7 +136,7 @@ def _mask_row(
                 ties += tl.sum((x == threshold).to(tl.int32))
                 candidates += tl.sum((x >= threshold).to(tl.int32))
             ties_kept = tl.minimum(ties_kept, ties.to(tl.float32))
-            goal = p * (total + ties_kept * _weight(threshold, best))
+            goal = p * tl.maximum(total + ties_kept * _weight(threshold, best), whole)
             # Where the cut would be, were the gap to the best logit half-normal under the softmax.
             depth = tl.sqrt(square_gap / total * -1.2 * tl.log(1 - p))
             depth = tl.where(depth > 1, depth, 1.0)
@@ -154,11 +156,16 @@ def _apply_top_k_top_p_kernel(
     k_ptr,  # [batch] or None; outside [1, vocab) means off
     p_ptr,  # [batch] or None; 1 or more means off
     spare_ptr,  # [programs, SPARE] scratch
+    values_ptr,  # the shortlists, as are the next three; or None
+    tokens_ptr,
+    lengths_ptr,
+    totals_ptr,
     batch,
     vocab,
     logits_strides,
     k_strides,
     p_strides,
+    CAPACITY: tl.constexpr,
     BLOCK: tl.constexpr,
     SPARE: tl.constexpr,
     SPARE_BLOCK: tl.constexpr,
@@ -166,15 +173,22 @@ def _apply_top_k_top_p_kernel(
     """One program covers whole rows, in turn."""
     spare_ptr += tl.program_id(0) * SPARE
     for index in range(tl.program_id(0).to(tl.int64), batch, tl.num_programs(0)):
-        k, p = tl.cast(vocab, tl.int32), 1.0
-        if k_ptr is not None:
-            wanted = tl.load(k_ptr + index * k_strides[0])
-            k = tl.where((wanted > 0) & (wanted < vocab), wanted, vocab).to(tl.int32)
-        if p_ptr is not None:
-            p = tl.load(p_ptr + index * p_strides[0]).to(tl.float32)
+        k, p = filters(k_ptr, k_strides, p_ptr, p_strides, index, vocab)
         if (k < vocab) | (p < 1.0):
             row = (logits_ptr + index * logits_strides[0], logits_strides[1], vocab)
-            _mask_row(row, k, p, spare_ptr, BLOCK, SPARE, SPARE_BLOCK)
+            if lengths_ptr is None or tl.load(lengths_ptr + index) == 0:
+                _mask_row(row, k, p, 0.0, spare_ptr, BLOCK, SPARE, SPARE_BLOCK)
+            else:
+                length = tl.load(lengths_ptr + index) // 16 * 16  # says that loads may be wide
+                listed = (values_ptr + index * CAPACITY, 1, length)
+                whole = tl.load(totals_ptr + index)
+                _mask_row(listed, k, p, whole, spare_ptr, BLOCK, SPARE, SPARE_BLOCK)
+                tl.debug_barrier()
+                for start in range(0, length, BLOCK):
+                    places = start + tl.arange(0, BLOCK)
+                    tokens = tl.load(tokens_ptr + index * CAPACITY + places, places < length, -1)
+                    dropped = (_tile(listed, start, BLOCK) == -INF) & (tokens >= 0)
+                    tl.store(row[0] + tokens.to(tl.int64) * row[1], -INF, dropped)
 
 
 def apply_top_k_top_p(
@@ -188,22 +202,26 @@ def apply_top_k_top_p(
     if not (k or p) or vocab < 2:
         return
     programs = row_programs(target, batch, per_worker=4)
-    spare = target.tile("SPARE", cpu=(16384, 4096), gpu=(8192, 2048))
+    spare = target.tile("SPARE", cpu=(16384, 4096), gpu=(1024, 2048))
+    lists = lists_for(target, logits)
+    if target.gpu_tiles:
+        yield from shortlist(target, logits, k, p, lists)
     yield Launch(
         _apply_top_k_top_p_kernel,
         (programs,),
         work=16 * logits.numel,
         uneven=True,
-        num_warps=8,  # 16 spill on sm_80, and narrow the loads on gfx942
+        num_warps=8,
         logits=logits,
         k=k,
         p=p,
         spare=Scratch(torch.float32, (programs, spare)),
         batch=batch,
         vocab=vocab,
-        BLOCK=target.tile("BLOCK", cpu=(2048, 1024, 4096), gpu=(4096, 2048)),
+        BLOCK=target.tile("BLOCK", cpu=(2048, 1024, 4096), gpu=(8192, 4096)),
         SPARE=spare,
-        SPARE_BLOCK=2048 if target.gpu_tiles else 256,
+        SPARE_BLOCK=spare if target.gpu_tiles else 256,
+        **lists,
     )
 
 

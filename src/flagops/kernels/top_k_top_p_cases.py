@@ -44,6 +44,7 @@ apply_top_k_top_p = Cases(
         {"tokens": 3, "vocab": 1000, "top_k": 50},
         {"tokens": 2, "vocab": 30011, "spread": 0.5},
         {"tokens": 2, "vocab": 30011, "top_k": 20000, "top_p": 0},
+        {"tokens": 2, "vocab": 30011},
     ],
     benchmark=at_sizes(lambda model: {"vocab": model.vocab}, LOGIT_BATCHES, "top-p")
     | at_sizes(

@@ -126,6 +126,15 @@ def scan(writer: Writer, op: Op) -> None:
         row.sweep()
 
 
+def histogram(writer: Writer, op: Op) -> None:
+    (bins,), (buffer,) = op.result.type.shape, _result_buffers(writer, op)
+    writer.line(f"for (i32 j = 0; j < {bins}; j++) *({buffer.at(('j',))}) = 0;")
+    with writer.each_index(op.operands[0].type.shape) as index:
+        value, *mask = map(Row(writer, index).scalar, op.operands)
+        counted = " && ".join([f"({value}) >= 0", f"({value}) < {bins}", *mask])
+        writer.line(f"if ({counted}) ++*({buffer.at((f'({value})',))});")
+
+
 def _float32(writer: Writer, op: Op, value: Value) -> str:
     element = value.type.element
     if element == "f32":

@@ -20,6 +20,7 @@ _TILE_STATEMENTS: dict[str, Callable[[Writer, Op], None]] = {
     "tt.atomic_rmw": memory.atomic,
     "tt.reduce": across.reduce,
     "tt.scan": across.scan,
+    "tt.histogram": across.histogram,
     "tt.dot": across.dot,
     "tt.reshape": across.reshape,
     "tt.split": across.split,

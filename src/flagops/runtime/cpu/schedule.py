@@ -13,7 +13,16 @@ from collections import defaultdict
 from flagops.runtime.cpu.ir import Op, Value
 
 _WRITES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas")
-_SINKS = (*_WRITES, "tt.reduce", "tt.scan", "tt.dot", "tt.reshape", "tt.split", "tt.join")
+_SINKS = (
+    *_WRITES,
+    "tt.reduce",
+    "tt.scan",
+    "tt.dot",
+    "tt.reshape",
+    "tt.split",
+    "tt.join",
+    "tt.histogram",
+)
 _VIEWS = ("tt.broadcast", "tt.expand_dims", "tt.splat", "tt.trans")
 _FREE = (*_VIEWS, "arith.constant", "arith.extf", "tt.bitcast", "tt.load")
 _LOOPS = ("scf.for", "scf.while")
