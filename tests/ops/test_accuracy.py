@@ -119,7 +119,7 @@ def test_a_kernel_does_the_work(op, sample):
     with TorchWork() as ours:
         op.runner.call(*arguments)
     assert not same_memory(arguments, before)
-    assert set(ours.operators) <= {"record_stream", "lift_fresh"}  # a GPU's table of addresses
+    assert not ours.operators
     assert op.runner.calls == calls + 1
     with TorchWork() as theirs:
         op.reference(*before)

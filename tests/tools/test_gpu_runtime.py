@@ -23,7 +23,7 @@ HOST = torch.device("cpu")  # holds the memory that a GPU would
 
 @pytest.fixture
 def driver(monkeypatch):
-    state = SimpleNamespace(launches=[], stream=7, capturing=False, current=None)
+    state = SimpleNamespace(launches=[], stream=7, current=None)
 
     def load(binary):
         def launch(x, y, z, stream, function, metadata, hook_data, enter, leave, *arguments):
@@ -46,10 +46,6 @@ def driver(monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_active", active)
     monkeypatch.setattr(CompiledKernel, "_init_handles", load)
     monkeypatch.setattr(torch.cuda, "device", device)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: state.stream)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
-    monkeypatch.setattr(gpu, "_tables", {})
     return state
 
 
@@ -132,11 +128,11 @@ def test_native_launches_share_their_scratch(cuda):
     assert written[0] == read[3] and written[0] not in [0, *(x.data_ptr() for x in tensors)]
 
 
-def test_every_op_without_an_address_table_has_a_native_plan(op, cuda):
+def test_every_op_has_a_native_plan(op, cuda):
     arguments = op.cases.make(Inputs(op.dtypes[0]), **op.cases.accuracy[0])
     program = gpu.GpuProgram(op.runner.steps(arguments, Target("sm_90", True, 132))[0], HOST)
     program(tensors_in(arguments))
-    assert bool(program.encoded) != any(isinstance(x, list) for x in arguments)
+    assert program.encoded
 
 
 def test_a_uint8_cache_reaches_the_kernel_as_fp8(driver):
@@ -147,17 +143,15 @@ def test_a_uint8_cache_reaches_the_kernel_as_fp8(driver):
     assert cache["key_cache_ptr"].data_ptr() == tensors[2].data_ptr()
 
 
-def test_the_address_table_is_uploaded_once_and_never_during_capture(driver, monkeypatch):
-    launches, tensors = planned("copy_blocks")
-    program = gpu.GpuProgram(launches, HOST)
+def test_addresses_reach_their_table_as_arguments(cuda):
+    launches, tensors = planned("copy_blocks", layers=40)
+    program, cuda.words = gpu.GpuProgram(launches, HOST), 66
     program(tensors)
-    monkeypatch.setattr(torch, "tensor", None)
-    program(tensors)
-    driver.capturing = True
-    program(tensors)
-    uploaded, cached, captured = (launch.values[0] for launch in driver.launches)
-    assert cached is uploaded and captured is not uploaded
-    assert uploaded.tolist() == captured.tolist() == [x.data_ptr() for x in tensors[:-1]]
+    others = [x.clone() for x in tensors]
+    assert replay(program, others) == 0
+    first, second, copy = (words for *_, words in cuda.launches)
+    assert first[0] == second[0] == copy[0] and (first[1], second[1]) == (0, 64)
+    assert (first[2:] + second[2:])[:80] == [x.data_ptr() for x in others[:-1]]
 
 
 def test_nothing_runs_unless_every_launch_compiles(driver):

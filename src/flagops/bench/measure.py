@@ -97,7 +97,10 @@ def _working_peers(
 def _copy_of(traffic: int, device: torch.device) -> tuple[timing.Call, timing.Call]:
     """A copy that moves `traffic` bytes, and a restore that leaves the caches as an op's does."""
     source, spare, destination = (torch.ones(traffic // 8 + 1, device=device) for _ in range(3))
-    return functools.partial(destination.copy_, source), functools.partial(destination.copy_, spare)
+    copy = functools.partial(destination.copy_, source)
+    if device.type == "cuda":  # a kernel outruns the driver's copy
+        copy = functools.partial(torch.neg, source, out=destination)
+    return copy, functools.partial(destination.copy_, spare)
 
 
 def measure(

@@ -51,10 +51,9 @@ def load(op: Op, name: str, device: torch.device) -> Callable[..., Any]:
     if name == INDUCTOR:
         torch.compiler.reset()  # each shape gets code of its own, and no limit on recompiles bites
         return torch.compile(op.reference, dynamic=False)
-    if name == VLLM:
-        if not engine.is_installed():
-            raise Unavailable("not installed")
-        engine.load_extension()
+    if name == VLLM and not engine.is_installed():
+        raise Unavailable("not installed")
+    engine.load_extension()  # it would abort after FlagGems, which defines some of the same names
     found = _resolve(op.peers[name].name)
     if isinstance(found, torch._ops.OpOverloadPacket):
         return _with_extras(op, found)

@@ -26,6 +26,7 @@ from flagops.runtime.plan import Launch, Scratch, Steps, Target, power_of_two
 from flagops.runtime.spec import TensorSpec
 
 INF = tl.constexpr(float("inf"))
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit(
@@ -104,6 +105,9 @@ def _paged_attention_kernel(
             length = tl.minimum(length, highest + 1)
         if k_scale_ptr is not None:
             scale *= tl.load(k_scale_ptr)
+        scale *= LOG2_E  # logits are to base 2 from here
+        if soft_cap is not None:
+            soft_cap *= LOG2_E
         table = (table_ptr + seq * table_row, table_step, num_blocks, length)
 
         best = tl.full((ROWS,), -INF, tl.float32)
@@ -122,7 +126,7 @@ def _paged_attention_kernel(
                 logits = tl.where(visible(positions, key_positions, window), logits, -INF)
                 new_best = tl.maximum(best, tl.max(logits, 1))
                 anchor = tl.where(new_best == -INF, 0.0, new_best)  # a row may have seen nothing
-                weights, decay = tl.exp(logits - anchor[:, None]), tl.exp(best - anchor)
+                weights, decay = tl.exp2(logits - anchor[:, None]), tl.exp2(best - anchor)
                 best, total = new_best, total * decay + tl.sum(weights, 1)
                 values = load_slots(
                     value_cache_ptr, value_cache_strides, slots, kv_head, HEAD_SIZE, DIMS
@@ -134,7 +138,7 @@ def _paged_attention_kernel(
         factor = tl.where(total == 0, 0.0, 1 / total)
         if v_scale_ptr is not None:
             factor *= tl.load(v_scale_ptr)
-        result, lse = result * factor[:, None], best + tl.log(total)
+        result, lse = result * factor[:, None], best / LOG2_E + tl.log(total)
         if splits > 1:
             part = (split * num_tokens + tokens) * (tl.num_programs(1) * GROUP) + heads
             tl.store(parts_ptr + part[:, None] * HEAD_SIZE + dims, result, mask)

@@ -23,7 +23,7 @@ from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 @triton.jit
 def _store(to_ptrs, from_ptrs, mask, scale_ptr):
-    x = tl.load(from_ptrs, mask)
+    x = tl.load(from_ptrs, mask, 1.0)  # a GPU divides zero slowly
     if scale_ptr is not None:
         x = rounded(tl.math.div_rn(x.to(tl.float32), tl.load(scale_ptr)), to_ptrs.dtype.element_ty)
     tl.store(to_ptrs, x, mask)
@@ -115,7 +115,7 @@ def _scale(scale: TensorSpec, cache: TensorSpec, heads: int) -> TensorSpec | Non
     return scale
 
 
-def two_parts(target: Target) -> int:
+def _parts(target: Target) -> int:
     """On a GPU a token's two parts have a program each, so that their loads overlap."""
     return target.tile("PARTS", cpu=(1,), gpu=(2, 1))
 
@@ -126,7 +126,7 @@ def head_tiles(target: Target, num_heads: int, head_size: int, itemsize: int) ->
     dims = min(power_of_two(head_size), elements)
     heads = min(power_of_two(num_heads), elements // dims)
     heads = rows_for_wide_loads(target, heads, dims * itemsize)
-    warps = warps_for(target, heads * dims * itemsize)
+    warps = warps_for(target, heads * dims * itemsize, 2)
     return {"BLOCK_HEADS": heads, "BLOCK_DIMS": dims, "num_warps": warps}
 
 
@@ -155,7 +155,7 @@ def reshape_and_cache_flash(
     if all(merged):
         key, value, key_cache, value_cache = filter(None, merged)
     yield from require_below(target, slot_mapping, blocks * block_size, padded=True)
-    parts = two_parts(target)
+    parts = _parts(target)
     yield Launch(
         _reshape_and_cache_flash_kernel,
         (tokens * parts,),
@@ -282,7 +282,7 @@ def reshape_and_cache(
     value_cache.expect(key_cache.dtype, blocks, heads, head_size, block_size)
     scales = _scale(k_scale, key_cache, heads), _scale(v_scale, value_cache, heads)
     yield from require_below(target, slot_mapping, blocks * block_size, padded=True)
-    parts = two_parts(target)
+    parts = _parts(target)
     yield Launch(
         _reshape_and_cache_kernel,
         (tokens * parts,),

@@ -128,7 +128,7 @@ def apply_min_p(
     if requests:
         requests.expect(INDICES, batch)
         yield from require_below(target, requests, count, padded=True)
-    block = target.tile("BLOCK", cpu=(4096, 16384), gpu=(4096, 2048))
+    block = target.tile("BLOCK", cpu=(4096, 16384), gpu=(2048, 4096))
     # A CPU keeps a row in its cache between the two readings. A GPU needs more programs than rows.
     bests, tiles = None, 1
     if target.gpu_tiles:
@@ -235,14 +235,13 @@ def sample_tokens(
         integers.expect(INDICES, batch)
     if temperature:
         temperature.expect((torch.float32, logits.dtype), batch)
-    block = target.tile("BLOCK", cpu=(2048, 4096), gpu=(4096, 2048))
+    block = target.tile("BLOCK", cpu=(2048, 4096), gpu=(2048, 1024))
     bests, masses = (Scratch(torch.float32, (batch, ceil_div(vocab, block))) for _ in range(2))
     yield _survey(logits, block, bests, masses, temperature)
     yield Launch(
         _sample_tokens_kernel,
         (batch,),
         work=batch * min(block, vocab - 1),
-        num_warps=8,
         bests=bests,
         masses=masses,
         tokens=tokens,

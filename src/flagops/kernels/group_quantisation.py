@@ -80,7 +80,7 @@ def per_token_group_fp8_quant(
         )
     target.require(output_q.dtype)
     members = power_of_two(group_size)
-    groups = max(target.tile("ELEMENTS", cpu=(1024, 4096), gpu=(2048, 4096)) // members, 1)
+    groups = max(target.tile("ELEMENTS", cpu=(1024, 4096), gpu=(1024, 2048)) // members, 1)
     views = as_rows(out=output_q, x=input, scales=output_s)
     yield Launch(
         _per_group_kernel,

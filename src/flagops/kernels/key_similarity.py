@@ -183,7 +183,7 @@ def _cache_arguments(target: Target, cache: TensorSpec, slots: TensorSpec) -> di
         "slots_step": slots.strides[1],
         "HEAD_SIZE": head_size,
         "BLOCK_SIZE": max(block_size, 1),
-        "KEYS": target.tile("KEYS", cpu=(32, 64), gpu=(32, 16)),
+        "KEYS": target.tile("KEYS", cpu=(32, 64), gpu=(64, 32)),
         "DIMS": max(power_of_two(head_size), 16),
     }
 
@@ -199,7 +199,7 @@ def _pairs(
     target: Target, sums: TensorSpec, others: TensorSpec, shared: dict[str, Any], **mode: Any
 ) -> Launch:
     seqs, heads, count = sums.shape
-    rows = target.tile("ROWS", cpu=(128, 64), gpu=(32, 64))
+    rows = target.tile("ROWS", cpu=(128, 64), gpu=(64, 32))
     if count <= 16 and not target.gpu_tiles:
         rows = 16  # a CPU pays for a tile's padding
     return Launch(
@@ -230,7 +230,9 @@ def mean_key_similarity(
     grid = means.expect(torch.float32, slots.shape[0], key_cache.shape[2])
     yield from require_below(target, slots, shared["num_slots"], padded=True)
     work = means.numel * slots.shape[1] * key_cache.shape[3]
-    yield Launch(_mean_similarity_kernel, grid, work=work, means=means, **shared)
+    if target.gpu_tiles:  # there are few programs, so each is large
+        shared["KEYS"] = 16384 // shared["DIMS"]
+    yield Launch(_mean_similarity_kernel, grid, work=work, num_warps=8, means=means, **shared)
 
 
 def key_similarity(
@@ -262,13 +264,15 @@ def key_redundancy(
         "last_value": Scratch(torch.float32, shape),
     }
     yield _pairs(target, sums, slots, shared, thresholds=None, threshold=threshold, **last)
+    rows, keys = (32, 256) if target.gpu_tiles else (128, 32)
     yield Launch(
         _spare_last_kernel,
-        (shape[0] * ceil_div(shape[2], 128), shape[1]),
+        (shape[0] * ceil_div(shape[2], rows), shape[1]),
         work=sums.numel * shape[2],
         count=shape[2],
-        ROWS=128,
-        KEYS=32,
+        num_warps=8,
+        ROWS=rows,
+        KEYS=keys,
         **_sums_arguments(sums),
         **last,
     )

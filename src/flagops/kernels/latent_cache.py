@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from flagops._errors import expected
-from flagops.kernels.cache_write import two_parts, write_slots_ref
+from flagops.kernels.cache_write import write_slots_ref
 from flagops.kernels.common import (
     FP8,
     FP8_FORMATS,
@@ -28,7 +28,8 @@ from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 def _convert(to, source, start, scale, BLOCK: tl.constexpr):
     """Copy BLOCK values between (pointer, stride, width) rows, scaling if one of them is fp8."""
     columns = start + tl.arange(0, BLOCK)
-    x = tl.load(source[0] + columns.to(tl.int64) * source[1], columns < source[2])
+    # A GPU divides zero slowly.
+    x = tl.load(source[0] + columns.to(tl.int64) * source[1], columns < source[2], 1.0)
     if to[0].dtype.element_ty.is_fp8():
         x = rounded(tl.math.div_rn(x.to(tl.float32), scale), to[0].dtype.element_ty)
     elif x.dtype.is_fp8():
@@ -71,11 +72,10 @@ def _concat_and_cache_mla_kernel(
     cache_strides,
     slots_strides,
     BLOCK: tl.constexpr,
-    PARTS: tl.constexpr,
+    ROTARY_BLOCK: tl.constexpr,
 ):
-    """One program covers one token or, with two PARTS, its latent or its rotary part."""
-    token, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
-    step = cache_strides[2]
+    """One program covers one token."""
+    token, step = tl.program_id(0).to(tl.int64), cache_strides[2]
     slot = tl.load(slots_ptr + token * slots_strides[0]).to(tl.int64)
     if (slot >= 0) & (slot < num_slots):
         entry = (
@@ -83,11 +83,9 @@ def _concat_and_cache_mla_kernel(
         )
         latent = (latent_ptr + token * latent_strides[0], latent_strides[1], latent_size)
         rotary = (rotary_ptr + token * rotary_strides[0], rotary_strides[1], rotary_size)
-        if part == 0:
-            _convert_row((entry, step), latent, scale_ptr, BLOCK)
-        if part == PARTS - 1:
-            entry += tl.cast(latent_size, tl.int64) * step
-            _convert_row((entry, step), rotary, scale_ptr, BLOCK)
+        _convert_row((entry, step), latent, scale_ptr, BLOCK)
+        entry += tl.cast(latent_size, tl.int64) * step
+        _convert_row((entry, step), rotary, scale_ptr, ROTARY_BLOCK)
 
 
 def concat_and_cache_mla(
@@ -110,11 +108,9 @@ def concat_and_cache_mla(
     )
     used_scale = _fp8_scale(scale, cache)
     yield from require_below(target, slot_mapping, blocks * block_size, padded=True)
-    parts = two_parts(target)
     yield Launch(
         _concat_and_cache_mla_kernel,
-        (tokens * parts,),
-        PARTS=parts,
+        (tokens,),
         work=kv_c.numel + k_pe.numel,
         latent=kv_c,
         rotary=k_pe,
@@ -125,6 +121,7 @@ def concat_and_cache_mla(
         block_size=block_size,
         latent_size=latent_size,
         rotary_size=rotary_size,
+        ROTARY_BLOCK=_row_tile(target, rotary_size, kv_c.dtype.itemsize)["BLOCK"],
         **_row_tile(target, latent_size, kv_c.dtype.itemsize),
     )
 
@@ -175,7 +172,7 @@ def convert_fp8(
     whole_blocks = [x.try_view(blocks, x.numel // blocks) for x in (dst_cache, src_cache)]
     if all(whole_blocks):
         dst_cache, src_cache = filter(None, whole_blocks)
-    width, block = src_cache.shape[-1], target.tile("BLOCK", cpu=(4096, 16384), gpu=(4096, 2048))
+    width, block = src_cache.shape[-1], target.tile("BLOCK", cpu=(4096, 16384), gpu=(2048, 1024))
     yield Launch(
         _convert_fp8_kernel,
         (src_cache.numel // width * ceil_div(width, block),),

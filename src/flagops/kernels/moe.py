@@ -14,6 +14,13 @@ from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 INF = tl.constexpr(float("inf"))
 HUGE = tl.constexpr(1.5e38)  # twice this is finite
+_TAKEN = tl.constexpr(-0x7F800000)  # -inf, flipped
+
+
+@triton.jit
+def _flipped(bits):
+    """A float's bits as an integer of like order, and back. Warps reduce integers faster."""
+    return tl.where(bits < 0, -(2**31) - bits, bits)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -43,17 +50,17 @@ def _topk_softmax_kernel(
     )
     # Only padding and experts already taken are -inf, so that ids are distinct whatever came in.
     x = tl.where(experts < NUM_EXPERTS, tl.where(x > -HUGE, tl.minimum(x, HUGE), -HUGE), -INF)
-    best = tl.max(x, 1)[:, None]
+    keys = _flipped(x.to(tl.int32, bitcast=True))
+    best = _flipped(tl.max(keys, 1)).to(tl.float32, bitcast=True)[:, None]
     if not RENORMALISE:
         total = tl.sum(tl.exp(x - best), 1)[:, None]
-    chosen, ids = tl.full((TOKENS, RANKS), -INF, tl.float32), tl.zeros((TOKENS, RANKS), tl.int32)
+    chosen, ids = tl.full((TOKENS, RANKS), _TAKEN, tl.int32), tl.zeros((TOKENS, RANKS), tl.int32)
     for rank in range(k):
-        top = tl.max(x, 1)[:, None]
-        # Floats have a one-instruction minimum everywhere.
-        expert = tl.min(tl.where(x == top, experts.to(tl.float32), INF), 1).to(tl.int32)[:, None]
+        top = tl.max(keys, 1)[:, None]
+        expert = tl.min(tl.where(keys == top, experts, EXPERTS), 1)[:, None]
         chosen, ids = tl.where(ranks == rank, top, chosen), tl.where(ranks == rank, expert, ids)
-        x = tl.where(experts == expert, -INF, x)
-    weights = tl.exp(chosen - best)
+        keys = tl.where(experts == expert, _TAKEN, keys)
+    weights = tl.exp(_flipped(chosen).to(tl.float32, bitcast=True) - best)
     if RENORMALISE:
         total = tl.sum(weights, 1)[:, None]
     mask = (tokens < num_tokens) & (ranks < k)
@@ -127,15 +134,23 @@ def _moe_sum_kernel(
     out_strides,
     x_strides,
     K: tl.constexpr,
+    ROWS: tl.constexpr,  # K or more, to load the rows as one tile; or 0
     BLOCK: tl.constexpr,
 ):
     """One program covers BLOCK values of one token."""
     tiles = tl.cdiv(hidden, BLOCK)
     token, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * BLOCK
-    row_ptr, total = x_ptr + token * x_strides[0], tl.zeros((BLOCK,), tl.float32)
-    for _ in tl.static_range(K):
-        total += load_tile((row_ptr, x_strides[2], hidden), start, BLOCK)
-        row_ptr += x_strides[1]
+    row_ptr = x_ptr + token * x_strides[0]
+    if ROWS:
+        rows, columns = tl.arange(0, ROWS)[:, None], start + tl.arange(0, BLOCK)[None, :]
+        at = rows.to(tl.int64) * x_strides[1] + columns.to(tl.int64) * x_strides[2]
+        tile = tl.load(row_ptr + at, (rows < K) & (columns < hidden), 0.0)
+        total = tl.sum(tile.to(tl.float32), 0)
+    else:
+        total = tl.zeros((BLOCK,), tl.float32)
+        for _ in tl.static_range(K):
+            total += load_tile((row_ptr, x_strides[2], hidden), start, BLOCK)
+            row_ptr += x_strides[1]
     store_tile((out_ptr + token * out_strides[0], out_strides[1], hidden), start, total)
 
 
@@ -152,6 +167,9 @@ def moe_sum(target: Target, input: TensorSpec, output: TensorSpec) -> Steps:
         x=input,
         hidden=hidden,
         K=k,
+        ROWS=power_of_two(k)
+        if target.gpu_tiles and target.tile("TWO", cpu=(), gpu=(1, 2)) == 1
+        else 0,
         BLOCK=block,
     )
 
@@ -272,7 +290,7 @@ def moe_align_block_size(
         if out.expect(torch.int32, "size")[0] < needed:
             raise out.error(f"at least {needed} entries, for the worst routing", out.shape[0])
     num_tokens_post_pad.expect_scalar(torch.int32)
-    ids = target.tile("IDS", cpu=(1,), gpu=(128, 64))  # a CPU places them fastest one by one
+    ids = target.tile("IDS", cpu=(1,), gpu=(64, 32))  # a CPU places them fastest one by one
     programs = counters = max(min(count // 2048, target.workers), 1)
     if target.gpu_tiles:
         programs = max(min(ceil_div(count, ids), target.tile("PROGRAMS", cpu=(), gpu=(128,))), 1)
@@ -290,7 +308,6 @@ def moe_align_block_size(
         "num_experts": num_experts,
         "EXPERTS": experts,
         "IDS": ids,
-        "num_warps": 8,
     }
     sizes: dict[str, Any] = {"capacity": sorted_token_ids.numel, "num_blocks": experts_ids.numel}
     yield Launch(_count_experts_kernel, (counters,), **shared, **sizes)
@@ -300,7 +317,7 @@ def moe_align_block_size(
         total=num_tokens_post_pad,
         cursors=Scratch(torch.int32, (programs, experts)),
         block_size=block_size,
-        CHUNKS=max(8192 // experts, 1) if target.gpu_tiles else 1,
+        CHUNKS=max(4096 // experts, 1) if target.gpu_tiles else 1,
         **shared,
     )
 

@@ -181,7 +181,15 @@ class Pages:
         # float32 has no tensor cores here, and its tiles must be smaller to stay in registers.
         dims, shrink = max(dims, 16), 1 + (self.query.dtype == torch.float32 or dims > 128)
         rows = 16 if self.decoding else target.tile("ROWS", cpu=(), gpu=(64, 128)) // shrink
-        return rows, target.tile("KEYS", cpu=(), gpu=(32, 64)) // shrink, dims
+        if not self._is_hopper:
+            return rows, target.tile("KEYS", cpu=(), gpu=(32, 64)) // shrink, dims
+        return rows, target.tile("KEYS", cpu=(), gpu=(64, 32)) * (1 + (dims <= 64)), dims
+
+    @property
+    def _is_hopper(self) -> bool:
+        """Whether its matrix units read keys from shared memory, which frees registers."""
+        narrow = self.query.dtype != torch.float32 and self.head_size <= 128
+        return self.target.arch == "sm_90" and narrow
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -220,8 +228,8 @@ class Pages:
         return {
             "work": self.query.numel * self.slots,
             "uneven": True,
-            "num_warps": 4 if self.rows <= 16 else 8,
-            "num_stages": 2,
+            "num_warps": 4 if self.rows <= 16 or self._is_hopper else 8,
+            "num_stages": 3 if self._is_hopper else 2,
             "query": self.query,
             "key_cache": self.key_cache,
             "table": self.block_tables,

@@ -187,7 +187,8 @@ def apply_penalties(
         prompt_step=prompt_tokens.strides[1],
         output_row=output_tokens.strides[0],
         output_step=output_tokens.strides[1],
-        BLOCK=target.tile("BLOCK", cpu=(32, 128), gpu=(256, 512, 128)),
+        BLOCK=target.tile("BLOCK", cpu=(32, 128), gpu=(1024, 256)),
+        num_warps=8,
     )
 
 

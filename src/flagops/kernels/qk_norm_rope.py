@@ -9,10 +9,11 @@ from flagops.kernels.common import require_below, warps_for
 from flagops.kernels.norm import check_epsilon, norm_ref
 from flagops.kernels.rotary import (
     block_heads,
+    load_pairs,
     parts_for,
     rotate_ref,
-    rotate_tile,
     shares,
+    store_turned,
     table_row,
 )
 from flagops.runtime.plan import Launch, Steps, Target, power_of_two
@@ -33,21 +34,26 @@ def _norm_and_rotate(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
 ):
-    dims = tl.arange(0, BLOCK_DIMS).to(tl.int64)[None, :]
+    one = tl.zeros((1, 1), tl.int32)
+    gain_x, gain_y = load_pairs(
+        weight[0] + one, weight[1], one == 0, NUM_PAIRS, cos.shape[0], IS_NEOX
+    )
+    dims = 2 * NUM_PAIRS + tl.arange(0, BLOCK_DIMS).to(tl.int64)[None, :]  # those that do not turn
     for first in range(share[0] * BLOCK_HEADS, heads[2], share[1] * BLOCK_HEADS):
         numbers = (first + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
         head_ptrs, real = heads[0] + numbers * HEAD_SIZE * heads[1], numbers < heads[2]
-        x = tl.load(head_ptrs + dims * heads[1], real & (dims < HEAD_SIZE), 0.0).to(tl.float32)
-        factors = tl.rsqrt(tl.sum(x * x, 1) / HEAD_SIZE + epsilon)[:, None]
-        tl.debug_barrier()
-        rotate_tile(head_ptrs, heads[1], real, cos, sin, (factors, weight), NUM_PAIRS, IS_NEOX)
+        x, y = load_pairs(head_ptrs, heads[1], real, NUM_PAIRS, cos.shape[0], IS_NEOX)
+        squares = tl.sum(x * x + y * y, 1)
         if 2 * NUM_PAIRS < HEAD_SIZE:
-            rest = 2 * NUM_PAIRS + dims
-            mask = real & (rest < HEAD_SIZE)
-            gain = factors * tl.load(weight[0] + rest * weight[1], rest < HEAD_SIZE).to(tl.float32)
-            tl.store(
-                head_ptrs + rest * heads[1], tl.load(head_ptrs + rest * heads[1], mask) * gain, mask
-            )
+            rest_ptrs, mask = head_ptrs + dims * heads[1], real & (dims < HEAD_SIZE)
+            rest = tl.load(rest_ptrs, mask, 0.0).to(tl.float32)
+            squares += tl.sum(rest * rest, 1)
+        factors = tl.rsqrt(squares / HEAD_SIZE + epsilon)[:, None]
+        x, y = x * factors * gain_x, y * factors * gain_y
+        store_turned(head_ptrs, heads[1], real, x, y, cos, sin, NUM_PAIRS, IS_NEOX)
+        if 2 * NUM_PAIRS < HEAD_SIZE:
+            rest *= factors * tl.load(weight[0] + dims * weight[1], dims < HEAD_SIZE).to(tl.float32)
+            tl.store(rest_ptrs, rest, mask)
 
 
 @triton.jit
@@ -145,7 +151,7 @@ def fused_qk_norm_rope(
         IS_NEOX=is_neox,
         BLOCK_HEADS=heads,
         BLOCK_PAIRS=pairs,
-        BLOCK_DIMS=power_of_two(head_dim),
+        BLOCK_DIMS=power_of_two(head_dim - width),
         PARTS=parts,
     )
 

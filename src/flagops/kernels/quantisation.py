@@ -126,7 +126,7 @@ def _per_token_kernel(
     tl.store(scales_ptr + row * scales_strides[0], scale)
     inverse = tl.math.div_rn(1.0, scale)
     for start in range(0, hidden, BLOCK):
-        values = load_tile(x, start, BLOCK)
+        values = load_tile(x, start, BLOCK, 1.0)  # a GPU divides zero slowly
         # As in vLLM, fp8 divides and int8 multiplies.
         values = values * inverse if LARGEST == 127 else tl.math.div_rn(values, scale)
         store_tile(out, start, _quantised(values, zero_point, out_ptr.dtype.element_ty))
@@ -170,7 +170,7 @@ def _per_tensor(
     if zero_point:
         zero_point.expect_scalar(torch.int32)
     rows = x.numel // shared["hidden"]
-    most = target.tile("PARTIALS", cpu=(128,), gpu=(512, 1024))
+    most = target.tile("PARTIALS", cpu=(128,), gpu=(1024, 512))
     programs = min(rows, most)
     if dynamic:
         partials = Scratch(torch.float32, (programs,))

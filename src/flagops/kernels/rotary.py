@@ -20,43 +20,44 @@ from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 
 @triton.jit
-def _load_dims(head_ptrs, stride, dims, mask, gain, END: tl.constexpr):
-    x = tl.load(head_ptrs + dims * stride, mask).to(tl.float32)
-    if gain is not None:
-        factors, weight = gain
-        x *= factors * tl.load(weight[0] + dims * weight[1], dims < END).to(tl.float32)
-    return x
-
-
-@triton.jit
-def rotate_tile(
-    head_ptrs,  # [heads, 1], overwritten
+def load_pairs(
+    head_ptrs,  # [heads, 1]
     stride,
     real,  # [heads, 1]
-    cos,  # [a power of two that holds NUM_PAIRS]
-    sin,
-    gain,  # None, or what to multiply by first: ([heads, 1], (pointer, stride) by dimension)
     NUM_PAIRS: tl.constexpr,
+    PAIRS: tl.constexpr,  # a power of two that holds NUM_PAIRS
     IS_NEOX: tl.constexpr,
 ):
-    dtype: tl.constexpr = head_ptrs.dtype.element_ty
-    PAIRS: tl.constexpr = cos.shape[0]
-    cos, sin = cos[None, :], sin[None, :]
+    """The first and the second members of each head's pairs, as float32."""
     if IS_NEOX:
         pairs = tl.arange(0, PAIRS).to(tl.int64)[None, :]
         mask = real & (pairs < NUM_PAIRS)
-        x = _load_dims(head_ptrs, stride, pairs, mask, gain, NUM_PAIRS)
-        y = _load_dims(head_ptrs, stride, pairs + NUM_PAIRS, mask, gain, 2 * NUM_PAIRS)
-        tl.store(head_ptrs + pairs * stride, rounded(x * cos - y * sin, dtype), mask)
-        tl.store(head_ptrs + (pairs + NUM_PAIRS) * stride, rounded(y * cos + x * sin, dtype), mask)
+        x = tl.load(head_ptrs + pairs * stride, mask, 0.0).to(tl.float32)
+        y = tl.load(head_ptrs + (pairs + NUM_PAIRS) * stride, mask, 0.0).to(tl.float32)
     else:
         # Neighbours are paired in registers, so that memory is still read in whole runs.
         dims = tl.arange(0, 2 * PAIRS).to(tl.int64)[None, :]
-        mask = real & (dims < 2 * NUM_PAIRS)
-        both = _load_dims(head_ptrs, stride, dims, mask, gain, 2 * NUM_PAIRS)
-        x, y = tl.split(tl.reshape(both, (real.shape[0], PAIRS, 2)))
+        both = tl.load(head_ptrs + dims * stride, real & (dims < 2 * NUM_PAIRS), 0.0)
+        x, y = tl.split(tl.reshape(both.to(tl.float32), (real.shape[0], PAIRS, 2)))
+    return x, y
+
+
+@triton.jit
+def store_turned(
+    head_ptrs, stride, real, x, y, cos, sin, NUM_PAIRS: tl.constexpr, IS_NEOX: tl.constexpr
+):
+    """Puts back what `load_pairs` gave, turned by [pairs] angles."""
+    dtype: tl.constexpr = head_ptrs.dtype.element_ty
+    cos, sin = cos[None, :], sin[None, :]
+    if IS_NEOX:
+        pairs = tl.arange(0, x.shape[1]).to(tl.int64)[None, :]
+        mask = real & (pairs < NUM_PAIRS)
+        tl.store(head_ptrs + pairs * stride, rounded(x * cos - y * sin, dtype), mask)
+        tl.store(head_ptrs + (pairs + NUM_PAIRS) * stride, rounded(y * cos + x * sin, dtype), mask)
+    else:
+        dims = tl.arange(0, 2 * x.shape[1]).to(tl.int64)[None, :]
         turned = tl.interleave(x * cos - y * sin, y * cos + x * sin)
-        tl.store(head_ptrs + dims * stride, rounded(turned, dtype), mask)
+        tl.store(head_ptrs + dims * stride, rounded(turned, dtype), real & (dims < 2 * NUM_PAIRS))
 
 
 @triton.jit
@@ -74,8 +75,9 @@ def _rotate_heads(
 ):
     for first in range(share[0] * BLOCK_HEADS, num_heads, share[1] * BLOCK_HEADS):
         heads = (first + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
-        head_ptrs = token_ptr + heads * head_stride
-        rotate_tile(head_ptrs, dim_stride, heads < num_heads, cos, sin, None, NUM_PAIRS, IS_NEOX)
+        head_ptrs, real = token_ptr + heads * head_stride, heads < num_heads
+        x, y = load_pairs(head_ptrs, dim_stride, real, NUM_PAIRS, cos.shape[0], IS_NEOX)
+        store_turned(head_ptrs, dim_stride, real, x, y, cos, sin, NUM_PAIRS, IS_NEOX)
 
 
 @triton.jit
@@ -101,14 +103,14 @@ def table_row(table_ptr, strides, position, NUM_PAIRS: tl.constexpr, BLOCK_PAIRS
 
 
 def block_heads(target: Target, num_heads: int, block_pairs: int, itemsize: int) -> int:
-    pairs = target.tile("PAIRS", cpu=(64, 256, 1024), gpu=(512, 1024))
+    pairs = target.tile("PAIRS", cpu=(64, 256, 1024), gpu=(1024, 512))
     heads = min(power_of_two(num_heads), max(pairs // block_pairs, 1))
     return rows_for_wide_loads(target, heads, block_pairs * itemsize)
 
 
 def _head_tiles(target: Target, num_heads: int, block_pairs: int, itemsize: int) -> dict[str, Any]:
     heads = block_heads(target, num_heads, block_pairs, itemsize)
-    return {"BLOCK_HEADS": heads, "num_warps": warps_for(target, heads * block_pairs * itemsize, 2)}
+    return {"BLOCK_HEADS": heads, "num_warps": warps_for(target, heads * block_pairs * itemsize)}
 
 
 def rotate_ref(
@@ -232,13 +234,14 @@ def rotary_embedding_ref(
             heads[..., : cos_sin_cache.shape[1]] = rotate_ref(heads, cos, sin, is_neox)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "entries"])
 def _rotary_shift_kernel(
     cache_ptr,  # [blocks, block_size, num_heads, head_size], overwritten
     slots_ptr,  # [count]; negative skips the entry
     deltas_ptr,  # [count]; zero skips the entry
     inv_freq_ptr,  # [NUM_PAIRS] float32
     count,
+    entries,
     num_slots,
     block_size,
     num_heads,
@@ -248,13 +251,12 @@ def _rotary_shift_kernel(
     deltas_strides,
     inv_freq_strides,
     IS_NEOX: tl.constexpr,
-    ENTRIES: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
 ):
-    """One program covers ENTRIES slots. A run of equal deltas shares its sines and cosines."""
-    entry = tl.program_id(0).to(tl.int64) * ENTRIES
-    end = tl.minimum(entry + ENTRIES, count)
+    """One program covers `entries` slots. A run of equal deltas shares its sines and cosines."""
+    entry = tl.program_id(0).to(tl.int64) * entries
+    end = tl.minimum(entry + entries, count)
     pairs = tl.arange(0, BLOCK_PAIRS)
     inv_freq = tl.load(inv_freq_ptr + pairs * inv_freq_strides[0], pairs < NUM_PAIRS, 0.0)
     while entry < end:
@@ -297,7 +299,9 @@ def rotary_shift(
         k_scale.expect_scalar()  # a rotation is linear, so the scale cancels
     target.require(key_cache.dtype)
     yield from require_below(target, slots, blocks * block_size, padded=True)
-    entries = target.tile("ENTRIES", cpu=(32, 128), gpu=(1, 4))
+    entries = target.tile("ENTRIES", cpu=(32, 128), gpu=(8, 16))
+    if target.gpu_tiles:  # only once the GPU is full
+        entries = max(min(entries, count // (32 * target.workers)), 1)
     block_pairs = power_of_two(num_pairs)
     yield Launch(
         _rotary_shift_kernel,
@@ -313,7 +317,7 @@ def rotary_shift(
         num_heads=num_heads,
         NUM_PAIRS=num_pairs,
         IS_NEOX=is_neox,
-        ENTRIES=entries,
+        entries=entries,
         BLOCK_PAIRS=block_pairs,
         **_head_tiles(target, num_heads, block_pairs, key_cache.dtype.itemsize),
     )

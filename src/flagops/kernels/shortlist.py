@@ -168,7 +168,7 @@ def shortlist(
     p: TensorSpec | None,
     lists: dict[str, Any],
 ) -> Steps:
-    (batch, vocab), chunk = logits.shape, target.tile("CHUNK", cpu=(), gpu=(4096, 2048))
+    (batch, vocab), chunk = logits.shape, target.tile("CHUNK", cpu=(), gpu=(2048, 4096))
     chunks = ceil_div(vocab, chunk)
     known: dict[str, Any] = {
         **lists,

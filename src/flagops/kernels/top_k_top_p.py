@@ -176,18 +176,22 @@ def _apply_top_k_top_p_kernel(
         k, p = filters(k_ptr, k_strides, p_ptr, p_strides, index, vocab)
         if (k < vocab) | (p < 1.0):
             row = (logits_ptr + index * logits_strides[0], logits_strides[1], vocab)
-            if lengths_ptr is None or tl.load(lengths_ptr + index) == 0:
-                _mask_row(row, k, p, 0.0, spare_ptr, BLOCK, SPARE, SPARE_BLOCK)
-            else:
+            searched, whole = row, 0.0
+            if lengths_ptr is not None:
                 length = tl.load(lengths_ptr + index) // 16 * 16  # says that loads may be wide
-                listed = (values_ptr + index * CAPACITY, 1, length)
-                whole = tl.load(totals_ptr + index)
-                _mask_row(listed, k, p, whole, spare_ptr, BLOCK, SPARE, SPARE_BLOCK)
+                listed, whole = length > 0, tl.load(totals_ptr + index, length > 0, 0.0)
+                searched = (
+                    tl.where(listed, values_ptr + index * CAPACITY, row[0]),
+                    tl.where(listed, 1, row[1]),
+                    tl.where(listed, length, vocab),
+                )
+            _mask_row(searched, k, p, whole, spare_ptr, BLOCK, SPARE, SPARE_BLOCK)
+            if lengths_ptr is not None:
                 tl.debug_barrier()
                 for start in range(0, length, BLOCK):
                     places = start + tl.arange(0, BLOCK)
                     tokens = tl.load(tokens_ptr + index * CAPACITY + places, places < length, -1)
-                    dropped = (_tile(listed, start, BLOCK) == -INF) & (tokens >= 0)
+                    dropped = (_tile(searched, start, BLOCK) == -INF) & (tokens >= 0)
                     tl.store(row[0] + tokens.to(tl.int64) * row[1], -INF, dropped)
 
 
@@ -218,7 +222,7 @@ def apply_top_k_top_p(
         spare=Scratch(torch.float32, (programs, spare)),
         batch=batch,
         vocab=vocab,
-        BLOCK=target.tile("BLOCK", cpu=(2048, 1024, 4096), gpu=(8192, 4096)),
+        BLOCK=target.tile("BLOCK", cpu=(2048, 1024, 4096), gpu=(4096, 2048)),
         SPARE=spare,
         SPARE_BLOCK=spare if target.gpu_tiles else 256,
         **lists,

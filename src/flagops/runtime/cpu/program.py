@@ -140,7 +140,8 @@ class CpuProgram:
 
         for index, (launch, kernel) in enumerate(zip(self._launches, self._kernels, strict=True)):
             own = [extent(argument) for argument in self._arguments[index]]
-            extents = _words([edge for pair in (*own, *map(_extent, tensors)) for edge in pair])
+            every = map(_extent, (*tensors, *scratch.values()))
+            extents = _words([edge for pair in (*own, *every) for edge in pair])
             counts = map(ctypes.c_int64, (len(own), len(extents) // 2))
             _checker().flagops_check_launch(extents, *counts)
             x, y, z = launch.grid

@@ -40,7 +40,7 @@ static Byte *record_of(int64_t address) {
     return &(*link)->bytes[address % PAGE];
 }
 
-/* A pointer that came from memory (argument -1) may point into any tensor of the op. */
+/* A pointer that was loaded or chosen (argument -1) may point into any of the op's memory. */
 static int in_bounds(int argument, int64_t address, int size) {
     int64_t first = argument < 0 ? num_arguments : argument;
     int64_t end = argument < 0 ? num_extents : argument + 1;
