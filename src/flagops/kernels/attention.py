@@ -226,6 +226,7 @@ def paged_attention(
     if not query.numel:
         return
     yield from pages.checks()
+    loads_ahead = target.gpu_tiles and query.dtype != torch.float32  # which would spill
     most = 64 if target.gpu_tiles and pages.decoding else 8
     splits = _splits(target, pages.busy_programs, pages.key_tiles, most)
     parts = splits * tokens * heads * (splits > 1)
@@ -241,7 +242,7 @@ def paged_attention(
         (*pages.grid, splits),
         value_cache=value_cache,
         v_scale=v_scale if key_cache.dtype in FP8 else None,
-        SKIP=not target.gpu_tiles or bool(window or (key_positions and not pages.decoding)),
+        SKIP=not loads_ahead or bool(window or (key_positions and not pages.decoding)),
         **outputs,
         **pages.arguments,
     )

@@ -165,6 +165,11 @@ def _spare_last_kernel(
     tl.store(sums, tl.load(sums, rows < count) - spared, rows < count)
 
 
+def _shrink(target: Target, cache: TensorSpec) -> int:
+    """Wide keys need smaller tiles to stay in a GPU's registers."""
+    return 1 + (target.gpu_tiles and (cache.dtype == torch.float32 or cache.shape[3] > 128))
+
+
 def _cache_arguments(target: Target, cache: TensorSpec, slots: TensorSpec) -> dict[str, Any]:
     blocks, block_size, _, head_size = cache.expect(
         (*FLOATS, *FP8), "blocks", "block_size", "kv_heads", "head_size"
@@ -183,7 +188,7 @@ def _cache_arguments(target: Target, cache: TensorSpec, slots: TensorSpec) -> di
         "slots_step": slots.strides[1],
         "HEAD_SIZE": head_size,
         "BLOCK_SIZE": max(block_size, 1),
-        "KEYS": target.tile("KEYS", cpu=(32, 64), gpu=(64, 32)),
+        "KEYS": target.tile("KEYS", cpu=(32, 64), gpu=(64, 32)) // _shrink(target, cache),
         "DIMS": max(power_of_two(head_size), 16),
     }
 
@@ -199,7 +204,7 @@ def _pairs(
     target: Target, sums: TensorSpec, others: TensorSpec, shared: dict[str, Any], **mode: Any
 ) -> Launch:
     seqs, heads, count = sums.shape
-    rows = target.tile("ROWS", cpu=(128, 64), gpu=(64, 32))
+    rows = target.tile("ROWS", cpu=(128, 64), gpu=(64, 32)) // _shrink(target, shared["cache"])
     if count <= 16 and not target.gpu_tiles:
         rows = 16  # a CPU pays for a tile's padding
     return Launch(
@@ -264,7 +269,7 @@ def key_redundancy(
         "last_value": Scratch(torch.float32, shape),
     }
     yield _pairs(target, sums, slots, shared, thresholds=None, threshold=threshold, **last)
-    rows, keys = (32, 256) if target.gpu_tiles else (128, 32)
+    rows, keys = (16, 256) if target.gpu_tiles else (128, 32)
     yield Launch(
         _spare_last_kernel,
         (shape[0] * ceil_div(shape[2], rows), shape[1]),
