@@ -70,6 +70,7 @@ def run(
     ]
     if not jobs:
         raise ValueError("nothing to time: none of these ops takes that dtype")
+    seconds = 0.05 if device.type == "cuda" else 0.15 if quick else 0.4  # a GPU is steadier
     report = Report(describe_machine(device))
     left_out = (
         {peers.INDUCTOR: "left out by --quick, since it compiles each shape"} if quick else {}
@@ -86,7 +87,7 @@ def run(
                     file=sys.stderr,
                     flush=True,
                 )
-                results = measure(*job, device, seconds=0.15 if quick else 0.4, left_out=left_out)
+                results = measure(*job, device, seconds=seconds, left_out=left_out)
                 print(f": {text.verdict(results[0])}", file=sys.stderr)
                 report.results += results
                 if "json" in outputs:  # outlives even a kill

@@ -141,9 +141,9 @@ def _shortlist_kernel(
         x = load_tile(row, start, CHUNK, -INF)
         listed = _level(x) >= floor
         store_tile(row, start, tl.where(listed, x, -INF))
-        places = index * CAPACITY + (offset + tl.cumsum(listed.to(tl.int32)) - 1)
-        tl.store(values_ptr + places, x, listed)
-        tl.store(tokens_ptr + places, start + tl.arange(0, CHUNK), listed)
+        first, places = index * CAPACITY + offset, tl.cumsum(listed.to(tl.int32)) - 1
+        tl.store(values_ptr + first + places, x, listed)
+        tl.store(tokens_ptr + first + places, start + tl.arange(0, CHUNK), listed)
 
 
 def lists_for(target: Target, logits: TensorSpec) -> dict[str, Any]:

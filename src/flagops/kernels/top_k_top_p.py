@@ -166,6 +166,7 @@ def _apply_top_k_top_p_kernel(
     k_strides,
     p_strides,
     CAPACITY: tl.constexpr,
+    ALIGNMENT: tl.constexpr,  # of rows, in bytes
     BLOCK: tl.constexpr,
     SPARE: tl.constexpr,
     SPARE_BLOCK: tl.constexpr,
@@ -180,11 +181,11 @@ def _apply_top_k_top_p_kernel(
             if lengths_ptr is not None:
                 length = tl.load(lengths_ptr + index) // 16 * 16  # says that loads may be wide
                 listed, whole = length > 0, tl.load(totals_ptr + index, length > 0, 0.0)
-                searched = (
-                    tl.where(listed, values_ptr + index * CAPACITY, row[0]),
-                    tl.where(listed, 1, row[1]),
-                    tl.where(listed, length, vocab),
-                )
+                # Chosen as integers: Triton 3.6 cannot compile a choice of pointers for AMD.
+                own_list = values_ptr + index * CAPACITY
+                first = tl.where(listed, own_list.to(tl.int64), row[0].to(tl.int64))
+                first = tl.multiple_of(first.to(logits_ptr.dtype), ALIGNMENT)
+                searched = (first, tl.where(listed, 1, row[1]), tl.where(listed, length, vocab))
             _mask_row(searched, k, p, whole, spare_ptr, BLOCK, SPARE, SPARE_BLOCK)
             if lengths_ptr is not None:
                 tl.debug_barrier()
@@ -225,6 +226,7 @@ def apply_top_k_top_p(
         BLOCK=target.tile("BLOCK", cpu=(2048, 1024, 4096), gpu=(4096, 2048)),
         SPARE=spare,
         SPARE_BLOCK=spare if target.gpu_tiles else 256,
+        ALIGNMENT=16 if logits.aligned and logits.strides[0] % 16 == 0 else logits.dtype.itemsize,
         **lists,
     )
 
