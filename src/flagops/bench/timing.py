@@ -69,18 +69,19 @@ def eager(call: Call, restore: Call, device: torch.device) -> Stopwatch:
 
 
 def captured(call: Call) -> torch.cuda.CUDAGraph | None:
-    """`call` as a graph, or None if it reads from the GPU, which would spoil a capture."""
-    mode = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    """`call` as a graph, or None if it does what a graph cannot hold."""
+    mode, graph = torch.cuda.get_sync_debug_mode(), torch.cuda.CUDAGraph()
     try:
+        torch.cuda.set_sync_debug_mode("error")  # a read from the GPU would spoil the capture
         call()
+        torch.cuda.set_sync_debug_mode(mode)
+        # A failed capture does not put the stream back.
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
+            call()
     except RuntimeError:
         return None
     finally:
         torch.cuda.set_sync_debug_mode(mode)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        call()
     return graph
 
 

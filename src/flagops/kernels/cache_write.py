@@ -23,7 +23,7 @@ from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 @triton.jit
 def _store(to_ptrs, from_ptrs, mask, scale_ptr):
-    x = tl.load(from_ptrs, mask, 1.0)  # a GPU divides zero slowly
+    x = tl.load(from_ptrs, mask, None if scale_ptr is None else 1.0)  # a GPU divides zero slowly
     if scale_ptr is not None:
         x = rounded(tl.math.div_rn(x.to(tl.float32), tl.load(scale_ptr)), to_ptrs.dtype.element_ty)
     tl.store(to_ptrs, x, mask)

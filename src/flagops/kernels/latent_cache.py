@@ -28,8 +28,8 @@ from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 def _convert(to, source, start, scale, BLOCK: tl.constexpr):
     """Copy BLOCK values between (pointer, stride, width) rows, scaling if one of them is fp8."""
     columns = start + tl.arange(0, BLOCK)
-    # A GPU divides zero slowly.
-    x = tl.load(source[0] + columns.to(tl.int64) * source[1], columns < source[2], 1.0)
+    other = 1.0 if to[0].dtype.element_ty.is_fp8() else 0.0  # a GPU divides zero slowly
+    x = tl.load(source[0] + columns.to(tl.int64) * source[1], columns < source[2], other)
     if to[0].dtype.element_ty.is_fp8():
         x = rounded(tl.math.div_rn(x.to(tl.float32), scale), to[0].dtype.element_ty)
     elif x.dtype.is_fp8():
