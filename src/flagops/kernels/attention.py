@@ -22,7 +22,7 @@ from flagops.kernels.pages import (
     soft_capped,
     visible,
 )
-from flagops.runtime.plan import Launch, Scratch, Steps, Target, power_of_two
+from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two
 from flagops.runtime.spec import TensorSpec
 
 INF = tl.constexpr(float("inf"))
@@ -186,13 +186,16 @@ def _join_splits_kernel(
             tl.store(lse_ptr + token * lse_strides[0] + head * lse_strides[1], best + tl.log(total))
 
 
-def _splits(target: Target, programs: int, key_tiles: int, most: int) -> int:
+def _splits(target: Target, pages: Pages, most: int) -> int:
     """Enough to occupy the device, as long as each has a few tiles of keys."""
-    waves = target.tile("WAVES", cpu=(4,), gpu=(2, 4))
-    wanted = (waves * target.workers + (0 if target.gpu_tiles else programs - 1)) // max(
-        programs, 1
-    )
-    return max(min(wanted, key_tiles // 2, most), 1)
+    programs = max(pages.busy_programs, 1)
+    if not target.gpu_tiles:
+        wanted = ceil_div(4 * target.workers, programs)
+    elif pages.decoding:
+        wanted = target.tile("DECODE_WAVES", cpu=(), gpu=(2, 4, 1)) * target.workers // programs
+    else:
+        wanted = 2 * target.workers // programs
+    return max(min(wanted, pages.key_tiles // 2, most), 1)
 
 
 def paged_attention(
@@ -228,7 +231,7 @@ def paged_attention(
     yield from pages.checks()
     loads_ahead = target.gpu_tiles and query.dtype != torch.float32  # which would spill
     most = 64 if target.gpu_tiles and pages.decoding else 8
-    splits = _splits(target, pages.busy_programs, pages.key_tiles, most)
+    splits = _splits(target, pages, most)
     parts = splits * tokens * heads * (splits > 1)
     outputs: dict[str, Any] = {
         "out": out,

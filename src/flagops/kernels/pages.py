@@ -192,6 +192,15 @@ class Pages:
         return self.target.arch == "sm_90" and narrow
 
     @property
+    def _stages(self) -> int:
+        """Keys are found through a table, so loading them one tile ahead takes two stages."""
+        if not self._is_hopper:
+            return 2
+        if self.decoding:
+            return self.target.tile("DECODE_STAGES", cpu=(), gpu=(3, 5))
+        return self.target.tile("STAGES", cpu=(), gpu=(3, 5))
+
+    @property
     def grid(self) -> tuple[int, int]:
         return (self.tokens * self.group // self.rows + self.seqs) * bool(self.seqs), self.kv_heads
 
@@ -229,7 +238,7 @@ class Pages:
             "work": self.query.numel * self.slots,
             "uneven": True,
             "num_warps": 4 if self.rows <= 16 or self._is_hopper else 8,
-            "num_stages": 3 if self._is_hopper else 2,
+            "num_stages": self._stages,
             "query": self.query,
             "key_cache": self.key_cache,
             "table": self.block_tables,
