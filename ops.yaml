@@ -687,4 +687,4 @@ ops:
         adapter: flagops.kernels.vllm_adapters:packed_penalties
         warm_up: flagops.kernels.vllm_adapters:warm_packed_penalties
     peers:
-      vLLM: vllm.v1.worker.gpu.sample.penalties:apply_penalties
+      vLLM: flagops.kernels.vllm_peers:packed_penalties

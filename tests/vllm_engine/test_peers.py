@@ -5,17 +5,28 @@ import torch
 
 import flagops
 from flagops import registry
+from flagops._errors import UnsupportedError
 from flagops.bench import peers
 from flagops.bench.accuracy import duplicate
 from flagops.kernels import compare
 from flagops.kernels.cases import Inputs
 
 
+def arguments_for(op, dtype):
+    """Accuracy shapes hold input that vLLM refuses; the first benchmark shape is a real model's."""
+    shape = next(iter(op.cases.benchmark.values()))
+    return op.cases.make(Inputs(dtype), **shape | {"tokens": min(shape["tokens"], 4)})
+
+
 def peer_of(op):
-    try:
-        return peers.load(op, peers.VLLM, torch.device("cpu")) if peers.VLLM in op.peers else None
-    except peers.Unavailable:
+    if peers.VLLM not in op.peers:
         return None
+    try:
+        peer = peers.load(op, peers.VLLM, torch.device("cpu"))
+        peer(*arguments_for(op, op.dtypes[0]))  # an adapter finds out only when it is called
+    except (peers.Unavailable, UnsupportedError):
+        return None
+    return peer
 
 
 PEERS = {name: peer for name, op in registry.OPS.items() if (peer := peer_of(op))}
@@ -31,9 +42,7 @@ def test_op_agrees_with_vllm(name, dtype):
     op = registry.OPS[name]
     if dtype not in op.dtypes:
         dtype = op.dtypes[-1]
-    # Accuracy shapes hold input that vLLM refuses; the first benchmark shape is a real model's.
-    shape = next(iter(op.cases.benchmark.values()))
-    ours = op.cases.make(Inputs(dtype), **shape | {"tokens": min(shape["tokens"], 4)})
+    ours = arguments_for(op, dtype)
     undecided = op.cases.undecided(*ours, ties=True) if op.cases.undecided else {}
     theirs, before = duplicate(ours), op.runner.calls
     PEERS[name](*theirs)

@@ -48,6 +48,14 @@ def gather_and_maybe_dequant_cache(*arguments: Any) -> None:
     run(cache, dst, table, starts, _derived[starts], len(dst), *rest)
 
 
+def packed_penalties(logits: Tensor, *rest: Tensor) -> None:
+    if not logits.is_cuda:
+        raise UnsupportedError("needs a GPU")
+    from vllm.v1.worker.gpu.sample.penalties import apply_penalties
+
+    apply_penalties(logits, *rest)
+
+
 def min_p(logits: Tensor, min_p: Tensor, requests: Tensor | None = None) -> None:
     try:
         from vllm.v1.sample.logits_processor.builtin import MinPLogitsProcessor
