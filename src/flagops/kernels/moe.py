@@ -134,23 +134,15 @@ def _moe_sum_kernel(
     out_strides,
     x_strides,
     K: tl.constexpr,
-    ROWS: tl.constexpr,  # K or more, to load the rows as one tile; or 0
     BLOCK: tl.constexpr,
 ):
     """One program covers BLOCK values of one token."""
     tiles = tl.cdiv(hidden, BLOCK)
     token, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * BLOCK
-    row_ptr = x_ptr + token * x_strides[0]
-    if ROWS:
-        rows, columns = tl.arange(0, ROWS)[:, None], start + tl.arange(0, BLOCK)[None, :]
-        at = rows.to(tl.int64) * x_strides[1] + columns.to(tl.int64) * x_strides[2]
-        tile = tl.load(row_ptr + at, (rows < K) & (columns < hidden), 0.0)
-        total = tl.sum(tile.to(tl.float32), 0)
-    else:
-        total = tl.zeros((BLOCK,), tl.float32)
-        for _ in tl.static_range(K):
-            total += load_tile((row_ptr, x_strides[2], hidden), start, BLOCK)
-            row_ptr += x_strides[1]
+    row_ptr, total = x_ptr + token * x_strides[0], tl.zeros((BLOCK,), tl.float32)
+    for _ in tl.static_range(K):
+        total += load_tile((row_ptr, x_strides[2], hidden), start, BLOCK)
+        row_ptr += x_strides[1]
     store_tile((out_ptr + token * out_strides[0], out_strides[1], hidden), start, total)
 
 
@@ -167,9 +159,6 @@ def moe_sum(target: Target, input: TensorSpec, output: TensorSpec) -> Steps:
         x=input,
         hidden=hidden,
         K=k,
-        ROWS=power_of_two(k)
-        if target.gpu_tiles and target.tile("TWO", cpu=(), gpu=(1, 2)) == 1
-        else 0,
         BLOCK=block,
     )
 
