@@ -276,6 +276,7 @@ ops:
     implementation: flagops.kernels.qk_norm_rope:fused_qk_norm_rope
     reference: flagops.kernels.qk_norm_rope:fused_qk_norm_rope_ref
     cases: flagops.kernels.norm_cases:fused_qk_norm_rope
+    default: {gpu: false}  # not shown to beat vLLM's CUDA on small batches
     targets:
       - dispatcher: _C::fused_qk_norm_rope
         extras: {forced_token_heads_per_warp: -1}
@@ -602,6 +603,7 @@ ops:
     reference: flagops.kernels.moe:topk_softmax_ref
     cases: flagops.kernels.moe_cases:topk_softmax
     dtypes: [float32, bfloat16, float16]
+    default: {gpu: false}  # not shown to beat vLLM's CUDA on small batches
     targets:
       - dispatcher: _moe_C::topk_softmax
         extras: {bias: null, is_padding: null}
@@ -617,6 +619,7 @@ ops:
     implementation: flagops.kernels.moe:moe_sum
     reference: flagops.kernels.moe:moe_sum_ref
     cases: flagops.kernels.moe_cases:moe_sum
+    default: {gpu: false}  # not shown to beat vLLM's CUDA on small batches
     targets:
       - dispatcher: _moe_C::moe_sum
         extras: {topk_ids: null, expert_map: null}

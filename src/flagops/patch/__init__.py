@@ -118,8 +118,8 @@ def _use_tuning(selection: Selection) -> None:
             return
     elif torch.cuda.device_count():
         logger.warning(
-            "flagops: the GPU defaults were measured on an H100. On another GPU, run "
-            "`flagops check` and `flagops tune`."
+            "flagops: the GPU defaults are only partly measured, and only on an H100; run "
+            "`flagops check` and `flagops tune`"
         )
     _state.undo.enter_context(runner.configured(tiles=selection.tiles))
 
