@@ -241,7 +241,7 @@ def sample_tokens(
     yield Launch(
         _sample_tokens_kernel,
         (batch,),
-        work=batch * min(block, vocab - 1),
+        work=batch * min(block, vocab),
         bests=bests,
         masses=masses,
         tokens=tokens,

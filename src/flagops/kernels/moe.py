@@ -14,6 +14,7 @@ from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 INF = tl.constexpr(float("inf"))
 HUGE = tl.constexpr(1.5e38)  # twice this is finite
+_MOST_PROGRAMS = 128  # that group tokens on a GPU
 _TAKEN = tl.constexpr(-0x7F800000)  # -inf, flipped
 
 
@@ -282,8 +283,9 @@ def moe_align_block_size(
     ids = target.tile("IDS", cpu=(1,), gpu=(64, 32))  # a CPU places them fastest one by one
     programs = counters = max(min(count // 2048, target.workers), 1)
     if target.gpu_tiles:
-        programs = max(min(ceil_div(count, ids), target.tile("PROGRAMS", cpu=(), gpu=(128,))), 1)
-        counters = max(programs, min(ceil_div(sorted_token_ids.numel, 1024), 128))  # they fill too
+        programs = max(min(ceil_div(count, ids), _MOST_PROGRAMS), 1)
+        # The counting programs also fill the outputs.
+        counters = max(programs, min(ceil_div(sorted_token_ids.numel, 1024), _MOST_PROGRAMS))
     experts = power_of_two(num_experts)
     shared: dict[str, Any] = {
         "work": 16 * count,
