@@ -1,9 +1,11 @@
 """The commands, as a user runs them."""
 
+import itertools
 import os
 import runpy
 import signal
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,7 @@ import yaml
 import flagops
 from flagops import registry
 from flagops._errors import UnsupportedError
-from flagops.bench import results, suite, tune
+from flagops.bench import one_thread, results, suite, timing, tune
 from flagops.kernels.cases import Inputs
 from flagops.runtime import hardware, runner
 
@@ -142,6 +144,54 @@ def test_compare(flagops_command, data, report, ours, others, spread, status):
     Path("new.json").write_text(report.to_json())
     code, output = flagops_command("compare", data / "results-v1.json", "new.json")
     assert (code, output.count("REGRESSION")) == (status, status)
+
+
+@pytest.mark.parametrize(
+    "threaded, alone, status",
+    [
+        (3, (1.1, 1.1, 0), 0),
+        (1, (2, 1, 0), 0),
+        (1, (1, 2, 0), 0),
+        (1, (1.5, 1.5, 0.6), 0),
+        (1, (1.5, 1.5, 0), 1),
+        (5, (1, 1, 0), 1),
+    ],
+    ids=[
+        "cores moved",
+        "busy machine",
+        "faster yardstick",
+        "wide spread",
+        "slower",
+        "lost threads",
+    ],
+)
+def test_compare_on_a_cpu(flagops_command, report, threaded, alone, status):
+    first = report.results[0]
+    first.one_thread = results.OneThread(1, 1, 0)
+    Path("old.json").write_text(report.to_json())
+    first.one_thread = results.OneThread(*alone)
+    for name in (results.OURS, results.DIRECT):
+        first.timings[name] = timing.Timing(first.timings[name].median * threaded, 0)
+    Path("new.json").write_text(report.to_json())
+    code, output = flagops_command("compare", "old.json", "new.json")
+    assert (code, output.count("REGRESSION")) == (status, status)
+
+
+def test_a_slowed_kernel_fails_compare(bench, flagops_command, after_kernel, monkeypatch):
+    """The clock ticks once for each reading, and once more for a slowed call: half its speed."""
+    ticks, threads = itertools.count(), set()
+    clock = types.SimpleNamespace(perf_counter=lambda: next(ticks) / 1024)
+    for module in (timing, one_thread):
+        monkeypatch.setattr(module, "time", clock)
+    before = torch.get_num_threads()
+    assert bench("--json", "a.json")[0] == bench("--json", "b.json")[0] == 0
+    after_kernel("swap_blocks", lambda *_: (next(ticks), threads.add(torch.get_num_threads())))
+    assert bench("--json", "slow.json")[0] == 0
+    assert threads == {1, before} and torch.get_num_threads() == before
+    assert flagops_command("compare", "a.json", "b.json")[0] == 0
+    status, output = flagops_command("compare", "a.json", "slow.json")
+    (line,) = (line for line in output.splitlines() if "REGRESSION" in line)
+    assert status == 1 and line.startswith("swap_blocks") and "on one thread +100%" in line
 
 
 def test_compare_fails_on_a_wrong_result_and_on_nothing_in_common(flagops_command, data, report):

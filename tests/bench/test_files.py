@@ -75,6 +75,7 @@ def test_a_malformed_shapes_file(data, tmp_path, old, new, words):
         ('"median": 0.001,', '"median": 0,', "results[0]: timings: flagops: expected a positive"),
         ('"median": 0.001,', '"median": NaN,', "expected a positive median"),
         ('"median": 0.001,', '"median": "1 ms",', "median: expected a number"),
+        ("false}", 'false, "one_thread": {"spread": 0}}', "one_thread: seconds: this field is"),
         ('"flagops":', '"ours":', "timings: expected an entry for flagops"),
         ('"op": "swap_blocks",', "", "results[0]: op: this field is required"),
         ("\n]}", "", "not valid JSON"),

@@ -6,11 +6,12 @@ import statistics
 from dataclasses import dataclass
 
 from flagops.bench import text
-from flagops.bench.results import DIRECT, OURS, Report, Result
+from flagops.bench.results import DIRECT, OURS, OneThread, Report, Result
 
 # Between processes, memory placement alone moves a median by more than the spread within one.
 NOISE_FLOOR = 0.25
 _SPREADS = 2
+_BEYOND_PLACEMENT = 4  # no placing of a CPU's threads has slowed an op this many times
 
 
 @dataclass(frozen=True)
@@ -20,19 +21,35 @@ class Change:
     regressed: bool = False
 
 
-def _change(old: Result, new: Result, floor: float) -> Change:
-    if not (old.timings and new.timings):
-        return Change(new, new.skipped or "not timed in both runs", new.wrong)
+def _slowdown(old: Result, new: Result) -> float:
+    """Of the interleaved medians."""
     ratios = {
         n: new.timings[n].median / t.median for n, t in old.timings.items() if n in new.timings
     }
     # A slower kernel slows both ways of calling it; a busier machine slows the others too.
     ours = min(ratios.pop(name) for name in (OURS, DIRECT) if name in ratios)
-    machine = max(statistics.median(ratios.values() or [1]), 1)
-    noise = max(floor, _SPREADS * (old.timings[OURS].spread + new.timings[OURS].spread))
-    before, after = (text.duration(result.timings[OURS].median) for result in (old, new))
-    words = f"{before} -> {after} (others {machine - 1:+.0%}, noise {noise:.0%})"
-    return Change(new, words, ours / machine > 1 + noise)
+    return ours / max(statistics.median_low(ratios.values() or [1]), 1)
+
+
+def _slowdown_on_one_thread(old: OneThread, new: OneThread) -> float:
+    return min(new.seconds / old.seconds, new.yardsticks / old.yardsticks)
+
+
+def _change(old: Result, new: Result, floor: float) -> Change:
+    if not (old.timings and new.timings):
+        return Change(new, new.skipped or "not timed in both runs", new.wrong)
+    before, after = old.timings[OURS], new.timings[OURS]
+    slowdown = _slowdown(old, new)
+    words = (
+        f"{text.duration(before.median)} -> {text.duration(after.median)} (net {slowdown - 1:+.0%}"
+    )
+    if not (old.one_thread and new.one_thread):
+        noise = max(floor, _SPREADS * (before.spread + after.spread))
+        return Change(new, f"{words}, noise {noise:.0%})", slowdown > 1 + noise)
+    alone = _slowdown_on_one_thread(old.one_thread, new.one_thread)
+    noise = max(floor, old.one_thread.spread + new.one_thread.spread)
+    regressed = alone > 1 + noise or slowdown > max(_BEYOND_PLACEMENT, 1 + noise)
+    return Change(new, f"{words}; on one thread {alone - 1:+.0%}, noise {noise:.0%})", regressed)
 
 
 def changes(old: Report, new: Report, floor: float = NOISE_FLOOR) -> list[Change]:

@@ -13,7 +13,7 @@ import torch
 
 from flagops import registry
 from flagops._files import writable, write_text
-from flagops.bench import peers, text
+from flagops.bench import one_thread, peers, text
 from flagops.bench.measure import measure
 from flagops.bench.results import Report, describe_machine
 from flagops.bench.shapes import Shapes
@@ -92,6 +92,9 @@ def run(
                 report.results += results
                 if "json" in outputs:  # outlives even a kill
                     write_text(_partial(outputs["json"]), report.to_json())
+            if device.type == "cpu" and "json" in outputs:
+                print("timing each shape again on one thread, for compare", file=sys.stderr)
+                one_thread.add_to([result for result in report.results if result.timings])
         report.complete = True
     except KeyboardInterrupt:
         print("\ninterrupted", file=sys.stderr)

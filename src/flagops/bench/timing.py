@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +22,11 @@ _LONGEST_BURST = 200
 class Timing:
     median: float  # seconds
     spread: float  # the interquartile range over rounds, as a share of the median
+
+
+def summary(samples: Sequence[float]) -> Timing:
+    low, middle, high = statistics.quantiles(samples, method="inclusive")
+    return Timing(middle, (high - low) / middle)
 
 
 def interleaved(stopwatches: Mapping[str, Stopwatch], seconds: float) -> dict[str, Timing]:
@@ -41,8 +46,7 @@ def interleaved(stopwatches: Mapping[str, Stopwatch], seconds: float) -> dict[st
     finally:
         if was_collecting:
             gc.enable()
-    quartiles = {name: statistics.quantiles(x, method="inclusive") for name, x in samples.items()}
-    return {name: Timing(mid, (high - low) / mid) for name, (low, mid, high) in quartiles.items()}
+    return {name: summary(rounds) for name, rounds in samples.items()}
 
 
 def _cache_flusher(device: torch.device) -> Call:
