@@ -8,7 +8,7 @@ import triton.language as tl
 
 from flagops._errors import expected
 from flagops.kernels.common import rows_for_wide_loads, warps_for
-from flagops.kernels.rows import load_tile, store_tile
+from flagops.kernels.rows import load_tile, own_place, store_tile
 from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
@@ -138,8 +138,7 @@ def _moe_sum_kernel(
     BLOCK: tl.constexpr,
 ):
     """One program covers BLOCK values of one token."""
-    tiles = tl.cdiv(hidden, BLOCK)
-    token, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * BLOCK
+    token, start = own_place(hidden, BLOCK)
     row_ptr, total = x_ptr + token * x_strides[0], tl.zeros((BLOCK,), tl.float32)
     for _ in tl.static_range(K):
         total += load_tile((row_ptr, x_strides[2], hidden), start, BLOCK)

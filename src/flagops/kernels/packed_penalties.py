@@ -6,6 +6,7 @@ import triton.language as tl
 
 from flagops.kernels.common import require_below
 from flagops.kernels.penalties import apply_repetition_penalties_ref, discourage
+from flagops.kernels.rows import own_place
 from flagops.runtime.plan import Launch, Steps, Target, ceil_div
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
@@ -35,8 +36,7 @@ def _apply_packed_penalties_kernel(
     BLOCK: tl.constexpr,
 ):
     """One program covers BLOCK tokens of a row. Few tokens are seen, and only theirs are read."""
-    tiles = tl.cdiv(vocab, BLOCK)
-    row, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * BLOCK
+    row, start = own_place(vocab, BLOCK)
     request = tl.load(requests_ptr + row * requests_strides[0]).to(tl.int64)
     known = (request >= 0) & (request < num_requests)
     repetition = tl.load(repetition_ptr + request * repetition_strides[0], known, 1.0)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from flagops.kernels.common import row_programs, warps_for
+from flagops.kernels.rows import own_place
 from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
@@ -28,9 +29,8 @@ def _apply_repetition_penalties_kernel(
     BLOCK: tl.constexpr,
 ):
     """One program covers BLOCK tokens of a row. Few tokens are seen, and only theirs are read."""
-    blocks = tl.cdiv(vocab, BLOCK)
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    tokens = (tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)
+    row, start = own_place(vocab, BLOCK)
+    tokens = (start + tl.arange(0, BLOCK)).to(tl.int64)
     in_prompt = prompt_mask_ptr + row * prompt_mask_strides[0] + tokens * prompt_mask_strides[1]
     in_output = output_mask_ptr + row * output_mask_strides[0] + tokens * output_mask_strides[1]
     seen = (tl.load(in_prompt, tokens < vocab, 0) | tl.load(in_output, tokens < vocab, 0)) != 0

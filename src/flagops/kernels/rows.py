@@ -45,10 +45,16 @@ def row_of(pointer, strides, row, inner, width):
 
 
 @triton.jit
-def own_tile(pointer, strides, width, block):
-    """With one program per tile of a matrix: its row's number, that row, and the tile's start."""
+def own_place(width, block):
+    """With one program per tile of a matrix: its row's number, and the tile's start."""
     tiles = tl.cdiv(width, block)
-    index, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * block
+    return (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * block
+
+
+@triton.jit
+def own_tile(pointer, strides, width, block):
+    """`own_place`, with the (pointer, stride, width) row between its two results."""
+    index, start = own_place(width, block)
     return index, (pointer + index * strides[0], strides[1], width), start
 
 
