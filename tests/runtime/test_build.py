@@ -75,5 +75,7 @@ def narrower_targets():
 
 @pytest.mark.parametrize("flags", narrower_targets())
 def test_the_lowering_on_narrower_vectors(flags):
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("arithmetic", "tiles")]
+    files = [
+        Path(__file__).with_name(f"test_{name}.py") for name in ("arithmetic", "tiles", "weave")
+    ]
     succeeds(python("-m", "pytest", "-qx", *files, FLAGOPS_CFLAGS=flags))

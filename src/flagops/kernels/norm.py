@@ -104,7 +104,7 @@ def _norm(
     return Launch(
         _rms_norm_kernel,
         (x.numel // hidden,),
-        work=2 * x.numel,
+        work=x.numel * (2 if residual or scale else 1),
         weight=weight,
         scale=scale,
         hidden=hidden,

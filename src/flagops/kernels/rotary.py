@@ -203,7 +203,7 @@ def rotary_embedding(
     yield Launch(
         _rotary_embedding_kernel,
         (positions.numel * parts,),
-        work=query.numel + (key.numel if key else 0),
+        work=(query.numel + (key.numel if key else 0)) // 2,
         positions=positions.view(positions.numel),
         query=query,
         key=key,

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from flagops._errors import LoweringError
-from flagops.runtime.cpu import across, ir, memory, rewrite, schedule
+from flagops.runtime.cpu import across, ir, memory, rewrite, schedule, weave
 from flagops.runtime.cpu.forms import ELEMENTS, Buffer, Scalar, c_type
 from flagops.runtime.cpu.ir import Block, Op, Value
 from flagops.runtime.cpu.loops import Row, Writer
@@ -33,6 +33,7 @@ _FILE = """\
 #include "vector.h"
 #include "floats.h"
 #include "tiles.h"
+#include "weave.h"
 
 void flagops_check_next_store(void);
 int flagops_check_access(int kind, i64 program, int argument, i64 address, int size);
@@ -64,8 +65,8 @@ class _Variable:
 
 
 class _Emitter:
-    def __init__(self, kernel: Op, checked: bool) -> None:
-        self.writer = Writer()
+    def __init__(self, kernel: Op, checked: bool, woven: bool) -> None:
+        self.writer = Writer(woven)
         self.kernel = kernel
         self.checked = checked
         self.buffered = schedule.buffered_values(kernel)
@@ -239,8 +240,12 @@ def lower(triton_ir: str, checked: bool = False) -> str:
     """The C source of a kernel. It exports `run`, and `sites`: one line per non-zero status."""
     kernel = ir.parse(triton_ir)
     rewrite.rewrite(kernel)
-    emitter = _Emitter(kernel, checked)
-    emitter.program()
+    try:
+        emitter = _Emitter(kernel, checked, woven=weave.may_suit(kernel))
+        emitter.program()
+    except weave.OrderMatters:
+        emitter = _Emitter(kernel, checked, woven=False)
+        emitter.program()
     if emitter.writer.stack_bytes > _MAX_STACK_BYTES:
         raise LoweringError(
             f"{emitter.location}: the kernel's tiles need {emitter.writer.stack_bytes} bytes, "

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from flagops.runtime.cpu import affine, elementwise
+from flagops.runtime.cpu import affine, elementwise, weave
 from flagops.runtime.cpu.forms import (
     LANE,
     Affine,
@@ -22,13 +22,15 @@ from flagops.runtime.cpu.forms import (
 )
 from flagops.runtime.cpu.ir import Op, Type, Value
 
+LONG_ROW = 512  # from this length, fetching ahead pays
 _UNROLLED_ROW = 128  # rows up to this long get a loop of constant length
 
 
 class Writer:
     """The C text so far, and the variable or buffer that holds each computed value."""
 
-    def __init__(self) -> None:
+    def __init__(self, woven: bool) -> None:
+        self.woven = woven
         self.lines: list[str] = []
         self.homes: dict[Value, Scalar | Buffer] = {}
         self.stack_bytes = 0
@@ -79,6 +81,7 @@ class Writer:
         """Compute `value` into a dense buffer, optionally through a conversion to float32."""
         element = "f32" if convert else c_type(value.type.element)
         with self.each_row(value.type.shape) as row:
+            row.reads_ahead = row.woven and row.length >= LONG_ROW
             row.body.append(
                 f"AT({element}, {buffer.at(row.index)}) = {convert}({row.vector(value)});"
             )
@@ -100,6 +103,7 @@ class Row:
         self.writer = writer
         self.index = index
         self.length = length
+        self.woven = writer.woven and length >= weave.SHORTEST_ROW
         self.body: list[str] = []
         self.reads_ahead = False
         self.tile_lanes = f"first_lanes({length})"
@@ -121,6 +125,8 @@ class Row:
         form, element = self.form(value, index), c_type(value.type.element)
         if isinstance(form, Scalar):
             return f"splat_{element}({form.code})"
+        if self.woven and not isinstance(form, Vector):
+            raise weave.OrderMatters
         if isinstance(form, Affine):
             first = f"({element})({form.base} + j * {form.step})"
             return f"(IOTA({element}) * ({element}){form.step} + {first})"
@@ -147,6 +153,18 @@ class Row:
         self._limits[limit] = None
         return f"whole ? {self.tile_lanes} : first_lanes({limit} - j)"
 
+    def woven_place(self, access: Op, mask: Value | None, index: Index | None = None) -> str:
+        """Where the current two vectors of a load or store lie, and how many elements count."""
+        pointer = access.operands[0]
+        address, limit = self.form(pointer, index), self.limit(mask, index)
+        is_bf16 = pointer.type.pointee == "bf16"
+        if not (limit and is_bf16 and isinstance(address, Affine) and address.step == "2"):
+            raise weave.OrderMatters
+        if mask:
+            self._limits[limit] = None
+        first = "(j - odd * LANES)"
+        return f"{address.base} + {first} * 2, whole ? 2 * LANES : {limit} - {first}"
+
     def sweep(self, end: str | None = None, unroll: int = 1) -> None:
         """Write the inner loop: first where every prefix mask is wholly true, then up to `end`.
 
@@ -155,8 +173,12 @@ class Row:
         writer, length = self.writer, self.length
 
         def loop(header: str, whole: int, unroll: int) -> None:
-            writer.line(f"#pragma GCC unroll {unroll}")
+            writer.line(f"#pragma GCC unroll {max(unroll // 2, 1) if self.woven else unroll}")
             with writer.braces(f"for ({header}; j += LANES)"):
+                if self.woven:
+                    with writer.braces():
+                        writer.line(f"enum {{ whole = {whole}, odd = 0 }};", *self.body)
+                    writer.line("j += LANES;", "enum { odd = 1 };")
                 writer.line(f"enum {{ whole = {whole} }};", *self.body)
 
         every = f"i32 j = 0; j < {length}"
@@ -192,6 +214,8 @@ class Row:
     def _evaluate(self, value: Value, index: Index) -> Form:
         home, op = self.writer.homes.get(value), value.op
         if isinstance(home, Buffer):
+            if self.writer.woven and weave.is_long(value) and index[-1] != LANE:
+                raise weave.OrderMatters
             return self._read(home, c_type(value.type.element), index)
         if home:
             return home
@@ -205,6 +229,10 @@ class Row:
             return Scalar(self._named("i32", index[0] if start == "0" else f"{start} + {index[0]}"))
         if op.name == "tt.load":
             return self._load(op, index)
+        if self.woven and op.name == "arith.extf" and LANE in index:
+            source = op.operands[0]
+            if source.op and source.op.name == "tt.load" and source not in self.writer.homes:
+                return self._load_woven(source.op, index)
         if (source_index := _viewed_index(op, index)) is not None:
             return self.form(op.operands[0], source_index)
         return self._elementwise(op, index)
@@ -234,6 +262,8 @@ class Row:
             read = f"*({element} *){codes[0]}"
             masked = f"{codes[1]} ? {read} : {codes[2] if other else 0}" if mask else read
             return Scalar(self._named(element, masked))
+        if self.woven:
+            raise weave.OrderMatters
         fill = self.vector(other, index) if other else f"splat_{element}(0)"
         lanes = self.lanes(mask, index)
         if isinstance(address := forms[0], Affine):
@@ -244,6 +274,17 @@ class Row:
         return self.temporary(
             element, f"GATHER({element}, {self.scattered(pointer, index)}, {lanes}, {fill})"
         )
+
+    def _load_woven(self, op: Op, index: Index) -> Form:
+        """A load of bfloat16, as float32."""
+        _, mask, other = (*op.operands, None, None)[:3]
+        place = self.woven_place(op, mask, index)
+        fill = self.form(other, index) if other else Scalar("0")
+        if not isinstance(fill, Scalar):
+            raise weave.OrderMatters
+        if self.reads_ahead:
+            self.body.append(f"READ_WOVEN_AHEAD({place});")
+        return self.temporary("f32", f"load_woven({place}, {fill.code}, odd)")
 
     def scattered(self, pointer: Value, index: Index | None = None) -> str:
         """A base, a vector of offsets and their unit. 32-bit offsets avoid slow 64-bit vectors."""

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from flagops.runtime.cpu import weave
 from flagops.runtime.cpu.forms import Affine, Scalar, byte_size, c_type
 from flagops.runtime.cpu.ir import Op, Value
-from flagops.runtime.cpu.loops import Row, Writer
+from flagops.runtime.cpu.loops import LONG_ROW, Row, Writer
 
 # For each op that touches memory: its kind in checker.c, and which operand is its mask.
 ACCESSES = {"tt.load": (0, 1), "tt.store": (1, 2), "tt.atomic_rmw": (2, 2)}
-_LONG_ROW = 512
 
 _UPDATES = {
     **{"exch": "{new}", "add": "{old} + {new}", "fadd": "{old} + {new}"},
@@ -63,11 +63,28 @@ def _list_busy_vectors(row: Row, store: Op) -> None:
     row.sweep(unroll=4)
 
 
+def _unrounded(row: Row, value: Value) -> Value | None:
+    """The float32 that `value` is rounded from, if it is bfloat16 and yet to be computed."""
+    is_rounded = value.op and value.op.name == "arith.truncf" and value not in row.writer.homes
+    return (
+        value.op.operands[0] if value.op and is_rounded and value.type.element == "bf16" else None
+    )
+
+
+def _store_woven(row: Row, op: Op) -> None:
+    place, source = row.woven_place(op, _mask(op)), _unrounded(row, op.operands[1])
+    if not source:
+        raise weave.OrderMatters
+    wide = row.vector(source)
+    row.writer.line("v_f32 held = {0};")
+    row.body.append(f"if (odd) store_woven({place}, held, {wide}); else held = {wide};")
+    row.sweep(end=row.limit(_mask(op)), unroll=4)
+
+
 def _pair_up_bf16(row: Row, value: Value, address: Affine) -> None:
     """Where no lane is masked, hold each other vector back, and round it with the next."""
-    is_rounded = value.op and value.op.name == "arith.truncf" and value not in row.writer.homes
-    if value.op and is_rounded and value.type.element == "bf16" and row.length >= 32:
-        wide, place = row.vector(value.op.operands[0]), f"{address.base} + (j - LANES) * 2"
+    if (source := _unrounded(row, value)) and row.length >= weave.SHORTEST_ROW:
+        wide, place = row.vector(source), f"{address.base} + (j - LANES) * 2"
         row.writer.line("v_f32 held = {0};")
         row.body.append(f"if (whole && j & LANES) store_two_bf16({place}, held, {wide});")
         row.body.append(f"if (whole) {{ held = {wide}; continue; }}")
@@ -86,11 +103,13 @@ def store(writer: Writer, op: Op) -> None:
         if _copy(row, op):
             return
         limit = row.limit(_mask(op))
-        sparse = limit is None and row.length >= _LONG_ROW
+        sparse = limit is None and row.length >= LONG_ROW
         if sparse:
             _list_busy_vectors(row, op)
             row = Row(writer, row.index, row.length)
-        row.reads_ahead = not sparse and row.length >= _LONG_ROW
+        row.reads_ahead = not sparse and row.length >= LONG_ROW
+        if row.woven:
+            return _store_woven(row, op)
         # The mask comes first, so that a vector with no lane to store is never computed.
         row.body.append(f"u32 lanes = {row.lanes(_mask(op))};")
         row.body.append("if (!lanes) continue;")

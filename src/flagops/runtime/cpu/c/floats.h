@@ -40,6 +40,13 @@ typedef long long xmm __attribute__((vector_size(16)));
 typedef char ymm_bytes __attribute__((vector_size(32)));
 typedef short ymm_words __attribute__((vector_size(32), aligned(1)));
 #define PICK_BYTES(x, ...) __builtin_ia32_pshufb256((ymm_bytes)(x), (ymm_bytes)(v_u32){__VA_ARGS__})
+INLINE u32 either_is_nan(v_f32 a, v_f32 b) {
+    return lane_bits((v_i32)__builtin_ia32_cmpps256(a, b, 3 /* unordered */));
+}
+/* Floats, given as their halves, to bfloat16. A tie stays if `high` is even. */
+INLINE ymm_words round_words(ymm_words low, ymm_words high) {
+    return high - (__builtin_ia32_psubusw256(low, ~high & 1) < 0);
+}
 #endif
 
 INLINE v_f32 from_bf16(v_i16 x) {
@@ -50,22 +57,23 @@ INLINE v_f32 from_bf16(v_i16 x) {
     return (v_f32)(widen_u16((v_u16)x) << 16);
 #endif
 }
-INLINE v_i16 to_bf16(v_f32 x) {
+/* The high half of each lane is x as bfloat16. */
+INLINE v_u32 round_high(v_f32 x) {
     v_u32 bits = (v_u32)x;
-    return high_halves((v_i32)(bits + 0x7fff + (bits >> 16 & 1)) | (x != x));
+    return (bits + 0x7fff + (bits >> 16 & 1)) | (v_u32)(x != x);
 }
+INLINE v_i16 to_bf16(v_f32 x) { return high_halves((v_i32)round_high(x)); }
 
 /* Two consecutive vectors. AVX2 rounds them together, on 16-bit lanes, in two thirds of the time. */
 INLINE void store_two_bf16(i64 address, v_f32 a, v_f32 b) {
 #ifdef AVX2_BF16
-    if (__builtin_expect(!lane_bits((v_i32)__builtin_ia32_cmpps256(a, b, 3 /* unordered */)), 1)) {
+    if (__builtin_expect(!either_is_nan(a, b), 1)) {
 #define LOWS_THEN_HIGHS 0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a
         ymm x = (ymm)PICK_BYTES(a, LOWS_THEN_HIGHS, LOWS_THEN_HIGHS);
         ymm y = (ymm)PICK_BYTES(b, LOWS_THEN_HIGHS, LOWS_THEN_HIGHS);
         ymm_words low = (ymm_words)__builtin_ia32_punpcklqdq256(x, y);
         ymm_words high = (ymm_words)__builtin_ia32_punpckhqdq256(x, y);
-        high -= __builtin_ia32_psubusw256(low, ~high & 1) < 0; /* a tie stays if `high` is even */
-        *(ymm_words *)address = (ymm_words)__builtin_ia32_permdi256((ymm)high, 0xd8);
+        *(ymm_words *)address = (ymm_words)__builtin_ia32_permdi256((ymm)round_words(low, high), 0xd8);
         return;
     }
 #endif
