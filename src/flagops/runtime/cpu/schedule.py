@@ -3,7 +3,7 @@
 A tile is lazy by default: an expression of the tile index, evaluated by each *sink* (a store,
 reduction, dot or buffer) that needs it. That fuses loads, arithmetic and the store into one loop,
 and keeps addresses visibly contiguous. A tile gets a buffer when being lazy would repeat real
-arithmetic, or would move a load past a store.
+arithmetic or a gather, or would move a load past a store.
 """
 
 from __future__ import annotations
@@ -55,6 +55,10 @@ class _Scheduler:
         self.sinks: dict[Value, set[Op]] = defaultdict(set)
         self.repeated: set[Value] = set()  # evaluated more than once per element by one sink
         self.reordered: set[Value] = set()  # evaluated at another index than the sink's own
+        self.loaded: set[Value] = set()  # tiles that are, or are computed from, a loaded tile
+        for op in self.order:
+            if op.name == "tt.load" or self.loaded.intersection(op.operands):
+                self.loaded.update(result for result in op.results if result.type.shape)
 
     def crosses_write(self, load: Op, value: Value) -> bool:
         """Whether evaluating `load` in the sinks of `value` could see a later write."""
@@ -75,8 +79,12 @@ class _Scheduler:
         if source and source.name == "tt.load":
             # Buffering a widened load saves widening it again in each sink.
             return self.crosses_write(source, value)
-        if op.name in _FREE or value.type.element.startswith(("i", "ptr")):
+        if op.name in _FREE:
             return False
+        if value.type.element.startswith(("i", "ptr")):
+            # Indices stay lazy, to be seen as contiguous. Those read from memory never are.
+            is_data = value.type.element == "i32" and value in self.loaded
+            return is_data and value in self.repeated and len(self.sinks[value]) > 1
         return len(self.sinks[value]) > 1 or value in self.repeated
 
     def buffered(self) -> set[Value]:

@@ -107,9 +107,7 @@ INLINE v_f32 row_vector(int format, i64 row, int i) {
            : format == FORMAT_f8E4M3FN ? from_f8E4M3FN(AT(i8, at))
                                        : from_f8E5M2(AT(i8, at));
 }
-INLINE void fetch_line(int format, i64 row, int i) {
-    if (i * format_bytes(format) % 64 == 0) __builtin_prefetch((void *)(row + i * format_bytes(format)));
-}
+INLINE void fetch(int format, i64 row, int i) { __builtin_prefetch((void *)(row + i * format_bytes(format))); }
 
 /* c[M, N] += a[M, K] @ b[K, N], where `b` lists K + AHEAD rows. */
 INLINE void thin_dot(int M, int N, int K, int format, const f32 *a, const i64 *b, f32 *c) {
@@ -122,7 +120,10 @@ INLINE void thin_dot(int M, int N, int K, int format, const f32 *a, const i64 *b
                     sum[i % rows][i / rows] = AT(f32, c + (m + i % rows) * N + n + i / rows * LANES);
                 _Pragma("GCC unroll 2") for (int k = first; k < first + AHEAD; k++)
                     UNROLL for (int v = 0; v < vectors; v++) {
-                        fetch_line(format, b[k + AHEAD], n + v * LANES);
+                        /* In the order of memory, not of use, so that the hardware joins in. */
+                        int next = n * AHEAD + ((k - first) * vectors + v) * LANES;
+                        if (v * LANES * format_bytes(format) % 64 == 0)
+                            fetch(format, b[first + AHEAD + next / N], next % N);
                         v_f32 right = in_register(row_vector(format, b[k], n + v * LANES));
                         UNROLL for (int i = 0; i < rows; i++) sum[i][v] += a[(m + i) * K + k] * right;
                     }
@@ -144,7 +145,7 @@ INLINE void thin_dot_transposed(int M, int N, int K, int format, const f32 *a, c
                 UNROLL for (int i = 0; i < rows; i++)
                     left[i] = in_register(AT(f32, a + (m + i) * K + k));
                 UNROLL for (int j = 0; j < columns; j++) {
-                    fetch_line(format, b[n + j + AHEAD], k);
+                    if (k * format_bytes(format) % 64 == 0) fetch(format, b[n + j + AHEAD], k);
                     v_f32 right = in_register(row_vector(format, b[n + j], k));
                     UNROLL for (int i = 0; i < rows; i++) sum[i * columns + j] += left[i] * right;
                 }
