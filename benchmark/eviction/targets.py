@@ -21,6 +21,7 @@ from transformers import DynamicCache
 import flagops.hf
 
 DECODE_AFTER, ROUNDS = 7000, 5
+SHARE_ROUNDS = 20  # a share of a few percent is about as large as one round's noise
 GENERATED, STRETCH = 5000, 1000
 
 
@@ -83,7 +84,7 @@ def _against_no_eviction(cache):
     plain = flagops.hf.PagedCache(inputs.model(), block_size=cache.kv.block_size)
     extend(plain, tokens[:-GROUP])
     shares, sizes, extras = [], [], []
-    for _ in range(ROUNDS):
+    for _ in range(SHARE_ROUNDS):
         steps = {"evicting": [], "plain": []}
         for turn, token in enumerate(tokens[-GROUP:]):
             held = cache.cached_tokens()
@@ -94,7 +95,7 @@ def _against_no_eviction(cache):
             sizes.append(cache.kv.bytes_in_use)
         plain.crop(-GROUP)
         shares.append(1 - sum(steps["plain"]) / sum(steps["evicting"]))
-    assert len(extras) == ROUNDS, "expected one eviction in each round"
+    assert len(extras) == SHARE_ROUNDS, "expected one eviction in each round"
     return {"share": _spread(shares), "eviction_seconds": _spread(extras), "most_bytes": max(sizes)}
 
 
