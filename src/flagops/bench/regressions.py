@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from dataclasses import dataclass
 
@@ -47,7 +48,7 @@ def _change(old: Result, new: Result, floor: float) -> Change:
         noise = max(floor, _SPREADS * (before.spread + after.spread))
         return Change(new, f"{words}, noise {noise:.0%})", slowdown > 1 + noise)
     alone = _slowdown_on_one_thread(old.one_thread, new.one_thread)
-    noise = max(floor, old.one_thread.spread + new.one_thread.spread)
+    noise = math.hypot(floor, old.one_thread.spread + new.one_thread.spread)  # independent causes
     regressed = alone > 1 + noise or slowdown > max(_BEYOND_PLACEMENT, 1 + noise)
     return Change(new, f"{words}; on one thread {alone - 1:+.0%}, noise {noise:.0%})", regressed)
 
