@@ -134,7 +134,7 @@ ops:
       - dispatcher: _C::rotary_embedding
         extras: {rope_dim_offset: 0, inverse: false}
         define: true
-        default: {cpu: false}  # vLLM's C++ is faster on small shapes
+        default: {cpu: false}  # it only ties with vLLM's C++ on small shapes
       - layer: vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding
         adapter: flagops.kernels.vllm_layers:rotary_embedding
     peers:
