@@ -147,16 +147,16 @@ def _float32(writer: Writer, op: Op, value: Value) -> str:
 
 def _row_addresses(writer: Writer, matrix: Value) -> tuple[str, str]:
     """Each row's address, and their format. A row that is whole in memory is not copied."""
-    if matrix.op and matrix.op.name == "arith.extf" and matrix not in writer.homes:
-        matrix = matrix.op.operands[0]
+    if widening := writer.pending(matrix, "arith.extf"):
+        matrix = widening.operands[0]
     (count, length), element = matrix.type.shape, matrix.type.element
     if element not in ("f32", *NARROW_FLOATS):
         raise LoweringError(f"the CPU lowering does not support tt.dot on {element}")
     name, copies = writer.fresh("rows"), writer.buffer(writer.fresh("copies"), matrix.type)
     writer.line(f"i64 {name}[{count} + AHEAD];")
     with writer.each_row(matrix.type.shape) as row:
-        index, load = row.index[0], matrix.op
-        if load and load.name == "tt.load" and matrix not in writer.homes:
+        index = row.index[0]
+        if load := writer.pending(matrix, "tt.load"):
             address, limit = row.form(load.operands[0]), row.limit((*load.operands, None)[1])
             if isinstance(address, Affine) and limit:
                 with writer.braces(

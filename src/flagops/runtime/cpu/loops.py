@@ -88,6 +88,10 @@ class Writer:
             row.sweep()
         return buffer
 
+    def pending(self, value: Value, name: str) -> Op | None:
+        """The op that makes `value`, if it has this name and its result is yet to be computed."""
+        return value.op if value.op and value.op.name == name and value not in self.homes else None
+
     def dense(self, value: Value) -> Buffer:
         """A dense buffer that holds `value`: its own if it has one."""
         home = self.homes.get(value)
@@ -229,10 +233,9 @@ class Row:
             return Scalar(self._named("i32", index[0] if start == "0" else f"{start} + {index[0]}"))
         if op.name == "tt.load":
             return self._load(op, index)
-        if self.woven and op.name == "arith.extf" and LANE in index:
-            source = op.operands[0]
-            if source.op and source.op.name == "tt.load" and source not in self.writer.homes:
-                return self._load_woven(source.op, index)
+        widens = self.woven and op.name == "arith.extf" and LANE in index
+        if widens and (load := self.writer.pending(op.operands[0], "tt.load")):
+            return self._load_woven(load, index)
         if (source_index := _viewed_index(op, index)) is not None:
             return self.form(op.operands[0], source_index)
         return self._elementwise(op, index)
@@ -288,10 +291,10 @@ class Row:
 
     def scattered(self, pointer: Value, index: Index | None = None) -> str:
         """A base, a vector of offsets and their unit. 32-bit offsets avoid slow 64-bit vectors."""
-        if pointer.op and pointer.op.name == "tt.addptr" and pointer not in self.writer.homes:
-            base, offsets = self.form(pointer.op.operands[0], index), pointer.op.operands[1]
-            if offsets.op and offsets.op.name == "arith.extsi" and offsets not in self.writer.homes:
-                offsets = offsets.op.operands[0]
+        if addition := self.writer.pending(pointer, "tt.addptr"):
+            base, offsets = self.form(addition.operands[0], index), addition.operands[1]
+            if widening := self.writer.pending(offsets, "arith.extsi"):
+                offsets = widening.operands[0]
             if isinstance(base, Scalar):
                 unit = byte_size(pointer.type.pointee)
                 return f"{base.code}, {self.vector(offsets, index)}, {unit}"

@@ -32,8 +32,7 @@ def _selected(row: Row, op: Op) -> str:
 def _copy(row: Row, store: Op) -> bool:
     """Write a store of a load as a plain copy, if it is one."""
     pointer, value = store.operands[:2]
-    load = value.op
-    if not load or load.name != "tt.load" or value in row.writer.homes:
+    if not (load := row.writer.pending(value, "tt.load")):
         return False
     size = byte_size(value.type.element)
     to, source = row.form(pointer), row.form(load.operands[0])
@@ -65,10 +64,8 @@ def _list_busy_vectors(row: Row, store: Op) -> None:
 
 def _unrounded(row: Row, value: Value) -> Value | None:
     """The float32 that `value` is rounded from, if it is bfloat16 and yet to be computed."""
-    is_rounded = value.op and value.op.name == "arith.truncf" and value not in row.writer.homes
-    return (
-        value.op.operands[0] if value.op and is_rounded and value.type.element == "bf16" else None
-    )
+    rounding = row.writer.pending(value, "arith.truncf")
+    return rounding.operands[0] if rounding and value.type.element == "bf16" else None
 
 
 def _store_woven(row: Row, op: Op) -> None:
