@@ -13,6 +13,7 @@ import triton.language as tl
 from flagops._errors import UnsupportedError
 from flagops.kernels.common import FP8, require_below, warps_for
 from flagops.kernels.pages import LARGEST_HEAD, dot_type, load_slots
+from flagops.kernels.rows import own_place
 from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
@@ -97,8 +98,8 @@ def _similarity_kernel(
     DIMS: tl.constexpr,
 ):
     """One program covers ROWS keys of one head, against all the others."""
-    tiles, head = tl.cdiv(count, ROWS), tl.program_id(1).to(tl.int64)
-    seq, first = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * ROWS
+    head = tl.program_id(1).to(tl.int64)
+    seq, first = own_place(count, ROWS)
     cache = (cache_ptr, cache_strides, head)
     slots = _slot_tile((slots_ptr + seq * slots_row, slots_step, count, num_slots), first, ROWS)
     keys, inverse = _keys(cache, slots, HEAD_SIZE, BLOCK_SIZE, DIMS)
@@ -152,8 +153,8 @@ def _spare_last_kernel(
 
     Each looks through all the others, since atomics would add in an order that varies.
     """
-    tiles, head = tl.cdiv(count, ROWS), tl.program_id(1).to(tl.int64)
-    seq, first = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * ROWS
+    head = tl.program_id(1).to(tl.int64)
+    seq, first = own_place(count, ROWS)
     rows, spared = first + tl.arange(0, ROWS), tl.zeros((ROWS,), tl.float32)
     for start in range(0, count, KEYS):
         others = start + tl.arange(0, KEYS)
