@@ -89,6 +89,13 @@ def test_an_abort_keeps_the_finished_micro_batches():
     assert (cache.seq_pos_max(0), cache.free_blocks) == (2, 15)
 
 
+def test_decode_rolls_back_a_micro_batch_that_skips_a_layer():
+    cache, zeros = make(), torch.zeros(3, 2, 8)
+    with pytest.raises(ValueError, match=r"attend in all \d layers, got only \[0\]"):
+        cache.decode(Batch([0] * 3), lambda ubatch: ubatch.attend(0, zeros, zeros, zeros))
+    assert cache.free_blocks == cache.num_blocks
+
+
 def test_decode_halves_and_then_restores_the_size():
     cache, sizes = make(3, window=4), []
     cache.decode(Batch([0] * 40), lambda ubatch: sizes.append(len(ubatch)), 12)

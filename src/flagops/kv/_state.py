@@ -61,6 +61,7 @@ class UBatch:
         self.indices = indices
         self._cache = cache
         self._tables: list[Tables] = []  # one for each ledger, while the micro-batch is open
+        self._attended: set[int] = set()  # layers
         # For eviction: it sees each layer's queries, and acts once the micro-batch is final.
         self._on_attend: Callable[[int, torch.Tensor, float, float], None] | None = None
         self._on_keep: Callable[[], None] | None = None
@@ -143,6 +144,7 @@ class UBatch:
             out, query, keys, values, blocks, lengths, starts, scale,
             asking, stored, window, soft_cap, k_scale, v_scale,
         )  # fmt: skip
+        self._attended.add(layer)
         if self._on_attend:
             self._on_attend(layer, query, scale, soft_cap)
         return out
@@ -305,6 +307,9 @@ def decode(
             output = compute(state.ubatch)
             if abort and abort():
                 raise AbortedError(f"decode: aborted after {number} whole micro-batches")
+            if 0 < len(attended := state.ubatch._attended) < cache.num_layers:
+                wanted = f"attend in all {cache.num_layers} layers"
+                raise expected("decode: compute", wanted, f"only {sorted(attended)}")
             if output is not None:
                 if not isinstance(output, torch.Tensor) or output.shape[:1] != (len(indices),):
                     got = tuple(output.shape) if isinstance(output, torch.Tensor) else type(output)
