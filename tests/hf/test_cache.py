@@ -8,6 +8,7 @@ import torch
 from hf.tiny_models import GREEDY, batch, close, same_generation, tiny
 
 import flagops.hf
+from flagops.eviction import Eviction
 from flagops.hf import PagedCache
 from flagops.kv import CacheFullError
 
@@ -47,6 +48,64 @@ def test_second_turn_matches_a_fresh_run(model, stock, device, masked_tail):
     second = model.generate(**whole, past_key_values=cache, **GREEDY)
     same_generation(second, stock.generate(**whole, **GREEDY))
     assert cache.cached_tokens(1) == 7 + 12 - masked_tail + 9 + 11
+
+
+SMALL = {"group_size": 4, "start_tokens": 4, "recent_tokens": 8}
+FORGETFUL = {
+    "shift": ({}, {"overflow": "shift", "context": 32}),
+    "self-extend": ({}, {"overflow": "self-extend", "context": 64}),
+    "window": ({"sliding_window": 8}, {"block_size": 4}),
+    "adaptive-rkv": ({}, {"eviction": Eviction.preset("adaptive-rkv", 24, **SMALL)}),
+    "h2o": ({}, {"eviction": Eviction.preset("h2o", 24, **SMALL)}),
+}
+
+
+@pytest.mark.parametrize("pad", [0, 95], ids=["own filler", "end token as filler"])
+@pytest.mark.parametrize("name", FORGETFUL)
+def test_a_row_that_ends_early_goes_on_as_it_would_alone(name, pad, device):
+    changes, options = FORGETFUL[name]
+    model = tiny("mistral", device, **{"sliding_window": None} | changes)
+    flagops.hf.enable(model, **options)
+    prompts = batch([24, 24], device)["input_ids"].clamp(max=94)
+
+    def second_turn(prompts, end):
+        def script(ids, scores):
+            scores[:, [0, 95]] = -torch.inf
+            scores[-1, 95] = 1e9 if ids.shape[1] == end else -torch.inf
+            return scores
+
+        cache, stops = PagedCache(model), {"eos_token_id": 95, "pad_token_id": pad}
+        ids = model.generate(
+            prompts, past_key_values=cache, max_new_tokens=14, logits_processor=[script], **stops
+        )
+        ids = torch.cat([ids, prompts[:, :5]], 1)
+        inputs = {"input_ids": ids, "attention_mask": (ids != pad).long()}
+        return model.generate(**inputs, past_key_values=cache, **GREEDY).logits[0][-1]
+
+    for end in range(27, 34):
+        close(second_turn(prompts, end), second_turn(prompts[1:], end))
+
+
+@pytest.mark.parametrize(
+    ("stored", "autocast"),
+    [(torch.float16, False), (torch.float32, True), (torch.float8_e4m3fn, True)],
+)
+def test_the_cache_and_the_model_may_differ_in_dtype(model, stock, device, stored, autocast):
+    inputs, cache = batch([20], device), PagedCache(model, dtype=stored)
+    with torch.autocast(device.type, torch.float16, autocast):
+        actual, wanted = model(**inputs, past_key_values=cache).logits, stock(**inputs).logits
+    assert actual.dtype == wanted.dtype and cache.kv.dtype == stored
+    coarsest = max(torch.finfo(dtype).eps for dtype in (stored, torch.float16))
+    assert (actual - wanted).norm() < 4 * coarsest * wanted.norm()
+
+
+def test_a_row_that_the_cache_lacks_is_named(model, device):
+    cache = PagedCache(model)
+    model(**batch([5, 3], device), past_key_values=cache)
+    assert cache.seen_tokens(-1) == 3
+    for method in (cache.seen_tokens, cache.cached_tokens, cache.kept_positions):
+        with pytest.raises(IndexError, match=f"{method.__name__}: row: .* 2 rows, got 2"):
+            method(2)
 
 
 def test_masking_the_middle_of_the_past_is_refused(model, device):
@@ -232,3 +291,20 @@ def test_a_bad_file_leaves_the_cache_as_it_was(model, device, tmp_path, fault):
     with pytest.raises(ValueError, match=r"chat\.kv"):
         cache.load(path)
     assert (contents(cache), cache.kv.bytes_in_use) == (before, used)
+
+
+def test_any_flipped_bit_of_the_zip_directory_is_harmless_or_named(model, device, tmp_path):
+    path, cache = tmp_path / "chat.kv", PagedCache(model)
+    model(**batch([9], device), past_key_values=cache)
+    cache.save(path)
+    before, whole, refused = contents(cache, 1), path.read_bytes(), 0
+    for bit in range(8 * whole.rindex(b"PK\x01\x02"), 8 * len(whole)):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        try:
+            cache.load(path)
+        except ValueError as error:
+            refused += 1
+            assert "chat.kv" in str(error)
+    assert refused and contents(cache, 1) == before

@@ -48,6 +48,26 @@ def test_padded_batch_matches_stock(any_model, device, chunk_size):
     assert attention_calls() - before == 2 * (11 + (6 if chunk_size else 1))
 
 
+LONG_FACTORS = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic"},
+        {"rope_type": "longrope", "original_max_position_embeddings": 512, **LONG_FACTORS},
+    ],
+)
+def test_frequencies_that_follow_the_length_match_stock(rope, device):
+    rope = {"rope_theta": 1e4, "factor": 2.0, **rope}
+    stock, model = (
+        tiny("llama", device, rope_parameters=rope, max_position_embeddings=512) for _ in range(2)
+    )
+    inputs = batch([700, 30], device)
+    flagops.hf.enable(model)
+    same_generation(model.generate(**inputs, **GREEDY), stock.generate(**inputs, **GREEDY))
+
+
 def test_beam_search_matches_stock(any_model, device):
     settings = batch([21, 6], device) | GREEDY | {"num_beams": 3, "num_return_sequences": 2}
     wanted = any_model.generate(**settings)

@@ -249,7 +249,7 @@ def add_commands(commands: Any) -> None:
     add("--evict-during-prefill", action="store_true", help="evict after each chunk of the prompt")
     add(
         "--temperature",
-        type=_number(float, "a number of at least 0", lambda t: 0 <= t < math.inf),
+        type=_number(float, "0, or at least 1e-6", lambda t: t == 0 or 1e-6 <= t < math.inf),
         metavar="T",
         help="sample at this temperature (default: greedy)",
     )

@@ -58,16 +58,21 @@ class PagedCache(Cache):
         self.peak_bytes = 0
         self._layout = _models.layout(model.base_model)
         self._window = max(window or 0 for window in _models.windows(config))
-        self._chunk_size = chosen.chunk_size or (512 if self.kv.device.type == "cpu" else 4096)
+        self._chunk_size = chosen.chunk_size or _models.chunk_size(config, self.kv.device)
         self._context = chosen.context or config.max_position_embeddings
         self._grouping = None
         if chosen.overflow == "self-extend":
             window = self_extend_window(self._context, chosen.group_size)
             self._grouping = SelfExtend(chosen.group_size, window)
         self._evictor = CacheEvictor(self.kv, chosen.eviction) if chosen.eviction else None
+        # What generate() feeds a finished row must not push out its tokens, or fill its context.
+        self._skips_filler = bool(
+            chosen.eviction or chosen.context or chosen.overflow != "error" or self._window
+        )
         self._prompt_columns = 0  # set if generate() feeds its prompt in several calls
         self._ends: tuple[list[int], int] | None = None  # generate()'s end tokens, and its filler
         self._ended: set[int] = set()  # rows
+        self._ending: set[int] = set()  # those of them whose end token this step stores
         self._columns = 0
         self._rows: list[Row] = []
         self._drafting = False  # the newest tokens may be cropped, so windows must not move on
@@ -76,11 +81,11 @@ class PagedCache(Cache):
 
     def seen_tokens(self, row: int = 0) -> int:
         """The tokens that a row has been given, without padding."""
-        return self._rows[row].seen if self._rows else 0
+        return (self._rows or [Row()])[self._seq("seen_tokens", row)].seen
 
     def cached_tokens(self, row: int = 0) -> int:
         """The tokens that a row still holds, in the layer that holds most."""
-        seq = range(len(self._rows) or 1)[row]
+        seq = self._seq("cached_tokens", row)
         return max(ledger.view(seq).count for ledger in self.kv._ledgers)
 
     def kept_positions(self, row: int = 0, layer: int = 0) -> torch.Tensor:
@@ -89,7 +94,7 @@ class PagedCache(Cache):
         The shape is [tokens], or with rkv_paper [kv_heads, tokens]. After a shift or a grouping
         they are the present positions.
         """
-        seq = range(len(self._rows) or 1)[row]
+        seq = self._seq("kept_positions", row)
         if self._evictor:
             return self._evictor.kept_positions(seq, layer)
         return kept_positions(self.kv, seq, layer)
@@ -114,6 +119,12 @@ class PagedCache(Cache):
                 self.kv.seq_rm(seq)
         self._columns = columns
         self.peak_bytes = max(self.peak_bytes, self.kv.bytes_in_use)
+
+    def _seq(self, call: str, row: int) -> int:
+        count = len(self._rows) or 1
+        if not -count <= row < count:
+            raise IndexError(f"{call}: row: expected one of the cache's {count} rows, got {row}")
+        return row % count
 
     # transformers' interface.
 
@@ -185,7 +196,7 @@ class PagedCache(Cache):
         """Called by generate(), with its generation config and its prompt's mask."""
         self._drafting, self._prompt_columns = False, 0
         self._ends, self._ended = None, set()
-        if self._evictor and config.eos_token_id is not None and (config.num_beams or 1) == 1:
+        if self._skips_filler and config.eos_token_id is not None and (config.num_beams or 1) == 1:
             if ends := torch.as_tensor(config.eos_token_id).flatten().tolist():
                 self._ends = (ends, ends[0] if config.pad_token_id is None else config.pad_token_id)
         if config.is_assistant:
@@ -235,8 +246,9 @@ class PagedCache(Cache):
         assert self._undo
         state, self._undo.state = self._undo.state, None
         if state:
-            # A ledger frees what its window has passed as it commits; a crop may need that again.
-            self.kv._pause_windows(self._drafting)
+            # A ledger frees what its window has passed as it commits. A crop may need that again,
+            # and so may a mask that hides an end token.
+            self.kv._pause_windows(self._drafting or bool(self._ending))
             try:
                 state.next()
             finally:
@@ -288,7 +300,7 @@ class PagedCache(Cache):
         return [row // (count // held) for row in range(count)]
 
     def _skip_ended(self, input_ids: torch.Tensor | None, columns: list[Sequence[int]]) -> None:
-        """Makes padding of what generate() feeds a finished row, lest it evict the row's tokens."""
+        """Makes padding of what generate() feeds a row after its end token."""
         ended, self._ended = self._ended, set()
         if self._ends and input_ids is not None and input_ids.shape[1] == 1 < len(columns):
             for row, (token,) in enumerate(input_ids.tolist()):
@@ -297,6 +309,7 @@ class PagedCache(Cache):
                 elif token not in self._ends[0] or self._columns < self._prompt_columns:
                     continue
                 self._ended.add(row)
+        self._ending = {row for row in self._ended if columns[row]}
 
     def _drop_masked(self, past_mask: torch.Tensor) -> None:
         """Drops what a later turn calls padding, as it does what followed a row's end token."""
@@ -341,6 +354,7 @@ class PagedCache(Cache):
             starts = {row: len(columns[row]) - n for row, n in left.items()}
             goes_on = self._columns + width < self._prompt_columns
             more = [row for row, n in left.items() if goes_on or n > counts[row]]
+            more += self._ending  # alone, a row gets its end token with the next turn's prompt
             with self._evicting(undo.state.ubatch, counts, more):
                 compute(undo.state.ubatch, {r: slice(s, s + counts[r]) for r, s in starts.items()})
             for row, count in counts.items():

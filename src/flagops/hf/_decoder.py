@@ -15,6 +15,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from flagops._errors import ArgumentError, UnsupportedError, expected
 from flagops.hf._cache import PagedCache
+from flagops.kernels.common import FP8
 from flagops.kv import UBatch
 
 # No mask function is registered under this name, so transformers builds no mask.
@@ -35,14 +36,12 @@ def _attention(
 ) -> tuple[torch.Tensor, None]:
     if dropout:
         raise UnsupportedError("the paged attention has no dropout: call model.eval()")
-    output = flagops_ubatch.attend(
-        module.layer_idx,
-        query.select(0, 0).transpose(0, 1),
-        key.select(0, 0).transpose(0, 1),
-        value.select(0, 0).transpose(0, 1),
-        scaling,
-    )
-    return output.unsqueeze(0), None
+    # Attention runs in the cache's dtype, or for fp8 in the values'. Autocast mixes dtypes too.
+    stored = flagops_ubatch._cache.dtype
+    dtype = value.dtype if stored in FP8 else stored
+    query, key, rows = (x.select(0, 0).transpose(0, 1).to(dtype) for x in (query, key, value))
+    output = flagops_ubatch.attend(module.layer_idx, query, key, rows, scaling)
+    return output.unsqueeze(0).to(value.dtype), None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)
@@ -152,12 +151,12 @@ def _check_positions(
             continue
         seen = cache.seen_tokens(row)
         follows = given[0] == seen or given[0] == cache._next_position(row)
-        follows |= bool(cache._evictor) and seen < given[0] <= past  # counts skipped filler too
+        follows |= cache._skips_filler and seen < given[0] <= past  # counts skipped filler too
         if not follows or given != list(range(given[0], given[0] + len(given))):
             raise UnsupportedError(
                 f"custom position_ids are not supported: row {row} should count up from {seen}, "
-                f"got {given[:4]}. With a used cache, give generate() the whole conversation, "
-                "with at least one new token and any padding before the last one"
+                f"got {given[:4]}. For generate(), pad on the left; with a used cache, give it the "
+                "whole conversation, with at least one new token"
             )
 
 

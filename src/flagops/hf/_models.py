@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +51,13 @@ def check_shiftable(config: Any, feature: str) -> None:
 def _unshiftable(config: Any) -> str | None:
     rope_type = config.rope_parameters["rope_type"]
     return None if rope_type in _SHIFTABLE_ROPE_TYPES else rope_type
+
+
+def chunk_size(config: Any, device: torch.device) -> int:
+    """The default. Frequencies that follow the length must see the whole prompt's."""
+    if _unshiftable(config):
+        return sys.maxsize
+    return 512 if device.type == "cpu" else 4096
 
 
 def windows(config: Any) -> list[int | None]:

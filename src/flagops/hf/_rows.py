@@ -7,11 +7,12 @@ next position, are the `KVCache`'s to say: a shift lowers both, and grouping low
 
 from __future__ import annotations
 
+import errno
 import json
-import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,24 +51,33 @@ def load(
     path: PathLike, grouping: list[int] | None, load_row: Callable[[int, Path], None]
 ) -> tuple[int, list[Row]]:
     """Hands each row's file to `load_row`, and returns the columns and rows."""
+    with Path(path).expanduser().open("rb") as stream, tempfile.TemporaryDirectory() as folder:
+        with _reading(path):
+            archive = zipfile.ZipFile(stream)
+            manifest = json.loads(archive.read(_MANIFEST))
+        columns, rows = _parse(Field(manifest, str(path)), grouping)
+        for index in range(len(rows)):
+            with _reading(path):
+                file = Path(archive.extract(f"{index}.safetensors", folder))
+            try:
+                load_row(index, file)
+            except FileFormatError as error:
+                raise FileFormatError(str(error).replace(str(file), str(path))) from None
+            file.unlink()
+    return columns, rows
+
+
+@contextmanager
+def _reading(path: PathLike) -> Iterator[None]:
+    """A damaged header can make zipfile seek anywhere, decompress, or ask for a password."""
     try:
-        archive = zipfile.ZipFile(Path(path).expanduser())
-        with archive, tempfile.TemporaryDirectory() as folder:
-            manifest = Field(json.loads(archive.read(_MANIFEST)), str(path))
-            columns, rows = _parse(manifest, grouping)
-            file = Path(folder, "row")
-            for index in range(len(rows)):
-                with archive.open(f"{index}.safetensors") as source, file.open("wb") as target:
-                    shutil.copyfileobj(source, target)
-                try:
-                    load_row(index, file)
-                except FileFormatError as error:
-                    raise FileFormatError(str(error).replace(str(file), str(path))) from None
-    except (zipfile.BadZipFile, KeyError, EOFError, json.JSONDecodeError, UnicodeError) as error:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise  # the disk's fault, not the file's
         raise FileFormatError(
             f"{path}: truncated, damaged or not from PagedCache.save: {error}"
         ) from None
-    return columns, rows
 
 
 def _parse(manifest: Field, grouping: list[int] | None) -> tuple[int, list[Row]]:
