@@ -44,6 +44,14 @@ def test_non_finite_rows_and_a_temperature_of_zero(tiles, device):
         assert tokens.tolist() == [0, 0, 1, 2, 2, 1]
 
 
+def test_an_infinite_temperature_draws_evenly_among_unmasked_tokens(device):
+    logits = torch.tensor([9, -torch.inf, 0, -5], device=device).repeat(3000, 1)
+    seeds = torch.arange(3000, device=device)
+    tokens = draw(logits, seeds, None, torch.full((3000,), torch.inf, device=device))
+    counts = tokens.bincount(minlength=4).tolist()
+    assert counts[1] == 0 and min(counts[0], *counts[2:]) > 900
+
+
 def test_min_p_equals_transformers(device):
     logits = torch.randn(4, 1000, generator=torch.Generator().manual_seed(0)).to(device) * 3
     wanted = MinPLogitsWarper(0.05)(None, logits)

@@ -41,7 +41,8 @@ def _sharpness(temperature_ptr, strides, index):
     if temperature_ptr is not None:
         temperature = tl.load(temperature_ptr + index * strides[0]).to(tl.float32)
         drawn = temperature > 0
-        sharpness = tl.where(drawn, tl.math.div_rn(1.0, temperature), INF)
+        # Never zero, which times -inf is NaN.
+        sharpness = tl.where(drawn, tl.maximum(tl.math.div_rn(1.0, temperature), 2.0**-126), INF)
     return sharpness, drawn
 
 
