@@ -39,10 +39,22 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (AttributeError, LookupError, ValueError):  # such as from the date 2026-13-01
+            problem = f"{node.value!r} is not a valid {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(None, None, problem, node.start_mark) from None
+
+
+def expanded(path: PathLike) -> Path:
+    """With `~` expanded. Unlike pathlib, it leaves the `~name` of an unknown user as it is."""
+    return Path(os.path.expanduser(path))
+
 
 def read_text(path: PathLike) -> str:
     """UTF-8 or UTF-16, with or without a byte order mark."""
-    content = Path(path).expanduser().read_bytes()
+    content = expanded(path).read_bytes()
     try:
         return content.decode(
             "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
@@ -126,7 +138,7 @@ class Record(dict[str, Field]):
 
 def writable(path: PathLike) -> Path:
     """Where `path` leads, if a file can be put there. Lets long work fail before it starts."""
-    final = Path(path).expanduser().resolve()
+    final = expanded(path).resolve()
     if not final.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {final.parent} does not exist")
     if final.exists() and not final.is_file():  # renaming over a device would destroy it

@@ -1,5 +1,6 @@
 """The commands, as a user runs them."""
 
+import dataclasses
 import itertools
 import os
 import runpy
@@ -51,6 +52,16 @@ def test_check_does_not_pass_what_it_could_not_run(flagops_command, monkeypatch)
     monkeypatch.setattr(registry.OPS["swap_blocks"].runner, "call", refuse)
     status, output = flagops_command("check", "swap_blocks", *CPU)
     assert status == 2 and "not on this device" in output and "All match" not in output
+
+
+def test_an_op_without_usable_cases_passes_nothing(flagops_command, monkeypatch):
+    code = registry.OPS["swap_blocks"].cases_code
+    monkeypatch.setattr(code, "value", dataclasses.replace(code.value, accuracy=[]))
+    status, output = flagops_command("check", "swap_blocks", *CPU)
+    assert status == 2 and "no accuracy cases" in output and "All match" not in output
+    monkeypatch.setattr(code, "value", [])
+    status, output = flagops_command("bench", "swap_blocks", *CPU)
+    assert status == 2 and "swap_blocks: cases: expected a Cases object, got list" in output
 
 
 @pytest.mark.parametrize(
@@ -197,16 +208,17 @@ def test_a_slowed_kernel_fails_compare(bench, flagops_command, after_kernel, mon
 def test_compare_fails_on_a_wrong_result_and_on_nothing_in_common(flagops_command, data, report):
     first = report.results[0]
     first.timings, first.wrong, first.skipped = {}, True, "WRONG"
-    for report.results, status in (([first], 1), ([], 2)):
+    unpaired = dataclasses.replace(first, shape={})
+    for report.results, status in (([first], 1), ([unpaired], 1), ([], 2)):
         Path("new.json").write_text(report.to_json())
         assert flagops_command("compare", data / "results-v1.json", "new.json")[0] == status
 
 
 @pytest.fixture
 def tuned(flagops_command, data, medians):
-    def run(name):
+    def run(name, status=0):
         shapes = ("--shapes", data / "shapes-v1.yaml")
-        assert flagops_command("tune", name, *shapes, *CPU)[0] == 0
+        assert flagops_command("tune", name, *shapes, *CPU)[0] == status
         return yaml.safe_load(Path("flagops.yaml").read_text())
 
     return run
@@ -229,6 +241,11 @@ def test_tune_leaves_out_an_op_that_loses(tuned, medians):
     with flagops.enabled(config="flagops.yaml"):
         status = flagops.status()
         assert not status["swap_blocks"].patched and status["copy_blocks"].patched
+
+
+def test_tune_fails_on_a_wrong_op_and_leaves_it_out(tuned, after_kernel):
+    after_kernel("swap_blocks", lambda src, dst, pairs: dst.zero_())
+    assert "swap_blocks" not in tuned("swap_blocks", status=1)["include"]
 
 
 def test_beating_pytorch_does_not_turn_on_an_op_that_is_off(tuned, medians, monkeypatch):

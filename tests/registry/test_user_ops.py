@@ -1,10 +1,11 @@
-"""Users' registry files. Ops cannot be unregistered, so what succeeds runs in its own process."""
+"""Users' registry files. Ops stay registered, so what succeeds runs in its own process."""
 
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import flagops
 from flagops import registry
@@ -33,6 +34,11 @@ def served_by(**selection):
 
 assert served_by() == ["my_silu_and_mul"]
 assert served_by(exclude="my_silu_and_mul") == ["silu_and_mul"]
+
+stock = torch.library.Library("_C", "FRAGMENT")
+stock.define("silu_and_mul(Tensor(a!) out, Tensor input) -> ()")
+stock.impl("silu_and_mul", flagops.registry.OPS["silu_and_mul"].reference, "CPU")
+assert served_by(verify=True) == ["my_silu_and_mul"]
 
 assert main(["check", "my_silu_and_mul", "mine"]) == 0
 assert main(["bench", "my_silu_and_mul", "cap_logits", "--quick", "--json", sys.argv[1]]) == 0
@@ -82,6 +88,12 @@ assert flagops.cli.main(["check", "--register", sys.argv[1] + "/second.yaml", "s
         ("mine: {extends: rms_norm, implementation: a:b, schema: x}", "schema: expected none"),
         ("mine: {extends: rms_norm, implementation: a:b, peer: x}", "unknown key 'peer'"),
         ("norm: {extends: rms_norm, implementation: a:b}", "norm: expected a name that no family"),
+        ("mine: {extends: rms_norm, implementation: a:b, family: moe_sum}", "family: .*no op has"),
+        ("name: {extends: rms_norm, implementation: a:b}", "name: .*neither Python nor torch"),
+        ("mine: {family: a, schema: '(Tensor(a!) lambda) -> ()'}", "schema: Python reserves"),
+        ("mine: {family: a, schema: '.out(Tensor(a!) x) -> ()'}", "schema: not a torch schema"),
+        ("mine: {summary: 2026-13-01}", "line 4: .*'2026-13-01' is not a valid timestamp"),
+        ("mine: {mixed_devices: !!bool maybe}", "line 4: .*'maybe' is not a valid bool"),
         ("mine: !!python/object/apply:os.getcwd []", "not valid YAML"),
     ],
 )
@@ -93,3 +105,13 @@ def test_a_wrong_file_adds_nothing(tmp_path, entry, message):
     with pytest.raises(ValueError, match=f"mine.yaml: .*{message}"):
         flagops.register(file)
     assert list(registry.OPS) == before and not registry.FILES
+
+
+@pytest.mark.parametrize("mistake", ["include: samplng", "  - ~nobody_here/ops.yaml"])
+def test_a_config_that_fails_registers_nothing(tmp_path, mistake):
+    before = list(registry.OPS)
+    (tmp_path / "config.yaml").write_text(f"register:\n  - {EXAMPLE}\n{mistake}\n")
+    with pytest.raises((ValueError, FileNotFoundError), match=r"samplng|~nobody_here"):
+        flagops.enable(config=tmp_path / "config.yaml")
+    assert list(registry.OPS) == before and not registry.FILES
+    assert not hasattr(torch.ops.flagops, "cap_logits")

@@ -69,7 +69,7 @@ class Expectation:
 def check(op: Op, dtype: torch.dtype, device: torch.device) -> tuple[Difference, list[str]]:
     """The worst difference over the op's accuracy cases, and why any could not run here."""
     worst = Difference()
-    unsupported: dict[str, None] = {}
+    unsupported: dict[str, None] = {} if op.cases.accuracy else {"it has no accuracy cases": None}
     for number, shape in enumerate(op.cases.accuracy):
         for layout in LAYOUTS[:2] if number == 0 else LAYOUTS[:1]:
             arguments = op.cases.make(Inputs(dtype, device, layout), **shape)

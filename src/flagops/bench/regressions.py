@@ -20,6 +20,7 @@ class Change:
     result: Result
     words: str
     regressed: bool = False
+    paired: bool = True
 
 
 def _slowdown(old: Result, new: Result) -> float:
@@ -54,10 +55,11 @@ def _change(old: Result, new: Result, floor: float) -> Change:
 
 
 def changes(old: Report, new: Report, floor: float = NOISE_FLOOR) -> list[Change]:
-    """One for each result that both runs have."""
-    before = {result.key: result for result in old.results}
-    return [
-        _change(before[result.key], result, floor)
-        for result in new.results
-        if result.key in before and before[result.key].shape == result.shape
-    ]
+    """One for each result that both runs have, and for each other wrong one of `new`."""
+    before, found = {result.key: result for result in old.results}, []
+    for result in new.results:
+        if result.key in before and before[result.key].shape == result.shape:
+            found.append(_change(before[result.key], result, floor))
+        elif result.wrong:
+            found.append(Change(result, result.skipped, regressed=True, paired=False))
+    return found

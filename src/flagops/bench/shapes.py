@@ -27,9 +27,7 @@ def builtin(ops: Iterable[Op], quick: bool = False) -> Shapes:
 def _plan(op: Op, shape: Shape) -> None:
     """Has the launcher check the shape, without allocating it."""
     cpu, dtype = torch.device("cpu"), op.dtypes[0]
-    if not too_large(op, shape, dtype, cpu) and inspect.isgeneratorfunction(
-        op.implementation.value
-    ):
+    if not too_large(op, shape, dtype, cpu) and op.runner.plans:
         op.runner.steps(op.cases.make(Inputs(dtype, "meta"), **shape), op.runner.target(cpu))
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from flagops import registry
-from flagops._files import writable, write_text
+from flagops._files import expanded, writable, write_text
 from flagops.bench import one_thread, peers, text
 from flagops.bench.measure import measure
 from flagops.bench.results import Report, describe_machine
@@ -104,5 +104,5 @@ def run(
             write_text(written, render(report))
             print(f"wrote {written}", file=sys.stderr)
         if report.complete and "json" in outputs:
-            _partial(outputs["json"]).expanduser().unlink(missing_ok=True)
+            expanded(_partial(outputs["json"])).unlink(missing_ok=True)
     return report

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import statistics
 import sys
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 import yaml
@@ -27,6 +27,12 @@ _WORTHWHILE = 1.03  # a smaller gain is within the noise, and the default stays
 _TOLERABLE = 0.95  # no shape may be slower than this, against the original
 
 Tiles = dict[str, int]
+
+
+class _Verdict(NamedTuple):
+    wins: bool
+    words: str
+    wrong: bool = False
 
 
 def _alternatives(op: Op, arguments: Arguments, device: torch.device) -> Iterator[Tiles]:
@@ -71,7 +77,7 @@ def best_tiles(
     op: Op, shapes: Mapping[str, Shape], dtype: torch.dtype, device: torch.device
 ) -> Tiles:
     """The choices that beat the defaults, by the geometric mean over `shapes`."""
-    if not inspect.isgeneratorfunction(op.implementation.value):
+    if not op.runner.plans:
         return {}
     gains: dict[tuple[str, int], list[float]] = {}
     for shape in shapes.values():
@@ -90,9 +96,9 @@ def best_tiles(
     )
 
 
-def _wins(
+def _judge(
     op: Op, shapes: Mapping[str, Shape], dtype: torch.dtype, device: torch.device
-) -> tuple[bool, str]:
+) -> _Verdict:
     """Against vLLM's own code where that runs here, and otherwise against plain PyTorch."""
     # Where its dispatcher target stays off anyway, the op replaces only layers written in PyTorch.
     only_layers = device.type in op.default and not op.replaces_native(device.type)
@@ -103,22 +109,23 @@ def _wins(
         # On a GPU the last result is the graph replay, which is how vLLM decodes.
         result = measure(op, label, shape, dtype, device, seconds=_SECONDS, left_out=left_out)[-1]
         if result.wrong:
-            return False, result.skipped
+            return _Verdict(False, result.skipped, wrong=True)
         original = peers.VLLM if peers.VLLM in result.speedups else original
         ratios += [result.speedups.get(original, result.speedup)] if result.rival else []
     if not ratios:
-        return device.type in op.default, "not measured; the default stays"
+        return _Verdict(device.type in op.default, "not measured; the default stays")
     mean, worst = statistics.geometric_mean(ratios), min(ratios)
     words = f"{text.times(mean)} {original}, at worst {text.times(worst)}"
     wins = mean >= 1 and worst >= _TOLERABLE
     if wins and original != peers.VLLM and device.type not in op.default:
         # It is off because it lost to vLLM, and beating plain PyTorch does not answer that.
-        return False, f"{words}; vLLM did not run, so the default stays"
-    return wins, words
+        return _Verdict(False, f"{words}; vLLM did not run, so the default stays")
+    return _Verdict(wins, words)
 
 
-def tune(shapes: Shapes, dtype: torch.dtype | None, device: torch.device) -> str:
-    """The text of a config file. Ops that are not in `shapes` keep their defaults."""
+def tune(shapes: Shapes, dtype: torch.dtype | None, device: torch.device) -> tuple[str, bool]:
+    """The text of a config file, and whether an op was wrong. Other ops keep their defaults."""
+    any_wrong = False
     tiles: dict[str, Tiles] = {}
     include = {name: device.type in op.default for name, op in registry.OPS.items()}
     for number, (name, op_shapes) in enumerate(shapes.items(), 1):
@@ -128,7 +135,8 @@ def tune(shapes: Shapes, dtype: torch.dtype | None, device: torch.device) -> str
         if best := best_tiles(op, op_shapes, op_dtype, device):
             tiles[name] = best
         with runner.configured(tiles=dict(tiles)):
-            include[name], words = _wins(op, op_shapes, op_dtype, device)
+            include[name], words, wrong = _judge(op, op_shapes, op_dtype, device)
+        any_wrong |= wrong
         state = "on" if include[name] else "off"
         print(f": {state} ({words}); tiles: {best or 'the defaults'}", file=sys.stderr)
     config = {
@@ -138,4 +146,4 @@ def tune(shapes: Shapes, dtype: torch.dtype | None, device: torch.device) -> str
         "include": [name for name, wins in include.items() if wins],
         "tiles": tiles,
     }
-    return yaml.safe_dump(config, sort_keys=False)
+    return yaml.safe_dump(config, sort_keys=False), any_wrong

@@ -9,13 +9,12 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from flagops._errors import UnsupportedError
-from flagops._files import read_text
+from flagops._files import expanded, read_text
 from flagops.cli import options as shared
 from flagops.eviction import Eviction
 from flagops.eviction._settings import PRESETS
@@ -149,7 +148,7 @@ def _generate(options: argparse.Namespace) -> int:
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    folder = Path(options.model).expanduser()
+    folder = expanded(options.model)
     if options.model.startswith(("/", ".", "~")) and not (folder / "config.json").is_file():
         raise FileNotFoundError(f"--model: {options.model} is not a folder with a config.json")
     source = str(folder) if folder.is_dir() else options.model

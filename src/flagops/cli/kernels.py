@@ -75,7 +75,7 @@ def _check(options: argparse.Namespace) -> int:
                 passed, words = worst.passed, f"{worst.error:.1e}"
             except Exception as error:  # one broken kernel must not hide the others' results
                 passed, words, unsupported = False, "failed ", [f"{type(error).__name__}: {error}"]
-            if passed and unsupported and op.runner.calls == calls:
+            if passed and op.runner.calls == calls:
                 cells.append(f"{dtype_name(dtype)} not run     ")
             else:
                 cells.append(f"{dtype_name(dtype)} {words} {'ok  ' if passed else 'MISS'}")
@@ -120,7 +120,7 @@ def _compare(options: argparse.Namespace) -> int:
     for path, report in ((options.old, old), (options.new, new)):
         if not report.complete:
             print(f"Note: {path} is from an interrupted run")
-    if absent := len(old.results) - len(changes):
+    if absent := len(old.results) - sum(change.paired for change in changes):
         print(f"Note: {absent} results of {options.old} are not in {options.new}")
     count = sum(change.regressed for change in changes)
     print(f"{count or 'No'} regression{'s' * (count != 1)} in {len(changes)} results.")
@@ -129,12 +129,13 @@ def _compare(options: argparse.Namespace) -> int:
 
 def _tune(options: argparse.Namespace) -> int:
     _require_device(options)
-    chosen = _shapes(options)
-    write_text(writable(options.output), tune.tune(chosen, options.dtype, options.device))
+    chosen, output = _shapes(options), writable(options.output)
+    config, any_wrong = tune.tune(chosen, options.dtype, options.device)
+    write_text(output, config)
     print(
         f"wrote {options.output}; use it as enable(config=...) or FLAGOPS_ENABLE", file=sys.stderr
     )
-    return 0
+    return 1 if any_wrong else 0
 
 
 def add_commands(commands: Any) -> None:

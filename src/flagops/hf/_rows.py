@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flagops._errors import FileFormatError
-from flagops._files import Field, PathLike, replacing
+from flagops._files import Field, PathLike, expanded, replacing
 from flagops.kv import KVCache
 
 _VERSION = 1
@@ -51,7 +51,7 @@ def load(
     path: PathLike, grouping: list[int] | None, load_row: Callable[[int, Path], None]
 ) -> tuple[int, list[Row]]:
     """Hands each row's file to `load_row`, and returns the columns and rows."""
-    with Path(path).expanduser().open("rb") as stream, tempfile.TemporaryDirectory() as folder:
+    with expanded(path).open("rb") as stream, tempfile.TemporaryDirectory() as folder:
         with _reading(path):
             archive = zipfile.ZipFile(stream)
             manifest = json.loads(archive.read(_MANIFEST))

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 from array import array
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from flagops._errors import FileFormatError
-from flagops._files import Field, PathLike, replacing
+from flagops._files import Field, PathLike, expanded, replacing
 from flagops.kv._ledger import Ledger, no_room
 from flagops.kv._view import END, View
 
@@ -95,7 +94,7 @@ def save(cache: KVCache, seq: int, path: PathLike) -> None:
 def _read(cache: KVCache, path: PathLike) -> list[_Layer]:
     from safetensors import SafetensorError, safe_open
 
-    file = Path(path).expanduser()
+    file = expanded(path)
     file.open("rb").close()  # safetensors reports a folder or a forbidden file obscurely
     try:
         with safe_open(file, "pt") as opened:

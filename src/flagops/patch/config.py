@@ -5,12 +5,11 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 
 import torch
 
 from flagops import registry
-from flagops._files import Field, PathLike, read_yaml
+from flagops._files import Field, PathLike, expanded, read_yaml
 from flagops.registry.records import PatchTarget
 
 Names = str | Iterable[str] | None
@@ -64,6 +63,7 @@ def _tiles(by_op: Field) -> dict[str, dict[str, int]]:
     }
 
 
+@registry.all_or_nothing()
 def choose(include: Names, exclude: Names, config: PathLike | None, verify: bool) -> Selection:
     """An `include` argument replaces the file's; exclusions add up."""
     excluded = []
@@ -73,7 +73,7 @@ def choose(include: Names, exclude: Names, config: PathLike | None, verify: bool
         file = read_yaml(config).record(keys)
         file.field("version", CONFIG_VERSION).version(CONFIG_VERSION)
         for item in file.field("register", None).items():
-            registry.register(Path(config).expanduser().parent / Path(item.of(str)).expanduser())
+            registry.register(expanded(config).parent / expanded(item.of(str)))
         listed = _names(file.field("include", None))
         if include is None and file.field("include", None).value is not None:
             include = listed

@@ -30,7 +30,8 @@ class _Trial:
 
     def __call__(self, *arguments: Any) -> Any:
         op, arguments = self.op, self.op.schema.complete(arguments)
-        op.runner.steps(arguments)  # bad input must be refused before it is used as an index
+        if op.runner.plans:
+            op.runner.steps(arguments)  # bad input must be refused before it is used as an index
         regions = compare.written_regions(op.schema, op.cases, arguments)
         self.before = [region.read() for region in regions]
         if op.cases.undecided:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from flagops._errors import suggestion
-from flagops._files import PathLike
+from flagops._files import PathLike, expanded
 from flagops.registry.load import Entry, read
 from flagops.registry.records import Op
 
@@ -23,7 +24,7 @@ _FILE = next(p for p in (_PACKAGE / "ops.yaml", _PACKAGE.parents[1] / "ops.yaml"
 OPS: dict[str, Op] = {}
 FILES: dict[str, list[str]] = {}  # users' registry files, and their ops
 _entries: dict[str, Entry] = {}
-_library = torch.library.Library("flagops", "FRAGMENT")
+_libraries: dict[str, torch.library.Library] = {}  # one for each op, so that it can be taken back
 
 
 def writes_only(*arguments: Any, **keywords: Any) -> None:
@@ -36,10 +37,25 @@ def _define(entry: Entry) -> None:
     def kernel(*arguments: Any) -> None:
         OPS[op.name].runner.call(*arguments)
 
-    _library.define(op.name + op.schema.text, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(op.name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"flagops::{op.name}", writes_only, lib=_library)
+    library = _libraries[op.name] = torch.library.Library("flagops", "FRAGMENT")
+    library.define(op.name + op.schema.text, tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(op.name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"flagops::{op.name}", writes_only, lib=library)
     OPS[op.name], _entries[op.name] = op, entry
+
+
+@contextmanager
+def all_or_nothing() -> Iterator[None]:
+    """Takes back the files that a failing block has registered, before anything uses their ops."""
+    known = set(FILES)
+    try:
+        yield
+    except BaseException:
+        for file in FILES.keys() - known:
+            for name in FILES.pop(file):
+                del OPS[name], _entries[name]
+                _libraries.pop(name)._destroy()
+        raise
 
 
 def register(path: PathLike) -> list[str]:
@@ -48,7 +64,7 @@ def register(path: PathLike) -> list[str]:
     The file names code, which is imported when an op is used: from Python's path, or else from the
     file's own folder. If the file is wrong, nothing is added.
     """
-    file = Path(path).expanduser().resolve()
+    file = expanded(path).resolve()
     if str(file) not in FILES:
         entries = read(path, _entries)
         for entry in entries:

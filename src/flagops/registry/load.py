@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -74,6 +75,8 @@ def _target(op_name: str, field: Field) -> PatchTarget:
 
 def _op(name: str, field: Field) -> Op:
     _text(Field(name, field.place), *_NAME)
+    if name == "name" or keyword.iskeyword(name):  # torch.ops.flagops.name is taken
+        field.fail("expected a name that neither Python nor torch reserves")
     entry = field.record(_OP_KEYS)
     default = _by_device(entry.field("default", {}))
     dtypes = entry.field("dtypes", list(DTYPES))
@@ -124,6 +127,8 @@ def read(path: PathLike, known: Mapping[str, Entry]) -> list[Entry]:
         entries[name] = Entry(_op(name, Field(values, field.place)), values, base)
         if name in {entry.op.family for entry in entries.values()}:
             field.fail("expected a name that no family has")
+        if (family := entries[name].op.family) in entries:
+            field.fail(f"family: expected a name that no op has, got {family!r}")
     return [entry for name, entry in entries.items() if name not in known]
 
 

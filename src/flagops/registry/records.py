@@ -6,16 +6,14 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from flagops._errors import FileFormatError
+from flagops.kernels.cases import Cases
 from flagops.runtime.runner import Runner
 from flagops.runtime.schema import Schema
-
-if TYPE_CHECKING:
-    from flagops.kernels.cases import Cases
 
 DEVICE_KINDS = {"cpu": "cpu", "gpu": "cuda"}  # as files name them, and as torch does
 
@@ -85,4 +83,7 @@ class Op:
 
     @property
     def cases(self) -> Cases:
-        return self.cases_code.value
+        if not isinstance(cases := self.cases_code.value, Cases):
+            got = type(cases).__name__
+            raise FileFormatError(f"{self.cases_code.place}: expected a Cases object, got {got}")
+        return cases

@@ -107,6 +107,11 @@ class Runner:
     def calls(self, count: int) -> None:
         self._counter.value = count
 
+    @property
+    def plans(self) -> bool:
+        """Whether the implementation yields steps. If not, it is a plain function of tensors."""
+        return inspect.isgeneratorfunction(self._launcher())
+
     def forget(self) -> None:
         self._programs.clear()
         self._native_plans.clear()
@@ -178,7 +183,7 @@ class Runner:
             self.schema.describe(arguments)  # names the argument that has no signature
             raise expected("arguments", "dense tensors and plain values", arguments) from None
         if programs is None:
-            if not inspect.isgeneratorfunction(self._launcher()):
+            if not self.plans:
                 self.schema.describe(arguments)
                 return self._launcher()(*self.schema.complete(arguments))
             if len(self._programs) >= _MAX_PLANS:

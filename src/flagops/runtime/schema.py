@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -55,8 +56,8 @@ class Schema:
     """Built from text such as `(Tensor(a!) logits, Tensor? k) -> ()`; raises ValueError."""
 
     def __init__(self, name: str, text: str) -> None:
-        if not text.isascii():
-            raise ValueError(f"not a torch schema: expected only ASCII, got {text!r}")
+        if not (text.isascii() and text.startswith("(")):
+            raise ValueError(f"not a torch schema: expected only ASCII, from '(' on, got {text!r}")
         try:
             parsed = torch._C.parse_schema(name + text)
         except RuntimeError as error:
@@ -71,6 +72,8 @@ class Schema:
         if len({parameter.name for parameter in self.parameters}) < len(self.parameters):
             raise ValueError("two arguments have one name")
         for parameter in self.parameters:
+            if keyword.iskeyword(parameter.name):
+                raise ValueError(f"Python reserves the argument name {parameter.name}")
             if parameter.kind not in ("Tensor", "List[Tensor]", *_SCALARS):
                 raise ValueError(f"{parameter.name} has the unsupported type {parameter.kind}")
 
