@@ -86,6 +86,16 @@ def test_a_row_that_ends_early_goes_on_as_it_would_alone(name, pad, device):
         close(second_turn(prompts, end), second_turn(prompts[1:], end))
 
 
+def test_end_tokens_are_real_in_direct_calls_after_generate(model, stock, device):
+    flagops.hf.enable(model, context=200)
+    cache, stops = PagedCache(model), {"eos_token_id": 95, "pad_token_id": 95}
+    ids = model.generate(**batch([5, 5], device), past_key_values=cache, max_new_tokens=1, **stops)
+    ids[:, -1] = 95
+    ids = torch.cat([ids, ids[:, -1:]], 1)
+    logits = [model(ids[:, [column]], past_key_values=cache).logits for column in (5, 6)]
+    close(torch.cat(logits, 1), stock(ids).logits[:, 5:])
+
+
 @pytest.mark.parametrize(
     ("stored", "autocast"),
     [(torch.float16, False), (torch.float32, True), (torch.float8_e4m3fn, True)],

@@ -152,7 +152,7 @@ class PagedCache(Cache):
 
     def reset(self) -> None:
         self.kv.clear()
-        self._columns, self._rows, self._drafting, self._prompt_columns = 0, [], False, 0
+        self._columns, self._rows, self._drafting = 0, [], False
 
     def batch_select_indices(self, indices: torch.Tensor | Sequence[int]) -> None:
         if not self._rows:
@@ -194,8 +194,8 @@ class PagedCache(Cache):
 
     def _begin_turn(self, config: Any, mask: torch.Tensor | None) -> None:
         """Called by generate(), with its generation config and its prompt's mask."""
-        self._drafting, self._prompt_columns = False, 0
-        self._ends, self._ended = None, set()
+        self._end_turn()
+        self._drafting = False
         if self._skips_filler and config.eos_token_id is not None and (config.num_beams or 1) == 1:
             if ends := torch.as_tensor(config.eos_token_id).flatten().tolist():
                 self._ends = (ends, ends[0] if config.pad_token_id is None else config.pad_token_id)
@@ -205,6 +205,10 @@ class PagedCache(Cache):
             self._prompt_columns = mask.shape[-1]
         elif config.prefill_chunk_size and config.max_new_tokens:
             self._prompt_columns = config.max_length - config.max_new_tokens
+
+    def _end_turn(self) -> None:
+        """In a direct call of the model, every token is real and every prompt is whole."""
+        self._ends, self._ended, self._prompt_columns = None, set(), 0
 
     @contextmanager
     def _step(self) -> Iterator[None]:

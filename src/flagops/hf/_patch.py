@@ -1,8 +1,8 @@
 """Switching one model to the paged cache, and back.
 
-Three methods are shadowed on the instances, so no class and no other model changes: `forward` of
-the model (one call is one undoable step), `forward` of its decoder (see `_decoder`), and the
-method with which `generate` makes its cache.
+Four methods are shadowed on the instances, so no class and no other model changes: `forward` of
+the model (one call is one undoable step), `forward` of its decoder (see `_decoder`), `generate`
+(one call is one turn), and the method with which that makes its cache.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -27,6 +28,7 @@ _CACHE_NAMES = ("cache", "past_key_values")
 _MAKE_CACHE = "_prepare_cache_for_generation"
 # A call switches the model's attention function while it runs, so threads must take turns.
 _LOCKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_IN_TURN: ContextVar[list[PagedCache]] = ContextVar("in_turn")  # the caches of this generate()
 
 
 @dataclass
@@ -81,6 +83,7 @@ def enable(model: Any, **options: Any) -> None:
     replacements: list[tuple[_Shadow, Callable[..., Any]]] = [
         (_Shadow(model, "forward"), _model_forward),
         (_Shadow(model.base_model, "forward"), _decoder_forward),
+        (_Shadow(model, "generate"), _generate),
         (_Shadow(model, _MAKE_CACHE), _make_cache),
     ]
     for shadow, replacement in replacements:
@@ -96,12 +99,27 @@ def disable(model: Any) -> None:
     vars(model).pop(OPTIONS_ATTRIBUTE, None)
 
 
+def _generate(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
+    outer = _IN_TURN.set([])
+    try:
+        return shadow.original(*args, **kwargs)
+    finally:
+        for cache in _IN_TURN.get():
+            cache._end_turn()
+        _IN_TURN.reset(outer)
+
+
 def _make_cache(
     shadow: _Shadow, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
     given = _given_cache([model_kwargs.get(name) for name in _CACHE_NAMES])
+
+    def begin_turn(cache: PagedCache) -> None:
+        _IN_TURN.get([]).append(cache)
+        cache._begin_turn(generation_config, model_kwargs.get("attention_mask"))
+
     if isinstance(given, PagedCache):
-        given._begin_turn(generation_config, model_kwargs.get("attention_mask"))
+        begin_turn(given)
     if given is None and generation_config.use_cache is not False:
         if generation_config.cache_implementation not in (None, "dynamic"):
             raise UnsupportedError(
@@ -110,7 +128,7 @@ def _make_cache(
             )
         model = shadow.owner
         cache = model_kwargs[cache_argument(model.forward)] = PagedCache(model)
-        cache._begin_turn(generation_config, model_kwargs.get("attention_mask"))
+        begin_turn(cache)
         return None
     return shadow.original(generation_config, model_kwargs, *args, **kwargs)
 
