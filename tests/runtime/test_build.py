@@ -62,9 +62,18 @@ def test_other_cpu_features_get_other_entries(tmp_path):
     assert len(list(tmp_path.glob("apply_repetition_penalties*.so"))) == 2
 
 
-def test_a_direct_call_without_a_compiler_says_so(tmp_path):
-    done = python("-c", PENALISE, CC=tmp_path / "absent")
-    assert "apply_repetition_penalties: CPU kernels need a C compiler" in done.stderr
+def test_the_current_folder_as_the_cache_and_a_blank_compiler(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    succeeds(python("-c", PENALISE, FLAGOPS_CACHE_DIR=".", CC=" "))
+    assert len(list(tmp_path.glob("*.so"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("compiler", "message"),
+    [("/absent/cc", "CPU kernels need a C compiler"), ("cc 'x", "cannot read CC=cc 'x")],
+)
+def test_a_direct_call_without_a_compiler_says_so(compiler, message):
+    assert f"apply_repetition_penalties: {message}" in python("-c", PENALISE, CC=compiler).stderr
 
 
 def narrower_targets():

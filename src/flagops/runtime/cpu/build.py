@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from flagops._errors import LoweringError, UnsupportedError
+from flagops._files import expanded
 
 C_DIRECTORY = Path(__file__).parent / "c"
 
@@ -28,18 +29,22 @@ _NATIVE_FLAGS = {"x86_64": ("-march=native",), "aarch64": ("-mcpu=native",)}
 _DIGEST_BYTES = 32
 
 
+def _words(variable: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(os.environ.get(variable, "")))
+    except ValueError as error:
+        raise UnsupportedError(f"cannot read {variable}={os.environ[variable]}: {error}") from None
+
+
 @functools.cache
 def _command() -> tuple[str, ...]:
-    chosen = os.environ.get("CC")
-    for candidate in [chosen] if chosen else ["cc", "gcc", "clang"]:
-        program, *options = shlex.split(candidate)
+    chosen, target = _words("CC"), _words("FLAGOPS_CFLAGS")
+    if "FLAGOPS_CFLAGS" not in os.environ:
+        target = _NATIVE_FLAGS.get(platform.machine(), ())
+    for program in chosen[:1] or ("cc", "gcc", "clang"):
         if path := shutil.which(program):
-            custom = os.environ.get("FLAGOPS_CFLAGS")
-            target = (
-                _NATIVE_FLAGS.get(platform.machine(), ()) if custom is None else shlex.split(custom)
-            )
-            return (path, *options, *_FLAGS, *target)
-    tried = f"CC={chosen}" if chosen else "cc, gcc or clang"
+            return (path, *chosen[1:], *_FLAGS, *target)
+    tried = f"CC={shlex.join(chosen)}" if chosen else "cc, gcc or clang"
     raise UnsupportedError(f"CPU kernels need a C compiler, and {tried} was not found")
 
 
@@ -65,9 +70,9 @@ def _toolchain_digest() -> bytes:
 @functools.cache
 def cache_directory() -> Path:
     """The cache folder, or a private temporary one if that cannot be written."""
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    directory = Path(os.environ.get("FLAGOPS_CACHE_DIR") or os.path.join(base, "flagops"))
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "flagops")
     try:
+        directory = expanded(os.environ.get("FLAGOPS_CACHE_DIR") or default).absolute()
         directory.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=directory).close()
     except OSError:
