@@ -90,6 +90,7 @@ def test_an_index_out_of_range_is_refused(refused, name, value, message):
     [
         ({"window": -1}, "window: expected a positive value"),
         ({"soft_cap": float("nan")}, "soft_cap: expected a positive value"),
+        ({"soft_cap": float("inf")}, "soft_cap: expected .* or 0 for none, got inf"),
         ({"query_positions": torch.arange(3)}, "query_positions and key_positions together"),
         ({"query": torch.ones(3, 5, 32)}, "KV heads that divide the 5 query heads"),
     ],

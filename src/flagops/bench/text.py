@@ -102,7 +102,7 @@ def notes(report: Report) -> list[str]:
     if off := dict.fromkeys(r.op for r in report.results if not r.default):
         lines.append(
             f"Off by default on this device, so enable() needs include=: {', '.join(off)}."
-            " `flagops list` shows whether a layer of vLLM still uses one."
+            " 'flagops list' shows whether a layer of vLLM still uses one."
         )
     missing: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for result in report.results:

@@ -275,6 +275,8 @@ def gather_and_maybe_dequant_cache(
 
     def explain(tensors: Sequence[torch.Tensor]) -> Exception:
         wanted = f"rising values in [0, {tokens}], and spans within the table's {slots} slots"
+        if seq_starts:
+            wanted += f" from seq_starts {tensors[seq_starts.slot].tolist()}"
         return cu_seq_lens.error(wanted, tensors[cu_seq_lens.slot].tolist())
 
     listed: dict[str, Any] = {"starts": cu_seq_lens, "skips": seq_starts, "num_seqs": batch_size}

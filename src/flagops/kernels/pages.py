@@ -158,7 +158,7 @@ class Pages:
         elif given := self.query_positions or self.key_positions:
             raise given.error("query_positions and key_positions together", "only this one")
         for name in ("window", "soft_cap"):
-            if not getattr(self, name) >= 0:
+            if not 0 <= getattr(self, name) < float("inf"):
                 raise expected(name, "a positive value, or 0 for none", getattr(self, name))
         if self.k_scale:
             self.k_scale.expect_scalar()
