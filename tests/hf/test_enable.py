@@ -1,6 +1,7 @@
 """Switching a model on and off, and what is refused."""
 
 import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -52,8 +53,9 @@ def test_threads_can_share_a_model(model, stock, device):
         same_generation(actual, stock.generate(**inputs, **GREEDY))
 
 
-def test_a_copy_of_an_enabled_model_is_its_own(model, stock, device):
-    inputs, twin = batch([9], device), copy.deepcopy(model)
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_an_enabled_model_is_its_own(model, stock, device, clone):
+    inputs, twin = batch([9], device), clone(model)
     flagops.hf.disable(model)
     model.lm_head.weight.zero_()
     actual = twin.generate(**inputs, **GREEDY)

@@ -46,8 +46,9 @@ class _Shadow:
         self.cache_name = cache_argument(self.original)
 
     def install(self, replacement: Callable[..., Any]) -> None:
-        # generate() reads the signature to decide what to pass.
-        wrapper = functools.update_wrapper(functools.partial(replacement, self), self.original)
+        # generate() reads the signature to decide what to pass. Annotations would not pickle.
+        wrapper = functools.partial(replacement, self)
+        functools.update_wrapper(wrapper, self.original, assigned=("__name__", "__doc__"))
         setattr(self.owner, self.name, wrapper)
 
     def remove(self) -> None:
