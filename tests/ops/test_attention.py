@@ -1,5 +1,7 @@
 """Named cases of paged_attention, against torch's own attention."""
 
+import math
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -7,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import flagops
 from flagops.kernels.cases import Inputs
 from flagops.registry import OPS
+from flagops.runtime.plan import Target
 
 OP = OPS["paged_attention"]
 
@@ -124,3 +127,12 @@ def test_a_gather_past_its_table_is_refused(refused):
         torch.tensor([3]),
     )
     refused("gather_and_maybe_dequant_cache", arguments, "spans within the table's 8 slots")
+
+
+@pytest.mark.parametrize("workers", [2, 4, 6, 8])
+def test_a_long_decode_gives_each_cpu_thread_as_many_programs(workers):
+    shape = OP.cases.benchmark["SmolLM2-135M decode at 8,192, 1 token"]
+    arguments = OP.cases.make(Inputs(torch.float32, "meta"), **shape)
+    steps, _ = OP.runner.steps(arguments, Target("cpu", False, workers))
+    (launch,) = (step for step in steps if step.kernel.__name__ == "_paged_attention_kernel")
+    assert launch.grid[2] > 1 and math.prod(launch.grid) % workers == 0

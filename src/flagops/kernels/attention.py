@@ -190,7 +190,7 @@ def _splits(target: Target, pages: Pages, most: int) -> int:
     """Enough to occupy the device, as long as each has a few tiles of keys."""
     programs = max(pages.busy_programs, 1)
     if not target.gpu_tiles:
-        wanted = ceil_div(4 * target.workers, programs)
+        wanted = power_of_two(ceil_div(4 * target.workers, programs))  # these share out evenly
     elif pages.decoding:
         wanted = target.tile("DECODE_WAVES", cpu=(), gpu=(2, 4, 1)) * target.workers // programs
     else:

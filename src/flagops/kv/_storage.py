@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,6 +20,7 @@ FORMATS = {
     torch.float8_e4m3fn: "fp8_e4m3",
     torch.float8_e5m2: "fp8_e5m2",
 }
+_HUGE_POOL_BYTES = 32 << 20
 
 
 def upload(numbers: array[int], device: torch.device) -> torch.Tensor:
@@ -25,6 +28,16 @@ def upload(numbers: array[int], device: torch.device) -> torch.Tensor:
     dtype = torch.int32 if numbers.typecode == "i" else torch.int64
     tensor = torch.frombuffer(numbers, dtype=dtype) if numbers else torch.empty(0, dtype=dtype)
     return tensor if tensor.device == device else tensor.to(device)
+
+
+def _pool(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
+    """On a CPU it asks for huge pages: attention would otherwise miss the TLB at every page."""
+    pool = torch.empty(shape, dtype=dtype, device=device)
+    if pool.is_cpu and pool.nbytes >= _HUGE_POOL_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -pool.data_ptr() % mmap.PAGESIZE
+        span = ctypes.c_void_p(pool.data_ptr() + skipped), ctypes.c_size_t(pool.nbytes - skipped)
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)  # a refusal costs only speed
+    return pool
 
 
 class Storage:
@@ -41,7 +54,7 @@ class Storage:
         self.num_layers, self.num_blocks, self.heads, self.size, self.head_size = shape
         self.page_bytes = 2 * self.heads * self.size * self.head_size * dtype.itemsize
         with torch.inference_mode(False):  # the cache outlives the mode that it was made in
-            self.tensors = [torch.empty(shape, dtype=dtype, device=device) for _ in "kv"]
+            self.tensors = [_pool(shape, dtype, device) for _ in "kv"]
             self.device = self.tensors[0].device
             self.pages = [x.flatten(0, 1).transpose(1, 2) for x in self.tensors]
             self.rows = [x.view(-1, self.head_size) for x in self.tensors]
