@@ -11,20 +11,22 @@ demo: .venv/.ready
 	.venv/bin/python examples/demo.py
 
 test: lint $(OLDEST_TRITON)
-	OMP_WAIT_POLICY=passive .venv/bin/pytest -q -n 2 tests --ignore tests/vllm_engine
+	OMP_WAIT_POLICY=passive .venv/bin/pytest -q -n 2 tests --ignore tests/vllm/engine
 	PYTHONPATH=$(OLDEST_TRITON) .venv/bin/flagops check --device cpu --dtype bfloat16
 	PYTHONPATH=$(OLDEST_TRITON) .venv/bin/python tools/gpu_compile.py --arch gfx942 --dtype bfloat16
 
 lint: .venv/.ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	.venv/bin/lint-imports --no-cache
+	.venv/bin/python tools/check_layout.py
 	.venv/bin/mypy
 
 vllm-demo: .venv-vllm/.ready
 	$(LOCAL_ONLY) .venv-vllm/bin/python benchmark/vllm_engine.py --rounds 2
 
 vllm-test: .venv-vllm/.ready
-	$(LOCAL_ONLY) .venv-vllm/bin/pytest -q tests/vllm_engine
+	$(LOCAL_ONLY) .venv-vllm/bin/pytest -q tests/vllm/engine
 
 .venv/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -6,19 +6,19 @@ ops:
     summary: Penalise the logits of tokens that two masks mark as seen.
     schema: >-
       (Tensor(a!) logits, Tensor prompt_mask, Tensor output_mask, Tensor repetition_penalties) -> ()
-    implementation: flagops.kernels.penalties:apply_repetition_penalties
-    reference: flagops.kernels.penalties:apply_repetition_penalties_ref
-    cases: flagops.kernels.penalties_cases:apply_repetition_penalties
+    implementation: flagops.kernels.sampling.penalties:apply_repetition_penalties
+    reference: flagops.kernels.sampling.penalties:apply_repetition_penalties_ref
+    cases: flagops.kernels.sampling.cases:apply_repetition_penalties
     dtypes: [float32, bfloat16, float16]
     targets:
       - dispatcher: _C::apply_repetition_penalties_
         define: true
       - function: vllm._custom_ops:apply_repetition_penalties
-        adapter: flagops.kernels.vllm_adapters:repetition_penalties
-        warm_up: flagops.kernels.vllm_adapters:warm_repetition_penalties
+        adapter: flagops.vllm.adapters:repetition_penalties
+        warm_up: flagops.vllm.adapters:warm_repetition_penalties
     peers:
       vLLM: vllm._custom_ops:apply_repetition_penalties
-      FlagGems: flagops.kernels.peer_adapters:gems_apply_repetition_penalties
+      FlagGems: flagops.bench.peers.gpu_libraries:gems_apply_repetition_penalties
 
   apply_penalties:
     family: sampling
@@ -26,14 +26,14 @@ ops:
     schema: >-
       (Tensor(a!) logits, Tensor prompt_tokens, Tensor output_tokens, Tensor presence,
       Tensor frequency, Tensor repetition) -> ()
-    implementation: flagops.kernels.penalties:apply_penalties
-    reference: flagops.kernels.penalties:apply_penalties_ref
-    cases: flagops.kernels.penalties_cases:apply_penalties
+    implementation: flagops.kernels.sampling.penalties:apply_penalties
+    reference: flagops.kernels.sampling.penalties:apply_penalties_ref
+    cases: flagops.kernels.sampling.cases:apply_penalties
     dtypes: [float32, bfloat16, float16]
     targets:
       - function: vllm.model_executor.layers.utils:apply_penalties
-        adapter: flagops.kernels.vllm_adapters:penalties
-        warm_up: flagops.kernels.vllm_adapters:warm_penalties
+        adapter: flagops.vllm.adapters:penalties
+        warm_up: flagops.vllm.adapters:warm_penalties
     peers:
       vLLM: vllm.model_executor.layers.utils:apply_penalties
 
@@ -41,14 +41,14 @@ ops:
     family: sampling
     summary: Set the logits outside each row's top-k and top-p to -inf, without sorting.
     schema: (Tensor(a!) logits, Tensor? k=None, Tensor? p=None) -> ()
-    implementation: flagops.kernels.top_k_top_p:apply_top_k_top_p
-    reference: flagops.kernels.top_k_top_p:apply_top_k_top_p_ref
-    cases: flagops.kernels.top_k_top_p_cases:apply_top_k_top_p
+    implementation: flagops.kernels.sampling.top_k_top_p:apply_top_k_top_p
+    reference: flagops.kernels.sampling.top_k_top_p:apply_top_k_top_p_ref
+    cases: flagops.kernels.sampling.cases:apply_top_k_top_p
     dtypes: [float32, bfloat16, float16]
     targets:
       - function: vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p
-        adapter: flagops.kernels.vllm_adapters:top_k_top_p
-        warm_up: flagops.kernels.vllm_adapters:warm_top_k_top_p
+        adapter: flagops.vllm.adapters:top_k_top_p
+        warm_up: flagops.vllm.adapters:warm_top_k_top_p
     peers:
       vLLM: vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p
 
@@ -58,68 +58,68 @@ ops:
     schema: &cache_write >-
       (Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping,
       str kv_cache_dtype, Tensor k_scale, Tensor v_scale) -> ()
-    implementation: flagops.kernels.cache_write:reshape_and_cache
-    reference: flagops.kernels.cache_write:reshape_and_cache_ref
-    cases: flagops.kernels.cache_write_cases:reshape_and_cache
+    implementation: flagops.kernels.cache.write:reshape_and_cache
+    reference: flagops.kernels.cache.write:reshape_and_cache_ref
+    cases: flagops.kernels.cache.cases:reshape_and_cache
     targets:
       - dispatcher: _C_cache_ops::reshape_and_cache
         extras: {interleaved_v: false}
         define: true
     peers:
       vLLM: torch:ops._C_cache_ops.reshape_and_cache
-      FlagGems: flagops.kernels.peer_adapters:gems_reshape_and_cache
+      FlagGems: flagops.bench.peers.gpu_libraries:gems_reshape_and_cache
 
   reshape_and_cache_flash:
     family: cache
     summary: Write keys and values into a [blocks, block_size, heads, head_size] cache.
     schema: *cache_write
-    implementation: flagops.kernels.cache_write:reshape_and_cache_flash
-    reference: flagops.kernels.cache_write:reshape_and_cache_flash_ref
-    cases: flagops.kernels.cache_write_cases:reshape_and_cache_flash
+    implementation: flagops.kernels.cache.write:reshape_and_cache_flash
+    reference: flagops.kernels.cache.write:reshape_and_cache_flash_ref
+    cases: flagops.kernels.cache.cases:reshape_and_cache_flash
     targets:
       - dispatcher: _C_cache_ops::reshape_and_cache_flash
         define: true
     peers:
       vLLM: torch:ops._C_cache_ops.reshape_and_cache_flash
-      FlagGems: flagops.kernels.peer_adapters:gems_reshape_and_cache_flash
-      conch: flagops.kernels.peer_adapters:conch_reshape_and_cache_flash
+      FlagGems: flagops.bench.peers.gpu_libraries:gems_reshape_and_cache_flash
+      conch: flagops.bench.peers.gpu_libraries:conch_reshape_and_cache_flash
 
   copy_blocks:
     family: cache
     summary: Copy blocks within the caches of all layers.
     schema: (Tensor(a!)[] key_caches, Tensor(b!)[] value_caches, Tensor block_mapping) -> ()
-    implementation: flagops.kernels.block_copy:copy_blocks
-    reference: flagops.kernels.block_copy:copy_blocks_ref
-    cases: flagops.kernels.block_copy_cases:copy_blocks
+    implementation: flagops.kernels.cache.block_copy:copy_blocks
+    reference: flagops.kernels.cache.block_copy:copy_blocks_ref
+    cases: flagops.kernels.cache.cases:copy_blocks
     targets:
       - dispatcher: _C_cache_ops::copy_blocks
         define: true
       - dispatcher: _C_cache_ops::copy_blocks_mla
         schema: (Tensor(a!)[] kv_caches, Tensor block_mapping) -> ()
-        adapter: flagops.kernels.vllm_adapters:copy_latent_blocks
+        adapter: flagops.vllm.adapters:copy_latent_blocks
       - function: vllm.v1.worker.utils:copy_kv_cache_blocks_inplace
-        adapter: flagops.kernels.vllm_adapters:copy_scheduler_blocks
+        adapter: flagops.vllm.adapters:copy_scheduler_blocks
     peers:
       vLLM: torch:ops._C_cache_ops.copy_blocks
-      conch: flagops.kernels.peer_adapters:conch_copy_blocks
+      conch: flagops.bench.peers.gpu_libraries:conch_copy_blocks
 
   swap_blocks:
     family: cache
     summary: Copy blocks from one cache to another, on any devices.
     schema: (Tensor src, Tensor(a!) dst, Tensor block_mapping) -> ()
-    implementation: flagops.kernels.block_copy:swap_blocks
-    reference: flagops.kernels.block_copy:swap_blocks_ref
-    cases: flagops.kernels.block_copy_cases:swap_blocks
+    implementation: flagops.kernels.cache.block_copy:swap_blocks
+    reference: flagops.kernels.cache.block_copy:swap_blocks_ref
+    cases: flagops.kernels.cache.cases:swap_blocks
     mixed_devices: true
     targets:
       - dispatcher: _C_cache_ops::swap_blocks
         define: true
       - dispatcher: _C_cache_ops::swap_blocks
         schema: (Tensor src, Tensor(a!) dst, int block_size_in_bytes, Tensor block_mapping) -> ()
-        adapter: flagops.kernels.vllm_adapters:swap_sized_blocks
+        adapter: flagops.vllm.adapters:swap_sized_blocks
         define: true
     peers:
-      vLLM: flagops.kernels.vllm_peers:swap_blocks
+      vLLM: flagops.bench.peers.vllm:swap_blocks
 
   rotary_embedding:
     family: rotary
@@ -127,20 +127,20 @@ ops:
     schema: >-
       (Tensor positions, Tensor(a!) query, Tensor(b!)? key, int head_size, Tensor cos_sin_cache,
       bool is_neox) -> ()
-    implementation: flagops.kernels.rotary:rotary_embedding
-    reference: flagops.kernels.rotary:rotary_embedding_ref
-    cases: flagops.kernels.rotary_cases:rotary_embedding
+    implementation: flagops.kernels.rotary.rotation:rotary_embedding
+    reference: flagops.kernels.rotary.rotation:rotary_embedding_ref
+    cases: flagops.kernels.rotary.cases:rotary_embedding
     targets:
       - dispatcher: _C::rotary_embedding
         extras: {rope_dim_offset: 0, inverse: false}
         define: true
         default: {cpu: false}  # it only ties with vLLM's C++ on small shapes
       - layer: vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding
-        adapter: flagops.kernels.vllm_layers:rotary_embedding
+        adapter: flagops.vllm.layer_adapters:rotary_embedding
     peers:
       vLLM: torch:ops._C.rotary_embedding
-      FlagGems: flagops.kernels.peer_adapters:gems_rotary_embedding
-      conch: flagops.kernels.peer_adapters:conch_rotary_embedding
+      FlagGems: flagops.bench.peers.gpu_libraries:gems_rotary_embedding
+      conch: flagops.bench.peers.gpu_libraries:conch_rotary_embedding
 
   rotary_shift:
     family: rotary
@@ -148,9 +148,9 @@ ops:
     schema: >-
       (Tensor(a!) key_cache, Tensor slots, Tensor deltas, Tensor inv_freq, bool is_neox,
       Tensor? k_scale=None) -> ()
-    implementation: flagops.kernels.rotary:rotary_shift
-    reference: flagops.kernels.rotary:rotary_shift_ref
-    cases: flagops.kernels.rotary_cases:rotary_shift
+    implementation: flagops.kernels.rotary.rotation:rotary_shift
+    reference: flagops.kernels.rotary.rotation:rotary_shift_ref
+    cases: flagops.kernels.rotary.cases:rotary_shift
     targets: []
 
   paged_attention:
@@ -161,11 +161,11 @@ ops:
       Tensor seq_lens, Tensor query_starts, float scale, Tensor? query_positions=None,
       Tensor? key_positions=None, int window=0, float soft_cap=0.0, Tensor? k_scale=None,
       Tensor? v_scale=None, Tensor(b!)? lse=None) -> ()
-    implementation: flagops.kernels.attention:paged_attention
-    reference: flagops.kernels.attention:paged_attention_ref
-    cases: flagops.kernels.attention_cases:paged_attention
+    implementation: flagops.kernels.attention.paged:paged_attention
+    reference: flagops.kernels.attention.paged:paged_attention_ref
+    cases: flagops.kernels.attention.cases:paged_attention
     peers:
-      SDPA: flagops.kernels.peer_adapters:contiguous_sdpa
+      SDPA: flagops.bench.peers.sdpa:contiguous_sdpa
 
   attention_mass:
     family: scoring
@@ -175,18 +175,18 @@ ops:
       Tensor query_starts, float scale, Tensor? query_positions=None, Tensor? key_positions=None,
       int window=0, float soft_cap=0.0, Tensor? k_scale=None, Tensor? lse=None,
       bool shared=False) -> ()
-    implementation: flagops.kernels.attention_mass:attention_mass
-    reference: flagops.kernels.attention_mass:attention_mass_ref
-    cases: flagops.kernels.scoring_cases:attention_mass
+    implementation: flagops.kernels.scoring.mass:attention_mass
+    reference: flagops.kernels.scoring.mass:attention_mass_ref
+    cases: flagops.kernels.scoring.cases:attention_mass
 
   pooled_scores:
     family: scoring
     summary: Max-pool token scores over neighbours, and sum them over heads and groups.
     schema: >-
       (Tensor(a!) scores, Tensor mass, Tensor order, int radius, int group_size) -> ()
-    implementation: flagops.kernels.pooling:pooled_scores
-    reference: flagops.kernels.pooling:pooled_scores_ref
-    cases: flagops.kernels.scoring_cases:pooled_scores
+    implementation: flagops.kernels.scoring.pooling:pooled_scores
+    reference: flagops.kernels.scoring.pooling:pooled_scores_ref
+    cases: flagops.kernels.scoring.cases:pooled_scores
     dtypes: [float32]
 
   mean_key_similarity:
@@ -194,9 +194,9 @@ ops:
     summary: Average the cosines of all pairs of a head's keys.
     schema: >-
       (Tensor(a!) means, Tensor key_cache, Tensor slots) -> ()
-    implementation: flagops.kernels.key_similarity:mean_key_similarity
-    reference: flagops.kernels.key_similarity:mean_key_similarity_ref
-    cases: flagops.kernels.scoring_cases:mean_key_similarity
+    implementation: flagops.kernels.scoring.similarity:mean_key_similarity
+    reference: flagops.kernels.scoring.similarity:mean_key_similarity_ref
+    cases: flagops.kernels.scoring.cases:mean_key_similarity
 
   key_similarity:
     family: scoring
@@ -204,54 +204,54 @@ ops:
     schema: >-
       (Tensor(a!) sums, Tensor key_cache, Tensor slots, Tensor other_slots,
       Tensor thresholds) -> ()
-    implementation: flagops.kernels.key_similarity:key_similarity
-    reference: flagops.kernels.key_similarity:key_similarity_ref
-    cases: flagops.kernels.scoring_cases:key_similarity
+    implementation: flagops.kernels.scoring.similarity:key_similarity
+    reference: flagops.kernels.scoring.similarity:key_similarity_ref
+    cases: flagops.kernels.scoring.cases:key_similarity
 
   key_redundancy:
     family: scoring
     summary: Sum each key's cosines with all keys, sparing the last close match of each.
     schema: >-
       (Tensor(a!) sums, Tensor key_cache, Tensor slots, float threshold) -> ()
-    implementation: flagops.kernels.key_similarity:key_redundancy
-    reference: flagops.kernels.key_similarity:key_redundancy_ref
-    cases: flagops.kernels.scoring_cases:key_redundancy
+    implementation: flagops.kernels.scoring.similarity:key_redundancy
+    reference: flagops.kernels.scoring.similarity:key_redundancy_ref
+    cases: flagops.kernels.scoring.cases:key_redundancy
 
   rms_norm:
     family: norm
     summary: Normalise rows by their root mean square.
     schema: (Tensor(a!) result, Tensor input, Tensor? weight, float epsilon) -> ()
-    implementation: flagops.kernels.norm:rms_norm
-    reference: flagops.kernels.norm:rms_norm_ref
-    cases: flagops.kernels.norm_cases:rms_norm
+    implementation: flagops.kernels.norm.rms:rms_norm
+    reference: flagops.kernels.norm.rms:rms_norm_ref
+    cases: flagops.kernels.norm.cases:rms_norm
     targets:
       - dispatcher: _C::rms_norm
         define: true
         default: {cpu: false}  # vLLM's C++ is faster on small shapes
       - layer: vllm.model_executor.layers.layernorm:RMSNorm
-        adapter: flagops.kernels.vllm_layers:rms_norm
+        adapter: flagops.vllm.layer_adapters:rms_norm
     peers:
       vLLM: torch:ops._C.rms_norm
-      FlagGems: flagops.kernels.peer_adapters:gems_rms_norm
-      conch: flagops.kernels.peer_adapters:conch_rms_norm
+      FlagGems: flagops.bench.peers.gpu_libraries:gems_rms_norm
+      conch: flagops.bench.peers.gpu_libraries:conch_rms_norm
 
   fused_add_rms_norm:
     family: norm
     summary: Add to the residual, and normalise the sum in place.
     schema: (Tensor(a!) input, Tensor(b!) residual, Tensor? weight, float epsilon) -> ()
-    implementation: flagops.kernels.norm:fused_add_rms_norm
-    reference: flagops.kernels.norm:fused_add_rms_norm_ref
-    cases: flagops.kernels.norm_cases:fused_add_rms_norm
+    implementation: flagops.kernels.norm.rms:fused_add_rms_norm
+    reference: flagops.kernels.norm.rms:fused_add_rms_norm_ref
+    cases: flagops.kernels.norm.cases:fused_add_rms_norm
     targets:
       - dispatcher: _C::fused_add_rms_norm
         define: true
         default: {cpu: false}  # vLLM's C++ is faster on small shapes
       - layer: vllm.model_executor.layers.layernorm:RMSNorm
-        adapter: flagops.kernels.vllm_layers:fused_add_rms_norm
+        adapter: flagops.vllm.layer_adapters:fused_add_rms_norm
     peers:
       vLLM: torch:ops._C.fused_add_rms_norm
-      FlagGems: flagops.kernels.peer_adapters:gems_fused_add_rms_norm
-      conch: flagops.kernels.peer_adapters:conch_fused_add_rms_norm
+      FlagGems: flagops.bench.peers.gpu_libraries:gems_fused_add_rms_norm
+      conch: flagops.bench.peers.gpu_libraries:conch_fused_add_rms_norm
 
   gemma_rms_norm:
     family: norm
@@ -259,12 +259,12 @@ ops:
     schema: >-
       (Tensor(a!) result, Tensor input, Tensor weight, float epsilon, Tensor(b!)? residual=None) ->
       ()
-    implementation: flagops.kernels.norm:gemma_rms_norm
-    reference: flagops.kernels.norm:gemma_rms_norm_ref
-    cases: flagops.kernels.norm_cases:gemma_rms_norm
+    implementation: flagops.kernels.norm.rms:gemma_rms_norm
+    reference: flagops.kernels.norm.rms:gemma_rms_norm_ref
+    cases: flagops.kernels.norm.cases:gemma_rms_norm
     targets:
       - layer: vllm.model_executor.layers.layernorm:GemmaRMSNorm
-        adapter: flagops.kernels.vllm_layers:gemma_rms_norm
+        adapter: flagops.vllm.layer_adapters:gemma_rms_norm
 
   fused_qk_norm_rope:
     family: norm
@@ -273,9 +273,9 @@ ops:
       (Tensor(a!) qkv, int num_heads_q, int num_heads_k, int num_heads_v, int head_dim, float eps,
       Tensor q_weight, Tensor k_weight, Tensor cos_sin_cache, bool is_neox, Tensor position_ids) ->
       ()
-    implementation: flagops.kernels.qk_norm_rope:fused_qk_norm_rope
-    reference: flagops.kernels.qk_norm_rope:fused_qk_norm_rope_ref
-    cases: flagops.kernels.norm_cases:fused_qk_norm_rope
+    implementation: flagops.kernels.norm.qk_norm_rope:fused_qk_norm_rope
+    reference: flagops.kernels.norm.qk_norm_rope:fused_qk_norm_rope_ref
+    cases: flagops.kernels.norm.cases:fused_qk_norm_rope
     default: {gpu: false}  # not shown to beat vLLM's CUDA on small batches
     targets:
       - dispatcher: _C::fused_qk_norm_rope
@@ -287,9 +287,9 @@ ops:
     family: norm
     summary: An RMS norm, straight into fp8.
     schema: (Tensor(a!) result, Tensor input, Tensor weight, Tensor scale, float epsilon) -> ()
-    implementation: flagops.kernels.norm:rms_norm_static_fp8_quant
-    reference: flagops.kernels.norm:rms_norm_static_fp8_quant_ref
-    cases: flagops.kernels.norm_cases:rms_norm_static_fp8_quant
+    implementation: flagops.kernels.norm.rms:rms_norm_static_fp8_quant
+    reference: flagops.kernels.norm.rms:rms_norm_static_fp8_quant_ref
+    cases: flagops.kernels.norm.cases:rms_norm_static_fp8_quant
     targets:
       - dispatcher: _C::rms_norm_static_fp8_quant
     peers:
@@ -299,31 +299,31 @@ ops:
     family: activation
     summary: SiLU of the first half of a row, times the second.
     schema: (Tensor(a!) out, Tensor input) -> ()
-    implementation: flagops.kernels.activation:silu_and_mul
-    reference: flagops.kernels.activation:silu_and_mul_ref
-    cases: flagops.kernels.activation_cases:silu_and_mul
+    implementation: flagops.kernels.activation.activations:silu_and_mul
+    reference: flagops.kernels.activation.activations:silu_and_mul_ref
+    cases: flagops.kernels.activation.cases:silu_and_mul
     targets:
       - dispatcher: _C::silu_and_mul
         define: true
       - layer: vllm.model_executor.layers.activation:SiluAndMul
-        adapter: flagops.kernels.vllm_layers:gated
+        adapter: flagops.vllm.layer_adapters:gated
     peers:
       vLLM: torch:ops._C.silu_and_mul
-      FlagGems: flagops.kernels.peer_adapters:gems_silu_and_mul
-      conch: flagops.kernels.peer_adapters:conch_silu_and_mul
+      FlagGems: flagops.bench.peers.gpu_libraries:gems_silu_and_mul
+      conch: flagops.bench.peers.gpu_libraries:conch_silu_and_mul
 
   mul_and_silu:
     family: activation
     summary: The first half of a row, times SiLU of the second.
     schema: (Tensor(a!) out, Tensor input) -> ()
-    implementation: flagops.kernels.activation:mul_and_silu
-    reference: flagops.kernels.activation:mul_and_silu_ref
-    cases: flagops.kernels.activation_cases:gated
+    implementation: flagops.kernels.activation.activations:mul_and_silu
+    reference: flagops.kernels.activation.activations:mul_and_silu_ref
+    cases: flagops.kernels.activation.cases:gated
     targets:
       - dispatcher: _C::mul_and_silu
         define: true
       - layer: vllm.model_executor.layers.activation:MulAndSilu
-        adapter: flagops.kernels.vllm_layers:gated
+        adapter: flagops.vllm.layer_adapters:gated
     peers:
       vLLM: torch:ops._C.mul_and_silu
 
@@ -331,14 +331,14 @@ ops:
     family: activation
     summary: GELU of the first half of a row, times the second.
     schema: (Tensor(a!) out, Tensor input) -> ()
-    implementation: flagops.kernels.activation:gelu_and_mul
-    reference: flagops.kernels.activation:gelu_and_mul_ref
-    cases: flagops.kernels.activation_cases:gated
+    implementation: flagops.kernels.activation.activations:gelu_and_mul
+    reference: flagops.kernels.activation.activations:gelu_and_mul_ref
+    cases: flagops.kernels.activation.cases:gated
     targets:
       - dispatcher: _C::gelu_and_mul
         define: true
       - layer: vllm.model_executor.layers.activation:GeluAndMul
-        adapter: flagops.kernels.vllm_layers:gelu_and_mul
+        adapter: flagops.vllm.layer_adapters:gelu_and_mul
     peers:
       vLLM: torch:ops._C.gelu_and_mul
 
@@ -346,30 +346,30 @@ ops:
     family: activation
     summary: GELU's tanh form of the first half of a row, times the second.
     schema: (Tensor(a!) out, Tensor input) -> ()
-    implementation: flagops.kernels.activation:gelu_tanh_and_mul
-    reference: flagops.kernels.activation:gelu_tanh_and_mul_ref
-    cases: flagops.kernels.activation_cases:gated
+    implementation: flagops.kernels.activation.activations:gelu_tanh_and_mul
+    reference: flagops.kernels.activation.activations:gelu_tanh_and_mul_ref
+    cases: flagops.kernels.activation.cases:gated
     targets:
       - dispatcher: _C::gelu_tanh_and_mul
         define: true
       - layer: vllm.model_executor.layers.activation:GeluAndMul
-        adapter: flagops.kernels.vllm_layers:gelu_tanh_and_mul
+        adapter: flagops.vllm.layer_adapters:gelu_tanh_and_mul
     peers:
       vLLM: torch:ops._C.gelu_tanh_and_mul
-      conch: flagops.kernels.peer_adapters:conch_gelu_tanh_and_mul
+      conch: flagops.bench.peers.gpu_libraries:conch_gelu_tanh_and_mul
 
   fatrelu_and_mul:
     family: activation
     summary: The first half of a row where it exceeds a threshold, times the second.
     schema: (Tensor(a!) out, Tensor input, float threshold) -> ()
-    implementation: flagops.kernels.activation:fatrelu_and_mul
-    reference: flagops.kernels.activation:fatrelu_and_mul_ref
-    cases: flagops.kernels.activation_cases:fatrelu_and_mul
+    implementation: flagops.kernels.activation.activations:fatrelu_and_mul
+    reference: flagops.kernels.activation.activations:fatrelu_and_mul_ref
+    cases: flagops.kernels.activation.cases:fatrelu_and_mul
     targets:
       - dispatcher: _C::fatrelu_and_mul
         define: true
       - layer: vllm.model_executor.layers.activation:FatreluAndMul
-        adapter: flagops.kernels.vllm_layers:fatrelu_and_mul
+        adapter: flagops.vllm.layer_adapters:fatrelu_and_mul
     peers:
       vLLM: torch:ops._C.fatrelu_and_mul
 
@@ -377,14 +377,14 @@ ops:
     family: activation
     summary: gpt-oss's clamped SwiGLU, on interleaved gates and values.
     schema: (Tensor(a!) out, Tensor input, float alpha=1.702, float limit=7.0) -> ()
-    implementation: flagops.kernels.activation:swigluoai_and_mul
-    reference: flagops.kernels.activation:swigluoai_and_mul_ref
-    cases: flagops.kernels.activation_cases:swigluoai_and_mul
+    implementation: flagops.kernels.activation.activations:swigluoai_and_mul
+    reference: flagops.kernels.activation.activations:swigluoai_and_mul_ref
+    cases: flagops.kernels.activation.cases:swigluoai_and_mul
     targets:
       - dispatcher: _C::swigluoai_and_mul
         define: true
       - layer: vllm.model_executor.layers.activation:SwigluOAIAndMul
-        adapter: flagops.kernels.vllm_layers:swigluoai_and_mul
+        adapter: flagops.vllm.layer_adapters:swigluoai_and_mul
     peers:
       vLLM: torch:ops._C.swigluoai_and_mul
 
@@ -392,14 +392,14 @@ ops:
     family: activation
     summary: GELU's tanh form.
     schema: (Tensor(a!) out, Tensor input) -> ()
-    implementation: flagops.kernels.activation:gelu_new
-    reference: flagops.kernels.activation:gelu_new_ref
-    cases: flagops.kernels.activation_cases:ungated
+    implementation: flagops.kernels.activation.activations:gelu_new
+    reference: flagops.kernels.activation.activations:gelu_new_ref
+    cases: flagops.kernels.activation.cases:ungated
     targets:
       - dispatcher: _C::gelu_new
         define: true
       - layer: vllm.model_executor.layers.activation:NewGELU
-        adapter: flagops.kernels.vllm_layers:ungated
+        adapter: flagops.vllm.layer_adapters:ungated
     peers:
       vLLM: torch:ops._C.gelu_new
 
@@ -407,14 +407,14 @@ ops:
     family: activation
     summary: GELU's tanh form, under vLLM's other name for it.
     schema: (Tensor(a!) out, Tensor input) -> ()
-    implementation: flagops.kernels.activation:gelu_fast
-    reference: flagops.kernels.activation:gelu_new_ref
-    cases: flagops.kernels.activation_cases:ungated
+    implementation: flagops.kernels.activation.activations:gelu_fast
+    reference: flagops.kernels.activation.activations:gelu_new_ref
+    cases: flagops.kernels.activation.cases:ungated
     targets:
       - dispatcher: _C::gelu_fast
         define: true
       - layer: vllm.model_executor.layers.activation:FastGELU
-        adapter: flagops.kernels.vllm_layers:ungated
+        adapter: flagops.vllm.layer_adapters:ungated
     peers:
       vLLM: torch:ops._C.gelu_fast
 
@@ -422,14 +422,14 @@ ops:
     family: activation
     summary: x times the sigmoid of 1.702 x.
     schema: (Tensor(a!) out, Tensor input) -> ()
-    implementation: flagops.kernels.activation:gelu_quick
-    reference: flagops.kernels.activation:gelu_quick_ref
-    cases: flagops.kernels.activation_cases:ungated
+    implementation: flagops.kernels.activation.activations:gelu_quick
+    reference: flagops.kernels.activation.activations:gelu_quick_ref
+    cases: flagops.kernels.activation.cases:ungated
     targets:
       - dispatcher: _C::gelu_quick
         define: true
       - layer: vllm.model_executor.layers.activation:QuickGELU
-        adapter: flagops.kernels.vllm_layers:ungated
+        adapter: flagops.vllm.layer_adapters:ungated
     peers:
       vLLM: torch:ops._C.gelu_quick
 
@@ -437,30 +437,30 @@ ops:
     family: quantisation
     summary: Quantise to fp8 with a given scale.
     schema: (Tensor(a!) result, Tensor input, Tensor scale) -> ()
-    implementation: flagops.kernels.quantisation:static_scaled_fp8_quant
-    reference: flagops.kernels.quantisation:static_scaled_fp8_quant_ref
-    cases: flagops.kernels.quantisation_cases:per_tensor_fp8
+    implementation: flagops.kernels.quantisation.scaled:static_scaled_fp8_quant
+    reference: flagops.kernels.quantisation.scaled:static_scaled_fp8_quant_ref
+    cases: flagops.kernels.quantisation.cases:per_tensor_fp8
     targets:
       - dispatcher: _C::static_scaled_fp8_quant
         extras: {group_shape: null}
       - function: vllm._custom_ops:scaled_fp8_quant
-        adapter: flagops.kernels.vllm_adapters:static_fp8
+        adapter: flagops.vllm.adapters:static_fp8
     peers:
       vLLM: torch:ops._C.static_scaled_fp8_quant
-      conch: flagops.kernels.peer_adapters:conch_static_scaled_fp8_quant
+      conch: flagops.bench.peers.gpu_libraries:conch_static_scaled_fp8_quant
 
   dynamic_scaled_fp8_quant:
     family: quantisation
     summary: Quantise to fp8 with one scale for the tensor.
     schema: (Tensor(a!) result, Tensor input, Tensor(b!) scale) -> ()
-    implementation: flagops.kernels.quantisation:dynamic_scaled_fp8_quant
-    reference: flagops.kernels.quantisation:dynamic_scaled_fp8_quant_ref
-    cases: flagops.kernels.quantisation_cases:per_tensor_fp8
+    implementation: flagops.kernels.quantisation.scaled:dynamic_scaled_fp8_quant
+    reference: flagops.kernels.quantisation.scaled:dynamic_scaled_fp8_quant_ref
+    cases: flagops.kernels.quantisation.cases:per_tensor_fp8
     targets:
       - dispatcher: _C::dynamic_scaled_fp8_quant
         define: true
       - function: vllm._custom_ops:scaled_fp8_quant
-        adapter: flagops.kernels.vllm_adapters:dynamic_fp8
+        adapter: flagops.vllm.adapters:dynamic_fp8
     peers:
       vLLM: torch:ops._C.dynamic_scaled_fp8_quant
 
@@ -468,14 +468,14 @@ ops:
     family: quantisation
     summary: Quantise to fp8 with a scale for each row.
     schema: (Tensor(a!) result, Tensor input, Tensor(b!) scale, Tensor? scale_ub=None) -> ()
-    implementation: flagops.kernels.quantisation:dynamic_per_token_scaled_fp8_quant
-    reference: flagops.kernels.quantisation:dynamic_per_token_scaled_fp8_quant_ref
-    cases: flagops.kernels.quantisation_cases:per_token_fp8
+    implementation: flagops.kernels.quantisation.scaled:dynamic_per_token_scaled_fp8_quant
+    reference: flagops.kernels.quantisation.scaled:dynamic_per_token_scaled_fp8_quant_ref
+    cases: flagops.kernels.quantisation.cases:per_token_fp8
     targets:
       - dispatcher: _C::dynamic_per_token_scaled_fp8_quant
         define: true
       - function: vllm._custom_ops:scaled_fp8_quant
-        adapter: flagops.kernels.vllm_adapters:per_token_fp8
+        adapter: flagops.vllm.adapters:per_token_fp8
     peers:
       vLLM: torch:ops._C.dynamic_per_token_scaled_fp8_quant
 
@@ -485,40 +485,40 @@ ops:
     schema: >-
       (Tensor input, Tensor(a!) output_q, Tensor(b!) output_s, int group_size, float eps=1e-10,
       float fp8_min=-448.0, float fp8_max=448.0, bool scale_ue8m0=False) -> ()
-    implementation: flagops.kernels.group_quantisation:per_token_group_fp8_quant
-    reference: flagops.kernels.group_quantisation:per_token_group_fp8_quant_ref
-    cases: flagops.kernels.quantisation_cases:per_token_group_fp8
+    implementation: flagops.kernels.quantisation.grouped:per_token_group_fp8_quant
+    reference: flagops.kernels.quantisation.grouped:per_token_group_fp8_quant_ref
+    cases: flagops.kernels.quantisation.cases:per_token_group_fp8
     targets:
       - dispatcher: _C::per_token_group_fp8_quant
       - dispatcher: _C::per_token_group_fp8_quant
         schema: >-
           (Tensor input, Tensor(a!) output_q, Tensor(b!) output_s, int group_size, float eps,
           float fp8_min, float fp8_max, bool scale_ue8m0, bool transposed, bool tma_aligned) -> ()
-        adapter: flagops.kernels.vllm_adapters:group_quant_by_strides
+        adapter: flagops.vllm.adapters:group_quant_by_strides
     peers:
-      vLLM: flagops.kernels.vllm_peers:per_token_group_fp8_quant
+      vLLM: flagops.bench.peers.vllm:per_token_group_fp8_quant
 
   static_scaled_int8_quant:
     family: quantisation
     summary: Quantise to int8 with a given scale and zero point.
     schema: (Tensor(a!) result, Tensor input, Tensor scale, Tensor? azp=None) -> ()
-    implementation: flagops.kernels.quantisation:static_scaled_int8_quant
-    reference: flagops.kernels.quantisation:static_scaled_int8_quant_ref
-    cases: flagops.kernels.quantisation_cases:static_int8
+    implementation: flagops.kernels.quantisation.scaled:static_scaled_int8_quant
+    reference: flagops.kernels.quantisation.scaled:static_scaled_int8_quant_ref
+    cases: flagops.kernels.quantisation.cases:static_int8
     targets:
       - dispatcher: _C::static_scaled_int8_quant
         define: true
     peers:
       vLLM: torch:ops._C.static_scaled_int8_quant
-      conch: flagops.kernels.peer_adapters:conch_static_scaled_int8_quant
+      conch: flagops.bench.peers.gpu_libraries:conch_static_scaled_int8_quant
 
   dynamic_scaled_int8_quant:
     family: quantisation
     summary: Quantise to int8 with a scale and zero point for each row.
     schema: (Tensor(a!) result, Tensor input, Tensor(b!) scale, Tensor(c!)? azp=None) -> ()
-    implementation: flagops.kernels.quantisation:dynamic_scaled_int8_quant
-    reference: flagops.kernels.quantisation:dynamic_scaled_int8_quant_ref
-    cases: flagops.kernels.quantisation_cases:dynamic_int8
+    implementation: flagops.kernels.quantisation.scaled:dynamic_scaled_int8_quant
+    reference: flagops.kernels.quantisation.scaled:dynamic_scaled_int8_quant_ref
+    cases: flagops.kernels.quantisation.cases:dynamic_int8
     targets:
       - dispatcher: _C::dynamic_scaled_int8_quant
         define: true
@@ -531,24 +531,24 @@ ops:
     schema: >-
       (Tensor kv_c, Tensor k_pe, Tensor(a!) kv_cache, Tensor slot_mapping, str kv_cache_dtype,
       Tensor scale) -> ()
-    implementation: flagops.kernels.latent_cache:concat_and_cache_mla
-    reference: flagops.kernels.latent_cache:concat_and_cache_mla_ref
-    cases: flagops.kernels.latent_cache_cases:concat_and_cache_mla
+    implementation: flagops.kernels.cache.latent:concat_and_cache_mla
+    reference: flagops.kernels.cache.latent:concat_and_cache_mla_ref
+    cases: flagops.kernels.cache.cases:concat_and_cache_mla
     targets:
       - dispatcher: _C_cache_ops::concat_and_cache_mla
         extras: {skip_scale: false}
         define: true
     peers:
       vLLM: torch:ops._C_cache_ops.concat_and_cache_mla
-      FlagGems: flagops.kernels.peer_adapters:gems_concat_and_cache_mla
+      FlagGems: flagops.bench.peers.gpu_libraries:gems_concat_and_cache_mla
 
   convert_fp8:
     family: cache
     summary: Convert a cache to or from fp8.
     schema: (Tensor(a!) dst_cache, Tensor src_cache, float scale, str kv_cache_dtype) -> ()
-    implementation: flagops.kernels.latent_cache:convert_fp8
-    reference: flagops.kernels.latent_cache:convert_fp8_ref
-    cases: flagops.kernels.latent_cache_cases:convert_fp8
+    implementation: flagops.kernels.cache.latent:convert_fp8
+    reference: flagops.kernels.cache.latent:convert_fp8_ref
+    cases: flagops.kernels.cache.cases:convert_fp8
     targets:
       - dispatcher: _C_cache_ops::convert_fp8
         define: true
@@ -561,9 +561,9 @@ ops:
     schema: >-
       (Tensor src_cache, Tensor(a!) dst, Tensor block_table, Tensor cu_seq_lens, int batch_size, str
       kv_cache_dtype, Tensor scale, Tensor? seq_starts=None) -> ()
-    implementation: flagops.kernels.latent_cache:gather_and_maybe_dequant_cache
-    reference: flagops.kernels.latent_cache:gather_and_maybe_dequant_cache_ref
-    cases: flagops.kernels.latent_cache_cases:gather_and_maybe_dequant_cache
+    implementation: flagops.kernels.cache.latent:gather_and_maybe_dequant_cache
+    reference: flagops.kernels.cache.latent:gather_and_maybe_dequant_cache_ref
+    cases: flagops.kernels.cache.cases:gather_and_maybe_dequant_cache
     targets:
       - dispatcher: _C_cache_ops::gather_and_maybe_dequant_cache
         define: true
@@ -572,10 +572,10 @@ ops:
           (Tensor src_cache, Tensor(a!) dst, Tensor block_table, Tensor cu_seq_lens,
           Tensor token_to_seq, int num_tokens, str kv_cache_dtype, Tensor scale,
           Tensor? seq_starts=None) -> ()
-        adapter: flagops.kernels.vllm_adapters:gather_mapped_tokens
+        adapter: flagops.vllm.adapters:gather_mapped_tokens
         define: true
     peers:
-      vLLM: flagops.kernels.vllm_peers:gather_and_maybe_dequant_cache
+      vLLM: flagops.bench.peers.vllm:gather_and_maybe_dequant_cache
 
   merge_attn_states:
     family: attention
@@ -583,9 +583,9 @@ ops:
     schema: >-
       (Tensor(a!) output, Tensor(b!)? output_lse, Tensor prefix_output, Tensor prefix_lse, Tensor
       suffix_output, Tensor suffix_lse) -> ()
-    implementation: flagops.kernels.attention_merge:merge_attn_states
-    reference: flagops.kernels.attention_merge:merge_attn_states_ref
-    cases: flagops.kernels.attention_cases:merge_attn_states
+    implementation: flagops.kernels.attention.merge:merge_attn_states
+    reference: flagops.kernels.attention.merge:merge_attn_states_ref
+    cases: flagops.kernels.attention.cases:merge_attn_states
     targets:
       - dispatcher: _C::merge_attn_states
         extras: {prefill_tokens_with_context: null, output_scale: null}
@@ -599,9 +599,9 @@ ops:
     schema: >-
       (Tensor(a!) topk_weights, Tensor(b!) topk_indices, Tensor(c!) token_expert_indices, Tensor
       gating_output, bool renormalize=False) -> ()
-    implementation: flagops.kernels.moe:topk_softmax
-    reference: flagops.kernels.moe:topk_softmax_ref
-    cases: flagops.kernels.moe_cases:topk_softmax
+    implementation: flagops.kernels.moe.routing:topk_softmax
+    reference: flagops.kernels.moe.routing:topk_softmax_ref
+    cases: flagops.kernels.moe.cases:topk_softmax
     dtypes: [float32, bfloat16, float16]
     default: {gpu: false}  # not shown to beat vLLM's CUDA on small batches
     targets:
@@ -610,15 +610,15 @@ ops:
         define: true
     peers:
       vLLM: torch:ops._moe_C.topk_softmax
-      FlagGems: flagops.kernels.peer_adapters:gems_topk_softmax
+      FlagGems: flagops.bench.peers.gpu_libraries:gems_topk_softmax
 
   moe_sum:
     family: moe
     summary: Sum each token's expert outputs.
     schema: (Tensor input, Tensor(a!) output) -> ()
-    implementation: flagops.kernels.moe:moe_sum
-    reference: flagops.kernels.moe:moe_sum_ref
-    cases: flagops.kernels.moe_cases:moe_sum
+    implementation: flagops.kernels.moe.routing:moe_sum
+    reference: flagops.kernels.moe.routing:moe_sum_ref
+    cases: flagops.kernels.moe.cases:moe_sum
     default: {gpu: false}  # not shown to beat vLLM's CUDA on small batches
     targets:
       - dispatcher: _moe_C::moe_sum
@@ -626,7 +626,7 @@ ops:
         define: true
     peers:
       vLLM: torch:ops._moe_C.moe_sum
-      FlagGems: flagops.kernels.peer_adapters:gems_moe_sum
+      FlagGems: flagops.bench.peers.gpu_libraries:gems_moe_sum
 
   moe_align_block_size:
     family: moe
@@ -634,9 +634,9 @@ ops:
     schema: >-
       (Tensor topk_ids, int num_experts, int block_size, Tensor(a!) sorted_token_ids, Tensor(b!)
       experts_ids, Tensor(c!) num_tokens_post_pad) -> ()
-    implementation: flagops.kernels.moe:moe_align_block_size
-    reference: flagops.kernels.moe:moe_align_block_size_ref
-    cases: flagops.kernels.moe_cases:moe_align_block_size
+    implementation: flagops.kernels.moe.routing:moe_align_block_size
+    reference: flagops.kernels.moe.routing:moe_align_block_size_ref
+    cases: flagops.kernels.moe.cases:moe_align_block_size
     dtypes: [float32]
     targets:
       - dispatcher: _moe_C::moe_align_block_size
@@ -644,25 +644,25 @@ ops:
         define: true
     peers:
       vLLM: torch:ops._moe_C.moe_align_block_size
-      FlagGems: flagops.kernels.peer_adapters:gems_moe_align_block_size
+      FlagGems: flagops.bench.peers.gpu_libraries:gems_moe_align_block_size
 
   apply_min_p:
     family: sampling
     summary: Set the logits below a share of the best probability to -inf.
     schema: (Tensor(a!) logits, Tensor min_p, Tensor? requests=None) -> ()
-    implementation: flagops.kernels.draw:apply_min_p
-    reference: flagops.kernels.draw:apply_min_p_ref
-    cases: flagops.kernels.draw_cases:apply_min_p
+    implementation: flagops.kernels.sampling.draw:apply_min_p
+    reference: flagops.kernels.sampling.draw:apply_min_p_ref
+    cases: flagops.kernels.sampling.cases:apply_min_p
     dtypes: [float32, bfloat16, float16]
     targets:
       - function: vllm.v1.sample.logits_processor.builtin:MinPLogitsProcessor.apply
-        adapter: flagops.kernels.vllm_adapters:min_p_processor
-        warm_up: flagops.kernels.vllm_adapters:warm_min_p_processor
+        adapter: flagops.vllm.adapters:min_p_processor
+        warm_up: flagops.vllm.adapters:warm_min_p_processor
       - function: vllm.v1.worker.gpu.sample.min_p:apply_min_p
-        adapter: flagops.kernels.vllm_adapters:min_p_by_request
-        warm_up: flagops.kernels.vllm_adapters:warm_min_p_by_request
+        adapter: flagops.vllm.adapters:min_p_by_request
+        warm_up: flagops.vllm.adapters:warm_min_p_by_request
     peers:
-      vLLM: flagops.kernels.vllm_peers:min_p
+      vLLM: flagops.bench.peers.vllm:min_p
 
   sample_tokens:
     family: sampling
@@ -670,9 +670,9 @@ ops:
     schema: >-
       (Tensor(a!) tokens, Tensor logits, Tensor seeds, Tensor? steps=None, Tensor? temperature=None)
       -> ()
-    implementation: flagops.kernels.draw:sample_tokens
-    reference: flagops.kernels.draw:sample_tokens_ref
-    cases: flagops.kernels.draw_cases:sample_tokens
+    implementation: flagops.kernels.sampling.draw:sample_tokens
+    reference: flagops.kernels.sampling.draw:sample_tokens_ref
+    cases: flagops.kernels.sampling.cases:sample_tokens
     dtypes: [float32, bfloat16, float16]
 
   apply_packed_penalties:
@@ -681,13 +681,13 @@ ops:
     schema: >-
       (Tensor(a!) logits, Tensor requests, Tensor token_ids, Tensor drafts, Tensor repetition,
       Tensor frequency, Tensor presence, Tensor prompt_bits, Tensor output_counts) -> ()
-    implementation: flagops.kernels.packed_penalties:apply_packed_penalties
-    reference: flagops.kernels.packed_penalties:apply_packed_penalties_ref
-    cases: flagops.kernels.penalties_cases:apply_packed_penalties
+    implementation: flagops.kernels.sampling.packed_penalties:apply_packed_penalties
+    reference: flagops.kernels.sampling.packed_penalties:apply_packed_penalties_ref
+    cases: flagops.kernels.sampling.cases:apply_packed_penalties
     dtypes: [float32, bfloat16, float16]
     targets:
       - function: vllm.v1.worker.gpu.sample.penalties:apply_penalties
-        adapter: flagops.kernels.vllm_adapters:packed_penalties
-        warm_up: flagops.kernels.vllm_adapters:warm_packed_penalties
+        adapter: flagops.vllm.adapters:packed_penalties
+        warm_up: flagops.vllm.adapters:warm_packed_penalties
     peers:
-      vLLM: flagops.kernels.vllm_peers:packed_penalties
+      vLLM: flagops.bench.peers.vllm:packed_penalties

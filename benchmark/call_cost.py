@@ -5,9 +5,10 @@ import functools
 import torch
 
 from flagops import ops, registry
-from flagops.bench import text, timing
+from flagops.bench import timing
 from flagops.bench.measure import restorer
-from flagops.kernels.cases import Inputs
+from flagops.bench.reports import text
+from flagops.cases import Inputs
 
 TINY = {"tokens": 1, "context": 2, "hidden": 16, "width": 16, "groups": 1}
 TINY_SAMPLING = {"vocab": 16, "prompt": 2, "output": 2, "top_k": 4}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from flagops.bench import text
+from flagops.bench.reports import text
 from flagops.bench.results import Report, describe_machine
 from flagops.cli import options
 

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from flagops.bench import html, plots, results, text
+from flagops.bench import results
+from flagops.bench.reports import html, plots, text
 
 ROOT = Path(__file__).parents[1]
 

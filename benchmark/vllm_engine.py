@@ -93,7 +93,7 @@ def start_engine(options, patched):
 
 
 def compare(options, stock_engine, our_engine):
-    from flagops.bench import text
+    from flagops.bench.reports import text
 
     speeds = {(job, patched): [] for job in JOBS for patched in (False, True)}
     outputs = {}

@@ -11,8 +11,9 @@ import torch
 
 import flagops
 from flagops import registry
-from flagops.bench import html, peers, text
+from flagops.bench import peers
 from flagops.bench.measure import measure
+from flagops.bench.reports import html, text
 from flagops.bench.results import Report, describe_machine
 from flagops.cli.options import add_device
 from flagops.runtime import runner

@@ -2,7 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from flagops._errors import LoweringError, UnsupportedError
+from flagops.errors import UnsupportedError
+from flagops.lowering import LoweringError
 from flagops.registry import OPS
 
 settings.register_profile(

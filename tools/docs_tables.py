@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from flagops._files import write_text
+from flagops.files import write_text
 from flagops.registry import OPS, Op
 from flagops.runtime.schema import Parameter
 

@@ -19,13 +19,14 @@ from typing import Any
 import torch
 
 from flagops import registry
-from flagops._errors import LoweringError, UnsupportedError
+from flagops.cases import Inputs, Shape, tensors_in
 from flagops.cli import options as shared
-from flagops.kernels.cases import Inputs, Shape, tensors_in
+from flagops.errors import UnsupportedError
+from flagops.lowering import LoweringError
+from flagops.lowering.triton_gpu import OfflineKernel, Pointer, cuobjdump_path, ptxas_path
 from flagops.registry import Op
 from flagops.runtime.plan import AddressTable, Launch, Scratch, Target
 from flagops.runtime.spec import TensorSpec, dtype_name
-from flagops.runtime.triton_api import OfflineKernel, Pointer, cuobjdump_path, ptxas_path
 
 # The multiprocessors of an A100, H100, B200 and MI300X.
 ARCHITECTURES = {"sm_80": 108, "sm_90": 132, "sm_100": 148, "gfx942": 304}
@@ -111,7 +112,7 @@ def _kernels(
     for launch in steps:
         if isinstance(launch, Launch):
             values = [_stand_in(argument, tensors) for argument in launch.arguments.values()]
-            yield launch, OfflineKernel(arch, launch, values)
+            yield launch, OfflineKernel(arch, launch.kernel, launch.options, values)
 
 
 def _shape_faults(

@@ -20,8 +20,8 @@ import triton
 
 import flagops
 from flagops import registry
-from flagops._files import write_text
 from flagops.cli import options as shared
+from flagops.files import write_text
 from flagops.runtime import hardware
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -51,7 +51,7 @@ class Outcome:
 
 def _stages(names: Sequence[str], device: torch.device, folder: Path, jobs: int) -> list[Stage]:
     on_device = ["--device", str(device)]
-    pytest = ["-m", "pytest", "tests/ops", "-q", "-rfEs", "--tb=short", *on_device, f"-n{jobs}"]
+    pytest = ["-m", "pytest", "tests/kernels", "-q", "-rfEs", "--tb=short", *on_device, f"-n{jobs}"]
     pytest += ["-k", " or ".join(names)] if names else []
     reports = [f"--{kind}={folder / name}" for kind, name in _BENCH_REPORTS.items()]
     # The tests come first: their workers fill Triton's cache for the other stages.

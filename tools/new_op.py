@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 
-from flagops._files import read_text, replacing, write_text
+from flagops.files import read_text, replacing, write_text
 from flagops.registry.load import load
 
 TOOLS = Path(__file__).resolve().parent
@@ -60,7 +60,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(str(error))
     for path in written:
         print(f"wrote {path.relative_to(TOOLS.parent)}")
-    print(f"Next: python tools/docs_tables.py && pytest tests/ops tests/tools -k {options.name}")
+    print(
+        f"Next: python tools/docs_tables.py && pytest tests/kernels tests/tools -k {options.name}"
+    )
     return 0
 
 

@@ -20,7 +20,7 @@ import transformers
 from settings import KVPRESS
 from store import Store
 
-from flagops._errors import FileFormatError
+from flagops.errors import FileFormatError
 
 ROOT = Path(__file__).resolve().parents[2]
 MEASURES = {

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from flagops._errors import FileFormatError
-from flagops._files import Field, read_text, writable, write_text
+from flagops.errors import FileFormatError
+from flagops.files import Field, read_text, writable, write_text
 
 VERSION = 1
 

@@ -5,9 +5,9 @@ import re
 
 from settings import BUDGETS, DEPTHS, FULL, LABELS, TARGET_POLICY
 
-from flagops._errors import FileFormatError
-from flagops._files import read_text, write_text
-from flagops.bench.text import duration, markdown_table
+from flagops.bench.reports.text import duration, markdown_table
+from flagops.errors import FileFormatError
+from flagops.files import read_text, write_text
 
 MIB = 2**20
 

@@ -2,12 +2,15 @@
 
 import importlib as _importlib
 
-from flagops import ops
+from flagops import errors, ops
 from flagops.patch import disable, enable, enabled, status
 from flagops.registry import register
+from flagops.vllm import host as _host
 
-__all__ = ["disable", "enable", "enabled", "ops", "register", "status"]
+__all__ = ["disable", "enable", "enabled", "errors", "ops", "register", "status"]
 __version__ = "0.1.0"
+
+_host.join()
 
 
 def __getattr__(name: str) -> object:

@@ -1,7 +1,7 @@
 """What the code that a user's registry file names may import: see docs/your-own-kernels.md."""
 
-from flagops._errors import UnsupportedError
-from flagops.kernels.cases import Cases, Inputs
+from flagops.cases import Cases, Inputs
+from flagops.errors import UnsupportedError
 from flagops.runtime.plan import Launch, Scratch
 
 __all__ = ["Cases", "Inputs", "Launch", "Scratch", "UnsupportedError"]

@@ -1,10 +1,24 @@
-"""Checks of the plain arguments that the package's calls share."""
+"""The wording of refusals, and checks of the plain arguments that many calls share."""
 
+import difflib
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
-from flagops._errors import expected
+from flagops.errors import ArgumentError
+
+
+def expected(name: str, wanted: object, got: object) -> ArgumentError:
+    return ArgumentError(f"{name}: expected {wanted}, got {got}")
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    choices = list(choices)
+    if close := difflib.get_close_matches(word, choices, n=1):
+        return f"did you mean {close[0]!r}?"
+    return f"choose from {', '.join(choices)}"
 
 
 def whole(name: str, value: Any, least: int | None = 0) -> int:

@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 
 import yaml
 
-from flagops._errors import FileFormatError, suggestion
+from flagops.checks import suggestion
+from flagops.errors import FileFormatError
 
 PathLike = str | os.PathLike[str]
 _REQUIRED: Any = object()

@@ -38,7 +38,7 @@ def _function(op: _registry.Op) -> _typing.Callable[..., None]:
 
 
 def __getattr__(name: str) -> _typing.Callable[..., None]:
-    from flagops._errors import suggestion
+    from flagops.checks import suggestion
 
     if name in _registry.OPS:  # from a user's file
         return globals().setdefault(name, _function(_registry.OPS[name]))

@@ -5,8 +5,8 @@ import yaml
 
 import flagops
 from flagops import registry
-from flagops._errors import FileFormatError
 from flagops.bench import results, shapes
+from flagops.errors import FileFormatError
 
 
 def test_a_version_1_shapes_file_opens(data):

@@ -11,8 +11,8 @@ import flagops
 from flagops import registry
 from flagops.bench import measure, peers, timing
 from flagops.bench.accuracy import Expectation
-from flagops.kernels.cases import Inputs
-from flagops.kernels.peer_adapters import GpuPeer
+from flagops.bench.peers.gpu_libraries import GpuPeer
+from flagops.cases import Inputs
 from flagops.registry.records import Code
 
 CPU = torch.device("cpu")

@@ -3,7 +3,7 @@
 import re
 from html.parser import HTMLParser
 
-from flagops.bench import html, text
+from flagops.bench.reports import html, text
 from flagops.bench.results import Report
 
 MARKUP = '"><script>x()</script><img src=x> | $\\frac$ [a](b) 模型'

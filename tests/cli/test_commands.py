@@ -15,9 +15,9 @@ import yaml
 
 import flagops
 from flagops import registry
-from flagops._errors import UnsupportedError
 from flagops.bench import one_thread, results, suite, timing, tune
-from flagops.kernels.cases import Inputs
+from flagops.cases import Inputs
+from flagops.errors import UnsupportedError
 from flagops.runtime import hardware, runner
 
 CPU = ("--device", "cpu")

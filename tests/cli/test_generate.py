@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hf.tiny_models import attention_calls, tiny
+from tiny_models import attention_calls, tiny
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hf.tiny_models import tiny
+from tiny_models import tiny
 
 import flagops.hf
 

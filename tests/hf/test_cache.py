@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 import torch
-from hf.tiny_models import GREEDY, batch, close, same_generation, tiny
+from tiny_models import GREEDY, batch, close, same_generation, tiny
 
 import flagops.hf
 from flagops.eviction import Eviction

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from hf.tiny_models import GREEDY, attention_calls, batch, close, same_generation, tiny
+from tiny_models import GREEDY, attention_calls, batch, close, same_generation, tiny
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import flagops.hf

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hf.tiny_models import GREEDY, batch, close, same_generation, tiny
+from tiny_models import GREEDY, batch, close, same_generation, tiny
 
 import flagops.hf
 from flagops.eviction import Eviction

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from hf.tiny_models import GREEDY, attention_calls, batch, close, same_generation, tiny
 from huggingface_hub import snapshot_download
+from tiny_models import GREEDY, attention_calls, batch, close, same_generation, tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import flagops.hf

@@ -1,7 +1,7 @@
 import pytest
 
 from flagops.bench.accuracy import duplicate, same_memory
-from flagops.kernels.cases import Inputs
+from flagops.cases import Inputs
 from flagops.registry import OPS
 from flagops.runtime import runner
 

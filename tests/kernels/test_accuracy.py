@@ -11,9 +11,10 @@ from torch.utils._pytree import tree_map_only
 
 import flagops
 from flagops.bench.accuracy import Expectation, duplicate, same_memory
-from flagops.kernels.cases import LAYOUTS, Inputs, tensors_in
+from flagops.cases import LAYOUTS, Inputs, tensors_in
+from flagops.lowering import triton_api
 from flagops.registry import OPS
-from flagops.runtime import runner, triton_api
+from flagops.runtime import runner
 from flagops.runtime.plan import Target
 from flagops.runtime.spec import dtype_name
 

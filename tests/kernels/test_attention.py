@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import flagops
-from flagops.kernels.cases import Inputs
+from flagops.cases import Inputs
 from flagops.registry import OPS
 from flagops.runtime.plan import Target
 

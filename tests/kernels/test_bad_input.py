@@ -5,7 +5,7 @@ import torch
 
 import flagops
 from flagops.bench.accuracy import duplicate, same_memory
-from flagops.kernels.cases import Inputs
+from flagops.cases import Inputs
 from flagops.registry import OPS
 
 FAULTS = {

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from flagops import ops
-from flagops._errors import UnsupportedError
-from flagops.kernels.block_copy import copy_runs
+from flagops.errors import UnsupportedError
+from flagops.kernels.cache.block_copy import copy_runs
 from flagops.registry import OPS
 from flagops.runtime.plan import Target
 

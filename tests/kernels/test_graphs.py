@@ -5,7 +5,7 @@ import torch
 
 import flagops
 from flagops.bench.accuracy import Expectation, duplicate
-from flagops.kernels.cases import Inputs, tensors_in
+from flagops.cases import Inputs, tensors_in
 from flagops.registry import OPS
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from flagops import ops
-from flagops.kernels.compare import TOLERANCES, bits
+from flagops.cases.compare import TOLERANCES, bits
 
 pairings = pytest.mark.parametrize("neox", [True, False], ids=["neox", "interleaved"])
 INV_FREQ = 10000 ** -(torch.arange(32) / 32)

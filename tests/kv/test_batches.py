@@ -5,7 +5,7 @@ import torch
 from kv_model import attention, audit, books, fill, make
 
 from flagops.kv import AbortedError, Batch, CacheFullError, Status
-from flagops.kv._view import View
+from flagops.kv._books.view import View
 
 
 def walk(state):

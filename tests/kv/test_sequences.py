@@ -7,7 +7,7 @@ import torch
 from kv_model import ROPE, audit, books, encoded, fill, make, pending
 
 from flagops.kv import CacheFullError, KVCache, Rope, SelfExtend, context_shift, reuse_chunks
-from flagops.kv._packing import defragmented
+from flagops.kv._books.packing import defragmented
 from flagops.registry import OPS
 
 

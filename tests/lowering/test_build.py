@@ -16,7 +16,7 @@ assert (logits == 4).all()
 """
 # The children of one process race without paying for eight imports of torch.
 RACE = f"""
-import os, flagops, flagops.kernels.penalties
+import os, flagops, flagops.kernels.sampling.penalties
 children = []
 for _ in range(8):
     children.append(os.fork())

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from lowered import run
 
-from flagops.runtime import triton_api
-from flagops.runtime.cpu import emit
+from flagops.lowering import triton_api
+from flagops.lowering.emit import kernel as emit
 
 BF16 = torch.bfloat16
 EVERY_VALUE = torch.arange(1 << 16).to(torch.int16).view(BF16)

@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 
 import pytest
 import torch
-from patch.calling import patched
+from calling import patched
 
 import flagops
 from flagops import patch, registry

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from patch.calling import TOP_TWO, arguments_of, is_served, patched, resolve, top_two
+from calling import TOP_TWO, arguments_of, is_served, patched, resolve, top_two
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flagops

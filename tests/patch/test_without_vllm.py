@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from patch.calling import arguments_of, is_served, patched, resolve
+from calling import arguments_of, is_served, patched, resolve
 
 import flagops
 from flagops import registry
@@ -102,7 +102,7 @@ def test_no_c_compiler_keeps_the_originals_and_says_why(tmp_path):
 import sys, pathlib
 sys.path[:0] = {sys.path!r}
 import flagops, torch
-from patch import calling, mock_vllm
+import calling, mock_vllm
 
 mock = mock_vllm.MockVllm(pathlib.Path({str(tmp_path)!r}), "0.35")
 sys.path.append({str(tmp_path)!r})

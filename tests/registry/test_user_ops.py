@@ -47,8 +47,8 @@ assert "extended op" in mine["timings"]
 
 flagops.enable()
 worker = '''
-import flagops, flagops.patch.plugin
-flagops.patch.plugin.load()
+import flagops, flagops.vllm.plugin
+flagops.vllm.plugin.load()
 assert flagops.status()["my_silu_and_mul"].patched and not flagops.status()["silu_and_mul"].patched
 '''
 subprocess.run([sys.executable, "-c", worker], check=True)

@@ -11,8 +11,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from flagops._errors import LoweringError, UnsupportedError
-from flagops.kernels.cases import Inputs, tensors_in
+from flagops.cases import Inputs, tensors_in
+from flagops.errors import UnsupportedError
+from flagops.lowering import LoweringError
 from flagops.registry import OPS
 from flagops.runtime import driver as native
 from flagops.runtime import gpu

@@ -5,7 +5,7 @@ import torch
 import flagops
 from flagops import registry
 from flagops.bench.accuracy import Expectation
-from flagops.kernels.cases import Inputs
+from flagops.cases import Inputs
 
 
 def arguments_of(name):

@@ -3,11 +3,12 @@ import os
 from dataclasses import replace
 
 import pytest
-from patch.mock_vllm import MockVllm
+from mock_vllm import MockVllm
 
 import flagops
 from flagops import patch, registry
-from flagops.patch import calls, engine
+from flagops.patch import calls
+from flagops.vllm import engine
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops.kernels.cases import Cases
+from flagops.cases import Cases
 from flagops.registry import OPS
 from flagops.runtime.plan import Launch
 from flagops.runtime.schema import Schema

@@ -24,7 +24,7 @@ def test_the_op_table_is_current():
 
 @pytest.fixture
 def checkout(tmp_path):
-    for folder in ("src", "tools", "tests/ops"):
+    for folder in ("src", "tools", "tests/kernels"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     for file in ("ops.yaml", "pyproject.toml", "tests/conftest.py"):
         shutil.copy(ROOT / file, tmp_path / file)

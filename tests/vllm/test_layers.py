@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from patch.calling import patched
+from calling import patched
 
 import flagops
 from flagops import patch, registry
-from flagops.patch import plugin
 from flagops.registry.load import load
+from flagops.vllm import plugin
 
 SILU = "vllm.model_executor.layers.activation:SiluAndMul"
 X = torch.linspace(-3, 3, 3 * 128).view(3, 128)

@@ -5,8 +5,8 @@ import os
 
 import pytest
 import torch
-from patch.calling import TOP_TWO, arguments_of, is_served, patched, resolve, top_two
-from patch.mock_vllm import SCHEMAS
+from calling import TOP_TWO, arguments_of, is_served, patched, resolve, top_two
+from mock_vllm import SCHEMAS
 
 import flagops
 from flagops import patch, registry

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from patch.calling import arguments_of
+from calling import arguments_of
 
 import flagops
 from flagops import registry

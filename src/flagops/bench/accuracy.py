@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from flagops._errors import LoweringError, UnsupportedError
-from flagops.kernels import compare
-from flagops.kernels.cases import LAYOUTS, Arguments, Inputs, tensors_in
-from flagops.kernels.compare import Difference
+from flagops.cases import LAYOUTS, Arguments, Inputs, compare, tensors_in
+from flagops.cases.compare import Difference
+from flagops.errors import UnsupportedError
+from flagops.lowering import LoweringError
 from flagops.registry import Op
 
 

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 
 from flagops import ops
-from flagops._errors import LoweringError, UnsupportedError
 from flagops.bench import peers, timing
 from flagops.bench.accuracy import Expectation
 from flagops.bench.results import COPY, DIRECT, OURS, Result
-from flagops.kernels.cases import Arguments, Inputs, Shape, each_tensor_once, tensors_in
+from flagops.cases import Arguments, Inputs, Shape, each_tensor_once, tensors_in
+from flagops.errors import UnsupportedError
+from flagops.lowering import LoweringError
 from flagops.registry import Op
 from flagops.registry.load import BASE_PEER
 from flagops.runtime.spec import dtype_name

@@ -19,7 +19,7 @@ from flagops import registry
 from flagops.bench import timing
 from flagops.bench.measure import restorer
 from flagops.bench.results import OneThread, Result
-from flagops.kernels.cases import Inputs
+from flagops.cases import Inputs
 
 _VISITS = 8
 _SECONDS = 0.012

@@ -6,7 +6,7 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from flagops.bench import text
+from flagops.bench.reports import text
 from flagops.bench.results import DIRECT, OURS, OneThread, Report, Result
 
 # Between processes, memory placement alone moves a median by more than the spread within one.

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from flagops._errors import FileFormatError
-from flagops._files import Field, PathLike, read_text
 from flagops.bench.timing import Timing
+from flagops.errors import FileFormatError
+from flagops.files import Field, PathLike, read_text
 from flagops.runtime import hardware
 
 VERSION = 1

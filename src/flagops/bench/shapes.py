@@ -9,10 +9,10 @@ from collections.abc import Iterable
 import torch
 
 from flagops import registry
-from flagops._errors import UnsupportedError
-from flagops._files import Field, PathLike, read_yaml
 from flagops.bench.measure import too_large
-from flagops.kernels.cases import Inputs, Shape
+from flagops.cases import Inputs, Shape
+from flagops.errors import UnsupportedError
+from flagops.files import Field, PathLike, read_yaml
 from flagops.registry import Op
 
 Shapes = dict[str, dict[str, Shape]]  # by op name, then by label

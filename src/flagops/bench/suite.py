@@ -12,11 +12,13 @@ from pathlib import Path
 import torch
 
 from flagops import registry
-from flagops._files import expanded, writable, write_text
-from flagops.bench import one_thread, peers, text
+from flagops.bench import one_thread, peers
 from flagops.bench.measure import measure
+from flagops.bench.reports import text
 from flagops.bench.results import Report, describe_machine
 from flagops.bench.shapes import Shapes
+from flagops.errors import ArgumentError, UnsupportedError
+from flagops.files import expanded, writable, write_text
 
 Renderer = Callable[[Report], str]
 
@@ -25,9 +27,11 @@ def renderer(kind: str) -> Renderer:
     if kind != "html":
         return {"json": Report.to_json, "markdown": text.markdown}[kind]
     try:
-        from flagops.bench.html import page
+        from flagops.bench.reports.html import page
     except ModuleNotFoundError as error:
-        raise ImportError(f"an HTML report needs {error.name}: pip install {error.name}") from None
+        raise UnsupportedError(
+            f"an HTML report needs {error.name}: pip install {error.name}"
+        ) from None
     return page
 
 
@@ -60,7 +64,7 @@ def run(
     """
     renderers = {path: renderer(kind) for kind, path in outputs.items()}
     if len(set(map(writable, outputs.values()))) < len(outputs):
-        raise ValueError(f"each report needs its own file, got {', '.join(map(str, renderers))}")
+        raise ArgumentError(f"each report needs its own file, got {', '.join(map(str, renderers))}")
     jobs = [
         (op, label, shape, dtype)
         for op in map(registry.OPS.__getitem__, shapes)
@@ -69,7 +73,7 @@ def run(
         for label, shape in shapes[op.name].items()
     ]
     if not jobs:
-        raise ValueError("nothing to time: none of these ops takes that dtype")
+        raise ArgumentError("nothing to time: none of these ops takes that dtype")
     seconds = 0.05 if device.type == "cuda" else 0.15 if quick else 0.4  # a GPU is steadier
     report = Report(describe_machine(device))
     left_out = (

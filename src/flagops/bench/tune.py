@@ -12,12 +12,13 @@ import torch
 import yaml
 
 from flagops import registry
-from flagops._errors import UnsupportedError
-from flagops.bench import peers, text, timing
+from flagops.bench import peers, timing
 from flagops.bench.accuracy import Expectation
 from flagops.bench.measure import measure, restorer, too_large
+from flagops.bench.reports import text
 from flagops.bench.shapes import Shapes
-from flagops.kernels.cases import Arguments, Inputs, Shape
+from flagops.cases import Arguments, Inputs, Shape
+from flagops.errors import UnsupportedError
 from flagops.patch.config import CONFIG_VERSION
 from flagops.registry import Op
 from flagops.runtime import hardware, runner

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from flagops.kernels.cases import Cases, tensors_in
-from flagops.kernels.common import FP8_FORMATS
+from flagops.cases.description import Cases, tensors_in
 from flagops.runtime.schema import Schema
+from flagops.runtime.spec import FP8_FORMATS
 
 # (relative, absolute). Kernel and reference both compute in float32 and round once, so a narrow
 # result may be off by one step of its format. The absolute part covers cancellation in float32.

@@ -7,20 +7,20 @@ import sys
 from collections.abc import Sequence
 
 import flagops
-from flagops._errors import UnsupportedError
-from flagops.cli import generate, kernels
+from flagops.cli import bench, check, compare, generate, listing, tune
+from flagops.errors import FlagopsError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="flagops", description="Triton kernels for LLM serving.")
     parser.add_argument("--version", action="version", version=f"flagops {flagops.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    kernels.add_commands(commands)
-    generate.add_commands(commands)
+    for module in (listing, check, bench, compare, tune, generate):
+        module.add_command(commands)
     options = parser.parse_args(arguments)
     try:
         return options.run(options)
-    except (ValueError, OSError, ImportError, UnsupportedError) as error:
+    except (FlagopsError, OSError) as error:
         print(f"flagops: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

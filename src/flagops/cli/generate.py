@@ -8,17 +8,18 @@ import json
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
-from flagops._errors import UnsupportedError
-from flagops._files import expanded, read_text
 from flagops.cli import options as shared
+from flagops.errors import ArgumentError, FileFormatError, UnsupportedError
 from flagops.eviction import Eviction
-from flagops.eviction._settings import PRESETS
-from flagops.runtime import runner
+from flagops.eviction.settings import PRESETS
+from flagops.files import expanded, read_text
 
 
 def _note(message: str) -> None:
@@ -50,22 +51,22 @@ def _show_progress(done: int, total: int) -> None:
 def _prompt_tokens(options: argparse.Namespace, tokenizer: Any, text: str) -> list[int]:
     if options.chat:
         if not tokenizer.chat_template:
-            raise ValueError(f"--chat: {options.model} has no chat template")
+            raise ArgumentError(f"--chat: {options.model} has no chat template")
         messages = [{"role": "user", "content": text}]
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     if tokens := tokenizer(text, add_special_tokens=not options.chat, verbose=False).input_ids:
         return tokens
-    raise ValueError(f"the tokenizer of {options.model} turns the prompt into no tokens")
+    raise ArgumentError(f"the tokenizer of {options.model} turns the prompt into no tokens")
 
 
 def _eviction(options: argparse.Namespace) -> Eviction | None:
     switches = {"rerotate": options.rerotate, "during_prefill": options.evict_during_prefill}
     if options.evict is None and options.budget is None:
         if any(switches.values()):
-            raise ValueError("--rerotate and --evict-during-prefill need --evict or --budget")
+            raise ArgumentError("--rerotate and --evict-during-prefill need --evict or --budget")
         return None
     if options.overflow != "error":
-        raise ValueError(
+        raise ArgumentError(
             f"--overflow {options.overflow} cannot be combined with eviction; use --rerotate"
         )
     given = {"name": options.evict, "budget": options.budget}
@@ -76,7 +77,7 @@ def _fit(
     options: argparse.Namespace, config: Any, prompt: int, eviction: Eviction | None
 ) -> tuple[dict[str, Any], int]:
     """The cache's options and the limit on new tokens, for a prompt of this length."""
-    from flagops.hf._options import Options, self_extend_group
+    from flagops.hf.options import Options, self_extend_group
 
     trained = config.max_position_embeddings
     context = options.context or trained
@@ -89,18 +90,18 @@ def _fit(
         if eviction.during_prefill and prompt > context:
             chosen["chunk_size"] = min(context - eviction.max_tokens, 512)
         elif prompt > context:
-            raise ValueError(
+            raise ArgumentError(
                 f"the prompt has {prompt:,} tokens, but the context holds {context:,}; add "
                 "--evict-during-prefill"
             )
     elif eviction and prompt > context:
-        raise ValueError(
+        raise ArgumentError(
             f"the prompt has {prompt:,} tokens, but the context holds {context:,}; use --rerotate "
             "and --evict-during-prefill, with a budget below the context"
         )
     elif options.overflow == "error":
         if prompt > context:
-            raise ValueError(
+            raise ArgumentError(
                 f"the prompt has {prompt:,} tokens, but the context holds {context:,}; use "
                 "--overflow self-extend to keep all of it, --overflow shift to forget the oldest "
                 "tokens, " + ("a larger --context, " * (prompt <= trained)) + "or a shorter prompt"
@@ -117,7 +118,7 @@ def _fit(
 def _sampling(options: argparse.Namespace) -> dict[str, Any]:
     if not options.temperature:
         if options.top_p is not None or options.top_k is not None:
-            raise ValueError("--top-p and --top-k apply to sampling: add --temperature")
+            raise ArgumentError("--top-p and --top-k apply to sampling: add --temperature")
         return {"do_sample": False}
     return {
         "do_sample": True,
@@ -127,22 +128,32 @@ def _sampling(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _generate(options: argparse.Namespace) -> int:
+@contextmanager
+def _loading(model: str) -> Iterator[None]:
+    """What transformers raises about a model's files is the user's to mend."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise FileFormatError(f"{model}: the weights are truncated or damaged: {error}") from None
+    except ValueError as error:
+        raise FileFormatError(f"{model}: {error}") from None
+    except ImportError as error:  # such as for a quantised checkpoint
+        raise UnsupportedError(f"{model}: {error}") from None
+
+
+def _run(options: argparse.Namespace) -> int:
     text = options.prompt if options.prompt_file is None else read_text(options.prompt_file)
     if not text:
-        raise ValueError(f"{options.prompt_file or '--prompt'}: the prompt is empty")
+        raise ArgumentError(f"{options.prompt_file or '--prompt'}: the prompt is empty")
     sampling, eviction = _sampling(options), _eviction(options)
-    if reason := runner.unavailable(options.device):
-        raise UnsupportedError(reason)
-
-    from flagops import hf  # first, since it says what to install
-
-    # isort: split
+    shared.require_device(options)
+    try:
+        from flagops import hf  # first, since it says what to install
+    except ImportError as error:
+        raise UnsupportedError(str(error)) from None
     import transformers
-    from safetensors import SafetensorError
 
-    from flagops.hf._models import check_config
-    from flagops.hf._patch import cache_argument
+    from flagops.hf.models import cache_argument, check_config
 
     # Its warnings about long inputs and ignored sampling defaults are wrong here.
     transformers.logging.set_verbosity_error()
@@ -152,23 +163,21 @@ def _generate(options: argparse.Namespace) -> int:
     if options.model.startswith(("/", ".", "~")) and not (folder / "config.json").is_file():
         raise FileNotFoundError(f"--model: {options.model} is not a folder with a config.json")
     source = str(folder) if folder.is_dir() else options.model
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    with _loading(options.model):
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     check_config(config)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    with _loading(options.model):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     prompt = _prompt_tokens(options, tokenizer, text)
     cache_options, limit = _fit(options, config, len(prompt), eviction)
 
     # Most CPUs multiply 16-bit matrices several times slower than float32 ones.
     dtype = options.dtype or (torch.float32 if options.device.type == "cpu" else "auto")
-    try:
+    with _loading(options.model):
         model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
-    except SafetensorError as error:
-        raise ValueError(
-            f"{options.model}: the weights are truncated or damaged: {error}"
-        ) from None
     hf.enable(model.to(options.device), **cache_options)
     cache = hf.PagedCache(model)
-    cache._progress = _show_progress
+    cache.internal.progress = _show_progress
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model can say what the locale cannot show
         sys.stdout.reconfigure(errors="replace")
     printer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -219,10 +228,9 @@ def _number(kind: type, wanted: str, accept: Callable[[Any], bool]) -> Callable[
     return parse
 
 
-def add_commands(commands: Any) -> None:
+def add_command(commands: Any) -> None:
     summary = "generate text with a transformers model on the paged cache"
-    parser = commands.add_parser("generate", help=summary, description=summary)
-    parser.set_defaults(run=_generate)
+    parser = shared.command(commands, "generate", _run, summary)
     count = _number(int, "a whole number of at least 1", lambda n: n >= 1)
     natural = _number(int, "a whole number of at least 0", lambda n: 0 <= n < 2**63)
     add = parser.add_argument

@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 import argparse
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from flagops import registry
+from flagops.bench import shapes
+from flagops.errors import ArgumentError, UnsupportedError
+from flagops.registry import Op
 from flagops.registry.load import DTYPES
+from flagops.runtime import runner
 
 _DTYPE_NAMES = DTYPES | {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -35,3 +44,49 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", type=device, default="auto", help="cpu, cuda or cuda:N (default: a GPU if any)"
     )
+
+
+def command(commands: Any, name: str, run: Callable[[Namespace], int], purpose: str) -> Any:
+    parser = commands.add_parser(name, help=purpose, description=purpose)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_ops(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ops", nargs="*", metavar="OP", help="ops or families (default: all)")
+    add_device(parser)
+    parser.add_argument(
+        "--register", action="append", default=[], metavar="FILE", help="your own ops, as YAML"
+    )
+
+
+def add_shapes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--quick", action="store_true", help="one shape per op, no Inductor")
+    parser.add_argument("--shapes", type=Path, metavar="FILE", help="your own shapes, as YAML")
+
+
+def add_dtypes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", type=dtype, action="append", help="may be repeated")
+
+
+def chosen_ops(options: Namespace) -> list[Op]:
+    for file in options.register:
+        registry.register(file)
+    if ops := registry.select(",".join(options.ops or registry.OPS)):
+        return ops
+    raise ArgumentError("expected the name of an op or family, got an empty one")
+
+
+def require_device(options: Namespace) -> None:
+    if reason := runner.unavailable(options.device):
+        raise UnsupportedError(reason)
+
+
+def chosen_shapes(options: Namespace) -> shapes.Shapes:
+    ops = chosen_ops(options)
+    if not options.shapes:
+        return shapes.builtin(ops, options.quick)
+    listed = shapes.load(options.shapes)
+    if chosen := {op.name: listed[op.name] for op in ops if op.name in listed}:
+        return chosen
+    raise ArgumentError(f"{options.shapes}: shapes: has none for {', '.join(options.ops)}")

@@ -1,9 +1,21 @@
 """Token eviction: a policy scores the cached tokens, and a fixed budget of them survives."""
 
-from flagops.eviction._evictor import Evictor
-from flagops.eviction._paged import CacheEvictor
-from flagops.eviction._policies import Policy
-from flagops.eviction._settings import Eviction
+from flagops.eviction._evictor import CacheEvictor, Evictor
+from flagops.eviction._foreign import choose_survivors
+from flagops.eviction._policies import H2O, RKV, Policy, Recent, RKVPaper, SnapKV
 from flagops.eviction._tokens import Tokens
+from flagops.eviction.settings import Eviction
 
-__all__ = ["CacheEvictor", "Eviction", "Evictor", "Policy", "Tokens"]
+__all__ = [
+    "H2O",
+    "RKV",
+    "CacheEvictor",
+    "Eviction",
+    "Evictor",
+    "Policy",
+    "RKVPaper",
+    "Recent",
+    "SnapKV",
+    "Tokens",
+    "choose_survivors",
+]

@@ -1,16 +1,45 @@
-"""Eviction for a cache of the caller's own."""
+"""The evictors: for a `KVCache`, and for contiguous keys of the caller's own."""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterable, Iterator
+
 import torch
 
-from flagops._errors import expected
+from flagops.checks import expected, positive
 from flagops.eviction._schedule import History, advance
-from flagops.eviction._settings import Eviction, check_eviction
-from flagops.eviction._tokens import Pages, Tokens
-from flagops.kv._checks import positive
+from flagops.eviction._tokens import Basis, Pages, Tokens
+from flagops.eviction.settings import Eviction, check_eviction, tuning_of
+from flagops.eviction.watcher import Watcher
+from flagops.kv import KVCache, UBatch
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class CacheEvictor:
+    """Keeps each sequence of a `KVCache` within a budget. Layers with a window are left alone."""
+
+    def __init__(self, cache: KVCache, eviction: Eviction) -> None:
+        if not isinstance(cache, KVCache):
+            raise expected("CacheEvictor: cache", "a flagops.kv.KVCache", type(cache).__name__)
+        self.cache, self.eviction = cache, check_eviction("CacheEvictor", eviction)
+        self._watcher = Watcher(cache, eviction)
+
+    @contextlib.contextmanager
+    def watch(self, ubatch: UBatch, more: Iterable[int] = ()) -> Iterator[None]:
+        """Attend in every layer inside this. Tokens go when the micro-batch becomes final.
+
+        `more` lists the sequences whose prompts go on in a later batch.
+        """
+        self._watcher.eviction = self.eviction  # callers may assign another
+        with self._watcher.deciding(ubatch, more) as decisions:
+            yield
+        self._watcher.schedule(ubatch, decisions)
+
+    def kept_positions(self, seq: int, layer: int) -> torch.Tensor:
+        """Where the layer's tokens first stood: [tokens], or for rkv_paper [kv_heads, tokens]."""
+        return self._watcher.kept_positions(seq, layer)
 
 
 class Evictor:
@@ -33,7 +62,7 @@ class Evictor:
         new ones last: [kv_heads, tokens, head_size]. `more` says that the prompt goes on.
         """
         self._check(queries, keys)
-        added, held, window = queries.shape[1], keys.shape[1], self.eviction._window
+        added, held, window = queries.shape[1], keys.shape[1], tuning_of(self.eviction).window
         if not added:
             return None
         last = queries[:, 0 if window is None else max(added - window, 0) :].transpose(0, 1)
@@ -42,8 +71,8 @@ class Evictor:
             self.eviction, self._history, last, added, held, more, lambda q: self._look(q, keys)
         )
         self._history, self._held = history, held if keep is None else keep.shape[-1]
-        if tokens is not None and tokens._totals is not None:
-            self._totals = tokens._totals if keep is None else tokens._totals[:, keep[0]]
+        if tokens is not None and (totals := tokens.internal.totals) is not None:
+            self._totals = totals if keep is None else totals[:, keep[0]]
         return None if keep is None else keep[0]
 
     def _look(self, queries: torch.Tensor, keys: torch.Tensor) -> Tokens:
@@ -54,7 +83,7 @@ class Evictor:
         totals = self._totals
         if totals is not None:
             totals = torch.nn.functional.pad(totals, (0, 0, 0, keys.shape[1] - totals.shape[1]))
-        return Tokens((0,), queries, pages, totals)
+        return Tokens((0,), queries, Basis(pages, tuning_of(self.eviction), totals))
 
     def _check(self, queries: torch.Tensor, keys: torch.Tensor) -> None:
         for name, x in (("queries", queries), ("keys", keys)):

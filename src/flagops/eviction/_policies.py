@@ -6,6 +6,8 @@ Where a docstring says "the reference", it means openvino_contrib's `genai_optim
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -13,14 +15,39 @@ from flagops import ops
 from flagops.eviction._tokens import Tokens, pooled
 
 _RADIUS = 3  # of the max-pooling, which keeps a token's neighbours with it
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+_trusted: set[Callable[..., Any]] = set()
+
+
+class Traits(NamedTuple):
+    """What a policy needs of the cache that it serves."""
+
+    # How many of a prompt's last queries score. `window_size` replaces it, unless it is None (all
+    # of them) or 0.
+    window: int | None = 8
+    totals: bool = False  # each token's attention is summed over the sequence's life
+    prompt_radius: int = 0  # of the pooling, when a prompt's queries join the totals
+    per_head: bool = False  # each KV head keeps its own tokens
 
 
 class Policy(ABC):
     """Subclass it, and pass an instance as `Eviction(algorithm=...)`."""
 
+    traits = Traits()
+
     @abstractmethod
     def scores(self, tokens: Tokens) -> torch.Tensor:
         """[layers, tokens]. High scores survive. It is called only when some tokens must go."""
+
+
+def _trust(scores: _Method) -> _Method:
+    _trusted.add(scores)
+    return scores
+
+
+def is_trusted(policy: Policy) -> bool:
+    """Whether its `scores` is one of ours. Checking the result would wait for a GPU."""
+    return getattr(policy.scores, "__func__", None) in _trusted
 
 
 class Recent(Policy):
@@ -29,8 +56,11 @@ class Recent(Policy):
     Departure: survivors keep their positions, unless `rerotate` is set.
     """
 
+    traits = Traits(window=0)
+
+    @_trust
     def scores(self, tokens: Tokens) -> torch.Tensor:
-        return tokens._floats(len(tokens)).copy_(torch.arange(len(tokens)))
+        return tokens.internal.pages.floats(len(tokens)).copy_(torch.arange(len(tokens)))
 
 
 class H2O(Policy):
@@ -39,23 +69,14 @@ class H2O(Policy):
     Departure, as in the reference: heads are summed, so all keep the same tokens.
     """
 
-    prompt_radius = 0
+    traits = Traits(window=None, totals=True)
 
-    def __init__(self, normalize: bool) -> None:
-        self.normalize = normalize
-
-    def totals(self, tokens: Tokens, prompt: bool) -> torch.Tensor:
-        """The tokens' totals, with their queries counted in."""
-        attention = tokens.attention(self.prompt_radius if prompt else 0)
-        later = len(tokens) - tokens._newer - torch.arange(len(tokens), device=attention.device)
-        queries = later.clamp(0, tokens.queries.shape[1]).float().expand_as(attention)
-        added = torch.stack([attention, queries], 2)
-        return added if tokens._totals is None else tokens._totals + added
-
+    @_trust
     def scores(self, tokens: Tokens) -> torch.Tensor:
-        assert tokens._totals is not None
-        attention, queries = tokens._totals.unbind(2)
-        return attention / queries.clamp(min=1) if self.normalize else attention
+        basis = tokens.internal
+        assert basis.totals is not None
+        attention, queries = basis.totals.unbind(2)
+        return attention / queries.clamp(min=1) if basis.tuning.normalize else attention
 
 
 class SnapKV(H2O):
@@ -65,7 +86,7 @@ class SnapKV(H2O):
     H2O. Unlike it, a later prompt adds to them too.
     """
 
-    prompt_radius = _RADIUS
+    traits = Traits(totals=True, prompt_radius=_RADIUS)
 
 
 class RKV(Policy):
@@ -75,6 +96,7 @@ class RKV(Policy):
     eviction, and redundancy is left to a refiner.
     """
 
+    @_trust
     def scores(self, tokens: Tokens) -> torch.Tensor:
         return tokens.attention(_RADIUS) / (tokens.queries.shape[1] * tokens.queries.shape[2])
 
@@ -85,17 +107,28 @@ class RKVPaper(Policy):
     Departures: each sequence has its own redundancy, and survivors stay in their order.
     """
 
-    def __init__(self, window: int, mix: float, threshold: float) -> None:
-        self.window, self.mix, self.threshold = window, mix, threshold
+    traits = Traits(per_head=True)
 
+    @_trust
     def scores(self, tokens: Tokens) -> torch.Tensor:
         """[layers, kv_heads, tokens before the window]"""
-        pages, count = tokens._pages, len(tokens)
-        heads, older = pages.keys.shape[2], count - self.window
-        mass = tokens._mass(hidden=self.window, shared=True).flatten(0, 1)[:, None]
+        pages, count = tokens.internal.pages, len(tokens)
+        window, _, mix, threshold = tokens.internal.tuning
+        assert window
+        heads, older = pages.keys.shape[2], count - window
+        mass = pages.mass(tokens.queries, hidden=window, shared=True).flatten(0, 1)[:, None]
         importance = pooled(mass, pages.order[:, :older].repeat_interleave(heads, 0), _RADIUS)
         importance = importance.view(-1, heads, older) / tokens.queries.shape[1]
-        sums = tokens._floats(heads, count)
-        ops.key_redundancy(sums, pages.keys, tokens._slots(), self.threshold)
+        sums = pages.floats(heads, count)
+        ops.key_redundancy(sums, pages.keys, pages.slots(), threshold)
         redundancy = (sums / count).softmax(2)[..., :older]
-        return self.mix * importance - (1 - self.mix) * redundancy
+        return mix * importance - (1 - mix) * redundancy
+
+
+BY_NAME: dict[str, Policy] = {
+    "h2o": H2O(),
+    "snapkv": SnapKV(),
+    "rkv": RKV(),
+    "rkv_paper": RKVPaper(),
+    "recent": Recent(),
+}

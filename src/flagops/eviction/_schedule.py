@@ -12,10 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from flagops.eviction._policies import H2O
 from flagops.eviction._selection import survivors
-from flagops.eviction._settings import Eviction
-from flagops.eviction._tokens import Tokens
+from flagops.eviction._tokens import Tokens, pooled
+from flagops.eviction.settings import Eviction, policy_of, tuning_of
 
 _MOST_WAITING = 32  # decode queries whose attention is not in the totals yet
 
@@ -34,6 +33,16 @@ class Outcome(NamedTuple):
     keep: torch.Tensor | None = None  # see `survivors`
 
 
+def add_to_totals(tokens: Tokens, radius: int, newer: int = 0) -> None:
+    """Counts in the attention from the queries, which are those before the `newer` last tokens."""
+    basis, count = tokens.internal, len(tokens)
+    attention = pooled(basis.pages.mass(tokens.queries, newer), basis.pages.order, radius)
+    later = count - newer - torch.arange(count, device=attention.device)
+    queries = later.clamp(0, tokens.queries.shape[1]).float().expand_as(attention)
+    added = torch.stack([attention, queries], 2)
+    basis.totals = added if basis.totals is None else basis.totals + added
+
+
 def advance(
     eviction: Eviction,
     history: History,
@@ -44,27 +53,31 @@ def advance(
     look: Callable[[torch.Tensor], Tokens],
 ) -> Outcome:
     """Decides one step. It changes nothing, so a step that fails leaves no trace."""
-    policy, window, earlier = eviction._policy(), eviction._window, history.queries
+    traits, window, earlier = (
+        policy_of(eviction).traits,
+        tuning_of(eviction).window,
+        history.queries,
+    )
     prompt = added > 1 or more or history.in_prompt
     steps = 0 if prompt else history.steps + 1
     waits = more and not eviction.during_prefill
     due = held > eviction.max_tokens and not waits
-    due &= not eviction._per_head or steps % eviction.buffer == 0
+    due &= not traits.per_head or steps % eviction.buffer == 0
 
     tokens = None
-    if isinstance(policy, H2O) and prompt and not history.in_prompt and earlier is not None:
-        tokens = replace(look(earlier), _newer=added)
-        tokens._totals, earlier = policy.totals(tokens, prompt=False), None
+    if traits.totals and prompt and not history.in_prompt and earlier is not None:
+        tokens, earlier = look(earlier), None
+        add_to_totals(tokens, 0, newer=added)
     if earlier is not None:
         queries = torch.cat([earlier, queries], 1)
-    if window is not None and (prompt or not isinstance(policy, H2O)):
+    if window is not None and (prompt or not traits.totals):
         queries = queries[:, max(queries.shape[1] - window, 0) :]
 
     ripe = (not waits or window is None) if prompt else queries.shape[1] >= _MOST_WAITING
-    if not due and not (ripe and isinstance(policy, H2O)):
+    if not due and not (ripe and traits.totals):
         return Outcome(History(queries if queries.shape[1] else None, more, steps), tokens)
-    tokens = look(queries) if tokens is None else replace(tokens, queries=queries, _newer=0)
-    if isinstance(policy, H2O):
-        tokens._totals = policy.totals(tokens, prompt)
+    tokens = look(queries) if tokens is None else replace(tokens, queries=queries)
+    if traits.totals:
+        add_to_totals(tokens, traits.prompt_radius if prompt else 0)
     keep = survivors(eviction, tokens) if due else None
-    return Outcome(History(queries if eviction._per_head else None, more, steps), tokens, keep)
+    return Outcome(History(queries if traits.per_head else None, more, steps), tokens, keep)

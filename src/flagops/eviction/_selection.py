@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 
 from flagops import ops
-from flagops._errors import expected
-from flagops.eviction._settings import Eviction
+from flagops.checks import expected
+from flagops.eviction._policies import is_trusted
 from flagops.eviction._tokens import Tokens, ranked
+from flagops.eviction.settings import Eviction, policy_of
 
 
 class _Candidates(NamedTuple):
@@ -33,8 +34,9 @@ class DiverseKV:
 
     def choose(self, tokens: Tokens, candidates: _Candidates) -> torch.Tensor:
         scores, ranking, primary, places = candidates
-        (layers, groups, size), keys = scores.shape, tokens._pages.keys
-        slots, thresholds = tokens._slots()[:, self.start :], tokens._floats(keys.shape[2])
+        (layers, groups, size), pages = scores.shape, tokens.internal.pages
+        keys = pages.keys
+        slots, thresholds = pages.slots()[:, self.start :], pages.floats(keys.shape[2])
         ops.mean_key_similarity(thresholds, keys, slots)
         slots = slots[:, : groups * size].unflatten(1, (groups, size))
         slots = slots.gather(1, ranking[..., None].expand(-1, -1, size))
@@ -44,11 +46,11 @@ class DiverseKV:
         left = slots.masked_fill(is_primary[..., None], -1)
         others = slots.masked_fill(~(is_primary & (counts < places))[..., None], -1)
         first, last = min(primary), max(count for count in primary if count < places)
-        sums = tokens._floats(keys.shape[2], (groups - first) * size)
+        sums = pages.floats(keys.shape[2], (groups - first) * size)
         ops.key_similarity(
             sums, keys, left[:, first:].flatten(1), others[:, :last].flatten(1), thresholds
         )
-        diversity = tokens._floats(groups)
+        diversity = pages.floats(groups)
         diversity[:, first:] = -sums.view(layers, -1, groups - first, size).sum((1, 3))
         diversity.masked_fill_(is_primary, torch.inf)
         return ranked(torch.empty_like(diversity).scatter_(1, ranking, diversity))[:, :places]
@@ -91,29 +93,34 @@ class KVCrush:
 
 def survivors(eviction: Eviction, tokens: Tokens) -> torch.Tensor:
     """Sorted indices: [layers, kept], or for rkv_paper [layers, kv_heads, kept]."""
-    scores, count = eviction._policy().scores(tokens), len(tokens)
-    everything = torch.arange(count, device=tokens._pages.keys.device)
-    if eviction._per_head:
+    scores, count = _scores(eviction, tokens), len(tokens)
+    everything = torch.arange(count, device=scores.device)
+    if policy_of(eviction).traits.per_head:
         start, end = 0, scores.shape[2]
         middle = ranked(scores)[..., : eviction.max_tokens - (count - end)].sort().values
     else:
         size, start = eviction.group_size, eviction.start_tokens
         end = -(-count // size) * size - eviction.recent_tokens
-        scores = _checked(eviction, scores, tokens)[:, start:end].unflatten(1, (-1, size))
+        scores = scores[:, start:end].unflatten(1, (-1, size))
         groups = _choose(eviction, tokens, scores).sort().values
         middle = (start + groups[..., None] * size + everything[:size]).flatten(1)
     first, last = (x.expand(*middle.shape[:-1], -1) for x in (everything[:start], everything[end:]))
     return torch.cat([first, middle, last], -1)
 
 
-def _checked(eviction: Eviction, scores: torch.Tensor, tokens: Tokens) -> torch.Tensor:
-    if isinstance(eviction.algorithm, str):
+def _scores(eviction: Eviction, tokens: Tokens) -> torch.Tensor:
+    policy, keys = policy_of(eviction), tokens.internal.pages.keys
+    scores = policy.scores(tokens)
+    if is_trusted(policy):
         return scores
-    name, shape = f"{type(eviction.algorithm).__name__}.scores", (len(tokens.layers), len(tokens))
+    name = f"{type(policy).__name__}.scores"
+    shape: tuple[int, ...] = (len(tokens.layers), len(tokens))
+    if policy.traits.per_head:
+        shape = (shape[0], keys.shape[2], shape[1] - (tokens.internal.tuning.window or 0))
     if not isinstance(scores, torch.Tensor) or scores.shape != shape:
         got = tuple(scores.shape) if isinstance(scores, torch.Tensor) else type(scores).__name__
         raise expected(name, f"a tensor of shape {shape}", got)
-    scores = scores.detach().to(tokens._pages.keys.device, torch.float32)
+    scores = scores.detach().to(keys.device, torch.float32)
     if scores.isnan().any():
         raise expected(name, "numbers", "NaN")
     if eviction.refined_algorithm and not eviction.refined_tokens and scores.min() < 0:

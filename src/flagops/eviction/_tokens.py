@@ -21,6 +21,63 @@ class Pages(NamedTuple):
     soft_cap: float = 0.0
     k_scale: torch.Tensor | None = None
 
+    def slots(self) -> torch.Tensor:
+        size = self.keys.shape[1]
+        return self.blocks.gather(1, self.order // size).long() * size + self.order % size
+
+    def floats(self, *shape: int) -> torch.Tensor:
+        """Uninitialised, [layers, *shape]."""
+        return self.order.new_empty((len(self.order), *shape), dtype=torch.float32)
+
+    def by_token(self, totals: torch.Tensor) -> torch.Tensor:
+        """[layers, entries, 2] as [layers, tokens, 2]."""
+        return totals.gather(1, self.order[..., None].expand(-1, -1, 2))
+
+    def by_entry(self, totals: torch.Tensor) -> torch.Tensor:
+        """The reverse of `by_token`, with zeros in the holes."""
+        zeros = self.floats(self.positions.shape[1], 2).zero_()
+        return zeros.scatter_(1, self.order[..., None].expand(-1, -1, 2), totals)
+
+    def mass(
+        self, queries: torch.Tensor, newer: int = 0, hidden: int = 0, shared: bool = False
+    ) -> torch.Tensor:
+        """[layers, heads, entries]: the attention from the tokens before the `newer` last ones.
+
+        The softmax leaves out the newest `hidden` tokens.
+        """
+        layers, window, heads, _ = queries.shape
+        positions, end = self.positions, self.order.shape[1] - newer
+        asking = positions.gather(1, self.order[:, end - window : end]).flatten()
+        if hidden:
+            positions = positions.scatter(1, self.order[:, -hidden:], -1)
+        entries = positions.shape[1]
+        mass = self.floats(self.keys.shape[2] if shared else heads, entries).zero_()
+        ops.attention_mass(
+            mass, queries.flatten(0, 1), self.keys, self.blocks,
+            positions.new_full((layers,), entries),
+            torch.arange(layers + 1, dtype=torch.int32, device=mass.device) * window,
+            self.scale, asking, positions, 0, self.soft_cap, self.k_scale, None, shared,
+        )  # fmt: skip
+        return mass
+
+
+class Tuning(NamedTuple):
+    """The fields of an `Eviction` that the built-in policies read."""
+
+    window: int | None  # how many of a prompt's last queries matter; None means all
+    normalize: bool
+    mix: float
+    threshold: float
+
+
+@dataclass
+class Basis:
+    """What the built-in policies and the refiners see of some tokens, besides."""
+
+    pages: Pages
+    tuning: Tuning
+    totals: torch.Tensor | None = None  # [layers, tokens, 2]: summed attention, and its queries
+
 
 @dataclass
 class Tokens:
@@ -28,22 +85,21 @@ class Tokens:
 
     layers: tuple[int, ...]
     queries: torch.Tensor  # [layers, window, heads, head_size], of the newest tokens
-    _pages: Pages
-    _totals: torch.Tensor | None = None  # [layers, tokens, 2]: summed attention, and its queries
-    _newer: int = 0  # tokens that came after the last of the queries
+    internal: Basis
 
     def __len__(self) -> int:
-        return self._pages.order.shape[1]
+        return self.internal.pages.order.shape[1]
 
     @property
     def positions(self) -> torch.Tensor:
         """[layers, tokens]"""
-        return self._pages.positions.gather(1, self._pages.order).long()
+        pages = self.internal.pages
+        return pages.positions.gather(1, pages.order).long()
 
     def keys(self) -> torch.Tensor:
         """A float32 copy: [layers, kv_heads, tokens, head_size]."""
-        pages, slots = self._pages, self._slots()
-        size = pages.keys.shape[1]
+        pages = self.internal.pages
+        slots, size = pages.slots(), pages.keys.shape[1]
         keys = pages.keys[slots // size, slots % size].float().transpose(1, 2)
         return keys if pages.k_scale is None else keys * pages.k_scale
 
@@ -52,31 +108,8 @@ class Tokens:
 
         In between, each token takes the maximum over `radius` neighbours each way.
         """
-        return pooled(self._mass(), self._pages.order, radius)
-
-    def _slots(self) -> torch.Tensor:
-        pages, size = self._pages, self._pages.keys.shape[1]
-        return pages.blocks.gather(1, pages.order // size).long() * size + pages.order % size
-
-    def _mass(self, hidden: int = 0, shared: bool = False) -> torch.Tensor:
-        """[layers, heads, entries]. The softmax leaves out the newest `hidden` tokens."""
-        pages, (layers, window, heads, _) = self._pages, self.queries.shape
-        positions, end = pages.positions, len(self) - self._newer
-        asking = positions.gather(1, pages.order[:, end - window : end]).flatten()
-        if hidden:
-            positions = positions.scatter(1, pages.order[:, -hidden:], -1)
-        entries = positions.shape[1]
-        mass = self._floats(pages.keys.shape[2] if shared else heads, entries).zero_()
-        ops.attention_mass(
-            mass, self.queries.flatten(0, 1), pages.keys, pages.blocks,
-            positions.new_full((layers,), entries),
-            torch.arange(layers + 1, dtype=torch.int32, device=mass.device) * window,
-            pages.scale, asking, positions, 0, pages.soft_cap, pages.k_scale, None, shared,
-        )  # fmt: skip
-        return mass
-
-    def _floats(self, *shape: int) -> torch.Tensor:
-        return self._pages.order.new_empty((len(self.layers), *shape), dtype=torch.float32)
+        pages = self.internal.pages
+        return pooled(pages.mass(self.queries), pages.order, radius)
 
 
 def pooled(mass: torch.Tensor, order: torch.Tensor, radius: int) -> torch.Tensor:

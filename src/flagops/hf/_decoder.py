@@ -6,17 +6,19 @@ no layer has to gather anything. The model's own decoder runs on that, a chunk a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers import AttentionInterface
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from flagops._errors import ArgumentError, UnsupportedError, expected
+from flagops.checks import expected
+from flagops.errors import ArgumentError, UnsupportedError
 from flagops.hf._cache import PagedCache
-from flagops.kernels.common import FP8
 from flagops.kv import UBatch
+from flagops.runtime.spec import FP8
 
 # No mask function is registered under this name, so transformers builds no mask.
 _IMPLEMENTATION = "flagops"
@@ -30,6 +32,7 @@ def _attention(
     attention_mask: None,
     *,
     flagops_ubatch: UBatch,
+    flagops_dtype: torch.dtype,  # the cache's
     scaling: float | None = None,
     dropout: float = 0.0,
     **_: Any,
@@ -37,14 +40,23 @@ def _attention(
     if dropout:
         raise UnsupportedError("the paged attention has no dropout: call model.eval()")
     # Attention runs in the cache's dtype, or for fp8 in the values'. Autocast mixes dtypes too.
-    stored = flagops_ubatch._cache.dtype
-    dtype = value.dtype if stored in FP8 else stored
+    dtype = value.dtype if flagops_dtype in FP8 else flagops_dtype
     query, key, rows = (x.select(0, 0).transpose(0, 1).to(dtype) for x in (query, key, value))
     output = flagops_ubatch.attend(module.layer_idx, query, key, rows, scaling)
     return output.unsqueeze(0).to(value.dtype), None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)
+
+
+@contextmanager
+def _paged_attention(config: Any) -> Iterator[None]:
+    # transformers' public setter validates and walks the whole model, which is too slow for a step.
+    stock, config._attn_implementation = config._attn_implementation, _IMPLEMENTATION  # noqa: SLF001
+    try:
+        yield
+    finally:
+        config._attn_implementation = stock  # noqa: SLF001
 
 
 def forward(
@@ -64,18 +76,19 @@ def forward(
     if inputs.ndim != (3 if input_ids is None else 2) or not inputs.numel():
         raise expected("input", "a batch of at least one token", f"shape {tuple(inputs.shape)}")
     _check_features(decoder.config, kwargs)
-    cache._check_model(decoder)
+    steps = cache.internal
+    steps.check_model(decoder)
     rows, width = inputs.shape[:2]
-    histories = cache._fit_rows(rows)
+    histories = steps.fit_rows(rows)
     columns = _real_columns(cache, attention_mask, rows, width)
-    cache._skip_ended(input_ids, columns)
+    steps.skip_ended(input_ids, columns)
     if position_ids is not None:
         _check_positions(cache, position_ids, columns, width)
     twins = _twins(inputs, columns, histories)
 
     flat = inputs.flatten(0, 1)
     name = "inputs_embeds" if input_ids is None else "input_ids"
-    kwargs |= {"use_cache": False, "return_dict": True}
+    kwargs |= {"use_cache": False, "return_dict": True, "flagops_dtype": cache.kv.dtype}
     places: list[int] = []
     outputs = []
 
@@ -87,12 +100,8 @@ def forward(
         places.extend(chunk)
 
     config = decoder.config
-    stock_attention = config._attn_implementation
-    config._attn_implementation = _IMPLEMENTATION
-    try:
-        cache._extend(columns, width, twins, compute)
-    finally:
-        config._attn_implementation = stock_attention
+    with _paged_attention(config):
+        steps.extend(columns, width, twins, compute)
 
     def unpack(parts: Sequence[torch.Tensor]) -> torch.Tensor:
         if len(parts) == 1 and len(places) == len(flat):
@@ -134,7 +143,7 @@ def _real_columns(
         wanted = f"shape {(rows, past + width)}, for {past} cached and {width} new columns"
         raise expected("attention_mask", wanted, tuple(mask.shape))
     if mask.shape[1] > width:
-        cache._drop_masked(mask[:, :past])
+        cache.internal.drop_masked(mask[:, :past])
     return [[c for c, real in enumerate(row) if real] for row in mask[:, -width:].tolist()]
 
 
@@ -150,8 +159,8 @@ def _check_positions(
         if not given or given == [past + column for column in columns[row]]:
             continue
         seen = cache.seen_tokens(row)
-        follows = given[0] == seen or given[0] == cache._next_position(row)
-        follows |= cache._skips_filler and seen < given[0] <= past  # counts skipped filler too
+        follows = given[0] == seen or given[0] == cache.internal.batch.next_position(row)
+        follows |= cache.internal.skips_filler and seen < given[0] <= past  # counts filler too
         if not follows or given != list(range(given[0], given[0] + len(given))):
             raise UnsupportedError(
                 f"custom position_ids are not supported: row {row} should count up from {seen}, "

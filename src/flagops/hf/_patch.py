@@ -18,13 +18,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from flagops._errors import UnsupportedError
-from flagops.hf import _decoder, _models
+from flagops.errors import UnsupportedError
+from flagops.hf import _decoder, models
 from flagops.hf._cache import OPTIONS_ATTRIBUTE, PagedCache
-from flagops.hf._options import Options
+from flagops.hf.options import Options
 
 # transformers renamed the argument, and accepts both for a while.
 _CACHE_NAMES = ("cache", "past_key_values")
+_SHADOWS = "_flagops_shadows"  # an attribute of an enabled model
 _MAKE_CACHE = "_prepare_cache_for_generation"
 # A call switches the model's attention function while it runs, so threads must take turns.
 _LOCKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -43,7 +44,7 @@ class _Shadow:
         self.original = getattr(self.owner, self.name)
         self.on_instance = self.name in vars(self.owner)
         self.parameters = list(inspect.signature(self.original).parameters)
-        self.cache_name = cache_argument(self.original)
+        self.cache_name = models.cache_argument(self.original)
 
     def install(self, replacement: Callable[..., Any]) -> None:
         # generate() reads the signature to decide what to pass. Annotations would not pickle.
@@ -63,11 +64,6 @@ class _Shadow:
         return _given_cache([named.pop(name, None) for name in _CACHE_NAMES]), named
 
 
-def cache_argument(forward: Callable[..., Any]) -> str:
-    """The name under which this version of transformers takes a cache without a warning."""
-    return "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"
-
-
 def _given_cache(arguments: list[Any]) -> Any:
     return next((cache for cache in arguments if cache is not None), None)
 
@@ -77,9 +73,9 @@ def enable(model: Any, **options: Any) -> None:
 
     A second call replaces the options.
     """
-    _models.check_model(model)
+    models.check_model(model)
     checked = Options().updated(model.config, options)
-    _models.new_kv_cache(model, 1, checked.page_size, checked.dtype)  # refuses a bad dtype now
+    models.new_kv_cache(model, 1, checked.page_size, checked.dtype)  # refuses a bad dtype now
     disable(model)
     replacements: list[tuple[_Shadow, Callable[..., Any]]] = [
         (_Shadow(model, "forward"), _model_forward),
@@ -89,13 +85,13 @@ def enable(model: Any, **options: Any) -> None:
     ]
     for shadow, replacement in replacements:
         shadow.install(replacement)
-    model._flagops_shadows = [shadow for shadow, _ in replacements]
+    setattr(model, _SHADOWS, [shadow for shadow, _ in replacements])
     setattr(model, OPTIONS_ATTRIBUTE, checked)
 
 
 def disable(model: Any) -> None:
     """Undoes `enable`. Does nothing to a model that is not enabled."""
-    for shadow in vars(model).pop("_flagops_shadows", ()):
+    for shadow in vars(model).pop(_SHADOWS, ()):
         shadow.remove()
     vars(model).pop(OPTIONS_ATTRIBUTE, None)
 
@@ -106,7 +102,7 @@ def _generate(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
         return shadow.original(*args, **kwargs)
     finally:
         for cache in _IN_TURN.get():
-            cache._end_turn()
+            cache.internal.end_turn()
         _IN_TURN.reset(outer)
 
 
@@ -117,7 +113,7 @@ def _make_cache(
 
     def begin_turn(cache: PagedCache) -> None:
         _IN_TURN.get([]).append(cache)
-        cache._begin_turn(generation_config, model_kwargs.get("attention_mask"))
+        cache.internal.begin_turn(generation_config, model_kwargs.get("attention_mask"))
 
     if isinstance(given, PagedCache):
         begin_turn(given)
@@ -128,7 +124,7 @@ def _make_cache(
                 "combined with the paged cache; drop it, or call flagops.hf.disable(model)"
             )
         model = shadow.owner
-        cache = model_kwargs[cache_argument(model.forward)] = PagedCache(model)
+        cache = model_kwargs[models.cache_argument(model.forward)] = PagedCache(model)
         begin_turn(cache)
         return None
     return shadow.original(generation_config, model_kwargs, *args, **kwargs)
@@ -152,7 +148,7 @@ def _model_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
             "the paged attention has no gradient: pass use_cache=False to train, "
             "or call model.eval()"
         )
-    with torch.no_grad(), cache._step():
+    with torch.no_grad(), cache.internal.step():
         return shadow.original(**named, **{shadow.cache_name: cache})
 
 
@@ -162,7 +158,7 @@ def _decoder_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
     with _LOCKS.setdefault(decoder, threading.RLock()):
         if not isinstance(cache, PagedCache):
             return shadow.original(*args, **kwargs)
-        with torch.no_grad(), cache._step():
+        with torch.no_grad(), cache.internal.step():
             output = _decoder.forward(decoder, shadow.original, cache, **named)
     # Rebuilt, since tuples follow the order in which fields were set.
     result = type(output)(**output, **{shadow.cache_name: cache})

@@ -1,4 +1,4 @@
-"""What a `PagedCache` knows about a batch besides its keys and values, and its file format.
+"""The rows of a `PagedCache`, and room for them in the pool and in the context.
 
 Three counts differ. *Columns* are the width of the batch so far, padding included: transformers
 slices its inputs by it. A row has *seen* its columns less its padding. What it still holds, and its
@@ -7,21 +7,19 @@ next position, are the `KVCache`'s to say: a shift lowers both, and grouping low
 
 from __future__ import annotations
 
-import errno
-import json
-import tempfile
-import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from flagops._errors import FileFormatError
-from flagops._files import Field, PathLike, expanded, replacing
-from flagops.kv import KVCache
+from flagops.errors import ArgumentError, CacheFullError, UnsupportedError
+from flagops.hf import models
+from flagops.hf.options import Options, self_extend_window
+from flagops.kv import Batch, BatchState, SelfExtend, Status, context_shift
+from flagops.kv.layers import Layers
 
-_VERSION = 1
-_MANIFEST = "rows.json"
+# Sequence ids, far from the rows', where rows wait to be rearranged and to be restored.
+INCOMING, BACKUP = 2**29, 2**30
+_FIRST_BLOCKS = 16
+_T = TypeVar("_T")
 
 
 class Row(NamedTuple):
@@ -30,70 +28,134 @@ class Row(NamedTuple):
     floor: int = 0  # tokens seen since this many are at consecutive positions, so can be cropped
 
 
-def save(
-    path: PathLike, kv: KVCache, columns: int, rows: list[Row], grouping: list[int] | None
-) -> None:
-    """A zip of the manifest and of each row's `KVCache.save` file."""
-    manifest = {"version": _VERSION, "columns": columns, "grouping": grouping}
-    with (
-        replacing(path) as temporary,
-        zipfile.ZipFile(temporary, "w") as archive,
-        tempfile.TemporaryDirectory(dir=temporary.parent) as folder,
-    ):
-        archive.writestr(_MANIFEST, json.dumps(manifest | {"rows": [r._asdict() for r in rows]}))
-        for index in range(len(rows)):
-            kv.seq_cp(len(rows), index, 0, 0)  # makes a row of padding alone a known sequence
-            kv.save(index, Path(folder, "row"))
-            archive.write(Path(folder, "row"), f"{index}.safetensors")
+class Rows:
+    """Row `i` of the batch is sequence `i` of `kv`."""
 
+    def __init__(self, model: Any, options: Options) -> None:
+        config, blocks = model.config, options.num_blocks or _FIRST_BLOCKS
+        self.options = options
+        self.kv = models.new_kv_cache(model, blocks, options.page_size, options.dtype)
+        self._layers = Layers(self.kv)
+        self.window = max(window or 0 for window in models.windows(config))
+        self.chunk_size = options.chunk_size or models.chunk_size(config, self.kv.device)
+        self.context = options.context or config.max_position_embeddings
+        self.grouping = None
+        if options.overflow == "self-extend":
+            window = self_extend_window(self.context, options.group_size)
+            self.grouping = SelfExtend(options.group_size, window)
+        self.columns = 0
+        self.rows: list[Row] = []
+        self.drafting = False  # the newest tokens may be cropped, so windows must not move on
+        self.peak_bytes = 0
 
-def load(
-    path: PathLike, grouping: list[int] | None, load_row: Callable[[int, Path], None]
-) -> tuple[int, list[Row]]:
-    """Hands each row's file to `load_row`, and returns the columns and rows."""
-    with expanded(path).open("rb") as stream, tempfile.TemporaryDirectory() as folder:
-        with _reading(path):
-            archive = zipfile.ZipFile(stream)
-            manifest = json.loads(archive.read(_MANIFEST))
-        columns, rows = _parse(Field(manifest, str(path)), grouping)
-        for index in range(len(rows)):
-            with _reading(path):
-                file = Path(archive.extract(f"{index}.safetensors", folder))
+    def next_position(self, row: int) -> int:
+        return self._layers.next_position(row)
+
+    def select(self, sources: Sequence[int]) -> None:
+        """Makes row `i` a fork of row `sources[i]`."""
+        if list(sources) != list(range(len(self.rows))):
+            for row, source in enumerate(sources):
+                self.kv.seq_cp(source, INCOMING + row)
+            self.replace([self.rows[source] for source in sources], INCOMING)
+
+    def check_context(self, row: int, count: int) -> None:
+        if self.grouping:
+            size, window = self.grouping.group_size, self.grouping.window
+            whole, rest = divmod(self.rows[row].seen + count, window)
+            needed = max(whole * window // size + rest, (whole - 1) * window // size + window)
+            advice = "use a larger group_size"
+        elif self.options.overflow == "error" and self.options.context:
+            needed = self.next_position(row) + count
+            advice = "use overflow='shift' or overflow='self-extend', or a larger context"
+            if eviction := self.options.eviction:
+                advice = "use a larger context, or eviction with rerotate and during_prefill"
+                if eviction.rerotate and eviction.during_prefill:
+                    start = max(self.next_position(row), eviction.max_tokens)
+                    needed = min(needed, start + self.chunk_size)
+                    advice = "use a smaller budget or chunk_size"
+        else:
+            return
+        if needed > self.context:
+            raise ArgumentError(
+                f"row {row} needs {needed:,} positions, but the context holds "
+                f"{self.context:,}; {advice}"
+            )
+
+    def make_room(self, row: int) -> int:
+        """Shifts or groups a row if that is due. Returns how many tokens it can take next."""
+        seen, keep = self.rows[row].seen, self.options.keep
+        if grouping := self.grouping:
+            if seen - self.rows[row].floor >= grouping.window:
+                self.with_room(lambda: grouping.apply(self.kv, row))
+                self.rows[row] = self.rows[row]._replace(floor=seen - seen % grouping.window)
+            return grouping.window - seen % grouping.window
+        if self.options.overflow != "shift":
+            return self.chunk_size
+        while (position := self.next_position(row)) >= self.context:
+            dropped = self.with_room(lambda: context_shift(self.kv, row, keep))
+            floor = max(seen - (position - dropped - keep), self.rows[row].floor)
+            self.rows[row] = self.rows[row]._replace(floor=floor)
+        return self.context - position
+
+    def place(self, counts: dict[int, int]) -> BatchState:
+        batch = Batch([row for row, count in counts.items() for _ in range(count)])
+
+        def place() -> BatchState:
+            state = self.kv.init_batch(batch, len(batch))
+            if state.status == Status.FAILED_PREPARE and self.options.num_blocks:
+                self.kv.defrag()
+                state = self.kv.init_batch(batch, len(batch))
+                if state.status == Status.FAILED_PREPARE:
+                    raise CacheFullError(
+                        f"the KV cache is full: its {self.kv.num_blocks} blocks have no room for "
+                        f"{len(batch)} more tokens; raise num_blocks, or leave it out"
+                    )
+            state.apply()
+            return state
+
+        state = self.with_room(place, len(batch) // self.kv.block_size + len(counts))
+        self.peak_bytes = max(self.peak_bytes, self.kv.bytes_in_use)
+        return state
+
+    def with_room(self, change: Callable[[], _T], blocks: int = 1) -> _T:
+        """Grows the pool until `change`, which may need about so many `blocks`, succeeds."""
+        while True:
             try:
-                load_row(index, file)
-            except FileFormatError as error:
-                raise FileFormatError(str(error).replace(str(file), str(path))) from None
-            file.unlink()
-    return columns, rows
+                return change()
+            except CacheFullError:
+                if self.options.num_blocks:
+                    raise
+            self._layers.grow(max(self.kv.num_blocks // 2, blocks))
 
+    def replace(self, rows: list[Row], first_seq: int) -> None:
+        """Makes the sequences from `first_seq` on the rows."""
+        for row in range(max(len(rows), len(self.rows))):
+            self.kv.seq_rm(row)
+        for row in range(len(rows)):
+            self.kv.seq_cp(first_seq + row, row)
+            self.kv.seq_rm(first_seq + row)
+        self.rows = rows
 
-@contextmanager
-def _reading(path: PathLike) -> Iterator[None]:
-    """A damaged header can make zipfile seek anywhere, decompress, or ask for a password."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-            raise  # the disk's fault, not the file's
-        raise FileFormatError(
-            f"{path}: truncated, damaged or not from PagedCache.save: {error}"
-        ) from None
+    def shorten(self, paddings: list[tuple[int, ...]], columns: int, call: str) -> None:
+        """Removes each row's last tokens, so that it has these columns and this padding."""
+        rows, ends = [], []
+        for index, (row, padding) in enumerate(zip(self.rows, paddings, strict=True)):
+            seen = columns - len(padding)
+            end = max(self.next_position(index) - (row.seen - seen), 0) if seen else 0
+            passed = self.window and self.kv.seq_pos_min(index) > max(end - self.window + 1, 0)
+            if 0 < seen < row.seen and (seen < row.floor or passed):
+                raise UnsupportedError(
+                    f"{call}: the last {row.seen - seen} tokens of row {index} cannot be taken "
+                    "back: an eviction, a shift, a grouping or a sliding window has passed them"
+                )
+            rows.append(Row(seen, padding, min(row.floor, seen)))
+            ends.append(end)
+        for index, end in enumerate(ends):
+            if rows[index].seen < self.rows[index].seen:
+                self.kv.seq_rm(index, end)
+            if self.drafting:
+                self._layers.expire(index)
+        self.columns, self.rows = columns, rows
 
-
-def _parse(manifest: Field, grouping: list[int] | None) -> tuple[int, list[Row]]:
-    manifest.entries()["version"].version(_VERSION)
-    record = manifest.record(("version", "columns", "grouping", "rows"))
-    if (saved := record.field("grouping")).value != grouping:
-        saved.fail(
-            f"expected Self-Extend's [group_size, window] to be {grouping}, as in this cache, "
-            f"got {saved.value}"
-        )
-    columns, rows = record.field("columns").of(int), []
-    for item in record.field("rows").items():
-        fields = item.record(Row._fields)
-        padding = tuple(column.of(int) for column in fields.field("padding").items())
-        row = Row(fields.field("seen").of(int), padding, fields.field("floor").of(int))
-        if row.seen + len(padding) != columns or not 0 <= row.floor <= row.seen:
-            item.fail(f"its counts do not add up to {columns} columns")
-        rows.append(row)
-    return columns, rows
+    def grouping_key(self) -> list[int] | None:
+        return [self.grouping.group_size, self.grouping.window] if self.grouping else None

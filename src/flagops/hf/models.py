@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from flagops._errors import UnsupportedError, expected
+from flagops.checks import expected
+from flagops.errors import UnsupportedError
 from flagops.kv import KVCache, Rope
 
 # These mix tokens only in attention, take positions only through half-split rotary embeddings,
@@ -106,3 +109,8 @@ def new_kv_cache(
         device=shape.device,
         window=windows(model.config),
     )
+
+
+def cache_argument(forward: Callable[..., Any]) -> str:
+    """The name under which this version of transformers takes a cache without a warning."""
+    return "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from flagops._errors import ArgumentError, UnsupportedError, expected, suggestion
+from flagops.checks import expected, suggestion
+from flagops.errors import ArgumentError, UnsupportedError
 from flagops.eviction import Eviction
-from flagops.hf import _models
+from flagops.hf import models
 
 OVERFLOWS = ("error", "shift", "self-extend")
 _SELF_EXTEND_WINDOW = 512
@@ -41,10 +42,10 @@ class Options:
         if isinstance(wanted := changes.get("eviction"), bool):
             changes = changes | {"eviction": Eviction.preset() if wanted else None}
         options = replace(self, **changes)
-        options._check(config)
+        options.check(config)
         return options
 
-    def _check(self, config: Any) -> None:
+    def check(self, config: Any) -> None:
         least = {"keep": 0, "group_size": 2}
         optional = {"num_blocks": 1, "block_size": 1, "chunk_size": 1, "context": 1}
         for name, minimum in (least | optional).items():
@@ -59,7 +60,7 @@ class Options:
             wanted = "a flagops.eviction.Eviction, True or None"
             raise expected("eviction", wanted, repr(self.eviction))
         if self.eviction and self.eviction.rerotate:
-            _models.check_shiftable(config, "eviction with rerotate")
+            models.check_shiftable(config, "eviction with rerotate")
         if self.overflow == "error":
             return
         if self.eviction:
@@ -67,7 +68,7 @@ class Options:
                 f"overflow {self.overflow!r} cannot be combined with eviction; to go beyond the "
                 "context, let eviction re-rotate the keys that it keeps"
             )
-        _models.check_shiftable(config, f"overflow {self.overflow!r}")
+        models.check_shiftable(config, f"overflow {self.overflow!r}")
         context = self.context or config.max_position_embeddings
         if self.overflow == "shift" and context < self.keep + 2:
             raise expected("context", f"at least keep + 2 = {self.keep + 2}", context)

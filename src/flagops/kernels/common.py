@@ -6,12 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops._errors import expected
+from flagops.checks import expected
 from flagops.runtime.plan import Launch, Steps, Target
-from flagops.runtime.spec import TensorSpec, dtype_name
+from flagops.runtime.spec import FP8_FORMATS, TensorSpec, dtype_name
 
-FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-FP8_FORMATS = {"fp8": FP8[0], "fp8_e4m3": FP8[0], "fp8_e5m2": FP8[1]}
 _NO_LOWER_BOUND = -(2**62)
 
 

@@ -8,10 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops._errors import UnsupportedError, expected
-from flagops.kernels.common import FP8, require_below
+from flagops.checks import expected
+from flagops.errors import UnsupportedError
+from flagops.kernels.common import require_below
 from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
-from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
+from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
 
 _NO_WINDOW = 2**31 - 1
 LARGEST_HEAD = 256

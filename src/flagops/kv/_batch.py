@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from flagops._errors import expected, suggestion
-from flagops.kv._checks import listed, whole
-from flagops.kv._ledger import CacheFullError, Ledger, next_position
-from flagops.kv._placement import Run, most_pages, place
-from flagops.kv._view import END
+from flagops.checks import expected, listed, suggestion, whole
+from flagops.errors import CacheFullError
+from flagops.kv._books.ledger import Ledger, next_position
+from flagops.kv._books.placement import Run, most_pages, place
+from flagops.kv._books.view import END
 
 _SPLITS = ("simple", "equal", "seq")
 
@@ -25,6 +25,13 @@ def _owners(item: Any) -> tuple[int, ...]:
     return tuple(dict.fromkeys(whole("Batch: seq_ids", seq) for seq in items))
 
 
+class Entries(NamedTuple):
+    """What a `Batch` holds, once checked."""
+
+    owners: list[tuple[int, ...]]
+    positions: list[int] | None
+
+
 class Batch:
     """Each token's sequence, or a tuple of owners. A token attends to its first owner.
 
@@ -34,34 +41,40 @@ class Batch:
     def __init__(
         self, seq_ids: Iterable[int | Sequence[int]], positions: Iterable[int] | None = None
     ) -> None:
-        self._owners = [_owners(item) for item in listed("Batch: seq_ids", seq_ids)]
-        if not self._owners:
+        owners = [_owners(item) for item in listed("Batch: seq_ids", seq_ids)]
+        if not owners:
             raise expected("Batch: seq_ids", "at least one token", "none")
-        self._positions: list[int] | None = None
         if positions is not None:
             name = "Batch: positions"
-            self._positions = [whole(name, position) for position in listed(name, positions)]
-            if len(self._positions) != len(self._owners):
-                raise expected(name, f"{len(self._owners)}, one a token", len(self._positions))
+            positions = [whole(name, position) for position in listed(name, positions)]
+            if len(positions) != len(owners):
+                raise expected(name, f"{len(owners)}, one a token", len(positions))
+        self.internal = Entries(owners, positions)
 
     def __len__(self) -> int:
-        return len(self._owners)
+        return len(self.internal.owners)
+
+
+def entries_of(call: str, batch: Batch) -> Entries:
+    if not isinstance(batch, Batch):
+        raise expected(f"{call}: batch", "a flagops.kv.Batch", type(batch).__name__)
+    return batch.internal
 
 
 def runs_of(
-    batch: Batch, indices: Iterable[int], ledgers: list[Ledger], call: str, begun: bool = False
+    batch: Entries, indices: Iterable[int], ledgers: list[Ledger], call: str, begun: bool = False
 ) -> list[Run]:
     """These tokens with their positions. If the batch has `begun`, they may repeat the last one."""
     following: dict[int, int] = {}
     runs = []
-    for owners, group in itertools.groupby(indices, batch._owners.__getitem__):
+    for owners, group in itertools.groupby(indices, batch.owners.__getitem__):
         tokens = list(group)
         expects = [following.get(seq) or next_position(ledgers, seq) for seq in owners]
         positions: Sequence[int]
-        if batch._positions is None:
+        if batch.positions is None:
             positions = range(max(expects), max(expects) + len(tokens))
         else:
-            positions = [batch._positions[index] for index in tokens]
+            positions = [batch.positions[index] for index in tokens]
             for before, after in itertools.pairwise(positions):
                 if not 0 <= after - before <= 1:
                     wanted = f"sequence {owners[0]} to go on from {before} without a gap or a fall"
@@ -69,7 +82,7 @@ def runs_of(
         if positions[-1] >= END:
             raise expected(f"{call}: positions", f"positions below {END}", positions[-1])
         for seq, position in zip(owners, expects, strict=True):
-            may_repeat = batch._positions is not None and (begun or seq in following)
+            may_repeat = batch.positions is not None and (begun or seq in following)
             if position and not 0 <= position - positions[0] <= may_repeat:
                 wanted = f"sequence {seq} to continue at {position}"
                 raise expected(f"{call}: positions", wanted, positions[0])
@@ -78,9 +91,9 @@ def runs_of(
     return runs
 
 
-def split_batch(batch: Batch, n_ubatch: int, split: str, call: str) -> list[list[int]]:
+def split_batch(batch: Entries, n_ubatch: int, split: str, call: str) -> list[list[int]]:
     """Each micro-batch's tokens. No token comes before an earlier one of any of its owners."""
-    n_ubatch, owners = whole(f"{call}: n_ubatch", n_ubatch, 1), batch._owners
+    n_ubatch, owners = whole(f"{call}: n_ubatch", n_ubatch, 1), batch.owners
     if split not in _SPLITS:
         got = f"{split!r}; {suggestion(str(split), _SPLITS)}"
         raise expected(f"{call}: split", "a known split", got)
@@ -126,7 +139,7 @@ def split_batch(batch: Batch, n_ubatch: int, split: str, call: str) -> list[list
 
 
 def rehearse(
-    batch: Batch, ubatches: list[list[int]], scratch: list[Ledger], call: str, halve: bool = False
+    batch: Entries, ubatches: list[list[int]], scratch: list[Ledger], call: str, halve: bool = False
 ) -> list[list[int]]:
     """Place the micro-batches in ledgers that are then thrown away, or raise CacheFullError.
 
@@ -140,10 +153,10 @@ def rehearse(
                 placed = place(scratch, runs_of(batch, rest[:size], scratch, call, True), 0, call)
             except CacheFullError:
                 if size == 1 or not halve:
-                    total = len(scratch[0].refs)
+                    total = len(scratch[0].pool)
                     raise CacheFullError(
                         f"{call}: the KV cache is full: its {total} blocks have no room for"
-                        f" {len(batch)} more tokens; remove tokens or raise num_blocks"
+                        f" {len(batch.owners)} more tokens; remove tokens or raise num_blocks"
                     ) from None
                 size //= 2
                 continue
@@ -155,13 +168,15 @@ def rehearse(
     return fitted
 
 
-def fits(batch: Batch, ubatches: list[list[int]], ledgers: list[Ledger], call: str) -> bool:
+def fits(batch: Entries, ubatches: list[list[int]], ledgers: list[Ledger], call: str) -> bool:
     """Checks the positions too. Only a tight fit or a shared token needs a rehearsal."""
     counts: Counter[int] = Counter()
-    for owners, positions in runs_of(batch, range(len(batch)), ledgers, call):
+    for owners, positions in runs_of(batch, range(len(batch.owners)), ledgers, call):
         for seq in owners:
             counts[seq] += len(positions)
-    if counts.total() == len(batch) and all(most_pages(x, counts) <= x.free for x in ledgers):
+    if counts.total() == len(batch.owners) and all(
+        most_pages(x, counts) <= x.pool.free for x in ledgers
+    ):
         return True
     try:
         rehearse(batch, ubatches, [ledger.copy(counts) for ledger in ledgers], call)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import json
 from array import array
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from flagops._errors import FileFormatError
-from flagops._files import Field, PathLike, expanded, replacing
-from flagops.kv._ledger import Ledger, no_room
-from flagops.kv._view import END, View
-
-if TYPE_CHECKING:
-    from flagops.kv._cache import KVCache
+from flagops.errors import FileFormatError
+from flagops.files import Field, PathLike, expanded, replacing
+from flagops.kv._books.ledger import Ledger
+from flagops.kv._books.pool import no_room
+from flagops.kv._books.view import END, View
+from flagops.kv._store import Store
 
 _FORMAT = "flagops.kv"
 _VERSION = 1
@@ -22,18 +21,18 @@ _Layer = dict[str, torch.Tensor]
 _DATA = ("keys", "values")
 
 
-def _layout(cache: KVCache) -> dict[str, Any]:
+def _layout(store: Store) -> dict[str, Any]:
     """What a cache must share with the one that wrote a file. Its block size need not be."""
     return {
-        "num_layers": cache.num_layers,
-        "num_kv_heads": cache.num_kv_heads,
-        "head_size": cache.head_size,
-        "dtype": str(cache.dtype).removeprefix("torch."),
-        "window": [window or None for window in cache._windows],
-        "k_scale": [scales[0] for scales in cache._storage.scales],
-        "v_scale": [scales[1] for scales in cache._storage.scales],
-        "rope.is_neox": [rope and rope.is_neox for rope in cache._ropes],
-        "rope.inv_freq": [rope and rope.inv_freq.tolist() for rope in cache._ropes],
+        "num_layers": store.storage.num_layers,
+        "num_kv_heads": store.storage.heads,
+        "head_size": store.storage.head_size,
+        "dtype": str(store.storage.dtype).removeprefix("torch."),
+        "window": [window or None for window in store.windows],
+        "k_scale": [scales[0] for scales in store.storage.scales],
+        "v_scale": [scales[1] for scales in store.storage.scales],
+        "rope.is_neox": [rope and rope.is_neox for rope in store.ropes],
+        "rope.inv_freq": [rope and rope.inv_freq.tolist() for rope in store.ropes],
     }
 
 
@@ -51,17 +50,17 @@ def _difference(name: str, ours: Any, theirs: Any) -> str | None:
     return f"{name}: expected {ours}, as in this cache, got {theirs}"
 
 
-def save(cache: KVCache, seq: int, path: PathLike) -> None:
+def save(store: Store, seq: int, path: PathLike) -> None:
     from safetensors import SafetensorError, TensorSpec, serialize_file
 
     with replacing(path) as temporary:
-        cache._shift()
-        views = [ledger.view(seq) for ledger in cache._ledgers]
+        store.shift()
+        views = [ledger.view(seq) for ledger in store.ledgers]
         orders = [list(view.order()) for view in views]
         ages = {view.ages[i] for view, order in zip(views, orders, strict=True) for i in order}
         ranks = {age: rank for rank, age in enumerate(sorted(ages))}
         tensors = {}
-        for ledger, view, order in zip(cache._ledgers, views, orders, strict=True):
+        for ledger, view, order in zip(store.ledgers, views, orders, strict=True):
             numbers = {
                 "positions": [view.positions[entry] for entry in order],
                 "ages": [ranks[view.ages[entry]] for entry in order],
@@ -70,11 +69,11 @@ def save(cache: KVCache, seq: int, path: PathLike) -> None:
             common = {name: torch.tensor(x, dtype=torch.int64) for name, x in numbers.items()}
             common |= {f"columns.{name}": view.column(name)[order] for name in view.columns}
             common |= {f"notes.{name}": note for name, note in view.notes.items()}
-            keys, values = cache._storage.gather(ledger.layers, view.slots(order))
+            keys, values = store.storage.gather(ledger.layers, view.slots(order))
             for i, layer in enumerate(ledger.layers):
                 for name, x in {**common, "keys": keys[i], "values": values[i]}.items():
                     tensors[f"{layer}.{name}"] = x.cpu().contiguous()
-        header = {"format": _FORMAT, "version": str(_VERSION), "layout": json.dumps(_layout(cache))}
+        header = {"format": _FORMAT, "version": str(_VERSION), "layout": json.dumps(_layout(store))}
         # safetensors.torch.save_file would need numpy.
         specs = {
             name: TensorSpec(
@@ -91,7 +90,7 @@ def save(cache: KVCache, seq: int, path: PathLike) -> None:
             raise OSError(f"cannot write {path}: {error}") from None
 
 
-def _read(cache: KVCache, path: PathLike) -> list[_Layer]:
+def _read(store: Store, path: PathLike) -> list[_Layer]:
     from safetensors import SafetensorError, safe_open
 
     file = expanded(path)
@@ -105,23 +104,28 @@ def _read(cache: KVCache, path: PathLike) -> list[_Layer]:
                 )
             Field(header.get("version"), f"{path}: version").version(_VERSION)
             layout = Field(json.loads(header.get("layout", "{}")), f"{path}: layout").of(dict)
-            for name, ours in _layout(cache).items():
+            for name, ours in _layout(store).items():
                 if problem := _difference(name, ours, layout.get(name)):
                     raise FileFormatError(f"{path}: {problem}")
-            layers: dict[str, _Layer] = {str(layer): {} for layer in range(cache.num_layers)}
+            layers: dict[str, _Layer] = {
+                str(layer): {} for layer in range(store.storage.num_layers)
+            }
             for key in opened.keys():
                 layer, _, name = key.partition(".")
                 layers.get(layer, {})[name] = opened.get_tensor(key)
     except (SafetensorError, json.JSONDecodeError) as error:
         raise FileFormatError(f"{path}: truncated, damaged or not a state file: {error}") from None
     for layer, tensors in layers.items():
-        _check(cache, tensors, f"{path}: layer {layer}")
+        _check(store, tensors, f"{path}: layer {layer}")
     return list(layers.values())
 
 
-def _check(cache: KVCache, layer: _Layer, place: str) -> None:
+def _check(store: Store, layer: _Layer, place: str) -> None:
     count = layer["positions"].numel() if "positions" in layer else 0
-    numbers, data = (torch.int64, (count,)), (cache.dtype, (count, *cache._storage.shape[2::2]))
+    numbers, data = (
+        (torch.int64, (count,)),
+        (store.storage.dtype, (count, *store.storage.shape[2::2])),
+    )
     forms = {"positions": numbers, "ages": numbers, "marks": (torch.int64, (3,))}
     for name, form in {**forms, "keys": data, "values": data}.items():
         got = (layer[name].dtype, tuple(layer[name].shape)) if name in layer else "nothing"
@@ -148,33 +152,33 @@ def _alike(layers: list[_Layer]) -> bool:
     )
 
 
-def _view(cache: KVCache, ledger: Ledger, seq: int, layer: _Layer) -> tuple[View, list[int]]:
+def _view(store: Store, ledger: Ledger, seq: int, layer: _Layer) -> tuple[View, list[int]]:
     """The loaded view, and those of its pages that still hold the sequence it replaces."""
     pages = -(-len(layer["positions"]) // ledger.size)
-    own = [block for block in ledger.view(seq).blocks if ledger.refs[block] == 1]
-    if pages > ledger.free + len(own):
-        raise no_room("load", pages, ledger.free + len(own), cache.num_blocks)
-    blocks = ledger.spare(min(pages, ledger.free), "load")
+    own = [block for block in ledger.view(seq).blocks if not ledger.pool.is_shared(block)]
+    if pages > ledger.pool.free + len(own):
+        raise no_room("load", pages, ledger.pool.free + len(own), store.storage.num_blocks)
+    blocks = ledger.pool.spare(min(pages, ledger.pool.free), "load")
     reused = own[: pages - len(blocks)]
     view = View(ledger.size)
     view.positions = array("i", layer["positions"].tolist())
-    view.ages = array("q", (layer["ages"] + cache._age).tolist())
+    view.ages = array("q", (layer["ages"] + store.age).tolist())
     view.next, view.grouped, evicted = layer["marks"].tolist()
     view.evicted = bool(evicted)
     for key, x in layer.items():
         kind, _, name = key.partition(".")
         if kind in ("columns", "notes"):
-            getattr(view, kind)[name] = x.to(cache.device, copy=True)
+            getattr(view, kind)[name] = x.to(store.storage.device, copy=True)
     return view.edited(view.positions.tolist(), blocks + reused), reused
 
 
-def load(cache: KVCache, seq: int, path: PathLike) -> None:
-    layers = _read(cache, path)
-    cache._settle()
-    storage, ledgers = cache._storage, cache._ledgers
+def load(store: Store, seq: int, path: PathLike) -> None:
+    layers = _read(store, path)
+    store.settle()
+    storage, ledgers = store.storage, store.ledgers
     if not all(_alike([layers[i] for i in ledger.layers]) for ledger in ledgers):
         ledgers = [one for ledger in ledgers for one in ledger.split()]
-    plans = [(x, *_view(cache, x, seq, layers[x.layers[0]])) for x in ledgers]
+    plans = [(x, *_view(store, x, seq, layers[x.layers[0]])) for x in ledgers]
     backups = []
     try:
         for ledger, view, reused in plans:
@@ -190,6 +194,6 @@ def load(cache: KVCache, seq: int, path: PathLike) -> None:
         ledger.put({seq: view})
         for block in reused:
             ledger.shifts.pop(block, None)
-    cache._age = max(cache._age, *(max(view.ages, default=0) + 1 for _, view, _ in plans))
-    cache._serve(ledgers)
-    cache._known.add(seq)
+    store.age = max(store.age, *(max(view.ages, default=0) + 1 for _, view, _ in plans))
+    store.serve(ledgers)
+    store.known.add(seq)

@@ -6,10 +6,9 @@ Each makes its whole change in one step, so a refusal leaves the sequence as it 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from flagops._errors import expected
+from flagops.checks import expected, listed, whole
+from flagops.kv._books.view import END, Span, mapped
 from flagops.kv._cache import KVCache
-from flagops.kv._checks import listed, whole
-from flagops.kv._view import END, Span, mapped
 
 
 def context_shift(cache: KVCache, seq: int, n_keep: int, n_discard: int | None = None) -> int:
@@ -18,12 +17,14 @@ def context_shift(cache: KVCache, seq: int, n_keep: int, n_discard: int | None =
     The later ones slide down. Returns the number dropped.
     """
     seq, n_keep = whole("context_shift: seq", seq), whole("context_shift: n_keep", n_keep)
-    rest = max(cache._next_position(seq) - n_keep, 0)
+    rest = max(cache.internal.next_position(seq) - n_keep, 0)
     count = rest // 2 if n_discard is None else whole("context_shift: n_discard", n_discard)
     if count > rest:
         raise expected("context_shift: n_discard", f"at most the {rest} after n_keep", count)
     if count:
-        cache._remap("context_shift", seq, [Span(0, n_keep), Span(n_keep + count, END, -count)])
+        cache.internal.remap(
+            "context_shift", seq, [Span(0, n_keep), Span(n_keep + count, END, -count)]
+        )
     return count
 
 
@@ -45,16 +46,18 @@ class SelfExtend:
     def apply(self, cache: KVCache, seq: int) -> int:
         """Call before each batch. Returns the sequence's next position."""
         seq, size = whole("SelfExtend.apply: seq", seq), self.group_size
-        start = max((x.views[seq].grouped for x in cache._ledgers if seq in x.views), default=0)
-        count = (cache._next_position(seq) - start) // self.window * self.window
+        start = max(
+            (x.views[seq].grouped for x in cache.internal.ledgers if seq in x.views), default=0
+        )
+        count = (cache.internal.next_position(seq) - start) // self.window * self.window
         if count and size > 1:
             end = start + count
             grouped = Span(start, end, start * (size - 1), size)
             rest = Span(end, END, count // size - count)
-            cache._remap("SelfExtend.apply", seq, [Span(0, start), grouped, rest])
-            for ledger in cache._ledgers:
+            cache.internal.remap("SelfExtend.apply", seq, [Span(0, start), grouped, rest])
+            for ledger in cache.internal.ledgers:
                 ledger.view(seq).grouped = start + count // size
-        return cache._next_position(seq)
+        return cache.internal.next_position(seq)
 
 
 def _matching(cached: list[int], at: int, prompt: list[int], start: int) -> int:
@@ -77,12 +80,14 @@ def reuse_chunks(
     continues the prompt. `cached_tokens[p]` is the token at position p. One token is always left.
     """
     seq, min_length = whole("reuse_chunks: seq", seq), whole("reuse_chunks: min_length", min_length)
-    cached = listed("reuse_chunks: cached_tokens", cached_tokens)[: cache._next_position(seq)]
+    cached = listed("reuse_chunks: cached_tokens", cached_tokens)[
+        : cache.internal.next_position(seq)
+    ]
     prompt = listed("reuse_chunks: prompt_tokens", prompt_tokens)
     if not prompt:
         raise expected("reuse_chunks: prompt_tokens", "at least one token", "none")
-    cache._settle()
-    if any(rope and rope.unshiftable for rope in cache._ropes):
+    cache.internal.settle()
+    if any(rope and rope.unshiftable for rope in cache.internal.ropes):
         min_length = 0
     most = len(prompt) - 1
     at = done = min(_matching(cached, 0, prompt, 0), most)
@@ -95,11 +100,11 @@ def reuse_chunks(
             at, done = at + count, done + count
         else:
             at += 1
-    for ledger in cache._ledgers:
+    for ledger in cache.internal.ledgers:
         view = ledger.view(seq)
         needed = range(max(done - ledger.window + 1, 0) if ledger.window else 0, done)
         missing = not view.evicted and not set(mapped(spans, view.positions)).issuperset(needed)
         if missing or view.grouped:  # expired or removed, or positions no longer count tokens
             spans, done = [], 0
-    cache._remap("reuse_chunks", seq, spans)
+    cache.internal.remap("reuse_chunks", seq, spans)
     return done

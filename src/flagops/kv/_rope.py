@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from flagops._errors import expected, suggestion
-from flagops.kv._checks import positive, whole
+from flagops.checks import expected, positive, suggestion, whole
 
 _SCALINGS = ("linear", "llama3", "yarn")
 

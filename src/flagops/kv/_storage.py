@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from flagops import ops
+from flagops.kv._books.arrays import upload
 from flagops.kv._rope import Rope
 
 FORMATS = {
@@ -23,14 +24,9 @@ FORMATS = {
 _HUGE_POOL_BYTES = 32 << 20
 
 
-def upload(numbers: array[int], device: torch.device) -> torch.Tensor:
-    """On a CPU the tensor shares the array's memory, so the array must be left alone."""
-    dtype = torch.int32 if numbers.typecode == "i" else torch.int64
-    tensor = torch.frombuffer(numbers, dtype=dtype) if numbers else torch.empty(0, dtype=dtype)
-    return tensor if tensor.device == device else tensor.to(device)
-
-
-def _pool(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
+def _allocate(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str
+) -> torch.Tensor:
     """On a CPU it asks for huge pages: attention would otherwise miss the TLB at every page."""
     pool = torch.empty(shape, dtype=dtype, device=device)
     if pool.is_cpu and pool.nbytes >= _HUGE_POOL_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
@@ -54,7 +50,7 @@ class Storage:
         self.num_layers, self.num_blocks, self.heads, self.size, self.head_size = shape
         self.page_bytes = 2 * self.heads * self.size * self.head_size * dtype.itemsize
         with torch.inference_mode(False):  # the cache outlives the mode that it was made in
-            self.tensors = [_pool(shape, dtype, device) for _ in "kv"]
+            self.tensors = [_allocate(shape, dtype, device) for _ in "kv"]
             self.device = self.tensors[0].device
             self.pages = [x.flatten(0, 1).transpose(1, 2) for x in self.tensors]
             self.rows = [x.view(-1, self.head_size) for x in self.tensors]

@@ -15,8 +15,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from flagops._errors import LoweringError, UnsupportedError
-from flagops._files import expanded
+from flagops.errors import UnsupportedError
+from flagops.files import expanded
+from flagops.lowering import LoweringError
 
 C_DIRECTORY = Path(__file__).parent / "c"
 
@@ -60,10 +61,9 @@ def _toolchain_digest() -> bytes:
     """Covers the lowering, the flags, and the compiler's macros (its version, CPU features)."""
     digest = hashlib.sha256(repr(_command()).encode())
     digest.update("".join(sorted(_compile("-E", "-dM", "-xc", os.devnull).splitlines())).encode())
-    package = C_DIRECTORY.parent
-    sources = [*package.glob("*.py"), *C_DIRECTORY.iterdir(), package.parent / "triton_api.py"]
-    for path in sorted(sources):
-        digest.update(path.read_bytes())
+    for path in sorted(Path(__file__).parent.rglob("*")):
+        if path.suffix in (".py", ".c", ".h"):
+            digest.update(path.read_bytes())
     return digest.digest()
 
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from flagops._errors import LoweringError
+from flagops.lowering import LoweringError
 
 
 @dataclass(frozen=True)

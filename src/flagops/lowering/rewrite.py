@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from flagops.runtime.cpu.ir import Op, Value
+from flagops.lowering.ir import Op, Value
 
 NARROW_FLOATS = ("f16", "bf16", "f8E4M3FN", "f8E5M2")
 _FLOAT_CASTS = ("arith.extf", "arith.truncf", "tt.fp_to_fp")

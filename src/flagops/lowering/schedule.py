@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from flagops.runtime.cpu.ir import Op, Value
+from flagops.lowering.ir import Op, Value
 
 _WRITES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas")
 _SINKS = (

@@ -1,11 +1,8 @@
-"""Every use of Triton's internals: getting a kernel's IR, and compiling without a GPU."""
+"""Triton's front end: from a kernel, its argument types and its constants to IR."""
 
 from __future__ import annotations
 
-import ctypes
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +11,10 @@ import triton
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
-from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.runtime.jit import JITFunction
 
-from flagops._errors import LoweringError, UnsupportedError
-from flagops.runtime.plan import Launch
+from flagops.errors import UnsupportedError
+from flagops.lowering import LoweringError
 
 _ELEMENTS = {
     **{torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"},
@@ -25,10 +22,6 @@ _ELEMENTS = {
     **{torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8"},
     **{torch.uint64: "u64", torch.uint32: "u32", torch.uint16: "u16", torch.uint8: "u8"},
 }
-_NEEDS_TRITONS_LAUNCHER = (
-    *("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl"),
-    "instrumentation_mode",
-)
 
 
 @dataclass(frozen=True)
@@ -76,9 +69,12 @@ class Specialisation:
         return module.str()
 
 
-def specialise(launch: Launch) -> tuple[Specialisation, list[Any]]:
-    """A launch's specialisation and run-time arguments. As on a GPU, a 1 becomes a constant."""
-    if not isinstance(launch.kernel, JITFunction):
+def specialise(kernel: Any, values: Iterable[Any]) -> tuple[Specialisation, list[Any]]:
+    """A call's specialisation and run-time arguments. As on a GPU, a 1 becomes a constant.
+
+    `values` has one item for each parameter. Anything with a `dtype` stands for a pointer.
+    """
+    if not isinstance(kernel, JITFunction):
         raise UnsupportedError("CPU kernels cannot be built while TRITON_INTERPRET is set")
     constants, arguments = [], []
 
@@ -96,105 +92,6 @@ def specialise(launch: Launch) -> tuple[Specialisation, list[Any]]:
 
     types = tuple(
         type_of(value, (parameter.num,), parameter.is_constexpr, not parameter.do_not_specialize)
-        for parameter, value in zip(launch.kernel.params, launch.arguments.values(), strict=True)
+        for parameter, value in zip(kernel.params, values, strict=True)
     )
-    return Specialisation(launch.kernel, types, tuple(constants)), arguments
-
-
-@dataclass(frozen=True)
-class Pointer:
-    """All that Triton asks of a tensor argument."""
-
-    address: int
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return self.address
-
-
-@contextmanager
-def _compiling(launch: Launch) -> Iterator[dict[str, Any]]:
-    """Gives the launch's compiler options, and turns a compiler's failure into our error."""
-    try:
-        yield launch.options | {"enable_fp_fusion": True}
-    except (triton.TritonError, RuntimeError) as error:  # a failed MLIR pass is a RuntimeError
-        raise LoweringError(f"Triton cannot compile {launch.kernel.__name__}: {error}") from error
-
-
-@dataclass(frozen=True)
-class PlainLaunch:
-    """What CUDA's driver needs. Numbers among the arguments are bit patterns."""
-
-    kernel: int
-    threads: int
-    shared: int
-    arguments: list[Any]
-
-
-def _run_time_arguments(kind: Any, value: Any) -> Iterator[tuple[int, Any]]:
-    """The width and value of each argument that was not compiled in. 0 is an unknown width."""
-    if isinstance(kind, tuple):
-        for pair in zip(kind, value, strict=True):
-            yield from _run_time_arguments(*pair)
-    elif kind == "fp32":
-        yield 32, ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value
-    elif kind != "constexpr":
-        yield 64 if kind.startswith("*") else {"i32": 32, "i64": 64}.get(kind, 0), value
-
-
-class GpuBinary:
-    """A launch, compiled and loaded for the current GPU. `run` takes constants too."""
-
-    def __init__(self, launch: Launch, arguments: Sequence[Any]) -> None:
-        self._launch = launch
-        with _compiling(launch) as options:
-            self._binary = launch.kernel.run(*arguments, grid=launch.grid, warmup=True, **options)
-            self.run: Callable[..., None] = self._binary[launch.grid]
-
-    def plain_launch(self) -> PlainLaunch | None:
-        """None where only Triton's own launcher will do, or its calling convention is unknown."""
-        binary, facts = self._binary, self._binary.metadata
-        if facts.target.backend != "cuda" or facts.num_ctas != 1:
-            return None
-        if any(getattr(facts, name, False) for name in _NEEDS_TRITONS_LAUNCHER):
-            return None
-        kinds, values = binary.src.signature.values(), self._launch.arguments.values()
-        # Triton appends two pointers, to scratch memory that such a kernel does not use.
-        arguments = [*_run_time_arguments(tuple(kinds), tuple(values)), (64, 0), (64, 0)]
-        entry = re.search(r"\.entry \w+\((.*?)\)", binary.asm.get("ptx", ""), re.DOTALL)
-        widths = re.findall(r"\.param \.[a-z](\d+)", entry[1]) if entry else []
-        if list(map(int, widths)) != [width for width, _ in arguments]:
-            return None
-        threads = 32 * facts.num_warps
-        return PlainLaunch(binary.function, threads, facts.shared, [x for _, x in arguments])
-
-
-class OfflineKernel:
-    """What a launch on `arch` ("sm_90", "gfx942") would compile, without needing that GPU."""
-
-    def __init__(self, arch: str, launch: Launch, arguments: Sequence[Any]) -> None:
-        is_nvidia = arch.startswith("sm_")
-        target = GPUTarget("cuda", int(arch[3:]), 32) if is_nvidia else GPUTarget("hip", arch, 64)
-        backend, kernel = make_backend(target), launch.kernel
-        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-        with _compiling(launch) as settings:
-            bound, specialisation, rest = bind(*arguments, **settings)
-            options, *source = kernel._pack_args(backend, settings, bound, specialisation, rest)
-        self.key = repr((arch, kernel.cache_key, specialisation, settings))  # equal: one binary
-        self._launch, self._target, self._options = launch, target, options.__dict__
-        self._source = ASTSource(kernel, *source)
-
-    def compile(self) -> Mapping[str, Any]:
-        """Each stage's output: "ptx" and "cubin", or "amdgcn" and "hsaco", among others."""
-        with _compiling(self._launch):
-            return triton.compile(self._source, target=self._target, options=self._options).asm
-
-
-def ptxas_path(arch: str) -> str:
-    from triton.backends.nvidia.compiler import get_ptxas
-
-    return get_ptxas(int(arch[3:])).path
-
-
-def cuobjdump_path() -> str:
-    return triton.knobs.nvidia.cuobjdump.path
+    return Specialisation(kernel, types, tuple(constants)), arguments

@@ -5,23 +5,25 @@ from __future__ import annotations
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
 
 from flagops import registry
-from flagops._files import PathLike
-from flagops.patch import calls, dispatcher, engine, functions, layers, verification, worker
-from flagops.patch.calls import Request, Skip, logger
+from flagops.files import PathLike
+from flagops.patch import calls, dispatcher, functions, verification
+from flagops.patch.calls import NotInstalled, Request, Skip, logger
 from flagops.patch.config import Names, Selection, choose, device_types
+from flagops.patch.host import Host
 from flagops.patch.report import OpStatus
 from flagops.runtime import hardware, runner
 
 # How the selection reaches spawned workers, which inherit the environment but no patches.
 INHERITED = "_FLAGOPS_SELECTION"
-_PATCHERS = {"dispatcher": dispatcher.patch, "function": functions.patch, "layer": layers.patch}
+Patcher = Callable[[Request, ExitStack], None]
+_PATCHERS: dict[str, Patcher] = {"dispatcher": dispatcher.patch, "function": functions.patch}
 
 
 @dataclass
@@ -34,6 +36,14 @@ class _State:
 
 _state = _State()
 _lock = threading.RLock()
+_host: Host
+
+
+def serve(host: Host, **patchers: Patcher) -> None:
+    """Name the host, and the kinds of target that only it knows how to patch."""
+    global _host
+    _host = host
+    _PATCHERS.update(patchers)
 
 
 def enable(
@@ -42,7 +52,7 @@ def enable(
     config: PathLike | None = None,
     verify: bool = False,
 ) -> None:
-    """Patch ops into torch and vLLM, in place of whatever an earlier call patched.
+    """Patch ops into torch and its host, vLLM, in place of whatever an earlier call patched.
 
     Args:
         include: Op or family names, to patch exactly those. By default, the ops that are on.
@@ -125,7 +135,7 @@ def _use_tuning(selection: Selection) -> None:
 
 
 def _patch(selection: Selection) -> None:
-    engine.load_extension()
+    _host.load_extension()
     _use_tuning(selection)
     verification.retired.clear()
     verification.checked.clear()
@@ -140,18 +150,18 @@ def _patch(selection: Selection) -> None:
             variants = [variant for variant in op.targets if variant.name == target]
             wanted = selection.devices_for(name, variants[0])
             # An op is off where it is slower than the original, which takes an original.
-            fills_gap = variants[0].define and not dispatcher.exists(target)
+            fills_gap = variants[0].define and dispatcher.live_schema(target) is None
             devices = [k for k in (device_types() if fills_gap else wanted) if not unusable[k]]
             try:
                 if not devices:
                     is_on = fills_gap or "cpu" in wanted
                     raise Skip(no_cpu if is_on else "off by default on this device")
-                request = Request(op, variants, devices, wrap, selection.named)
+                request = Request(op, variants, devices, wrap, _host, selection.named)
                 _PATCHERS[variants[0].kind](request, _state.undo)
                 _state.patched[name].append(target)
+            except NotInstalled as package:
+                _state.skipped[name][target] = _host.absence(str(package))
             except Skip as reason:
                 _state.skipped[name][target] = str(reason)
-    if engine.is_installed():
-        worker.hook(status, _state.undo)
-        if not engine.allows_plugin():
-            logger.warning("flagops: VLLM_PLUGINS leaves flagops out, so workers stay unpatched")
+    if _host.is_installed():
+        _host.attach(status, _state.undo)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from flagops._errors import UnsupportedError
+from flagops.errors import UnsupportedError
+from flagops.patch.host import Host
 from flagops.registry import Op
 from flagops.registry.records import PatchTarget
 
@@ -23,6 +24,10 @@ class Skip(Exception):
     """A target cannot be patched here; the message says why."""
 
 
+class NotInstalled(Skip):
+    """The package of a target is missing; the message is its name."""
+
+
 @dataclass(frozen=True)
 class Request:
     """One target to patch."""
@@ -31,6 +36,7 @@ class Request:
     variants: Sequence[PatchTarget]  # its alternative signatures
     devices: Sequence[str]
     wrap: Wrap
+    host: Host
     compiled: bool  # enter compiled graphs, even where the target would not unasked
 
 

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 import torch
 
 from flagops import registry
-from flagops._files import Field, PathLike, expanded, read_yaml
+from flagops.files import Field, PathLike, expanded, read_yaml
 from flagops.registry.records import PatchTarget
 
 Names = str | Iterable[str] | None

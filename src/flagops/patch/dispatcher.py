@@ -1,19 +1,18 @@
-"""Overrides ops in torch's dispatcher, and defines those that vLLM would but does not."""
+"""Overrides ops in torch's dispatcher, and defines those that the host would but does not."""
 
 from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
-from flagops._errors import UnsupportedError
-from flagops.patch import engine
-from flagops.patch.calls import Request, Skip
-from flagops.registry import Op, writes_only
+from flagops.errors import UnsupportedError
+from flagops.patch.calls import NotInstalled, Request, Skip
+from flagops.registry import Op, destroy, writes_only
 from flagops.registry.records import PatchTarget
 from flagops.runtime.schema import parameters_of
 
@@ -72,7 +71,7 @@ def _definition(op: Op, target: PatchTarget) -> str:
 
 def _library(namespace: str, undo: ExitStack) -> torch.library.Library:
     library = torch.library.Library(namespace, "FRAGMENT")
-    undo.callback(library._destroy)
+    undo.callback(destroy, library)
     return library
 
 
@@ -88,16 +87,17 @@ def _pin(name: str) -> torch.library.Library:
     return library
 
 
-def _define(op: Op, variants: Sequence[PatchTarget], undo: ExitStack) -> dict[str, PatchTarget]:
+def _define(request: Request, undo: ExitStack) -> dict[str, PatchTarget]:
     """Define each signature as an overload, and return them by their full names."""
+    op, variants, host = request.op, request.variants, request.host
     name = variants[0].name
     if not any(variant.define for variant in variants):
-        raise Skip(
-            "vLLM's build lacks this op" if engine.is_installed() else "vLLM is not installed"
-        )
-    if engine.is_installed() and not engine.has_extension():
+        if host.is_installed():
+            raise Skip(f"{host.name}'s build lacks this op")
+        raise NotInstalled(host.package)
+    if host.is_installed() and not host.has_extension():
         # Loading an extension that defines the same name would abort the process.
-        raise Skip("vLLM's extension has not loaded, and may yet define this op")
+        raise Skip(f"{host.name}'s extension has not loaded, and may yet define this op")
     library, defined = _library(name.partition("::")[0], undo), {}
     for number, variant in enumerate(v for v in variants if v.define):
         overload = f"{name}.form{number}" if number else name
@@ -108,21 +108,20 @@ def _define(op: Op, variants: Sequence[PatchTarget], undo: ExitStack) -> dict[st
     return defined
 
 
-def exists(name: str) -> bool:
+def live_schema(name: str) -> torch.FunctionSchema | None:
+    """Unlike `torch.ops`, this remembers no op that has been taken back."""
     try:
-        torch._C._get_schema(name, "")
+        return torch._C._get_schema(name, "")  # noqa: SLF001 (torch has no public lookup)
     except RuntimeError:
-        return False
-    return True
+        return None
 
 
 def patch(request: Request, undo: ExitStack) -> None:
     op, variants = request.op, request.variants
     name = variants[0].name
-    if not exists(name):
-        overloads = _define(op, variants, undo)
+    if (schema := live_schema(name)) is None:
+        overloads = _define(request, undo)
     else:
-        schema = torch._C._get_schema(name, "")
         matching = [variant for variant in variants if accepts(op, variant, schema)]
         if not matching:
             raise Skip(f"unknown signature {schema}")

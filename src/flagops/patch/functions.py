@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from flagops.patch.calls import Request, Skip
+from flagops.patch.calls import NotInstalled, Request, Skip
 from flagops.registry.records import PatchTarget
 
 
@@ -36,7 +36,7 @@ def find(name: str) -> tuple[Any, str]:
         getattr(owner, attribute)
     except Exception as error:  # a foreign module may raise anything while it is imported
         if isinstance(error, ModuleNotFoundError) and error.name == package:
-            raise Skip(f"{'vLLM' if package == 'vllm' else package} is not installed") from None
+            raise NotInstalled(package) from None
         raise Skip(f"not in this release: {error}") from None
     return owner, attribute
 
@@ -47,7 +47,7 @@ def _rebind(package: str, old: Any, new: Any) -> None:
         for name, module in list(sys.modules.items())
         if name.partition(".")[0] == package
     ]
-    # Layers may keep a function from the time they were built, as the sampler of 0.11 does.
+    # Layers may keep a function from the time they were built, as samplers do.
     layers = [held for held in gc.get_referrers(old) if type(held) is dict and "_modules" in held]
     for namespace in namespaces + layers:
         namespace.update({key: new for key, value in list(namespace.items()) if value is old})
@@ -103,7 +103,7 @@ def patch(request: Request, undo: ExitStack) -> None:
 
     @functools.wraps(original)
     def replacement(*arguments: Any, **keywords: Any) -> Any:
-        # A trace gets the original, whose ops vLLM's fusion passes look for.
+        # A trace gets the original, whose ops the host's fusion passes look for.
         if not torch.compiler.is_compiling() and device_type(arguments, keywords) in live:
             return ours(*arguments, **keywords)
         return original(*arguments, **keywords)

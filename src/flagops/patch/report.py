@@ -1,5 +1,6 @@
 """What `status()` returns."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 
@@ -11,3 +12,6 @@ class OpStatus:
     skipped: dict[str, str]  # target -> why it was left alone
     calls: int  # served by our kernel, directly or through a patch
     fallbacks: int  # patched calls that went to the original
+
+
+Status = Callable[[], Mapping[str, OpStatus]]

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from flagops.kernels import compare
-from flagops.kernels.cases import tensors_in
+from flagops.cases import compare, tensors_in
 from flagops.patch import calls
 from flagops.registry import Op
 
@@ -97,7 +96,7 @@ def verified(
             return original(*arguments, **keywords)
         try:
             theirs = original(*arguments, **keywords)
-        except Exception as error:  # as the stubs of vLLM's CPU build do
+        except Exception as error:  # as a build's stubs do
             calls.logger.warning(
                 "flagops: %s is not verified: the original raised %r", op.name, error
             )

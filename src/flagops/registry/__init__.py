@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from flagops._errors import suggestion
-from flagops._files import PathLike, expanded
+from flagops.checks import suggestion
+from flagops.errors import ArgumentError
+from flagops.files import PathLike, expanded
 from flagops.registry.load import Entry, read
 from flagops.registry.records import Op
 
@@ -29,6 +30,11 @@ _libraries: dict[str, torch.library.Library] = {}  # one for each op, so that it
 
 def writes_only(*arguments: Any, **keywords: Any) -> None:
     """The fake kernel of every op: results go to arguments, so there is nothing to describe."""
+
+
+def destroy(library: torch.library.Library) -> None:
+    """Takes back all that a library has registered."""
+    library._destroy()  # noqa: SLF001 (torch's public way is to wait for the garbage collector)
 
 
 def _define(entry: Entry) -> None:
@@ -54,7 +60,7 @@ def all_or_nothing() -> Iterator[None]:
         for file in FILES.keys() - known:
             for name in FILES.pop(file):
                 del OPS[name], _entries[name]
-                _libraries.pop(name)._destroy()
+                destroy(_libraries.pop(name))
         raise
 
 
@@ -89,7 +95,7 @@ def select(names: str | Iterable[str]) -> list[Op]:
             raise TypeError(f"expected an op or family name, got {name!r}")
         word = name.strip().lower()
         if word and word not in known:
-            raise ValueError(f"unknown op or family {name.strip()!r}; {suggestion(word, known)}")
+            raise ArgumentError(f"unknown op or family {name.strip()!r}; {suggestion(word, known)}")
         wanted.add(word)
     return [op for op in OPS.values() if op.name in wanted or op.family in wanted]
 

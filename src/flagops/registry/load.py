@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from flagops._files import Field, PathLike, read_yaml
+from flagops.files import Field, PathLike, read_yaml
+from flagops.registry import moved
 from flagops.registry.records import DEVICE_KINDS, Code, Op, PatchTarget
 from flagops.runtime.schema import Schema
 from flagops.runtime.spec import FLOATS, dtype_name
@@ -37,7 +38,7 @@ def _text(field: Field, pattern: str, wanted: str) -> str:
 
 
 def _code(field: Field) -> Code:
-    return Code(_text(field, *_CODE), field.place)
+    return Code(moved.current(_text(field, *_CODE)), field.place)
 
 
 def _schema(name: str, field: Field) -> Schema:

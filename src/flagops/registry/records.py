@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from flagops._errors import FileFormatError
-from flagops.kernels.cases import Cases
+from flagops.cases import Cases
+from flagops.errors import FileFormatError
 from flagops.runtime.runner import Runner
 from flagops.runtime.schema import Schema
 

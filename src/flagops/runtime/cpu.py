@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from flagops._errors import KernelError, UnsupportedError
-from flagops.runtime import driver, triton_api
-from flagops.runtime.cpu import build, emit
+from flagops.errors import KernelError, UnsupportedError
+from flagops.lowering import build, triton_api
+from flagops.lowering.emit.kernel import lower
+from flagops.runtime import driver
 from flagops.runtime.driver.encoding import MAX_ARGUMENTS, Encoder, word
 from flagops.runtime.plan import AddressTable, Launch, Scratch
 from flagops.runtime.spec import TensorSpec
@@ -52,7 +53,7 @@ def _build(specialisation: triton_api.Specialisation, checked: bool) -> _Kernel:
     path = build.library_path(
         specialisation.name,
         f"{specialisation.identity()} {checked}",
-        lambda: emit.lower(specialisation.triton_ir(), checked),
+        lambda: lower(specialisation.triton_ir(), checked),
     )
     library = ctypes.CDLL(str(path))
     sites = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(library, "sites")))
@@ -89,7 +90,9 @@ class CpuProgram:
         self._kernels: list[_Kernel] = []
         self._arguments: list[list[Any]] = []
         for launch in launches:
-            specialisation, arguments = triton_api.specialise(launch)
+            specialisation, arguments = triton_api.specialise(
+                launch.kernel, launch.arguments.values()
+            )
             if len(arguments) > MAX_ARGUMENTS:
                 raise UnsupportedError(f"{specialisation.name} has over {MAX_ARGUMENTS} arguments")
             self._kernels.append(_kernel(specialisation, checked))

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from flagops._errors import UnsupportedError
+from flagops.errors import UnsupportedError
+from flagops.lowering.triton_gpu import GpuBinary, Pointer
 from flagops.runtime import driver
 from flagops.runtime.address_tables import with_tables
 from flagops.runtime.driver.encoding import MAX_ARGUMENTS, Encoder
 from flagops.runtime.plan import Launch, Scratch
 from flagops.runtime.spec import TensorSpec
-from flagops.runtime.triton_api import GpuBinary, Pointer
 
 _MAX_OUTER_GRID = 65_535
 
@@ -53,7 +53,10 @@ class GpuProgram:
             ]
             if not self._binaries:
                 # All compile before any runs, so that a failure leaves the tensors untouched.
-                self._binaries = list(map(GpuBinary, self._launches, calls))
+                self._binaries = [
+                    GpuBinary(launch.kernel, launch.grid, launch.options, arguments)
+                    for launch, arguments in zip(self._launches, calls, strict=True)
+                ]
                 self.encoded = self._encode()
             for binary, arguments in zip(self._binaries, calls, strict=True):
                 binary.run(*arguments)
@@ -61,7 +64,7 @@ class GpuProgram:
     def _encode(self) -> bytes | None:
         encoder = Encoder()
         for launch, binary in zip(self._launches, self._binaries, strict=True):
-            plain = binary.plain_launch()
+            plain = binary.plain_launch(list(launch.arguments.values()))
             if plain is None or len(plain.arguments) > MAX_ARGUMENTS:
                 return None
             encoder.add(plain.kernel, launch.grid, plain.threads, plain.shared, plain.arguments)

@@ -24,7 +24,9 @@ def names() -> list[str]:
         try:
             import pynvml
 
-            found.append(pynvml.nvmlDeviceGetName(torch.cuda._get_pynvml_handler(index)))
+            # Only this knows how CUDA_VISIBLE_DEVICES maps to NVML's numbers.
+            handle = torch.cuda._get_pynvml_handler(index)  # noqa: SLF001
+            found.append(pynvml.nvmlDeviceGetName(handle))
         except Exception:  # no NVML, or not NVIDIA's GPU
             found.append(name(torch.device("cuda", index)))
     return found

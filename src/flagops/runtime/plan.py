@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from flagops._errors import UnsupportedError
+from flagops.errors import UnsupportedError
 from flagops.runtime.spec import TensorSpec
 
 

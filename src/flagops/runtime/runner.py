@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from flagops._errors import ArgumentError, UnsupportedError, expected
+from flagops.checks import expected
+from flagops.errors import ArgumentError, UnsupportedError
 from flagops.runtime import driver
 from flagops.runtime.plan import HostStep, Launch, Target
 from flagops.runtime.schema import Schema
 from flagops.runtime.spec import TensorSpec
 
 if TYPE_CHECKING:
-    from flagops.runtime.cpu.program import CpuProgram
+    from flagops.runtime.cpu import CpuProgram
     from flagops.runtime.gpu import GpuProgram
 
 _MAX_PLANS = 512
@@ -156,7 +157,7 @@ class Runner:
             from flagops.runtime.gpu import GpuProgram
 
             return GpuProgram(launches, device)
-        from flagops.runtime.cpu.program import CpuProgram
+        from flagops.runtime.cpu import CpuProgram
 
         return CpuProgram(launches, _settings.checked)
 

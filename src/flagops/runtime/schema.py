@@ -12,7 +12,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from flagops._errors import expected
+from flagops.checks import expected
 from flagops.runtime.spec import TensorSpec
 
 _REQUIRED = object()
@@ -37,6 +37,11 @@ class Parameter:
         return self.default is not _REQUIRED
 
 
+def schema_of(packet: Any) -> torch.FunctionSchema:
+    """That of `torch.ops.<namespace>.<name>`."""
+    return packet.default._schema  # noqa: SLF001 (torch has no public name for it)
+
+
 def parameters_of(schema: torch.FunctionSchema) -> tuple[Parameter, ...]:
     def parameter(argument: torch.Argument) -> Parameter:
         kind = str(argument.type)
@@ -59,7 +64,7 @@ class Schema:
         if not (text.isascii() and text.startswith("(")):
             raise ValueError(f"not a torch schema: expected only ASCII, from '(' on, got {text!r}")
         try:
-            parsed = torch._C.parse_schema(name + text)
+            parsed = torch.parse_schema(name + text)
         except RuntimeError as error:
             raise ValueError(f"not a torch schema: {str(error).strip().splitlines()[0]}") from None
         self.name = name

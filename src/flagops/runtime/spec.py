@@ -8,9 +8,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from flagops._errors import ArgumentError, UnsupportedError, expected
+from flagops.checks import expected
+from flagops.errors import ArgumentError, UnsupportedError
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+FP8_FORMATS = {"fp8": FP8[0], "fp8_e4m3": FP8[0], "fp8_e5m2": FP8[1]}
 INDICES = (torch.int64, torch.int32)
 
 

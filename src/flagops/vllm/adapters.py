@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagops._errors import UnsupportedError
+from flagops.errors import UnsupportedError
 
 Run = Callable[..., None]
 

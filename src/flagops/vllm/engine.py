@@ -34,9 +34,8 @@ def load_extension() -> None:
             importlib.import_module("vllm._custom_ops")
     except Exception as error:  # a build for other hardware may raise anything
         logger.warning("flagops: vLLM's extension did not load: %s", error)
-    _has_extension = any(
-        schema.name.startswith("_C::") for schema in torch._C._jit_get_all_schemas()
-    )
+    schemas = torch._C._jit_get_all_schemas()  # noqa: SLF001 (torch lists its ops nowhere else)
+    _has_extension = any(schema.name.startswith("_C::") for schema in schemas)
 
 
 def has_extension() -> bool:

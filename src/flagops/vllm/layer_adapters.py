@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagops.kernels.vllm_adapters import Run
+from flagops.vllm.adapters import Run
 
 
 def _can_add(x: Tensor, residual: Tensor) -> bool:

@@ -14,11 +14,10 @@ import torch
 from flagops import registry
 from flagops.patch import functions, verification
 from flagops.patch.calls import Skip
-from flagops.patch.report import OpStatus
+from flagops.patch.report import OpStatus, Status
 
 logger = logging.getLogger("vllm.flagops")  # under vLLM's logger, to share its handlers
 
-Status = Callable[[], Mapping[str, OpStatus]]
 _WRAPPERS = (
     "vllm.v1.worker.worker_base:WorkerWrapperBase",
     "vllm.worker.worker_base:WorkerWrapperBase",
@@ -35,7 +34,7 @@ def _warm_up(worker: Any, status: Mapping[str, OpStatus]) -> None:
                 target.warm_up.value(op.runner.call, logits)
     # Everywhere else vLLM runs the model once by itself.
     if logits.is_cpu and config.enforce_eager:
-        worker.model_runner._dummy_run(2)
+        worker.model_runner._dummy_run(2)  # noqa: SLF001 (vLLM's only run without a request)
 
 
 def _log_calls(status: Status) -> None:

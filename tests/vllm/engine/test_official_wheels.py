@@ -15,7 +15,8 @@ import pytest
 import torch
 
 from flagops import registry
-from flagops.patch import dispatcher, engine, functions, layers, worker
+from flagops.patch import dispatcher, functions
+from flagops.vllm import engine, layers, worker
 
 RELEASES = ("0.11.0", "0.35.0")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "flagops-tests/wheels"

@@ -5,11 +5,10 @@ import torch
 
 import flagops
 from flagops import registry
-from flagops._errors import UnsupportedError
 from flagops.bench import peers
 from flagops.bench.accuracy import duplicate
-from flagops.kernels import compare
-from flagops.kernels.cases import Inputs
+from flagops.cases import Inputs, compare
+from flagops.errors import UnsupportedError
 
 
 def arguments_for(op, dtype):

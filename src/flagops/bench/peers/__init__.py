@@ -10,10 +10,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._ops import OpOverloadPacket
 
-from flagops.kernels.peer_adapters import GpuPeer
-from flagops.patch import engine, status
+from flagops.bench.peers.gpu_libraries import GpuPeer
+from flagops.patch import status
 from flagops.registry import Op
+from flagops.runtime.schema import schema_of
+from flagops.vllm import engine
 
 EAGER, INDUCTOR, VLLM = "PyTorch", "Inductor", "vLLM"
 
@@ -36,9 +39,9 @@ def _resolve(name: str) -> Any:
         raise Unavailable("this build lacks the op") from None
 
 
-def _with_extras(op: Op, packet: torch._ops.OpOverloadPacket) -> Callable[..., Any]:
+def _with_extras(op: Op, packet: OpOverloadPacket) -> Callable[..., Any]:
     """`packet`, given the neutral values of the trailing arguments that this build insists on."""
-    if not (live := packet.default._schema.arguments):
+    if not (live := schema_of(packet).arguments):
         raise Unavailable("this build has only a stub")
     neutral = {name: value for target in op.targets for name, value in target.extras.items()}
     extras = [neutral[x.name] for x in live if x.name in neutral and not x.has_default_value()]
@@ -55,7 +58,7 @@ def load(op: Op, name: str, device: torch.device) -> Callable[..., Any]:
         raise Unavailable("not installed")
     engine.load_extension()  # it would abort after FlagGems, which defines some of the same names
     found = _resolve(op.peers[name].name)
-    if isinstance(found, torch._ops.OpOverloadPacket):
+    if isinstance(found, OpOverloadPacket):
         return _with_extras(op, found)
     if not isinstance(found, GpuPeer):
         return found

@@ -11,12 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.weak import WeakIdKeyDictionary
 
-from flagops._errors import UnsupportedError
-from flagops.kernels.common import FP8_FORMATS
+from flagops.errors import UnsupportedError
+from flagops.runtime.spec import FP8_FORMATS
 
 Run = Callable[..., Any]
 
@@ -31,7 +28,7 @@ def peer(function: str) -> Callable[[Run], GpuPeer]:
     return lambda adapter: GpuPeer(function, adapter)
 
 
-def _require(condition: bool, wanted: str) -> None:
+def require(condition: bool, wanted: str) -> None:
     if not condition:
         raise UnsupportedError(f"supports only {wanted}")
 
@@ -39,7 +36,7 @@ def _require(condition: bool, wanted: str) -> None:
 def _without_fp8(run: Run, *arguments: Any) -> None:
     """FlagGems 5.0 takes the format and the scales, and ignores them."""
     *_, kv_cache_dtype, _, _ = arguments
-    _require(kv_cache_dtype not in FP8_FORMATS, "caches of the keys' own dtype")
+    require(kv_cache_dtype not in FP8_FORMATS, "caches of the keys' own dtype")
     run(*arguments)
 
 
@@ -64,7 +61,7 @@ def gems_rotary_embedding(
     cos_sin_cache: Tensor,
     is_neox: bool,
 ) -> None:
-    _require(key is not None, "calls with keys")
+    require(key is not None, "calls with keys")
     assert key is not None
     rotary_dim = cos_sin_cache.shape[1]
     q, k = (x.view(len(positions), -1, head_size) for x in (query, key))
@@ -108,7 +105,7 @@ def conch_rotary_embedding(
     cos_sin_cache: Tensor,
     is_neox: bool,
 ) -> None:
-    _require(is_neox and key is not None, "the NeoX pairing, with keys")
+    require(is_neox and key is not None, "the NeoX pairing, with keys")
     run(positions, query, key, head_size, cos_sin_cache)
 
 
@@ -130,7 +127,7 @@ def gems_silu_and_mul(run: Run, out: Tensor, input: Tensor) -> None:
 
 
 def _symmetric(run: Run, result: Tensor, input: Tensor, scale: Tensor, azp: Tensor | None) -> None:
-    _require(azp is None, "symmetric quantisation")
+    require(azp is None, "symmetric quantisation")
     run(result, input, scale)
 
 
@@ -152,44 +149,3 @@ conch_static_scaled_fp8_quant = GpuPeer("conch.ops.quantization.fp8:static_scale
 conch_static_scaled_int8_quant = GpuPeer(
     "conch.ops.quantization.int8:static_scaled_int8_quant", _symmetric
 )
-
-
-class _ContiguousSdpa:
-    """torch's attention on a contiguous copy of the cache, made once and so never timed."""
-
-    def __init__(self) -> None:
-        self._copies: WeakIdKeyDictionary = WeakIdKeyDictionary()
-
-    def _copy(
-        self, cache: Tensor, tables: Tensor, lengths: Tensor, scale: Any, like: Tensor
-    ) -> Tensor:
-        if cache not in self._copies:
-            _require(len(lengths.unique()) == 1, "sequences of one length")
-            slots = cache[tables.long()].flatten(1, 2)[:, : int(lengths[0])].float()
-            slots = slots if scale is None else slots * scale
-            self._copies[cache] = slots.transpose(1, 2).to(like.dtype).contiguous()
-        return self._copies[cache]
-
-    def __call__(self, out: Tensor, query: Tensor, *arguments: Any) -> None:
-        key_cache, value_cache, tables, lengths, _, scale, positions, _, window, cap, *scales = (
-            arguments
-        )
-        _require(positions is None and not window and not cap, "plain causal attention")
-        keys = self._copy(key_cache, tables, lengths, scales[0], query)
-        values = self._copy(value_cache, tables, lengths, scales[1], query)
-        seqs, kv_heads, length, size = keys.shape
-        count = len(query) // seqs
-        if count == 1:  # a group's heads pass for tokens, so that each key is read once
-            grouped = query.view(seqs, kv_heads, -1, size)
-            out.copy_(
-                scaled_dot_product_attention(grouped, keys, values, scale=scale).flatten(1, 2)
-            )
-            return
-        result = scaled_dot_product_attention(
-            query.unflatten(0, (seqs, count)).transpose(1, 2), keys, values,
-            causal_lower_right(count, length), scale=scale, enable_gqa=True,
-        )  # fmt: skip
-        out.unflatten(0, (seqs, count)).copy_(result.transpose(1, 2))
-
-
-contiguous_sdpa = _ContiguousSdpa()

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from flagops._errors import UnsupportedError
+from flagops.errors import UnsupportedError
+from flagops.runtime.schema import schema_of
 
 # Index tensors in the form that vLLM's engine has ready: made once, and so never timed.
 _derived: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -23,7 +24,7 @@ def _native(namespace: str, name: str) -> tuple[Any, int]:
     """One of vLLM's ops, and how many arguments it has in this build."""
     if not (packet := getattr(getattr(torch.ops, namespace), name, None)):
         raise UnsupportedError("this build lacks the op")
-    return packet, len(packet.default._schema.arguments)
+    return packet, len(schema_of(packet).arguments)
 
 
 def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
-from flagops.bench import text
+from flagops.bench.reports import text
 from flagops.bench.results import Result, geometric_mean
 
 WIN, LOSS, INK = "#1b7f5c", "#c8372d", "#333b45"

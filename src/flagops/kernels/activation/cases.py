@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from flagops.kernels.cases import Arguments, Cases, Inputs, at_sizes
+from flagops.cases import Arguments, Cases, Inputs, at_sizes
 
 
 def _make(

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from flagops.kernels.cases import Arguments, Cases, Inputs, Model, Shape, at_sizes
+from flagops.cases import Arguments, Cases, Inputs, Model, Shape, at_sizes
 from flagops.kernels.common import cache_dtype
 
 

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops.kernels.common import FP8, warps_for
+from flagops.kernels.common import warps_for
 from flagops.kernels.pages import (
     Pages,
     find_rows,
@@ -23,7 +23,7 @@ from flagops.kernels.pages import (
     visible,
 )
 from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two
-from flagops.runtime.spec import TensorSpec
+from flagops.runtime.spec import FP8, TensorSpec
 
 INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)

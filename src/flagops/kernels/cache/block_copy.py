@@ -8,8 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops._errors import expected
-from flagops.kernels.common import FP8
+from flagops.checks import expected
 from flagops.runtime.plan import (
     AddressTable,
     HostStep,
@@ -20,7 +19,7 @@ from flagops.runtime.plan import (
     ceil_div,
     power_of_two,
 )
-from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
+from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
 
 _CACHE_DTYPES = (*FLOATS, *FP8, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _BITS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}

@@ -1,14 +1,18 @@
-"""Cases for the cache writes."""
+"""Cases for the cache ops. For a block copy, `tokens` counts the slots of the copied blocks.
+
+The latent cache's default sizes are DeepSeek-V3's.
+"""
 
 from functools import partial
 from typing import Any
 
 import torch
 
-from flagops.kernels.cases import Arguments, Cases, Inputs, Model, Shape, at_sizes, slot_index
+from flagops.cases import Arguments, Cases, Inputs, Model, Shape, at_sizes, slot_index
+from flagops.kernels.common import cache_dtype
 
 
-def _make(
+def _write(
     packed: bool,
     inputs: Inputs,
     tokens: int,
@@ -40,7 +44,7 @@ def _heads(model: Model) -> Shape:
     return {"kv_heads": model.kv_heads, "head_size": model.head_size}
 
 
-def _touched(
+def _written(
     packed: bool, key: Any, value: Any, keys: Any, values: Any, slots: Any, *_: Any
 ) -> Any:
     blocks, offsets = slot_index(slots, keys.shape[3 if packed else 1])
@@ -48,9 +52,9 @@ def _touched(
     return {"key_cache": index, "value_cache": index}
 
 
-def _cases(packed: bool) -> Cases:
+def _write_cases(packed: bool) -> Cases:
     return Cases(
-        make=partial(_make, packed),
+        make=partial(_write, packed),
         accuracy=[
             {"tokens": 20, "kv_heads": 3, "head_size": 64, "padding": True},
             {"tokens": 50, "kv_heads": 7, "head_size": 80, "block_size": 48},
@@ -71,9 +75,181 @@ def _cases(packed: bool) -> Cases:
         },
         traffic=lambda key, value, keys, *_: 2 * key.numel() * (key.itemsize + keys.itemsize),
         exact=True,
-        touched=partial(_touched, packed),
+        touched=partial(_written, packed),
     )
 
 
-reshape_and_cache = _cases(packed=True)
-reshape_and_cache_flash = _cases(packed=False)
+reshape_and_cache = _write_cases(packed=True)
+reshape_and_cache_flash = _write_cases(packed=False)
+
+
+def _copy(
+    inputs: Inputs,
+    tokens: int,
+    kv_heads: int,
+    head_size: int,
+    layers: int = 2,
+    block_size: int = 16,
+) -> Arguments:
+    pairs = -(-tokens // block_size)
+    shape = (2 * pairs + 1, block_size, kv_heads, head_size)
+    keys, values = ([inputs.normal(*shape) for _ in range(layers)] for _ in range(2))
+    return keys, values, inputs.place(inputs.distinct(shape[0], 2 * pairs).view(pairs, 2))
+
+
+def _swap(
+    inputs: Inputs, tokens: int, kv_heads: int, head_size: int, block_size: int = 16
+) -> Arguments:
+    pairs = -(-tokens // block_size)
+    src, dst = (inputs.normal(pairs + extra, block_size, kv_heads, head_size) for extra in (3, 1))
+    mapping = inputs.distinct(pairs + 1, pairs)[:, None].repeat(1, 2)
+    mapping[:, 0] = inputs.distinct(pairs + 3, pairs)
+    return src, dst, inputs.place(mapping)
+
+
+_COPY_ACCURACY = [
+    {"tokens": 48, "kv_heads": 3, "head_size": 64},
+    {"tokens": 96, "kv_heads": 7, "head_size": 112, "block_size": 48},
+]
+_COPY_RANGES = {
+    "tokens": range(100),
+    "kv_heads": (3, 4),
+    "head_size": (40, 64),
+    "block_size": (9, 16),
+}
+
+copy_blocks = Cases(
+    make=_copy,
+    accuracy=_COPY_ACCURACY,
+    benchmark=at_sizes(
+        lambda model: {**_heads(model), "layers": model.layers},
+        {"SmolLM2-135M": (64, 16), "Llama-3-8B": (512,)},
+    ),
+    ranges={**_COPY_RANGES, "layers": range(1, 4)},
+    traffic=lambda keys, values, pairs: 2 * len(pairs) * sum(x[0].nbytes for x in keys + values),
+    exact=True,
+    touched=lambda keys, values, pairs: dict.fromkeys(("key_caches", "value_caches"), pairs[:, 1]),
+)
+
+swap_blocks = Cases(
+    make=_swap,
+    accuracy=_COPY_ACCURACY,
+    benchmark=at_sizes(_heads, {"Llama-3-8B": (512, 16, 32768)}),
+    ranges=_COPY_RANGES,
+    traffic=lambda src, dst, pairs: 2 * len(pairs) * src[0].nbytes,
+    exact=True,
+    touched=lambda src, dst, pairs: {"dst": pairs[:, 1]},
+)
+
+
+def _at(*tokens: int, note: str = "", **shape: Any) -> dict[str, Shape]:
+    return at_sizes(lambda model: shape, {"DeepSeek-V3": tokens}, note)
+
+
+def _filled(inputs: Inputs, cache: str, *shape: int) -> torch.Tensor:
+    entries = inputs.normal(*shape, dtype=cache_dtype(cache))
+    return entries if cache == "auto" else entries.view(torch.uint8)
+
+
+def _concat(
+    inputs: Inputs,
+    tokens: int,
+    latent: int = 512,
+    rotary: int = 64,
+    block_size: int = 16,
+    cache: str = "auto",
+    padding: bool = False,
+) -> Arguments:
+    blocks = tokens // block_size + 2
+    return (
+        *(inputs.normal(tokens + 2 * padding, size, std=100) for size in (latent, rotary)),
+        _filled(inputs, cache, blocks, block_size, latent + rotary),
+        inputs.slots(tokens, blocks, block_size, padding),
+        cache,
+        inputs.scalar(0.37),
+    )
+
+
+concat_and_cache_mla = Cases(
+    make=_concat,
+    accuracy=[
+        {"tokens": 20, "padding": True},
+        {"tokens": 50, "latent": 1100, "rotary": 24, "block_size": 48, "cache": "fp8"},
+    ],
+    benchmark=_at(32, 1, 32768) | _at(4096, note="fp8", cache="fp8"),
+    ranges={
+        "tokens": range(40),
+        "latent": range(257, 513),
+        "rotary": range(2, 70),
+        "block_size": (5, 16),
+    },
+    traffic=lambda latent, rotary, cache, *_: (
+        len(latent) * cache.shape[2] * (latent.itemsize + cache.itemsize)
+    ),
+    exact=True,
+    touched=lambda latent, rotary, cache, slots, *_: {
+        "kv_cache": slot_index(slots, cache.shape[1])
+    },
+)
+
+
+def _convert(
+    inputs: Inputs, tokens: int, width: int = 576, cache: str = "fp8", widen: bool = False
+) -> Arguments:
+    shape = (-(-tokens // 16), 16, width)
+    narrow, wide = _filled(inputs, cache, *shape), inputs.normal(*shape, std=100)
+    return *((wide, narrow) if widen else (narrow, wide)), 0.37, cache
+
+
+convert_fp8 = Cases(
+    make=_convert,
+    accuracy=[
+        {"tokens": 48},
+        {"tokens": 20, "width": 50, "widen": True},
+        {"tokens": 20, "width": 50, "cache": "fp8_e5m2"},
+    ],
+    benchmark=_at(512, 32768) | _at(32768, note="from fp8", widen=True),
+    ranges={"tokens": range(50), "width": range(2, 600)},
+    exact=True,
+)
+
+
+def _gather(
+    inputs: Inputs,
+    tokens: int,
+    seqs: int = 4,
+    width: int = 576,
+    block_size: int = 16,
+    cache: str = "auto",
+    skips: bool = False,
+) -> Arguments:
+    pages = (tokens // seqs + 1 + 20 * skips) // block_size + 1
+    starts = torch.tensor([tokens * seq // seqs for seq in range(seqs + 1)], dtype=torch.int32)
+    return (
+        _filled(inputs, cache, seqs * pages + 1, block_size, width),
+        inputs.output(tokens + 2 * skips, width),
+        inputs.place(inputs.distinct(seqs * pages + 1, seqs * pages).view(seqs, pages).int()),
+        inputs.place(starts),
+        seqs,
+        cache,
+        inputs.scalar(0.37),
+        inputs.integers(0, 20, seqs, dtype=torch.int32) if skips else None,
+    )
+
+
+gather_and_maybe_dequant_cache = Cases(
+    make=_gather,
+    accuracy=[
+        {"tokens": 70},
+        {"tokens": 3, "seqs": 5, "width": 1100, "block_size": 5, "cache": "fp8", "skips": True},
+    ],
+    benchmark=_at(1024, 32768) | _at(32768, note="fp8", cache="fp8"),
+    ranges={
+        "tokens": range(90),
+        "seqs": range(1, 6),
+        "width": range(513, 700),
+        "block_size": (5, 16),
+    },
+    traffic=lambda cache, dst, *_: dst.numel() * (cache.itemsize + dst.itemsize),
+    exact=True,
+)

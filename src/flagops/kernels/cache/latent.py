@@ -7,11 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops._errors import expected
-from flagops.kernels.cache_write import write_slots_ref
+from flagops.checks import expected
+from flagops.kernels.cache.write import write_slots_ref
 from flagops.kernels.common import (
-    FP8,
-    FP8_FORMATS,
     cache_dtype,
     require_below,
     rounded,
@@ -21,7 +19,7 @@ from flagops.kernels.common import (
 )
 from flagops.kernels.rows import as_rows, row_of
 from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
-from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
+from flagops.runtime.spec import FLOATS, FP8, FP8_FORMATS, INDICES, TensorSpec
 
 
 @triton.jit

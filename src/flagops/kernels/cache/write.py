@@ -6,10 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops._errors import UnsupportedError
+from flagops.errors import UnsupportedError
 from flagops.kernels.common import (
-    FP8,
-    FP8_FORMATS,
     require_below,
     rounded,
     rows_for_wide_loads,
@@ -18,7 +16,7 @@ from flagops.kernels.common import (
     warps_for,
 )
 from flagops.runtime.plan import Launch, Steps, Target, power_of_two
-from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
+from flagops.runtime.spec import FLOATS, FP8, FP8_FORMATS, INDICES, TensorSpec
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 import torch
 
-from flagops.kernels.cases import Arguments, Cases, Inputs, at_sizes
+from flagops.cases import Arguments, Cases, Inputs, at_sizes
 
 _DEEPSEEK = {"DeepSeek-V3": (32, 1, 4096)}
 

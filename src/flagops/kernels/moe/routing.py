@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops._errors import expected
+from flagops.checks import expected
 from flagops.kernels.common import rows_for_wide_loads, warps_for
 from flagops.kernels.rows import load_tile, own_place, store_tile
 from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from flagops.kernels.attention_cases import heads_of
-from flagops.kernels.cases import Arguments, Cases, Inputs, at_sizes
+from flagops.cases import Arguments, Cases, Inputs, at_sizes
+from flagops.kernels.attention.cases import heads_of
 from flagops.kernels.common import cache_dtype
-from flagops.kernels.rotary_cases import cos_sin_table
+from flagops.kernels.rotary.cases import cos_sin_table
 
 ROW_SIZES = {"Llama-3-8B": (32, 1, 4096), "SmolLM2-135M": (32,)}
 ROW_RANGES = {"tokens": range(6), "hidden": range(1100, 1500)}

@@ -4,10 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops._errors import expected
+from flagops.checks import expected
 from flagops.kernels.common import require_below, warps_for
-from flagops.kernels.norm import check_epsilon, norm_ref
-from flagops.kernels.rotary import (
+from flagops.kernels.norm.rms import check_epsilon, norm_ref
+from flagops.kernels.rotary.rotation import (
     block_heads,
     load_pairs,
     parts_for,

@@ -4,11 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops._errors import expected
-from flagops.kernels.common import FP8, rounded, to_fp8_ref
+from flagops.checks import expected
+from flagops.kernels.common import rounded, to_fp8_ref
 from flagops.kernels.rows import as_rows, check_rows, load_tile, row_of, row_tile, store_tile
 from flagops.runtime.plan import Launch, Steps, Target
-from flagops.runtime.spec import TensorSpec
+from flagops.runtime.spec import FP8, TensorSpec
 
 
 @triton.jit

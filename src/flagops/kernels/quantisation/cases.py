@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from flagops.kernels.cases import Arguments, Cases, Inputs, at_sizes
+from flagops.cases import Arguments, Cases, Inputs, at_sizes
 from flagops.kernels.common import cache_dtype
-from flagops.kernels.norm_cases import ROW_RANGES
+from flagops.kernels.norm.cases import ROW_RANGES
 
 
 def _pair(inputs: Inputs, tokens: int, hidden: int, dtype: Any) -> Arguments:

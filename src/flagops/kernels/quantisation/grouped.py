@@ -4,12 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops._errors import UnsupportedError, expected
-from flagops.kernels.common import FP8, warps_for
-from flagops.kernels.quantisation import TINY, divided_ref, largest_of
+from flagops.checks import expected
+from flagops.errors import UnsupportedError
+from flagops.kernels.common import warps_for
+from flagops.kernels.quantisation.scaled import TINY, divided_ref, largest_of
 from flagops.kernels.rows import as_rows, check_rows, row_of
 from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
-from flagops.runtime.spec import TensorSpec
+from flagops.runtime.spec import FP8, TensorSpec
 
 
 @triton.jit(do_not_specialize=["scales_outer", "scales_inner", "scales_step"])

@@ -6,11 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops._errors import UnsupportedError
-from flagops.kernels.common import FP8, rounded, to_fp8_ref
+from flagops.errors import UnsupportedError
+from flagops.kernels.common import rounded, to_fp8_ref
 from flagops.kernels.rows import as_rows, check_rows, load_tile, row_of, row_tile, store_tile
 from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div
-from flagops.runtime.spec import TensorSpec
+from flagops.runtime.spec import FP8, TensorSpec
 
 INF = tl.constexpr(float("inf"))
 TINY = tl.constexpr(2.0**-100)  # the scale of zeros: positive, with a finite reciprocal

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from flagops.kernels.cases import Arguments, Cases, Inputs, Model, Shape, at_sizes, slot_index
-from flagops.kernels.common import FP8_FORMATS, cache_dtype
+from flagops.cases import Arguments, Cases, Inputs, Model, Shape, at_sizes, slot_index
+from flagops.kernels.common import cache_dtype
+from flagops.runtime.spec import FP8_FORMATS
 
 
 def inverse_frequencies(rotary_dim: int) -> torch.Tensor:

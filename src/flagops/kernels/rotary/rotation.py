@@ -6,9 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops._errors import expected
+from flagops.checks import expected
 from flagops.kernels.common import (
-    FP8,
     require_below,
     rounded,
     rows_for_wide_loads,
@@ -16,7 +15,7 @@ from flagops.kernels.common import (
     warps_for,
 )
 from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
-from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
+from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
 
 
 @triton.jit

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 
 from flagops.kernels.common import require_below
-from flagops.kernels.penalties import apply_repetition_penalties_ref, discourage
 from flagops.kernels.rows import own_place
+from flagops.kernels.sampling.penalties import apply_repetition_penalties_ref, discourage
 from flagops.runtime.plan import Launch, Steps, Target, ceil_div
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from flagops.kernels.common import row_programs
-from flagops.kernels.shortlist import filters, lists_for, shortlist
+from flagops.kernels.sampling.shortlist import filters, lists_for, shortlist
 from flagops.runtime.plan import Launch, Scratch, Steps, Target
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 

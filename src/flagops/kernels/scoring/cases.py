@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from flagops.kernels.attention_cases import heads_of, paged_batch
-from flagops.kernels.cases import MODELS, Arguments, Cases, Inputs, Shape, at_sizes
+from flagops.cases import MODELS, Arguments, Cases, Inputs, Shape, at_sizes
+from flagops.kernels.attention.cases import heads_of, paged_batch
 from flagops.kernels.common import cache_dtype
-from flagops.kernels.key_similarity import cosines_ref
+from flagops.kernels.scoring.similarity import cosines_ref
 
 _COSINE_ROUNDING = 2e-6
 

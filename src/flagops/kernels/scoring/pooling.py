@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops._errors import expected
+from flagops.checks import expected
 from flagops.kernels.common import require_below
 from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div
 from flagops.runtime.spec import INDICES, TensorSpec

@@ -10,12 +10,12 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops._errors import UnsupportedError
-from flagops.kernels.common import FP8, require_below, warps_for
+from flagops.errors import UnsupportedError
+from flagops.kernels.common import require_below, warps_for
 from flagops.kernels.pages import LARGEST_HEAD, dot_type, load_slots
 from flagops.kernels.rows import own_place
 from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two
-from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
+from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
 
 EPSILON = tl.constexpr(1e-8)  # added to each norm
 

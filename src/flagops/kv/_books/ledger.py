@@ -2,8 +2,8 @@
 
 Invariants:
 
-- `refs[block]` counts the views that list the block. It is `taken` if any does, or if an open
-  placement may have to give it back.
+- A block's holders in the pool are the views that list it. An open placement keeps a block taken
+  that it may have to give back.
 - All views that see a slot see the same token there, at the same position. So a slot is written or
   shifted only for all of its page's holders at once.
 - `shifts[block][offset]` is how far the key in that slot has yet to turn. No token is placed or
@@ -19,19 +19,9 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from flagops._errors import expected
-from flagops.kv._view import END, View
-
-
-class CacheFullError(RuntimeError):
-    """Too few pages are free. The cache is as it was."""
-
-
-def no_room(call: str, needed: int, free: int, total: int) -> CacheFullError:
-    return CacheFullError(
-        f"{call}: the KV cache is full: this needs {needed} free blocks, and {free} of {total} are"
-        " free; remove tokens, call defrag() or raise num_blocks"
-    )
+from flagops.checks import expected
+from flagops.kv._books.pool import BlockPool
+from flagops.kv._books.view import END, View
 
 
 @dataclass
@@ -54,16 +44,14 @@ class Ledger:
         self.window = window  # 0 for none
         self.paused = False  # a placement lets nothing expire
         self.views: dict[int, View] = {}
-        self.refs = array("i", [0]) * num_blocks
-        self.taken = bytearray(num_blocks)
-        self.free = num_blocks
+        self.pool = BlockPool(num_blocks)
         self.shifts: dict[int, array[int]] = {}
         self.disturbed = False  # holes may have appeared since fragmentation was last measured
 
     def copy(self, seqs: Iterable[int] | None = None) -> Ledger:
         """An independent ledger. Given `seqs`, it may be used on those sequences only."""
         ledger = copy.copy(self)
-        ledger.refs, ledger.taken, ledger.shifts = self.refs[:], self.taken[:], dict(self.shifts)
+        ledger.pool, ledger.shifts = self.pool.copy(), dict(self.shifts)
         seqs = self.views if seqs is None else seqs
         ledger.views = {seq: self.views[seq].copy() for seq in seqs if seq in self.views}
         return ledger
@@ -77,44 +65,16 @@ class Ledger:
             ledger.layers = [layer]
         return ledgers
 
-    def grow(self, added: int) -> None:
-        self.refs += array("i", [0]) * added
-        self.taken += bytes(added)
-        self.free += added
-
     def view(self, seq: int) -> View:
         return self.views.get(seq) or View(self.size)
 
-    def spare(self, count: int, call: str) -> list[int]:
-        """The lowest free blocks, so that memory which was never needed is never touched."""
-        if count > self.free:
-            raise no_room(call, count, self.free, len(self.refs))
-        block = -1
-        return [block := self.taken.index(0, block + 1) for _ in range(count)]
-
-    def hold(self, blocks: Iterable[int]) -> None:
-        refs, taken = self.refs, self.taken
-        for block in blocks:
-            refs[block] += 1
-            if not taken[block]:
-                taken[block] = 1
-                self.free -= 1
-
     def release(self, blocks: Iterable[int]) -> None:
-        refs = self.refs
-        for block in blocks:
-            refs[block] -= 1
-            if not refs[block]:
-                self.reclaim(block)
-
-    def reclaim(self, block: int) -> None:
-        self.taken[block] = 0
-        self.free += 1
-        self.shifts.pop(block, None)
+        for block in self.pool.release(blocks):
+            self.shifts.pop(block, None)
 
     def put(self, views: dict[int, View]) -> None:
         for view in views.values():
-            self.hold(view.blocks)
+            self.pool.hold(view.blocks)
         for seq, view in views.items():
             if old := self.views.pop(seq, None):
                 self.release(old.blocks)
@@ -137,8 +97,8 @@ class Ledger:
             if any(part := deltas[page * size : (page + 1) * size])
         }
         edit, blocks = Edit(self), view.blocks[:]
-        shared = [page for page in turns if self.refs[blocks[page]] > 1]
-        for page, block in zip(shared, self.spare(len(shared), call), strict=True):
+        shared = [page for page in turns if self.pool.is_shared(blocks[page])]
+        for page, block in zip(shared, self.pool.spare(len(shared), call), strict=True):
             edit.copies.append((blocks[page], block))
             blocks[page] = block
         for page, part in turns.items():

@@ -5,9 +5,9 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from flagops.kv._ledger import Edit, Ledger
-from flagops.kv._storage import upload
-from flagops.kv._view import View
+from flagops.kv._books.arrays import upload
+from flagops.kv._books.ledger import Edit, Ledger
+from flagops.kv._books.view import View
 
 
 def _fill_holes(blocks: Sequence[int], live: set[int], size: int) -> dict[int, int]:
@@ -76,7 +76,7 @@ def defragmented(ledger: Ledger) -> tuple[Edit, int]:
 def is_fragmented(ledger: Ledger, threshold: float) -> bool:
     """Whether packing would free more than this share of the pages in use."""
     if ledger.disturbed:
-        tolerated = threshold * (len(ledger.refs) - ledger.free)
+        tolerated = threshold * ledger.pool.used
         holes = (len(view.positions) - view.count for view in ledger.views.values())
         at_most = sum(-(-count // ledger.size) for count in holes)
         ledger.disturbed = at_most > tolerated and defragmented(ledger)[1] > tolerated
@@ -101,13 +101,13 @@ def without(ledger: Ledger, seq: int, entries: Iterable[int]) -> Edit:
         del view.blocks[page], view.positions[part], view.ages[part], sources[part]
     left = {e - bisect_left(empty, e // size) * size for e in holes if counts[e // size] < size}
     targets = sorted(entry for entry in left if entry < view.count)
-    shared = sorted({e // size for e in targets if ledger.refs[view.blocks[e // size]] > 1})
-    if len(shared) > ledger.free:
+    shared = sorted({e // size for e in targets if ledger.pool.is_shared(view.blocks[e // size])})
+    if len(shared) > ledger.pool.free:
         view = before.copy()
         view.evicted = True
         positions = [-1 if entry in holes else p for entry, p in enumerate(view.positions)]
         return Edit(ledger, {seq: view.edited(positions)})
-    for page, block in zip(shared, ledger.spare(len(shared), "evict"), strict=True):
+    for page, block in zip(shared, ledger.pool.spare(len(shared), "evict"), strict=True):
         edit.copies.append((view.blocks[page], block))
         view.blocks[page] = block
     movers = [entry for entry in range(view.count, len(view.positions)) if entry not in left]

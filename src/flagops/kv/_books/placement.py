@@ -6,8 +6,8 @@ Until `commit`, no slot that a view saw beforehand is given out, and no page is 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flagops.kv._ledger import Ledger
-from flagops.kv._view import View
+from flagops.kv._books.ledger import Ledger
+from flagops.kv._books.view import View
 
 
 class Run(NamedTuple):
@@ -36,8 +36,8 @@ class Placement:
             offset = self._tail(views, call)
             while done < count:
                 if not offset:
-                    (block,) = self.ledger.spare(1, call)
-                    self.ledger.hold([block] * len(views))
+                    (block,) = self.ledger.pool.spare(1, call)
+                    self.ledger.pool.hold([block] * len(views))
                     for view in views:
                         view.pad()
                         view.blocks.append(block)
@@ -77,13 +77,13 @@ class Placement:
             if len(view.positions) % ledger.size != offset or view.blocks[-1] != block:
                 return 0
         seen = self._left.get(block, 0)
-        if ledger.refs[block] == len(views) and offset >= seen:
+        if ledger.pool.refs[block] == len(views) and offset >= seen:
             return offset
         if block in self._unwritten:
             return 0
-        (own,) = ledger.spare(1, call)
-        ledger.hold([own] * len(views))
-        ledger.refs[block] -= len(views)
+        (own,) = ledger.pool.spare(1, call)
+        ledger.pool.hold([own] * len(views))
+        ledger.pool.leave(block, len(views))
         self._left[block] = max(seen, offset)
         self.copies.append((block, own))
         for view in views:
@@ -97,7 +97,7 @@ class Placement:
             ledger.release(view.blocks[pages:])
             del view.blocks[pages:], view.positions[length:], view.ages[length:]
             if pages and view.blocks[-1] != tail:
-                ledger.hold([tail])
+                ledger.pool.hold([tail])
                 ledger.release(view.blocks[-1:])
                 view.blocks[-1] = tail
             view.count, view.top, view.next, view.dense = count, top, following, dense
@@ -109,8 +109,7 @@ class Placement:
         ledger = self.ledger
         ledger.disturbed |= bool(self._unwritten)
         for block in self._left:
-            if not ledger.refs[block]:
-                ledger.reclaim(block)
+            ledger.pool.reclaim(block)
         if ledger.window and not ledger.paused:
             for seq in self._before:
                 ledger.expire(seq)
@@ -136,6 +135,6 @@ def most_pages(ledger: Ledger, counts: dict[int, int]) -> int:
         view = ledger.views.get(seq)
         offset = len(view.positions) % size if view else 0
         pages += -(-(offset + count) // size)
-        if view and offset and ledger.refs[view.blocks[-1]] == 1:
+        if view and offset and not ledger.pool.is_shared(view.blocks[-1]):
             pages -= 1
     return pages

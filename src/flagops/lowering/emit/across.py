@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from flagops._errors import LoweringError
-from flagops.runtime.cpu import elementwise
-from flagops.runtime.cpu.forms import Affine, Buffer, Scalar, byte_size, c_type
-from flagops.runtime.cpu.ir import Op, Value
-from flagops.runtime.cpu.loops import Row, Writer
-from flagops.runtime.cpu.rewrite import NARROW_FLOATS
+from flagops.lowering import LoweringError
+from flagops.lowering.emit import elementwise
+from flagops.lowering.emit.forms import Affine, Buffer, Scalar, byte_size, c_type
+from flagops.lowering.emit.loops import Row, Writer
+from flagops.lowering.ir import Op, Value
+from flagops.lowering.rewrite import NARROW_FLOATS
 
 _THIN_ROWS = 8
 # The total is never NaN, so one instruction does. A row of only NaN gives the identity.

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from flagops.runtime.cpu.forms import Affine, Form, Prefix, Scalar, byte_size
-from flagops.runtime.cpu.ir import Op
+from flagops.lowering.emit.forms import Affine, Form, Prefix, Scalar, byte_size
+from flagops.lowering.ir import Op
 
 _UNCHANGED = ("arith.extsi", "tt.int_to_ptr", "tt.ptr_to_int")
 

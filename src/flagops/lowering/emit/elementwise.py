@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import torch
 
-from flagops.runtime.cpu.forms import byte_size, c_type
-from flagops.runtime.cpu.ir import Op
-from flagops.runtime.cpu.rewrite import NARROW_FLOATS
+from flagops.lowering.emit.forms import byte_size, c_type
+from flagops.lowering.ir import Op
+from flagops.lowering.rewrite import NARROW_FLOATS
 
 Rule = Callable[[Op, list[str], bool], str]  # op, operands, whether those are vectors
 RULES: dict[str, Rule] = {}
@@ -33,7 +33,7 @@ def constant(op: Op) -> str:
     if element == "i1":
         return "-1" if text == "true" else "0"
     if element in NARROW_FLOATS and not text.startswith("0x"):
-        with torch._C._DisableTorchDispatch():  # the caller may be tracing
+        with torch._C._DisableTorchDispatch():  # noqa: SLF001 (torch's only way out of a trace)
             number = torch.tensor(float(text), device="cpu").to(_TORCH_FLOATS[element])
             text = str(number.view(torch.int16 if number.itemsize == 2 else torch.int8).item())
     if element not in ("f32", "f64"):

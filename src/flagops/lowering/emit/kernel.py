@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from flagops._errors import LoweringError
-from flagops.runtime.cpu import across, ir, memory, rewrite, schedule, weave
-from flagops.runtime.cpu.forms import ELEMENTS, Buffer, Scalar, c_type
-from flagops.runtime.cpu.ir import Block, Op, Value
-from flagops.runtime.cpu.loops import Row, Writer
+from flagops.lowering import LoweringError, ir, rewrite, schedule
+from flagops.lowering.emit import across, memory, weave
+from flagops.lowering.emit.forms import ELEMENTS, Buffer, Scalar, c_type
+from flagops.lowering.emit.loops import Row, Writer
+from flagops.lowering.ir import Block, Op, Value
 
 _MAX_STACK_BYTES = 2 << 20  # half of the smallest stack that OpenMP runtimes give a thread
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from flagops.runtime.cpu import affine, elementwise, weave
-from flagops.runtime.cpu.forms import (
+from flagops.lowering.emit import affine, elementwise, weave
+from flagops.lowering.emit.forms import (
     LANE,
     Affine,
     Buffer,
@@ -20,7 +20,7 @@ from flagops.runtime.cpu.forms import (
     byte_size,
     c_type,
 )
-from flagops.runtime.cpu.ir import Op, Type, Value
+from flagops.lowering.ir import Op, Type, Value
 
 LONG_ROW = 512  # from this length, fetching ahead pays
 _UNROLLED_ROW = 128  # rows up to this long get a loop of constant length

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from flagops.runtime.cpu import weave
-from flagops.runtime.cpu.forms import Affine, Scalar, byte_size, c_type
-from flagops.runtime.cpu.ir import Op, Value
-from flagops.runtime.cpu.loops import LONG_ROW, Row, Writer
+from flagops.lowering.emit import weave
+from flagops.lowering.emit.forms import Affine, Scalar, byte_size, c_type
+from flagops.lowering.emit.loops import LONG_ROW, Row, Writer
+from flagops.lowering.ir import Op, Value
 
 # For each op that touches memory: its kind in checker.c, and which operand is its mask.
 ACCESSES = {"tt.load": (0, 1), "tt.store": (1, 2), "tt.atomic_rmw": (2, 2)}

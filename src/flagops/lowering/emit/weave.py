@@ -7,8 +7,8 @@ only elementwise arithmetic and reductions along them. Any other kernel keeps th
 
 from __future__ import annotations
 
-from flagops.runtime.cpu import schedule
-from flagops.runtime.cpu.ir import Op, Value
+from flagops.lowering import schedule
+from flagops.lowering.ir import Op, Value
 
 SHORTEST_ROW = 32  # two of the widest vectors
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from flagops._errors import UnsupportedError
-from flagops.runtime.cpu import build
+from flagops.errors import UnsupportedError
+from flagops.lowering import build
 
 _HERE = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent / "lib"
@@ -63,10 +63,12 @@ def cuda_context() -> int:
 
 def _handle_offset() -> int | None:
     """Where a tensor object keeps the pointer that torch's C interface takes the address of."""
-    with torch._C._DisableTorchDispatch():
+    with torch._C._DisableTorchDispatch():  # noqa: SLF001 (torch's only way out of a trace)
         probe = torch.empty(0, device="cpu")
-    for offset in range(0, torch._C.TensorBase.__basicsize__, 8):
-        if ctypes.c_void_p.from_address(id(probe) + offset).value == probe._cdata:
+    handle = probe._cdata  # noqa: SLF001 (torch shows the pointer nowhere else)
+    size = torch._C.TensorBase.__basicsize__  # noqa: SLF001 (nor the C struct that holds it)
+    for offset in range(0, size, 8):
+        if ctypes.c_void_p.from_address(id(probe) + offset).value == handle:
             return offset
     return None
 

@@ -7,9 +7,10 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
 
-from flagops._errors import ArgumentError, expected, suggestion
-from flagops.eviction._policies import H2O, RKV, Policy, Recent, RKVPaper, SnapKV
-from flagops.kv._checks import whole
+from flagops.checks import expected, suggestion, whole
+from flagops.errors import ArgumentError
+from flagops.eviction._policies import BY_NAME, Policy
+from flagops.eviction._tokens import Tuning
 
 PRESETS: dict[str, dict[str, Any]] = {
     "adaptive-rkv": {"algorithm": "rkv", "refined_algorithm": "diversekv"},
@@ -19,9 +20,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rkv-paper": {"algorithm": "rkv_paper"},
     "recent": {"algorithm": "recent"},
 }
-_ALGORITHMS = ("h2o", "snapkv", "rkv", "rkv_paper", "recent")
 _REGIONS = ("start_tokens", "intermediate_tokens", "recent_tokens")
-_WINDOW = 8
 
 
 def _one_of(name: str, value: Any, choices: Sequence[str], other: str = "") -> None:
@@ -76,7 +75,7 @@ class Eviction:
         """A named policy. What the start and recent tokens leave of `budget` is intermediate."""
         _one_of("preset", name, list(PRESETS))
         settings = PRESETS[name] | changes
-        if settings["algorithm"] == "rkv_paper":
+        if _policy(settings["algorithm"]).traits.per_head:
             return cls(**settings, budget=budget)
         if "intermediate_tokens" in changes:
             raise ArgumentError(
@@ -97,9 +96,10 @@ class Eviction:
         return regions if self.budget is None else self.budget
 
     def __post_init__(self) -> None:
+        traits = policy_of(self).traits
         self._check_kinds()
         self._count("group_size", 1, 1)
-        if self.granularity == "per_token" or self._per_head:
+        if self.granularity == "per_token" or traits.per_head:
             object.__setattr__(self, "group_size", 1)
         size = self.group_size
         self._count("start_tokens", size)
@@ -108,11 +108,11 @@ class Eviction:
         self._count("buffer", 1, 1)
         self._count("seed", 1, 0, 2**63 - 1)
         if self.window_size is not None:
-            if self.algorithm in ("h2o", "recent"):
-                wanted = f"None, since {self.algorithm} has no window"
+            if not traits.window:
+                wanted = f"None, since {type(policy_of(self)).__name__.lower()} has no window"
                 raise expected("Eviction: window_size", wanted, self.window_size)
             self._count("window_size", 1, 1)
-        if self._per_head:
+        if traits.per_head:
             self._check_paper()
         elif self.budget is not None:
             wanted = "None except with rkv_paper; use Eviction.preset(name, budget)"
@@ -128,8 +128,6 @@ class Eviction:
                 raise expected("Eviction: kvcrush_anchor", wanted, "'mean'")
 
     def _check_kinds(self) -> None:
-        if not isinstance(self.algorithm, Policy):
-            _one_of("algorithm", self.algorithm, _ALGORITHMS, ", or an instance of Policy")
         _one_of("granularity", self.granularity, ("per_group", "per_token"))
         if self.refined_algorithm is not None:
             _one_of("refined_algorithm", self.refined_algorithm, ("diversekv", "kvcrush"), ", None")
@@ -145,7 +143,7 @@ class Eviction:
             object.__setattr__(self, name, float(value))
 
     def _check_paper(self) -> None:
-        least = (self.window_size or _WINDOW) + 1
+        least = (tuning_of(self).window or 0) + 1
         object.__setattr__(self, "budget", _multiple("budget", self.max_tokens, 1, least))
         if self.refined_algorithm:
             wanted = "None with rkv_paper, which has a redundancy term of its own"
@@ -157,31 +155,23 @@ class Eviction:
     def _count(self, name: str, size: int, least: int = 0, most: int | None = None) -> None:
         object.__setattr__(self, name, _multiple(name, getattr(self, name), size, least, most))
 
-    @property
-    def _per_head(self) -> bool:
-        return self.algorithm == "rkv_paper"
 
-    @property
-    def _window(self) -> int | None:
-        """How many of a prompt's last queries matter. None means all."""
-        if self.algorithm == "h2o":
-            return None
-        return 0 if self.algorithm == "recent" else self.window_size or _WINDOW
+def _policy(algorithm: Any) -> Policy:
+    if isinstance(algorithm, Policy):
+        return algorithm
+    _one_of("algorithm", algorithm, list(BY_NAME), ", or an instance of Policy")
+    return BY_NAME[algorithm]
 
-    def _policy(self) -> Policy:
-        match self.algorithm:
-            case Policy():
-                return self.algorithm
-            case "h2o":
-                return H2O(self.normalize_scores)
-            case "snapkv":
-                return SnapKV(self.normalize_scores)
-            case "rkv":
-                return RKV()
-            case "rkv_paper":
-                window = self.window_size or _WINDOW
-                return RKVPaper(window, self.mix_lambda, self.similarity_threshold)
-        return Recent()
+
+def policy_of(eviction: Eviction) -> Policy:
+    return _policy(eviction.algorithm)
+
+
+def tuning_of(eviction: Eviction) -> Tuning:
+    window = eviction.window_size or policy_of(eviction).traits.window
+    return Tuning(
+        window, eviction.normalize_scores, eviction.mix_lambda, eviction.similarity_threshold
+    )
 
 
 def check_eviction(call: str, eviction: Any) -> Eviction:

@@ -1,0 +1,41 @@
+"""What a family says of an op's inputs and results."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+Shape = Mapping[str, Any]  # keyword arguments of `Cases.make`
+Arguments = tuple[Any, ...]
+
+
+def tensors_in(arguments: Sequence[Any]) -> list[torch.Tensor]:
+    flat = (item for value in arguments for item in (value if isinstance(value, list) else [value]))
+    return [item for item in flat if isinstance(item, torch.Tensor)]
+
+
+def each_tensor_once(*arguments: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(arguments))
+
+
+@dataclass(frozen=True)
+class Cases:
+    """Every function here but `make` takes the op's arguments."""
+
+    # (inputs, **shape) -> arguments. The `tokens` of a shape is its batch-like size, and may be 0.
+    make: Callable[..., Arguments]
+    accuracy: Sequence[Shape]  # small and awkward; the first is the plainest
+    benchmark: Mapping[str, Shape]  # by label; the first is the one that --quick runs
+    ranges: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # for property tests
+    traffic: Callable[..., int] = each_tensor_once  # the fewest bytes that must be read and written
+    exact: bool = False  # results match bit for bit
+    # Results are sums whose weights a GPU's dot rounds to the narrow dtype. Terms cancel, so the
+    # error is relative to the largest result of the row.
+    averages: bool = False
+    # {argument name: index} for outputs of which the op writes only a part.
+    touched: Callable[..., Mapping[str, Any]] | None = None
+    # (*arguments, ties) -> {argument name: mask} of results that rounding, or with `ties` another
+    # tie rule, may change by more than the tolerance.
+    undecided: Callable[..., Mapping[str, torch.Tensor]] | None = None
+    streams: bool = True  # bound by memory, so a GPU should use 128-bit loads

@@ -1,0 +1,35 @@
+"""The `list` command."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from flagops.bench.reports import text
+from flagops.cli import options as shared
+from flagops.runtime import hardware, runner
+from flagops.runtime.spec import dtype_name
+
+
+def _run(options: argparse.Namespace) -> int:
+    reason = runner.unavailable(options.device)
+    rows = [("Op", "Family", "Runs here", "Default", "Replaces")]
+    for op in shared.chosen_ops(options):
+        states: dict[str, str] = {}
+        for target in op.targets:
+            states.setdefault(target.name, "on" if op.is_on(options.device.type, target) else "off")
+        first, *others = [(state, name) for name, state in states.items()] or [("-", "-")]
+        runs = "no" if reason else " ".join(map(dtype_name, op.dtypes))
+        rows += [(op.name, op.family, runs, *first), *(("", "", "", *other) for other in others)]
+    print(
+        f"Device: {hardware.name(options.device)}"
+        + (f"; no kernel can run: {reason}" if reason else "")
+    )
+    print(text.aligned(rows))
+    return 0
+
+
+def add_command(commands: Any) -> None:
+    purpose = "show the ops, what they replace, and what runs on this device"
+    parser = shared.command(commands, "list", _run, purpose)
+    shared.add_ops(parser)

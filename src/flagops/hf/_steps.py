@@ -1,0 +1,231 @@
+"""Adding a model's input to the rows, a chunk at a time, as one step that can be taken back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from flagops.checks import expected
+from flagops.errors import ArgumentError, UnsupportedError
+from flagops.eviction.watcher import Watcher
+from flagops.hf import models
+from flagops.hf._rows import BACKUP, Row, Rows
+from flagops.hf._turn import Turn
+from flagops.hf.options import Options
+from flagops.kv import BatchState, UBatch
+from flagops.kv.layers import Layers
+
+
+@dataclass
+class _Undo:
+    """How to take back the step in progress."""
+
+    state: BatchState | None = None  # its open micro-batch
+    backed_up: bool = False  # it does more than one micro-batch can undo
+    columns: int = 0
+    rows: tuple[Row, ...] = ()
+    floors: dict[int, int] = field(default_factory=dict)  # of the rows about to be evicted from
+
+
+class Steps:
+    def __init__(self, model: Any, options: Options) -> None:
+        self.batch = batch = Rows(model, options)
+        self.watcher = Watcher(batch.kv, options.eviction) if options.eviction else None
+        # What generate() feeds a finished row must not push out its tokens, or fill its context.
+        self.skips_filler = bool(
+            options.eviction or options.context or options.overflow != "error" or batch.window
+        )
+        self.turn = Turn()
+        self.progress: Callable[[int, int], None] | None = None  # of a prompt: done, total
+        self._layers, self._layout = Layers(batch.kv), models.layout(model.base_model)
+        self._ending: set[int] = set()  # the rows whose end token this step stores
+        self._undo: _Undo | None = None
+
+    def begin_turn(self, config: Any, mask: torch.Tensor | None) -> None:
+        """Called by generate(), with its generation config and its prompt's mask."""
+        self.turn, self.batch.drafting = Turn.of(config, mask, self.skips_filler), False
+        if config.is_assistant:
+            self.allow_drafts()
+
+    def end_turn(self) -> None:
+        self.turn = Turn()
+
+    def allow_drafts(self) -> None:
+        if self.batch.grouping:
+            raise UnsupportedError(
+                "assisted and prompt-lookup decoding are not supported with overflow "
+                "'self-extend': a draft cannot be taken back once it is grouped"
+            )
+        if self.watcher:
+            raise UnsupportedError(
+                "assisted and prompt-lookup decoding are not supported with eviction: a rejected "
+                "draft would have scored and evicted tokens"
+            )
+        self.batch.drafting = True
+
+    def skip_ended(self, input_ids: torch.Tensor | None, columns: list[Sequence[int]]) -> None:
+        self._ending = self.turn.skip_ended(input_ids, columns, self.batch.columns)
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Everything inside, nested steps included, is kept or taken back as one."""
+        batch = self.batch
+        if self._undo:
+            yield
+            return
+        self._undo = undo = _Undo()
+        try:
+            yield
+        except BaseException:
+            if undo.state:
+                undo.state.rollback()
+            if undo.backed_up:
+                batch.replace(list(undo.rows), BACKUP)
+            if undo.backed_up or undo.state:
+                batch.columns, batch.rows = undo.columns, list(undo.rows)
+            elif not batch.columns:
+                batch.rows = []
+            raise
+        else:
+            self._commit()
+            for row in range(len(undo.rows) if undo.backed_up else 0):
+                batch.kv.seq_rm(BACKUP + row)
+        finally:
+            self._undo = None
+
+    def _remember(self, back_up: bool) -> _Undo:
+        """Marks the point that a failure returns to, unless there is a backup already."""
+        batch = self.batch
+        undo = self._undo
+        assert undo
+        if not undo.backed_up:
+            undo.columns, undo.rows, undo.backed_up = batch.columns, tuple(batch.rows), back_up
+            for row in range(len(batch.rows) if back_up else 0):
+                batch.kv.seq_cp(row, BACKUP + row)
+        return undo
+
+    def _commit(self) -> None:
+        batch = self.batch
+        assert self._undo
+        state, self._undo.state = self._undo.state, None
+        if state:
+            # A ledger frees what its window has passed as it commits. A crop may need that again,
+            # and so may a mask that hides an end token.
+            with self._layers.windows_paused(batch.drafting or bool(self._ending)):
+                state.next()
+            while self._undo.floors:
+                row, floor = self._undo.floors.popitem()
+                batch.rows[row] = batch.rows[row]._replace(floor=max(floor, batch.rows[row].floor))
+
+    @contextmanager
+    def _evicting(self, ubatch: UBatch, counts: dict[int, int], more: list[int]) -> Iterator[None]:
+        """Scores the chunk that is computed inside. `_commit` then evicts."""
+        batch = self.batch
+        if not (watcher := self.watcher):
+            yield
+            return
+        with watcher.deciding(ubatch, more) as decisions:
+            yield
+        batch.with_room(lambda: watcher.schedule(ubatch, decisions))
+        assert self._undo
+        for decision in decisions:
+            row = decision.seq
+            if (intact := decision.intact()) is not None:
+                # Only the newest tokens that no layer or head has lost can still be cropped.
+                floor = batch.rows[row].seen + counts[row] - intact
+                self._undo.floors[row] = max(floor, self._undo.floors.get(row, 0))
+
+    def check_model(self, decoder: Any) -> None:
+        if (layout := models.layout(decoder)) != self._layout:
+            raise ArgumentError(
+                f"this PagedCache was made for another model: it has {self._layout}, "
+                f"and the model has {layout}"
+            )
+
+    def fit_rows(self, count: int) -> list[int]:
+        """Gives the cache `count` rows. Rows known to have one history get the same label."""
+        batch = self.batch
+        held = len(batch.rows)
+        if not batch.columns:
+            batch.rows = [Row()] * count
+            return [row if batch.next_position(row) else -1 for row in range(count)]
+        if count == held:
+            return list(range(count))
+        if not held or count % held:
+            raise expected("input", f"the cache's {held} rows, or a multiple", f"{count} rows")
+        self._remember(back_up=True)
+        sources = [row // (count // held) for row in range(count)]
+        batch.select(sources)
+        return sources
+
+    def drop_masked(self, past_mask: torch.Tensor) -> None:
+        """Drops what a later turn calls padding, as it does what followed a row's end token."""
+        batch = self.batch
+        counts = past_mask.count_nonzero(1).tolist()
+        if all(count >= row.seen for count, row in zip(counts, batch.rows, strict=True)):
+            return
+        paddings = []
+        for index, (row, mask) in enumerate(zip(batch.rows, past_mask.tolist(), strict=True)):
+            stored = sorted(set(range(batch.columns)).difference(row.padding))
+            hidden = [column for column in stored if not mask[column]]
+            if hidden != stored[len(stored) - len(hidden) :]:
+                raise UnsupportedError(
+                    f"attention_mask hides column {hidden[0]} of row {index}, but not the cached "
+                    "tokens after it; only a row's last tokens can be hidden once they are cached"
+                )
+            paddings.append(tuple(sorted([*row.padding, *hidden])))
+        self._remember(back_up=True)
+        batch.shorten(paddings, batch.columns, "attention_mask")
+
+    def extend(
+        self,
+        columns: list[Sequence[int]],
+        width: int,
+        twins: dict[int, int],
+        compute: Callable[[UBatch, dict[int, slice]], None],
+    ) -> None:
+        """Adds `width` columns, of which `columns` are real. A twin shares another row's pages.
+
+        Chunks count each row's own tokens, so that a row behaves as it would alone.
+        """
+        batch = self.batch
+        left = {row: len(real) for row, real in enumerate(columns) if real and row not in twins}
+        for row, count in left.items():
+            batch.check_context(row, count)
+        total = sum(left.values())
+        while left:
+            self._commit()
+            counts = {
+                row: min(n, batch.chunk_size, batch.make_room(row)) for row, n in left.items()
+            }
+            undo = self._remember(back_up=bool(twins) or counts != left)
+            undo.state = batch.place(counts)
+            starts = {row: len(columns[row]) - n for row, n in left.items()}
+            goes_on = batch.columns + width < self.turn.prompt_columns
+            more = [row for row, n in left.items() if goes_on or n > counts[row]]
+            more += self._ending  # alone, a row gets its end token with the next turn's prompt
+            with self._evicting(undo.state.ubatch, counts, more):
+                compute(undo.state.ubatch, {r: slice(s, s + counts[r]) for r, s in starts.items()})
+            for row, count in counts.items():
+                batch.rows[row] = batch.rows[row]._replace(seen=batch.rows[row].seen + count)
+            left = {row: n - counts[row] for row, n in left.items() if n > counts[row]}
+            if self.progress and total > batch.chunk_size:
+                self.progress(total - sum(left.values()), total)
+        if not total:
+            self._remember(back_up=True)
+        for row, real in enumerate(columns):
+            if row in twins:
+                self._commit()
+                batch.kv.seq_rm(row)
+                batch.kv.seq_cp(twins[row], row)
+                batch.rows[row] = batch.rows[twins[row]]
+            elif len(real) < width:
+                added = (batch.columns + c for c in sorted(set(range(width)).difference(real)))
+                batch.rows[row] = batch.rows[row]._replace(
+                    padding=(*batch.rows[row].padding, *added)
+                )
+        batch.columns += width

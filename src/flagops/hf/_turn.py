@@ -1,0 +1,48 @@
+"""What one call of generate() tells a cache: where its prompt ends, and which rows have ended."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass
+class Turn:
+    """The default is a direct call of the model: every token is real and every prompt is whole."""
+
+    prompt_columns: int = 0  # set if generate() feeds its prompt in several calls
+    ends: tuple[list[int], int] | None = None  # generate()'s end tokens, and its filler
+    ended: set[int] = field(default_factory=set)  # rows
+
+    @classmethod
+    def of(cls, config: Any, mask: torch.Tensor | None, skips_filler: bool) -> Turn:
+        """From generate()'s generation config and its prompt's mask."""
+        turn = cls()
+        if skips_filler and config.eos_token_id is not None and (config.num_beams or 1) == 1:
+            if ends := torch.as_tensor(config.eos_token_id).flatten().tolist():
+                turn.ends = (ends, ends[0] if config.pad_token_id is None else config.pad_token_id)
+        if config.prefill_chunk_size and mask is not None:
+            turn.prompt_columns = mask.shape[-1]
+        elif config.prefill_chunk_size and config.max_new_tokens:
+            turn.prompt_columns = config.max_length - config.max_new_tokens
+        return turn
+
+    def skip_ended(
+        self, input_ids: torch.Tensor | None, columns: list[Sequence[int]], past: int
+    ) -> set[int]:
+        """Makes padding of what generate() feeds a row after its end token.
+
+        Returns the rows whose end token is in `input_ids`.
+        """
+        ended, self.ended = self.ended, set()
+        if self.ends and input_ids is not None and input_ids.shape[1] == 1 < len(columns):
+            for row, (token,) in enumerate(input_ids.tolist()):
+                if row in ended and token == self.ends[1]:
+                    columns[row] = ()
+                elif token not in self.ends[0] or past < self.prompt_columns:
+                    continue
+                self.ended.add(row)
+        return {row for row in self.ended if columns[row]}

@@ -1,0 +1,1 @@
+"""Activations, alone or gated."""

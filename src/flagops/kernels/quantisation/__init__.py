@@ -1,0 +1,1 @@
+"""Quantising activations to fp8 and int8."""

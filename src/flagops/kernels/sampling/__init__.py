@@ -1,0 +1,1 @@
+"""Penalties, masks and the draw: from logits to a token."""

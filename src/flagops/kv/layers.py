@@ -1,0 +1,208 @@
+"""A `KVCache` layer by layer: all that `eviction` and `hf` use beyond its public methods.
+
+It is no public interface.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol
+
+import torch
+
+from flagops.kv._books.arrays import matrix
+from flagops.kv._books.packing import without
+from flagops.kv._cache import KVCache
+from flagops.kv._store import Observer
+from flagops.kv._ubatch import UBatch
+
+
+class Held(Protocol):
+    """What a layer holds of a sequence. An *entry* is a place in its pages: a token or a hole."""
+
+    count: int  # of tokens
+    next: int  # the next position
+    positions: array[int]  # by entry; -1 is a hole
+    # Both follow forks and files. Replace their tensors, after `Layers.split`.
+    columns: dict[str, torch.Tensor]  # a row per entry; missing last rows are zeros
+    notes: dict[str, torch.Tensor]
+
+    def column(self, name: str) -> torch.Tensor:
+        """With all its rows."""
+
+    def order(self) -> Sequence[int]:
+        """The tokens' entries, oldest first."""
+
+
+class Keys(NamedTuple):
+    """Where a sequence's keys lie in some layers, with blocks numbered across all layers."""
+
+    pages: torch.Tensor  # [blocks, block_size, kv_heads, head_size]
+    blocks: torch.Tensor  # [layers, width] int32
+    positions: torch.Tensor  # [layers, width * block_size] int32, by entry
+    order: torch.Tensor  # [layers, tokens]: each token's entry, oldest first
+    scale: torch.Tensor  # of an fp8 cache
+
+
+class Layers:
+    def __init__(self, cache: KVCache) -> None:
+        self._store = store = cache.internal
+        self.windows, self.ropes = store.windows, store.ropes
+        self.k_scales = [k_scale for k_scale, _ in store.storage.scales]
+
+    # Looking.
+
+    def next_position(self, seq: int) -> int:
+        return self._store.next_position(seq)
+
+    def held(self, seq: int, layer: int, call: str = "KVCache") -> Held:
+        return self._store.ledger(layer, call).view(seq)
+
+    def most_held(self, seq: int) -> int:
+        """The tokens of the layer that has most."""
+        return max(ledger.view(seq).count for ledger in self._store.ledgers)
+
+    def keys(self, seq: int, layers: Sequence[int]) -> Keys:
+        """The layers must hold equally many tokens."""
+        storage, device = self._store.storage, self._store.storage.device
+        views = [self._store.ledger(layer).view(seq) for layer in layers]
+        count, width = views[0].count, max(len(view.blocks) for view in views)
+        blocks = matrix([view.blocks for view in views], width, device)
+        first = storage.indices(layers).int()[:, None] * storage.num_blocks
+        positions = matrix([view.positions for view in views], width * storage.size, device)
+        if all(view.ordered and len(view.positions) == count for view in views):
+            order = torch.arange(count, device=device).repeat(len(views), 1)
+        else:
+            order = positions.argsort(dim=1, stable=True)[:, -count:].contiguous()  # holes first
+        blocks = torch.where(blocks < 0, blocks, blocks + first)
+        return Keys(storage.pages[0], blocks, positions, order, storage.layers[layers[0]][2])
+
+    def indices(self, numbers: Iterable[int]) -> torch.Tensor:
+        """As int64 on the cache's device."""
+        return self._store.storage.indices(numbers)
+
+    # Room.
+
+    def shared_pages(self, seq: int, layer: int) -> int:
+        ledger = self._store.ledger(layer)
+        return sum(map(ledger.pool.is_shared, ledger.view(seq).blocks))
+
+    def require_pages(self, layer: int, count: int, call: str) -> None:
+        self._store.ledger(layer).pool.require(count, call)
+
+    def grow(self, added: int) -> None:
+        """Enlarge the pool. Only pages in use are copied; a micro-batch stays open."""
+        store = self._store
+        used = [(ledger.layers, ledger.pool.in_use()) for ledger in store.ledgers]
+        store.storage = store.storage.grown(store.storage.num_blocks + added, used)
+        for ledger in store.ledgers:
+            ledger.pool.grow(added)
+
+    # Sliding windows.
+
+    @contextmanager
+    def windows_paused(self, paused: bool) -> Iterator[None]:
+        """While paused, no token expires, so that the newest can be taken back."""
+        for ledger in self._store.ledgers:
+            ledger.paused = paused
+        try:
+            yield
+        finally:
+            for ledger in self._store.ledgers:
+                ledger.paused = False
+
+    def expire(self, seq: int) -> None:
+        """Make up for a pause."""
+        for ledger in self._store.ledgers:
+            if ledger.window and seq in ledger.views:
+                ledger.expire(seq)
+
+    # The open micro-batch.
+
+    def is_open(self, ubatch: UBatch) -> bool:
+        return isinstance(ubatch, UBatch) and ubatch.internal is self._store.step
+
+    def is_watched(self, ubatch: UBatch) -> bool:
+        return bool(ubatch.internal.on_attend or ubatch.internal.on_keep)
+
+    def rows(self, ubatch: UBatch) -> dict[int, list[int]]:
+        """Each sequence's tokens in it."""
+        rows: dict[int, list[int]] = {}
+        start = 0
+        for owners, positions in ubatch.internal.runs:
+            for seq in owners:
+                rows.setdefault(seq, []).extend(range(start, start + len(positions)))
+            start += len(positions)
+        return rows
+
+    def unfinished(self, ubatch: UBatch) -> set[int]:
+        """The sequences with later tokens in its batch."""
+        return ubatch.internal.unfinished()
+
+    @contextmanager
+    def observing(self, ubatch: UBatch, observer: Observer) -> Iterator[None]:
+        """Each `attend` in the block calls `observer(layer, query, scale, soft_cap)`."""
+        ubatch.internal.on_attend = observer
+        try:
+            yield
+        finally:
+            ubatch.internal.on_attend = None
+
+    def when_final(self, ubatch: UBatch, action: Callable[[], None]) -> None:
+        ubatch.internal.on_keep = action
+
+    # Changing single layers. Each call closes the open micro-batch.
+
+    def split(self) -> None:
+        """Give each layer state of its own."""
+        self._store.split()
+
+    def evict(self, seq: int, entries: Mapping[int, list[int]]) -> None:
+        """Evict these entries from these layers, and pack the rest."""
+        store, storage = self._store, self._store.storage
+        store.split()
+        store.shift()
+        edits = [without(store.ledger(layer), seq, gone) for layer, gone in entries.items()]
+        # Numbered across the pool, all layers' data moves in one call.
+        copies: list[tuple[int, int]] = []
+        moves: list[tuple[int, int]] = []
+        for layer, edit in zip(entries, edits, strict=True):
+            page, slot = layer * storage.num_blocks, layer * storage.num_blocks * storage.size
+            copies += ((page + a, page + b) for a, b in edit.copies)
+            moves += ((slot + a, slot + b) for a, b in edit.moves)
+        storage.copy_pages([0], copies)
+        if moves:
+            storage.move([0], *zip(*moves, strict=True))
+        for edit in edits:
+            edit.enter()
+
+    def keep_per_head(self, seq: int, layer: int, entries: torch.Tensor) -> Held:
+        """Keep [tokens, heads] entries, oldest first. A slot takes its first head's position."""
+        store, storage = self._store, self._store.storage
+        store.split()
+        store.shift()
+        ledger, size = store.ledger(layer), storage.size
+        view, pages = ledger.view(seq).copy(), -(-len(entries) // size)
+        blocks = [block for block in view.blocks if not ledger.pool.is_shared(block)][:pages]
+        blocks += ledger.pool.spare(pages - len(blocks), "evict")
+        slots = storage.indices(view.blocks)[entries // size] * size + entries % size
+        view.evicted, first = True, entries[:, 0].tolist()
+        view = view.edited([view.positions[entry] for entry in first], blocks, first)
+        data = storage.gather([layer], slots)
+        storage.scatter([layer], view.slots(range(view.count)), data)
+        ledger.put({seq: view})
+        return view
+
+    def renumber(self, seq: int, layer: int) -> None:
+        """Move one layer's tokens to positions 0, 1, 2 and so on. Their keys turn lazily."""
+        self._store.split()
+        ledger = self._store.ledger(layer, "renumber")
+        view = ledger.view(seq)
+        positions = [-1] * len(view.positions)
+        for position, entry in enumerate(view.order()):
+            positions[entry] = position
+        edit = ledger.repositioned(seq, positions, "renumber")
+        edit.views[seq].next, edit.views[seq].grouped = view.count, 0
+        self._store.enter([edit])

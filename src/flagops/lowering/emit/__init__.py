@@ -1,0 +1,1 @@
+"""Writes the C of a scheduled kernel. `kernel.lower` is the way in."""

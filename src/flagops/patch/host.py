@@ -1,0 +1,22 @@
+"""The program that ops are patched into, as `patch` sees it. `flagops` joins the two."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from flagops.patch.report import Status
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str  # as messages spell it
+    package: str
+    is_installed: Callable[[], bool]
+    load_extension: Callable[[], None]  # has it register its own ops, before any is overridden
+    has_extension: Callable[[], bool]
+    attach: Callable[[Status, ExitStack], None]  # its own hooks, once the ops are patched
+
+    def absence(self, package: str) -> str:
+        return f"{self.name if package == self.package else package} is not installed"

@@ -1,0 +1,1 @@
+"""All that knows vLLM. It imports vLLM only inside functions, so it loads without it."""
