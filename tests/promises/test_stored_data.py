@@ -1,0 +1,145 @@
+"""Files of version 1 keep opening, whole. The files in tests/data are never rewritten.
+
+Release 0.1.0 wrote the tuned config and the saved caches; the other YAML files are as users write.
+"""
+
+import codecs
+import dataclasses
+import json
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+from tiny_models import GREEDY, batch, same_generation, tiny
+
+import flagops
+from flagops import hf, registry
+from flagops.bench import results, shapes
+from flagops.eviction import Eviction
+from flagops.kv import KVCache, Rope
+from flagops.patch.config import choose
+
+DATA = Path(__file__).parents[1] / "data"
+ENCODINGS = {
+    "utf-8": lambda text: text.encode(),
+    "utf-8 with BOM, CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16-le": lambda text: codecs.BOM_UTF16_LE + text.encode("utf-16-le"),
+    "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+}
+
+
+def text(name):
+    return (DATA / name).read_text(encoding="utf-8")
+
+
+@pytest.fixture(params=ENCODINGS)
+def stored(request, tmp_path, monkeypatch):
+    """A folder with the text files in one encoding. Ops registered from it are taken back."""
+    for path in (*DATA.glob("*-v1.yaml"), *DATA.glob("*-v1.json")):
+        (tmp_path / path.name).write_bytes(ENCODINGS[request.param](text(path.name)))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with suppress(InterruptedError), registry.all_or_nothing():
+        yield tmp_path
+        raise InterruptedError
+
+
+def test_a_config(stored):
+    chosen = choose(None, None, stored / "config-v1.yaml", False)
+    assert list(chosen.devices) == ["swap_blocks", "promised_penalties"]
+    assert chosen.verify and chosen.tiles == {"swap_blocks": {"BLOCK": 4096}}
+
+
+def test_a_tuned_config(stored):
+    chosen = choose(None, None, stored / "tuned-v1.yaml", False)
+    written = yaml.safe_load(text("tuned-v1.yaml"))
+    assert set(chosen.devices) == set(written["include"])
+    assert (chosen.tiles, chosen.tuned_for) == (written["tiles"], written["device"])
+
+
+def test_a_users_ops(stored):
+    names = flagops.register(stored / "ops-v1.yaml")
+    assert names == ["promised_silu", "promised_penalties"]
+    silu, op = (registry.OPS[name] for name in names)
+    assert silu.cases is registry.OPS["silu_and_mul"].cases
+    out, x = torch.empty(3, 8), torch.linspace(-2, 2, 48).view(3, 16)
+    torch.ops.flagops.promised_silu(out, x)
+    torch.testing.assert_close(out, torch.nn.functional.silu(x[:, :8]) * x[:, 8:])
+
+    assert (op.family, op.summary) == ("promised", "Pénalités, with every field.")
+    assert (op.dtypes, op.default, op.mixed_devices) == ((torch.float32,), {"cpu"}, True)
+    assert op.reference is op.peers["plain"].value and op.cases.accuracy
+    dispatcher, function, layer = op.targets
+    assert dispatcher.name == "promised::penalties" and dispatcher.define
+    assert dispatcher.extras == {"fast": False}
+    assert not op.is_on("cpu", function) and callable(function.warm_up.value)
+    assert layer.compiled == {"cpu"} and callable(layer.adapter.value)
+
+
+def test_shapes(stored):
+    heads = {"heads": 9, "kv_heads": 3, "head_size": 64}
+    assert shapes.load(stored / "shapes-v1.yaml") == {
+        "swap_blocks": {"small": {"tokens": 48, "kv_heads": 3, "head_size": 64}},
+        "rotary_embedding": {
+            "decode": {"tokens": 5, **heads, "neox": False},
+            "tokens=2, heads=9, kv_heads=3, head_size=64": {"tokens": 2, **heads},
+        },
+    }
+
+
+def test_benchmark_results(stored):
+    report, written = results.load(stored / "results-v1.json"), json.loads(text("results-v1.json"))
+    assert (report.machine, report.complete) == (written["machine"], written["complete"])
+    for result, row in zip(report.results, written["results"], strict=True):
+        loaded = dataclasses.asdict(result)
+        assert {key: loaded[key] for key in row} == row
+
+
+def test_a_kv_cache():
+    cache = KVCache(2, 2, 8, num_blocks=8, block_size=3, rope=Rope.from_base(100.0, 8))
+    cache.load(5, DATA / "state-v1.safetensors")
+    written = load_file(DATA / "state-v1.safetensors")
+    for layer in range(2):
+        for part, loaded in zip(("positions", "keys", "values"), cache.read(5, layer), strict=True):
+            assert torch.equal(loaded, written[f"{layer}.{part}"])
+    assert cache.seq_pos_max(5) == 2
+
+
+REGIONS = {"granularity": "per_token", "start_tokens": 2, "recent_tokens": 2}
+PAGED = {
+    "plain": {},
+    "self-extend": {"context": 16, "overflow": "self-extend", "group_size": 4},
+    "h2o": {"eviction": Eviction.preset("h2o", 8, rerotate=True, **REGIONS)},
+    "rkv-paper": {"eviction": Eviction.preset("rkv-paper", 8, window_size=4, buffer=3)},
+}
+
+
+def first_turn(kind):
+    """The model, cache and tokens of the conversation that was saved as paged-KIND-v1.kv."""
+    model = tiny("llama", num_hidden_layers=1)
+    generator = torch.Generator().manual_seed(0)
+    for _, weight in sorted(model.named_parameters()):  # so that transformers' init may change
+        weight.data = torch.rand(weight.shape, generator=generator) - 0.5 * (weight.ndim > 1)
+    hf.enable(model, **PAGED[kind])
+    cache, prompts = hf.PagedCache(model), batch([11, 7])
+    ids = model.generate(**prompts, past_key_values=cache, do_sample=False, max_new_tokens=3)
+    mask = torch.nn.functional.pad(prompts["attention_mask"], (0, 3), value=1)
+    return model, cache, {"input_ids": ids, "attention_mask": mask}
+
+
+@pytest.mark.parametrize("kind", PAGED)
+def test_a_paged_cache_goes_on_as_if_never_saved(kind):
+    model, live, conversation = first_turn(kind)
+    loaded = hf.PagedCache(model)
+    loaded.load(DATA / f"paged-{kind}-v1.kv")
+    assert [loaded.get_seq_length(), loaded.seen_tokens(0), loaded.seen_tokens(1)] == [13, 13, 9]
+    for row in range(2):
+        torch.testing.assert_close(loaded.kv.read(row), live.kv.read(row), atol=1e-4, rtol=1e-4)
+    same_generation(
+        *(model.generate(**conversation, past_key_values=x, **GREEDY) for x in (loaded, live))
+    )
+    for row in range(2):
+        assert torch.equal(loaded.kept_positions(row), live.kept_positions(row))
