@@ -6,6 +6,8 @@ from flagops.errors import UnsupportedError
 from flagops.lowering import LoweringError
 from flagops.registry import OPS
 
+pytest_plugins = ["bench_fixtures", "patch_fixtures"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

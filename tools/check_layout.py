@@ -25,8 +25,8 @@ def _private_imports(file: Path, source: Path) -> Iterator[str]:
         for depth, part in enumerate(parts):
             if parts[0] == package[0] and part.startswith("_") and not part.endswith("__"):
                 owner = parts[:depth]
-                if not source.joinpath(*owner).is_dir():
-                    owner = owner[:-1]
+                if len(owner) > 2 and not source.joinpath(*owner).is_dir():
+                    owner = owner[:-1]  # a module's package; a top-level module is its own
                 if package[: len(owner)] != owner:
                     yield f"{file}:{line}: {'.'.join(parts)} is private to {'.'.join(owner)}"
 

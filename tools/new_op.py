@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import keyword
 import re
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,10 +15,23 @@ from flagops.files import read_text, replacing, write_text
 from flagops.registry.load import load
 
 TOOLS = Path(__file__).resolve().parent
+_CASE_NAMES = ("Arguments", "Cases", "Inputs", "at_sizes")
 
 
 def _template(name: str) -> str:
     return (TOOLS / "templates" / f"{name}.in").read_text(encoding="utf-8")
+
+
+def _cases_with_imports(path: Path, family: str) -> str:
+    """The family's cases, importing all that the template uses."""
+    text = read_text(path) if path.exists() else f'"""Cases of the {family} ops."""\n\n'
+    if found := re.search(r"^from flagops\.cases import (\([^)]*\)|.*)\n", text, re.M):
+        names = set(re.findall(r"\w+", found[1]))
+        if missing := [name for name in _CASE_NAMES if name not in names]:
+            added = f"from flagops.cases import {', '.join(missing)}\n"
+            return text[: found.end()] + added + text[found.end() :]
+        return text
+    return f"{text}from flagops.cases import {', '.join(_CASE_NAMES)}\n"
 
 
 def scaffold(root: Path, name: str, family: str) -> list[Path]:
@@ -25,34 +39,50 @@ def scaffold(root: Path, name: str, family: str) -> list[Path]:
     for word in (name, family):
         if not re.fullmatch(r"[a-z][a-z0-9_]*", word):
             raise ValueError(f"expected a lower-case identifier, got {word!r}")
-    imports = re.findall(r"^.*\bimport .*$", _template("kernel.py") + _template("cases.py"), re.M)
-    if keyword.iskeyword(name) or any(name in re.split(r"[ ,]+", line) for line in imports):
-        raise ValueError(f"{name!r} is a keyword, or a name that the kernel's module imports")
-    registry, kernels = root / "ops.yaml", root / "src" / "flagops" / "kernels"
+        if keyword.iskeyword(word):
+            raise ValueError(f"{word!r} is a keyword")
+    registry, folder = root / "ops.yaml", root / "src" / "flagops" / "kernels" / family
     ops = load(registry)
     if name in ops or any(op.family == name for op in ops.values()):
         raise ValueError(f"{registry} already has an op or family {name!r}")
-    sources = {kernels / f"{name}.py": "kernel.py", kernels / f"{name}_cases.py": "cases.py"}
-    for path in sources:
+    kernel, cases = folder / f"{name}.py", folder / "cases.py"
+    if kernel == cases:
+        raise ValueError("'cases' is the name of the family's file of cases")
+    for path in (kernel, folder.with_suffix(".py")):
         if path.exists():
             raise ValueError(f"{path} exists already")
+    earlier = _cases_with_imports(cases, family)
+    taken = re.findall(
+        r"^.*\bimport .*$|^def \w+|^\w+(?= =)", _template("kernel.py") + earlier, re.M
+    )
+    if any(name in re.split(r"[ ,]+", line) for line in taken):
+        raise ValueError(f"{name!r} is a name that the kernel or {cases} imports or defines")
 
     def filled(template: str) -> str:
         return Template(_template(template)).substitute(name=name, family=family)
 
+    sources = {kernel: filled("kernel.py"), cases: f"{earlier}\n\n{filled('cases.py')}"}
+    if not folder.exists():
+        sources[folder / "__init__.py"] = f'"""The {family} ops."""\n'
     with replacing(registry) as temporary:
         text = read_text(registry).rstrip() + "\n" + filled("entry.yaml")
         temporary.write_text(text, encoding="utf-8")
         load(temporary)  # YAML reads some names, such as `null`, as other things
-        for path, template in sources.items():
-            write_text(path, filled(template))
+        folder.mkdir(exist_ok=True)
+        for path, source in sources.items():
+            write_text(path, source)
+    # Sorts the imports, and wraps the lines that a long name has pushed over the limit.
+    for step in (("check", "--select=I", "--fix"), ("format",)):
+        subprocess.run(
+            [sys.executable, "-m", "ruff", *step, "--quiet", *sources], cwd=root, check=False
+        )
     return [registry, *sources]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", help="the op's name, such as scale_rows")
-    parser.add_argument("--family", help="a group that include= can name (default: the name)")
+    parser.add_argument("--family", help="its folder, new or not (default: the name)")
     options = parser.parse_args(arguments)
     try:
         written = scaffold(TOOLS.parent, options.name, options.family or options.name)

@@ -132,7 +132,7 @@ def test_batch_sizes_share_their_kernels(op, sample):
         steps, _ = op.runner.steps(
             sample(op, device="meta", tokens=tokens), Target("cpu", False, 2)
         )
-        return {triton_api.specialise(launch)[0] for launch in steps}
+        return {triton_api.specialise(x.kernel, x.arguments.values())[0] for x in steps}
 
     warm = kernels(2)
     assert warm

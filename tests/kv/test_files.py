@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from flagops.kv import CacheFullError, Rope
 
-VERSION_1 = Path(__file__).parent / "data" / "state-v1.safetensors"
+VERSION_1 = Path(__file__).parents[1] / "data" / "state-v1.safetensors"
 
 
 def test_version_1_still_opens():

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 import torch
-from kv_model import HEADS, ROPE, SIZE, attention, audit, books, encoded, make
+from kv_model import HEADS, ROPE, SIZE, attention, audit, books, drop, encoded, make
 
 from flagops import ops
 from flagops.kv import Batch, CacheFullError
@@ -70,7 +70,7 @@ class Machine:
         """The cache may let go of the oldest tokens, if they are outside the window."""
         for layer, window in enumerate(self.windows):
             tokens = self.model[seq, layer]
-            gone = len(tokens) - self.cache._ledger(layer).view(seq).count
+            gone = len(tokens) - self.cache.internal.ledger(layer).view(seq).count
             if window and gone > 0:
                 assert tokens[gone - 1][0] <= self.following(seq) - window
                 del tokens[:gone]
@@ -181,17 +181,17 @@ class Machine:
             gone = [i for i in range(len(tokens) - 1) if self.random.random() < 0.4]
             self.progressed = True
             try:
-                self.cache._drop(seq, 0, gone)
+                drop(self.cache, seq, 0, gone)
             finally:  # packing can fail after the tokens have gone
-                if self.cache._ledger(0).view(seq).count < len(tokens):
+                if self.cache.internal.ledger(0).view(seq).count < len(tokens):
                     self.model[seq, 0] = [t for i, t in enumerate(tokens) if i not in gone]
-                self.cache._ledger(0).view(seq).evicted = False
+                self.cache.internal.ledger(0).view(seq).evicted = False
 
     def compare(self):
         audit(self.cache)
         reader = copy.deepcopy(self.cache)  # reading would apply the shifts that should pile up
         for (seq, layer), tokens in self.model.items():
-            view = self.cache._ledger(layer).view(seq)
+            view = self.cache.internal.ledger(layer).view(seq)
             assert [view.positions[i] for i in view.order()] == [t[0] for t in tokens]
             assert self.cache.seq_pos_max(seq) == self.following(seq) - 1
             if tokens:

@@ -2,11 +2,15 @@
 
 import os
 import platform
+import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from flagops.lowering import build
 
 PENALISE = """
 import torch, flagops
@@ -88,3 +92,19 @@ def test_the_lowering_on_narrower_vectors(flags):
         Path(__file__).with_name(f"test_{name}.py") for name in ("arithmetic", "tiles", "weave")
     ]
     succeeds(python("-m", "pytest", "-qx", *files, FLAGOPS_CFLAGS=flags))
+
+
+@pytest.mark.parametrize("file", ["schedule.py", "emit/memory.py", "c/vector.h"])
+def test_editing_the_lowering_changes_the_key(file, tmp_path):
+    copy = shutil.copytree(Path(build.__file__).parents[1], tmp_path / "flagops")
+    namespace = runpy.run_path(copy / "lowering/build.py")
+
+    def library():
+        namespace["_toolchain_digest"].cache_clear()
+        return namespace["library_path"]("edited", "", lambda: "int x;")
+
+    before = library()
+    assert library() == before
+    with (copy / "lowering" / file).open("a") as stream:
+        stream.write("\n")
+    assert library() != before

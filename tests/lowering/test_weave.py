@@ -17,7 +17,9 @@ EVERY_VALUE = torch.arange(1 << 16).to(torch.int16).view(BF16)
 def is_woven(monkeypatch):
     """Whether the last kernel that ran was lowered in the woven order."""
     specialise, seen = triton_api.specialise, []
-    monkeypatch.setattr(triton_api, "specialise", lambda x: seen.append(specialise(x)) or seen[-1])
+    monkeypatch.setattr(
+        triton_api, "specialise", lambda *x: seen.append(specialise(*x)) or seen[-1]
+    )
     return lambda: "load_woven" in emit.lower(seen[-1][0].triton_ir())
 
 

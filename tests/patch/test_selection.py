@@ -11,6 +11,8 @@ import flagops
 from flagops import patch, registry
 from flagops.runtime import hardware
 
+pytestmark = pytest.mark.usefixtures("pristine")
+
 CPU = torch.device("cpu")
 DEFAULTS = {name for name, op in registry.OPS.items() if op.targets}  # see conftest.py
 CONFIG = "version: 1\ninclude:\n  - rotary_embedding\n"

@@ -11,6 +11,8 @@ from flagops.bench.accuracy import duplicate, same_memory
 from flagops.patch import verification
 from flagops.patch.verification import CHECKED_CALLS
 
+pytestmark = pytest.mark.usefixtures("pristine")
+
 ROTARY, FLASH = "_C::rotary_embedding", "_C_cache_ops::reshape_and_cache_flash"
 
 

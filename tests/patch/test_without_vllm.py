@@ -11,6 +11,8 @@ from calling import arguments_of, is_served, patched, resolve
 import flagops
 from flagops import registry
 
+pytestmark = pytest.mark.usefixtures("pristine")
+
 DEFINED = [
     (op.name, target.name)
     for op in registry.OPS.values()

@@ -8,7 +8,7 @@ from flagops.bench import results, timing
 
 @pytest.fixture
 def data():
-    return Path(__file__).parent / "data"
+    return Path(__file__).parents[1] / "data"
 
 
 @pytest.fixture

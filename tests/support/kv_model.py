@@ -5,6 +5,7 @@ from collections import Counter
 import torch
 
 from flagops.kv import KVCache, Rope
+from flagops.kv.layers import Layers
 
 HEADS, SIZE = 2, 8
 ROPE = Rope.from_base(100.0, SIZE)
@@ -13,7 +14,7 @@ ROPE = Rope.from_base(100.0, SIZE)
 def make(num_blocks=16, block_size=4, layers=2, **options):
     """A cache whose unused slots hold NaN."""
     cache = KVCache(layers, HEADS, SIZE, num_blocks, block_size, **{"rope": ROPE, **options})
-    for tensor in cache._storage.tensors:
+    for tensor in cache.internal.storage.tensors:
         tensor.view(torch.uint8).fill_(255)
     return cache
 
@@ -32,13 +33,23 @@ def encoded(raw, positions, rope=ROPE):
 
 def fill(cache, seq, count):
     """Append tokens whose values are their keys before rotation, and return those."""
-    start = cache._next_position(seq)
+    start = cache.internal.next_position(seq)
     generator = torch.Generator().manual_seed(1000 * seq + start)
     raw = torch.randn(cache.num_layers, count, HEADS, SIZE, generator=generator)
-    keys = [encoded(raw[i], range(start, start + count), x) for i, x in enumerate(cache._ropes)]
+    keys = [
+        encoded(raw[i], range(start, start + count), x) for i, x in enumerate(cache.internal.ropes)
+    ]
     dtype = cache.dtype if cache.dtype.itemsize > 1 else torch.float32
     cache.append(seq, torch.stack(keys).to(dtype), raw.to(dtype))
     return raw
+
+
+def drop(cache, seq, layer, tokens):
+    """Evict tokens from one layer, by their places from oldest to newest."""
+    layers = Layers(cache)
+    layers.split()
+    order = layers.held(seq, layer).order()
+    layers.evict(seq, {layer: [order[token] for token in tokens]})
 
 
 def attention(query, position, keys, values, positions, window=None, soft_cap=0.0, scale=None):
@@ -52,7 +63,7 @@ def attention(query, position, keys, values, positions, window=None, soft_cap=0.
 
 
 def pending(cache, seq):
-    ledger = cache._ledgers[0]
+    ledger = cache.internal.ledgers[0]
     view = ledger.view(seq)
     places = (divmod(slot, ledger.size) for slot in view.slots(view.order()))
     return [ledger.shifts[block][i] if block in ledger.shifts else 0 for block, i in places]
@@ -60,20 +71,20 @@ def pending(cache, seq):
 
 def books(cache):
     """Every layer's tables, to show that nothing has changed."""
-    ledgers = map(cache._ledger, range(cache.num_layers))
+    ledgers = map(cache.internal.ledger, range(cache.num_layers))
     return [
-        (x.free, {s: (list(v.blocks), list(v.positions), v.next) for s, v in x.views.items()})
+        (x.pool.free, {s: (list(v.blocks), list(v.positions), v.next) for s, v in x.views.items()})
         for x in ledgers
     ]
 
 
 def audit(cache):
     """The invariants: above all, no page has leaked."""
-    for ledger in cache._ledgers:
+    for ledger in cache.internal.ledgers:
         held = Counter(block for view in ledger.views.values() for block in view.blocks)
-        assert list(ledger.refs) == [held[block] for block in range(cache.num_blocks)]
-        assert list(ledger.taken) == [block in held for block in range(cache.num_blocks)]
-        assert ledger.free == cache.num_blocks - len(held)
+        assert list(ledger.pool.refs) == [held[block] for block in range(cache.num_blocks)]
+        assert list(ledger.pool.taken) == [block in held for block in range(cache.num_blocks)]
+        assert ledger.pool.free == cache.num_blocks - len(held)
         assert set(ledger.shifts) <= set(held)
         tokens = {}
         for view in ledger.views.values():

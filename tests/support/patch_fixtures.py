@@ -11,10 +11,10 @@ from flagops.patch import calls
 from flagops.vllm import engine
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def pristine(monkeypatch):
     """Each test starts and ends as a fresh process would."""
-    for name in ("FLAGOPS_ENABLE", "VLLM_PLUGINS"):
+    for name in ("FLAGOPS_ENABLE", "VLLM_PLUGINS", patch.INHERITED):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(engine, "_has_extension", False)
     calls.fallbacks.clear()

@@ -24,14 +24,15 @@ def test_the_op_table_is_current():
 
 @pytest.fixture
 def checkout(tmp_path):
-    for folder in ("src", "tools", "tests/kernels"):
+    for folder in ("src", "tools", "tests/kernels", "tests/support"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     for file in ("ops.yaml", "pyproject.toml", "tests/conftest.py"):
         shutil.copy(ROOT / file, tmp_path / file)
     return tmp_path
 
 
-def test_a_scaffolded_op_passes_validation_rehearsed_on_the_cpu(checkout):
+@pytest.mark.parametrize("family", ["example", "moe"])
+def test_a_scaffolded_op_passes_validation_rehearsed_on_the_cpu(checkout, family):
     def python(*arguments):
         path = os.pathsep.join([str(checkout / "src"), *sys.path])
         done = subprocess.run(
@@ -43,7 +44,8 @@ def test_a_scaffolded_op_passes_validation_rehearsed_on_the_cpu(checkout):
         )
         assert done.returncode == 0, done.stdout + done.stderr
 
-    _, *sources = new_op.scaffold(checkout, "scale_rows", "example")
+    _, *sources = new_op.scaffold(checkout, "scale_rows", family)
+    assert {path.parent for path in sources} == {checkout / "src/flagops/kernels" / family}
     python("-m", "ruff", "check", *sources)
     python("-m", "ruff", "format", "--check", *sources)
     python("tools/gpu_validate.py", "scale_rows", "--device=cpu", "--jobs=0", "--output=report")
@@ -58,7 +60,8 @@ def test_a_scaffolded_op_passes_validation_rehearsed_on_the_cpu(checkout):
     [
         ("swap_blocks", "already has"),
         ("sampling", "already has"),
-        ("common", "exists already"),
+        ("routing", "exists already"),
+        ("cases", "file of cases"),
         ("Scale-Rows", "lower-case identifier"),
         ("class", "keyword"),
         ("torch", "imports"),
@@ -71,7 +74,7 @@ def test_the_scaffold_refuses_a_name_and_changes_nothing(checkout, name, message
 
     before = files()
     with pytest.raises(ValueError, match=message):
-        new_op.scaffold(checkout, name, "example")
+        new_op.scaffold(checkout, name, "moe")
     assert files() == before
 
 

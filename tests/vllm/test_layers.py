@@ -13,6 +13,8 @@ from flagops import patch, registry
 from flagops.registry.load import load
 from flagops.vllm import plugin
 
+pytestmark = pytest.mark.usefixtures("pristine")
+
 SILU = "vllm.model_executor.layers.activation:SiluAndMul"
 X = torch.linspace(-3, 3, 3 * 128).view(3, 128)
 

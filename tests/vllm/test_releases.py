@@ -11,6 +11,8 @@ from mock_vllm import SCHEMAS
 import flagops
 from flagops import patch, registry
 
+pytestmark = pytest.mark.usefixtures("pristine")
+
 each_release = pytest.mark.parametrize("release", SCHEMAS)
 ROTARY = "_C::rotary_embedding"
 

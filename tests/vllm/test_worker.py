@@ -13,6 +13,8 @@ import flagops
 from flagops import registry
 from flagops.patch import verification
 
+pytestmark = pytest.mark.usefixtures("pristine")
+
 
 class Worker:
     device = torch.device("cpu")
