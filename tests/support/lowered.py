@@ -18,4 +18,5 @@ def run(kernel, grid, *arguments, checked=False, work=0):
         return TensorSpec(name, len(tensors) - 1, value.dtype, *layout, value.device)
 
     named = {n: described(n, value) for n, value in zip(kernel.arg_names, arguments, strict=True)}
-    CpuProgram([Launch(kernel, grid, work=work, **named)], checked)(tensors)
+    shared = {slot: x.untyped_storage().data_ptr() for slot, x in enumerate(tensors)}
+    CpuProgram([Launch(kernel, grid, work=work, **named)], checked, shared)(tensors)

@@ -30,6 +30,10 @@ _NATIVE_FLAGS = {"x86_64": ("-march=native",), "aarch64": ("-mcpu=native",)}
 _DIGEST_BYTES = 32
 
 
+class BuildError(LoweringError):
+    """The cause may pass, as a full disk does."""
+
+
 def _words(variable: str) -> tuple[str, ...]:
     try:
         return tuple(shlex.split(os.environ.get(variable, "")))
@@ -50,9 +54,12 @@ def _command() -> tuple[str, ...]:
 
 
 def _compile(*arguments: str) -> str:
-    done = subprocess.run([*_command(), *arguments], capture_output=True, text=True, check=False)
+    try:
+        done = subprocess.run([*_command(), *arguments], capture_output=True, errors="replace")
+    except OSError as error:
+        raise BuildError(f"cannot start the C compiler: {error}") from None
     if done.returncode:
-        raise LoweringError(f"the C compiler {_command()[0]} failed: {done.stderr[:1000].strip()}")
+        raise BuildError(f"the C compiler {_command()[0]} failed: {done.stderr[:1000].strip()}")
     return done.stdout
 
 
@@ -96,19 +103,33 @@ def library_path(name: str, identity: str, source: Callable[[], str], *link: str
     path = cache_directory() / f"{name}-{digest[:24]}.so"
     if _is_intact(path):
         return path
+    try:
+        _build(path, source(), link)
+    except OSError as error:
+        raise BuildError(f"cannot write {name} to {path.parent}: {error}") from None
+    return path
+
+
+def _build(path: Path, source: str, link: tuple[str, ...]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".build-") as work:
         code, library = Path(work, "kernel.c"), Path(work, "kernel.so")
-        code.write_text(source())
+        code.write_text(source, encoding="utf-8", errors="replace")
         _compile(f"-I{C_DIRECTORY}", str(code), "-o", str(library), *link)
         content = library.read_bytes()
         library.write_bytes(content + hashlib.sha256(content).digest())
         os.replace(code, path.with_suffix(".c"))
         os.replace(library, path)
-    return path
+
+
+def load(path: Path, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path), mode)
+    except OSError as error:  # as from a folder that is mounted noexec
+        raise BuildError(f"cannot load a compiled library: {error}") from None
 
 
 def support_library(name: str) -> ctypes.CDLL:
     """One of the fixed C files, built and loaded so that kernels can call it."""
     path = library_path(name, name, (C_DIRECTORY / f"{name}.c").read_text)
-    return ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
+    return load(path, ctypes.RTLD_GLOBAL)

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 
 from flagops.lowering import LoweringError
 
+VIEWS = ("tt.broadcast", "tt.expand_dims", "tt.splat", "tt.trans")  # they only rearrange
+
 
 @dataclass(frozen=True)
 class Type:
@@ -66,9 +68,20 @@ class Op:
     def integer(self, attribute: str) -> int:
         return int(re.findall(rf"\b{attribute} = (-?\d+)", self.text)[0])
 
+    def constant(self) -> int | None:
+        """The integer of a constant, or the one that fills a constant tile."""
+        found = self.name == "arith.constant" and re.fullmatch(r" *(?:dense<)?(-?\d+)>?", self.text)
+        return int(found[1]) if found else None
+
     def unsupported(self, detail: str = "") -> LoweringError:
         what = f"{self.name} {detail}".strip()
         return LoweringError(f"{self.location}: the CPU lowering does not support {what}")
+
+
+def walk(op: Op) -> Iterator[Op]:
+    """Every op inside `op`, in program order."""
+    for block in op.blocks:
+        yield from block.walk()
 
 
 _TYPE = re.compile(r"(?:tensor<((?:\d+x)+))?(?:!tt\.ptr<(\w+)[^>]*>|(bf16|[if]\d\w*))")
@@ -120,8 +133,8 @@ class _Parser:
         return self.values[name]
 
     def declared(self, text: str) -> list[Value]:
-        pairs = re.findall(r"(%[\w.$-]+): (\S+)", text)
-        return [self.define(name, _types(type_)[0]) for name, type_ in pairs]
+        pairs = re.findall(rf"(%[\w.$-]+): ({_TYPE.pattern})", text)
+        return [self.define(name, _types(type_)[0]) for name, type_, *_ in pairs]
 
     def kernel(self) -> Op:
         header = next(line for line in self.lines if line.startswith("tt.func public"))

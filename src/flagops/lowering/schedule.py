@@ -3,14 +3,16 @@
 A tile is lazy by default: an expression of the tile index, evaluated by each *sink* (a store,
 reduction, dot or buffer) that needs it. That fuses loads, arithmetic and the store into one loop,
 and keeps addresses visibly contiguous. A tile gets a buffer when being lazy would repeat real
-arithmetic or a gather, or would move a load past a store.
+arithmetic or a gather, would move a load past a store, or would nest too deeply.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import partial
 
-from flagops.lowering.ir import Op, Value
+from flagops.lowering.ir import VIEWS, Op, Value, walk
+from flagops.lowering.pointers import Origins, lane_steps
 
 _WRITES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas")
 _SINKS = (
@@ -23,32 +25,36 @@ _SINKS = (
     "tt.join",
     "tt.histogram",
 )
-_VIEWS = ("tt.broadcast", "tt.expand_dims", "tt.splat", "tt.trans")
-_FREE = (*_VIEWS, "arith.constant", "arith.extf", "tt.bitcast", "tt.load")
+_FREE = (*VIEWS, "arith.constant", "arith.extf", "tt.bitcast", "tt.load")
 _LOOPS = ("scf.for", "scf.while")
+_DEEPEST = 64  # of a lazy expression, which is evaluated by recursion
 
 
 def is_sink(op: Op) -> bool:
     return op.name in _SINKS or op.name.startswith(("scf.", "cf."))
 
 
-def root(pointer: Value) -> Value:
-    """The kernel argument, or other opaque pointer, that `pointer` is an offset from."""
-    while pointer.op and pointer.op.name in (*_VIEWS, "tt.addptr", "tt.bitcast"):
-        pointer = pointer.op.operands[0]
-    return pointer
+def _load_of(op: Op) -> Op | None:
+    """A widened load counts as one: buffering it saves widening it again in each sink."""
+    source = op.operands[0].op if op.name == "arith.extf" else op
+    return source if source and source.name == "tt.load" else None
 
 
-class _Scheduler:
-    def __init__(self, kernel: Op) -> None:
-        self.order = [op for block in kernel.blocks for op in block.walk()]
+class Schedule:
+    """`buffered` has the elementwise tiles that are computed once, where they are defined.
+
+    `read_first` has, for a write, the loaded tiles that it may overwrite. It must read those whole
+    before it writes a lane.
+    """
+
+    def __init__(self, kernel: Op, origins: Origins) -> None:
+        self.origins, self.steps = origins, lane_steps(kernel)
+        self.order = list(walk(kernel))
         self.position = {op: index for index, op in enumerate(self.order)}
-        self.loops: dict[Op, list[Op]] = defaultdict(
-            list
-        )  # the loops around an op, outermost first
+        self.loops: dict[Op, list[Op]] = defaultdict(list)  # around an op, outermost first
         self.end: dict[Op, int] = {}
         for loop in (op for op in self.order if op.name in _LOOPS):
-            for op in (op for block in loop.blocks for op in block.walk()):
+            for op in walk(loop):
                 self.loops[op].append(loop)
                 self.end[loop] = self.position[op]
         self.writes = [op for op in self.order if op.name in _WRITES]
@@ -59,6 +65,8 @@ class _Scheduler:
         for op in self.order:
             if op.name == "tt.load" or self.loaded.intersection(op.operands):
                 self.loaded.update(result for result in op.results if result.type.shape)
+        self.read_first: dict[Op, list[Value]] = defaultdict(list)
+        self.buffered = self.choose_buffers()
 
     def crosses_write(self, load: Op, value: Value) -> bool:
         """Whether evaluating `load` in the sinks of `value` could see a later write."""
@@ -67,18 +75,20 @@ class _Scheduler:
             last = self.end[entered[0]] if entered else self.position[sink] - 1
             if any(self.position[load] < self.position[write] <= last for write in self.writes):
                 return True
-            if sink.name in _WRITES and root(sink.operands[0]) is root(load.operands[0]):
-                in_place = sink.operands[0] is load.operands[0]
-                if value in self.reordered or not in_place:
-                    return True
         return False
+
+    def overwrites(self, load: Op, value: Value, sink: Op) -> bool:
+        """Whether one lane of `sink` may write what another reads through `load`."""
+        pointer = load.operands[0]
+        if sink.name not in _WRITES or not self.origins.may_alias(sink.operands[0], pointer):
+            return False
+        in_place = sink.operands[0] is pointer and value not in self.reordered
+        return not (in_place and self.steps.get(pointer))
 
     def needs_buffer(self, op: Op) -> bool:
         value = op.result
-        source = op.operands[0].op if op.name == "arith.extf" else op
-        if source and source.name == "tt.load":
-            # Buffering a widened load saves widening it again in each sink.
-            return self.crosses_write(source, value)
+        if load := _load_of(op):
+            return self.crosses_write(load, value)
         if op.name in _FREE:
             return False
         if value.type.element.startswith(("i", "ptr")):
@@ -87,25 +97,28 @@ class _Scheduler:
             return is_data and value in self.repeated and len(self.sinks[value]) > 1
         return len(self.sinks[value]) > 1 or value in self.repeated
 
-    def buffered(self) -> set[Value]:
-        kept = set()
+    def choose_buffers(self) -> set[Value]:
+        kept: set[Value] = set()
+        depth: dict[Value, int] = defaultdict(int)
+        unwidened = {x for op in self.order if op.name != "arith.extf" for x in op.operands}
         for op in reversed(self.order):
             lazy = bool(op.results and op.result.type.shape) and not is_sink(op)
-            if lazy and self.needs_buffer(op):
+            if lazy and (depth[op.result] >= _DEEPEST or self.needs_buffer(op)):
                 kept.add(op.result)
                 lazy = False
+            if lazy and (load := _load_of(op)) and (load is not op or op.result in unwidened):
+                for sink in filter(
+                    partial(self.overwrites, load, op.result), self.sinks[op.result]
+                ):
+                    self.read_first[sink].insert(0, op.result)
             for operand in op.operands:
                 self.sinks[operand] |= self.sinks[op.result] if lazy else {op}
+                depth[operand] = max(depth[operand], depth[op.result] + 1 if lazy else 0)
                 in_deeper_loop = operand.op and len(self.loops[op]) > len(self.loops[operand.op])
                 if in_deeper_loop or (lazy and op.result in self.repeated):
                     self.repeated.add(operand)
                 if op.name == "tt.broadcast":
                     self.repeated.add(operand)
-                if lazy and (op.name in _VIEWS or op.result in self.reordered):
+                if lazy and (op.name in VIEWS or op.result in self.reordered):
                     self.reordered.add(operand)
         return kept
-
-
-def buffered_values(kernel: Op) -> set[Value]:
-    """The elementwise tiles of `kernel` that are computed once, where they are defined."""
-    return _Scheduler(kernel).buffered()

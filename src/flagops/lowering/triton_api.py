@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +12,7 @@ import torch
 import triton
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import GPUTarget
+from triton.compiler.code_generator import CodeGenerator
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction
 
@@ -22,6 +25,41 @@ _ELEMENTS = {
     **{torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8"},
     **{torch.uint64: "u64", torch.uint32: "u32", torch.uint16: "u16", torch.uint8: "u8"},
 }
+_OURS = "flagops"  # a key among the front end's hooks
+_front_end = threading.Lock()  # it is not known to be thread-safe
+
+
+@functools.cache
+def _keep_loops_unsigned() -> None:
+    """Triton's IR forgets that a loop's bounds are unsigned, which its interpreter honours.
+
+    The front end says so only as it casts them. This listens there, in our own builds alone.
+    """
+    visit = CodeGenerator.visit_For
+
+    def visit_for(generator: Any, node: Any) -> None:
+        builder = generator.builder
+        if _OURS not in builder.codegen_fns or "create_for_op" in vars(builder):
+            return visit(generator, node)
+        cast, create, signed = builder.create_int_cast, builder.create_for_op, [True]
+
+        def create_int_cast(value: Any, type_: Any, is_signed: bool) -> Any:
+            signed[0] = is_signed
+            return cast(value, type_, is_signed)
+
+        def create_for_op(*arguments: Any) -> Any:
+            loop = create(*arguments)
+            if not signed[0]:
+                loop.set_attr("unsignedCmp", builder.get_unit_attr())
+            return loop
+
+        builder.create_int_cast, builder.create_for_op = create_int_cast, create_for_op
+        try:
+            visit(generator, node)
+        finally:
+            del builder.create_int_cast, builder.create_for_op
+
+    CodeGenerator.visit_For = visit_for
 
 
 @dataclass(frozen=True)
@@ -43,6 +81,10 @@ class Specialisation:
         return repr((triton.__version__, source, self.types, constants))
 
     def triton_ir(self) -> str:
+        with _front_end:
+            return self._triton_ir()
+
+    def _triton_ir(self) -> str:
         # The front end needs some back end's options. Registering one of our own would make vLLM
         # send its kernels to it, so NVIDIA's are borrowed; nothing below touches a GPU.
         backend = make_backend(GPUTarget("cuda", 90, 32))
@@ -51,7 +93,9 @@ class Specialisation:
         context = ir.context()
         ir.load_dialects(context)
         backend.load_dialects(context)
-        hooks = backend.get_codegen_implementation(options) | {"min_dot_size": lambda *_: (1, 1, 1)}
+        hooks = backend.get_codegen_implementation(options)
+        hooks |= {"min_dot_size": lambda *_: (1, 1, 1), _OURS: None}
+        _keep_loops_unsigned()
         signature = dict(zip(self.kernel.arg_names, self.types, strict=True))
         source = ASTSource(self.kernel, signature, dict(self.constants))
         try:

@@ -24,6 +24,11 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline, unused))
+#ifdef __clang__
+#define COLD
+#else
+#define COLD __attribute__((cold))
+#endif
 #define UNROLL _Pragma("GCC unroll 16")
 #define ALL_LANES ((1u << LANES) - 1)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -118,6 +123,16 @@ INLINE u32 first_lanes(i64 count) {
 }
 INLINE v_i32 first_lanes_mask(i64 count) { return IOTA(i32) < (i32)MAX(MIN(count, LANES), 0); }
 
+/* Whether `base + step * j` leaves its type for some j up to `last`. An i64's step is 1. */
+INLINE int wraps_i32(i64 base, i64 step, i64 last) {
+    return step != (i32)step || base + step * last != (i32)(base + step * last);
+}
+INLINE int wraps_i64(i64 base, i64 step, i64 last) { return base > INT64_MAX - last; }
+/* How many of from, from + 1 and so on lie below `to`, or up to it: at most more than any row. */
+INLINE i64 distance(i64 from, i64 to, int inclusive) {
+    return from > to ? 0 : (i64)MIN((u64)to - from, INT32_MAX) + inclusive;
+}
+
 #define SELECT(T, Bits, resize)                                      \
     INLINE v_##T select_##T(v_i32 mask, v_##T yes, v_##T no) {       \
         v_##Bits m = resize;                                         \
@@ -209,6 +224,19 @@ MEMORY_ACCESS(f64, "", NOT_MASKED, NOT_MASKED)
 #define SCATTER(T, base, offsets, unit, bits, x) {        \
     v_##T whole_vector = x, part_vector = x;              \
     EACH_ADDRESS(T, base, offsets, unit, bits, WRITE) }
+
+/* The same in little code, for rows that hardly ever run. */
+OUTLINE void move_lanes(char *lanes, const i64 *addresses, u32 bits, int size, int stores) {
+    for (; bits; bits &= bits - 1) {
+        char *lane = lanes + __builtin_ctz(bits) * size, *at = (char *)addresses[__builtin_ctz(bits)];
+        __builtin_memcpy(stores ? at : lane, stores ? lane : at, size);
+    }
+}
+#define MOVE_LANES(T, addresses, bits, x, stores) ({                       \
+    v_i64 at = addresses; v_##T moved = x;                                 \
+    move_lanes((char *)&moved, (i64 *)&at, bits, sizeof(T), stores); moved; })
+#define RARE_GATHER(T, base, addresses, unit, bits, fill) MOVE_LANES(T, addresses, bits, fill, 0)
+#define RARE_SCATTER(T, base, addresses, unit, bits, x) MOVE_LANES(T, addresses, bits, x, 1)
 
 /* A loop that computes has time to fetch what follows: often the next row, whose first pass is a
  * reduction that could only wait. */

@@ -38,3 +38,6 @@ INLINE void store_woven(i64 address, i64 count, v_f32 even, v_f32 odd) {
 }
 
 #define READ_WOVEN_AHEAD(address, count) if (odd) READ_AHEAD(address, 64)
+
+/* The elements that the vector at `j` holds. */
+#define WOVEN_IOTA(j) (IOTA(i32) * 2 + (j & -2 * LANES) + (j / LANES & 1))

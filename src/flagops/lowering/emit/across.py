@@ -54,6 +54,10 @@ def _one_by_one(writer: Writer, op: Op) -> None:
             items = [row.scalar(operand) for operand in op.operands]
             for argument, item in zip(block.arguments[len(totals) :], items, strict=True):
                 writer.line(f"{argument.name} = {item};")
+            for inner in block.ops[:-1]:  # in order, so that a long body needs no deep recursion
+                if len(inner.results) != 1 or inner.blocks:
+                    raise inner.unsupported("in a combiner")
+                row.form(inner.result)
             combined = [row.scalar(value) for value in block.ops[-1].operands]
             index = row.index if op.name == "tt.scan" else outer or ("0",)
             for buffer, new, item in zip(buffers, combined, items, strict=True):
@@ -78,7 +82,7 @@ def reduce(writer: Writer, op: Op) -> None:
     if axis < len(source.type.shape) - 1:
         writer.line(f"for (i32 j = 0; j < {op.result.type.size}; j += LANES)")
         writer.line(f"    AT({element}, {buffer.address} + j) = {identity};")
-    with writer.each_row(source.type.shape) as row:
+    for row in writer.each_row(source.type.shape):
         place = buffer.at(row.index[:axis] + row.index[axis + 1 :] or ("0",))
         item = row.temporary(element, row.vector(source)).code
         if axis == len(source.type.shape) - 1:
@@ -118,7 +122,7 @@ def scan(writer: Writer, op: Op) -> None:
     if not running_sum or op.integer("axis") < len(source.type.shape) - 1 or "true" in op.text:
         return _one_by_one(writer, op)
     (buffer,) = _result_buffers(writer, op)
-    with writer.each_row(source.type.shape) as row:
+    for row in writer.each_row(source.type.shape):
         writer.line(f"{element} carry = 0;")
         sums = row.temporary(element, f"running_sum_{element}({row.vector(source)})").code
         row.body.append(f"AT({element}, {buffer.at(row.index)}) = {sums} + carry;")
@@ -154,7 +158,7 @@ def _row_addresses(writer: Writer, matrix: Value) -> tuple[str, str]:
         raise LoweringError(f"the CPU lowering does not support tt.dot on {element}")
     name, copies = writer.fresh("rows"), writer.buffer(writer.fresh("copies"), matrix.type)
     writer.line(f"i64 {name}[{count} + AHEAD];")
-    with writer.each_row(matrix.type.shape) as row:
+    for row in writer.each_row(matrix.type.shape):
         index = row.index[0]
         if load := writer.pending(matrix, "tt.load"):
             address, limit = row.form(load.operands[0]), row.limit((*load.operands, None)[1])
@@ -210,7 +214,7 @@ def split(writer: Writer, op: Op) -> None:
 def join(writer: Writer, op: Op) -> None:
     shape, element = op.operands[0].type.shape, c_type(op.result.type.element)
     (buffer,) = _result_buffers(writer, op)
-    with writer.each_row(shape or (1,)) as row:
+    for row in writer.each_row(shape or (1,)):
         pair = ", ".join(row.temporary(element, row.vector(half)).code for half in op.operands)
         place = buffer.at((*row.index, "0")) if shape else buffer.address
         row.body.append(f"AT({element}, {place}) = SHUFFLE({pair}, ZIP_LOW);")

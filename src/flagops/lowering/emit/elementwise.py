@@ -112,12 +112,18 @@ def _logical_shift(op: Op, operands: list[str], vector: bool) -> str:
 
 @_rule("arith.divsi", "arith.remsi", "arith.divui", "arith.remui")
 def _divide(op: Op, operands: list[str], vector: bool) -> str:
-    a, b = operands
+    """A CPU traps on `x / 0`, as in masked-off lanes, and on `INT_MIN / -1`. A GPU does not."""
+    (a, b), source, signed = operands, _source(op), op.name.endswith("si")
     divisor = op.operands[1].op
-    if not (divisor and divisor.name == "arith.constant"):
-        # Masked-off lanes may divide by zero, which a GPU ignores and a CPU traps.
-        b = f"({b} {'-' if vector else '+'} ({b} == 0))"
-    if op.name.endswith("ui"):
+    is_safe = divisor and divisor.constant() not in (None, 0, -1)
+    if not is_safe:
+        one = f"splat_{source}(1)" if vector else "1"
+        negates = _compare(b, "eq", "-1", source, vector)
+        if signed and "div" in op.name:
+            a = f"({_select(op, [negates, f'-{a}', a], vector)})"
+        traps = _compare(b, "eq", "0", source, vector) + f" | {negates}" * signed
+        b = f"({_select(op, [f'({traps})', one, b], vector)})"
+    if not signed:
         a, b = _unsigned(op, [a, b], vector)
     return f"({_typed(_target(op), vector)})({a} {'/' if 'div' in op.name else '%'} {b})"
 

@@ -41,10 +41,11 @@ class Scalar:
 
 @dataclass(frozen=True)
 class Affine:
-    """Integers or addresses `base + step * j`."""
+    """Integers or addresses `base + step * j`, modulo their type's range."""
 
     base: str
     step: str
+    may_wrap: bool = False  # from one lane of the row to another
 
 
 @dataclass(frozen=True)

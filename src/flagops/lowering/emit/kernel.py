@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from flagops.lowering import LoweringError, ir, rewrite, schedule
@@ -12,8 +12,10 @@ from flagops.lowering.emit import across, memory, weave
 from flagops.lowering.emit.forms import ELEMENTS, Buffer, Scalar, c_type
 from flagops.lowering.emit.loops import Row, Writer
 from flagops.lowering.ir import Block, Op, Value
+from flagops.lowering.pointers import Origins
+from flagops.lowering.ranges import Ranges
 
-_MAX_STACK_BYTES = 2 << 20  # half of the smallest stack that OpenMP runtimes give a thread
+_MAX_STACK_BYTES = 256 << 20  # the driver lends a stack to a thread whose own is too small
 
 _TILE_STATEMENTS: dict[str, Callable[[Writer, Op], None]] = {
     "tt.store": memory.store,
@@ -43,6 +45,7 @@ INLINE int run_program(const i64 *arguments, const i64 *grid, i64 program, i32 x
 }}
 
 const char sites[] = "{sites}";
+const i64 tile_bytes = {tile_bytes};
 
 int run(const i64 *arguments, const i64 *grid, i64 begin, i64 end) {{
     i32 x = begin % grid[0], y = begin / grid[0] % grid[1], z = begin / grid[0] / grid[1];
@@ -65,11 +68,11 @@ class _Variable:
 
 
 class _Emitter:
-    def __init__(self, kernel: Op, checked: bool, woven: bool) -> None:
-        self.writer = Writer(woven)
+    def __init__(self, kernel: Op, plan: schedule.Schedule, checked: bool, woven: bool) -> None:
+        self.writer = Writer(woven, Ranges(kernel), plan.read_first)
         self.kernel = kernel
         self.checked = checked
-        self.buffered = schedule.buffered_values(kernel)
+        self.buffered, self.origins = plan.buffered, plan.origins
         self.sites: list[str] = []  # what a kernel's status means: status n is sites[n - 1]
         self.labels: dict[str, list[_Variable]] = {}
         self.location = ""
@@ -104,8 +107,7 @@ class _Emitter:
                 if element not in ELEMENTS:
                     raise op.unsupported(f"on {element}")
         if self.checked and op.name in memory.ACCESSES:
-            arguments, base = self.kernel.blocks[0].arguments, schedule.root(op.operands[0])
-            argument = arguments.index(base) if base in arguments else -1
+            argument = self.origins.only_argument(op.operands[0])
             memory.inspect(writer, op, argument, self.site(op, op.name.replace("tt.", "tl.")))
         is_lazy = op.results and op.result.type.shape and op.result not in self.buffered
         if op.name in _IGNORED or (is_lazy and not schedule.is_sink(op)):
@@ -171,10 +173,15 @@ class _Emitter:
         start, stop, step = map(self.scalar, op.operands[:3])
         variables = self.declare(carried)
         self.assign(variables, op.operands[3:])
-        i = counter.name
+        i, element, trips = counter.name, c_type(counter.type.element), self.writer.fresh("trips")
         self.writer.homes[counter] = Scalar(i)
-        header = f"for ({c_type(counter.type.element)} {i} = {start}; {i} < {stop}; {i} += {step})"
-        with self.writer.braces(header):
+        # The last step may pass the type's end, so the trips are counted first.
+        bits, kind = f"u{element[1:]}", f"u{element[1:]}" if op.keyword == "unsigned" else element
+        self.writer.line(
+            f"{bits} {trips} = ({kind}){start} < ({kind}){stop} && ({kind}){step} > 0"
+            f" ? ({bits})(({bits}){stop} - {start} - 1) / ({bits}){step} + 1 : 0;"
+        )
+        with self.writer.braces(f"for ({element} {i} = {start}; {trips}--; {i} += {step})"):
             self.body(op.blocks[0], variables)
         self.alias(op.results, variables)
 
@@ -236,15 +243,19 @@ _CONTROL: dict[str, Callable[[_Emitter, Op], None]] = {
 }
 
 
-def lower(triton_ir: str, checked: bool = False) -> str:
-    """The C source of a kernel. It exports `run`, and `sites`: one line per non-zero status."""
+def lower(triton_ir: str, checked: bool = False, groups: Sequence[int] | None = None) -> str:
+    """The C source of a kernel. It exports `run`, `tile_bytes` and `sites`, a line per status.
+
+    `groups` has a number for each run-time argument; those that differ in it share no memory.
+    """
     kernel = ir.parse(triton_ir)
     rewrite.rewrite(kernel)
+    plan = schedule.Schedule(kernel, Origins(kernel, groups))
     try:
-        emitter = _Emitter(kernel, checked, woven=weave.may_suit(kernel))
+        emitter = _Emitter(kernel, plan, checked, woven=weave.may_suit(kernel))
         emitter.program()
     except weave.OrderMatters:
-        emitter = _Emitter(kernel, checked, woven=False)
+        emitter = _Emitter(kernel, plan, checked, woven=False)
         emitter.program()
     if emitter.writer.stack_bytes > _MAX_STACK_BYTES:
         raise LoweringError(
@@ -253,4 +264,6 @@ def lower(triton_ir: str, checked: bool = False) -> str:
         )
     sites = "".join(f"\\{byte:03o}" if byte in b'"\\\n?' else chr(byte)
                     for byte in "\n".join(emitter.sites).encode("ascii", "replace"))  # fmt: skip
-    return _FILE.format(body="\n".join(emitter.writer.lines), sites=sites)
+    return _FILE.format(
+        body="\n".join(emitter.writer.lines), sites=sites, tile_bytes=emitter.writer.stack_bytes
+    )

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
 from flagops.lowering.emit import affine, elementwise, weave
 from flagops.lowering.emit.forms import (
@@ -21,6 +22,7 @@ from flagops.lowering.emit.forms import (
     c_type,
 )
 from flagops.lowering.ir import Op, Type, Value
+from flagops.lowering.ranges import Ranges
 
 LONG_ROW = 512  # from this length, fetching ahead pays
 _UNROLLED_ROW = 128  # rows up to this long get a loop of constant length
@@ -29,8 +31,8 @@ _UNROLLED_ROW = 128  # rows up to this long get a loop of constant length
 class Writer:
     """The C text so far, and the variable or buffer that holds each computed value."""
 
-    def __init__(self, woven: bool) -> None:
-        self.woven = woven
+    def __init__(self, woven: bool, ranges: Ranges, read_first: Mapping[Op, list[Value]]) -> None:
+        self.woven, self.ranges, self.read_first = woven, ranges, read_first
         self.lines: list[str] = []
         self.homes: dict[Value, Scalar | Buffer] = {}
         self.stack_bytes = 0
@@ -71,16 +73,24 @@ class Writer:
         with self.each_index(shape) as index:
             yield Row(self, index)
 
-    @contextmanager
     def each_row(self, shape: tuple[int, ...]) -> Iterator[Row]:
-        """Loop over all axes but the last. The caller fills the row's body and calls `sweep`."""
+        """Loop over all axes but the last. The caller fills the row's body and calls `sweep`.
+
+        If that row's indices might wrap, a second one follows, which runs instead when they do.
+        """
         with self.each_index(shape[:-1]) as index:
-            yield Row(self, (*index, LANE), shape[-1])
+            detour = Detour(self.fresh("wrapped"))
+            with self.braces():
+                yield Row(self, (*index, LANE), shape[-1], detour)
+            if detour.is_used:
+                with self.braces("if (0)"):
+                    self.line(f"{detour.label}: COLD;")
+                    yield Row(self, (*index, LANE), shape[-1])
 
     def fill(self, buffer: Buffer, value: Value, convert: str = "") -> Buffer:
         """Compute `value` into a dense buffer, optionally through a conversion to float32."""
         element = "f32" if convert else c_type(value.type.element)
-        with self.each_row(value.type.shape) as row:
+        for row in self.each_row(value.type.shape):
             row.reads_ahead = row.woven and row.length >= LONG_ROW
             row.body.append(
                 f"AT({element}, {buffer.at(row.index)}) = {convert}({row.vector(value)});"
@@ -92,6 +102,15 @@ class Writer:
         """The op that makes `value`, if it has this name and its result is yet to be computed."""
         return value.op if value.op and value.op.name == name and value not in self.homes else None
 
+    @contextmanager
+    def holding(self, tiles: list[Value]) -> Iterator[None]:
+        """Computes lazy tiles now, for the code inside."""
+        for tile in tiles:
+            self.homes[tile] = self.dense(tile)
+        yield
+        for tile in tiles:
+            del self.homes[tile]
+
     def dense(self, value: Value) -> Buffer:
         """A dense buffer that holds `value`: its own if it has one."""
         home = self.homes.get(value)
@@ -100,14 +119,29 @@ class Writer:
         return self.fill(self.buffer(self.fresh(f"{value.name}_"), value.type), value)
 
 
-class Row:
-    """One row of a tile loop. Row-wide code is written at once; vector code gathers in `body`."""
+@dataclass
+class Detour:
+    """Where a row goes if its indices wrap."""
 
-    def __init__(self, writer: Writer, index: Index = (), length: int = 1) -> None:
+    label: str
+    is_used: bool = False
+
+
+class Row:
+    """One row of a tile loop. Row-wide code is written at once; vector code gathers in `body`.
+
+    Without a `detour` it assumes nothing: every index is a vector, and every access a gather.
+    """
+
+    def __init__(
+        self, writer: Writer, index: Index = (), length: int = 1, detour: Detour | None = None
+    ) -> None:
+        self.detour = detour
         self.writer = writer
         self.index = index
         self.length = length
-        self.woven = writer.woven and length >= weave.SHORTEST_ROW
+        self._in_woven_order = writer.woven and length >= weave.SHORTEST_ROW
+        self.woven = self._in_woven_order and detour is not None
         self.body: list[str] = []
         self.reads_ahead = False
         self.tile_lanes = f"first_lanes({length})"
@@ -187,6 +221,9 @@ class Row:
 
         every = f"i32 j = 0; j < {length}"
         short = length <= _UNROLLED_ROW
+        if not self.detour:
+            loop(every, 0, 1)
+            return
         if not self._limits:
             loop(every, 1, 8 if short else unroll)
             return
@@ -228,6 +265,9 @@ class Row:
             return Scalar(self._named(c_type(value.type.element), elementwise.constant(op)))
         if op.name == "tt.make_range":
             start = str(op.integer("start"))
+            if index[0] == LANE and not self.detour:
+                lanes = "WOVEN_IOTA(j)" if self._in_woven_order else "IOTA(i32) + j"
+                return self.temporary("i32", f"{lanes} + {start}")
             if index[0] == LANE:
                 return Affine(start, "1")
             return Scalar(self._named("i32", index[0] if start == "0" else f"{start} + {index[0]}"))
@@ -274,9 +314,9 @@ class Row:
             if self.reads_ahead and address.step == str(byte_size(op.result.type.element)):
                 self.body.append(f"READ_AHEAD({place});")
             return self.temporary(element, f"load_{element}({place}, {lanes}, {fill})")
-        return self.temporary(
-            element, f"GATHER({element}, {self.scattered(pointer, index)}, {lanes}, {fill})"
-        )
+        gather = "GATHER" if self.detour else "RARE_GATHER"
+        place = self.scattered(pointer, index)
+        return self.temporary(element, f"{gather}({element}, {place}, {lanes}, {fill})")
 
     def _load_woven(self, op: Op, index: Index) -> Form:
         """A load of bfloat16, as float32."""
@@ -291,7 +331,7 @@ class Row:
 
     def scattered(self, pointer: Value, index: Index | None = None) -> str:
         """A base, a vector of offsets and their unit. 32-bit offsets avoid slow 64-bit vectors."""
-        if addition := self.writer.pending(pointer, "tt.addptr"):
+        if self.detour and (addition := self.writer.pending(pointer, "tt.addptr")):
             base, offsets = self.form(addition.operands[0], index), addition.operands[1]
             if widening := self.writer.pending(offsets, "arith.extsi"):
                 offsets = widening.operands[0]
@@ -299,6 +339,16 @@ class Row:
                 unit = byte_size(pointer.type.pointee)
                 return f"{base.code}, {self.vector(offsets, index)}, {unit}"
         return f"0, {self.vector(pointer, index)}, 1"
+
+    def _unwrapped(self, value: Value, line: Affine) -> Affine:
+        """`line`, once the row has left for its detour if it wraps."""
+        if not line.may_wrap:
+            return line
+        assert self.detour
+        self.detour.is_used, element = True, value.type.element
+        test = f"wraps_{element}({line.base}, {line.step}, {self.length - 1})"
+        self.writer.line(f"if (__builtin_expect({test}, 0)) goto {self.detour.label};")
+        return Affine(line.base, line.step)
 
     def _elementwise(self, op: Op, index: Index) -> Form:
         if op.name not in elementwise.RULES:
@@ -308,9 +358,10 @@ class Row:
         codes = [form.code for form in forms if isinstance(form, Scalar)]
         if len(codes) == len(forms):
             return Scalar(self._named(element, rule(op, codes, False)))
-        simple = affine.simplified(op, forms)
+        simple = affine.simplified(op, forms, self.writer.ranges, self._unwrapped)
         if isinstance(simple, Affine):
-            return Affine(self._named(element, simple.base), self._named("i64", simple.step))
+            base, step = self._named(element, simple.base), self._named("i64", simple.step)
+            return Affine(base, step, simple.may_wrap)
         if simple:
             return Prefix(self._named("i64", simple.limit))
         return self.temporary(element, rule(op, [self.vector(x, index) for x in op.operands], True))

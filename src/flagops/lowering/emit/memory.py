@@ -6,6 +6,7 @@ from flagops.lowering.emit import weave
 from flagops.lowering.emit.forms import Affine, Scalar, byte_size, c_type
 from flagops.lowering.emit.loops import LONG_ROW, Row, Writer
 from flagops.lowering.ir import Op, Value
+from flagops.lowering.pointers import is_one_row
 
 # For each op that touches memory: its kind in checker.c, and which operand is its mask.
 ACCESSES = {"tt.load": (0, 1), "tt.store": (1, 2), "tt.atomic_rmw": (2, 2)}
@@ -29,7 +30,7 @@ def _selected(row: Row, op: Op) -> str:
     return row.scalar(mask) if mask else "1"
 
 
-def _copy(row: Row, store: Op) -> bool:
+def _copy(row: Row, store: Op, may_overlap: bool) -> bool:
     """Write a store of a load as a plain copy, if it is one."""
     pointer, value = store.operands[:2]
     if not (load := row.writer.pending(value, "tt.load")):
@@ -43,6 +44,8 @@ def _copy(row: Row, store: Op) -> bool:
     if {to.step, source.step} == {str(size)}:
         sizes = f"{count} * {size}, {row.length * size}"
         row.writer.line(f"copy_row({to.base}, {source.base}, {sizes});")
+    elif may_overlap:
+        return False
     else:
         left, right = (f"*(i{8 * size} *)({x.base} + j * {x.step})" for x in (to, source))
         row.writer.line(
@@ -96,36 +99,51 @@ def store(writer: Writer, op: Op) -> None:
             f"if ({_selected(row, op)}) *({element} *){row.scalar(pointer)} = {row.scalar(value)};"
         )
         return
-    with writer.each_row(value.type.shape) as row:
-        if _copy(row, op):
-            return
-        limit = row.limit(_mask(op))
-        sparse = limit is None and row.length >= LONG_ROW
-        if sparse:
-            _list_busy_vectors(row, op)
-            row = Row(writer, row.index, row.length)
-        row.reads_ahead = not sparse and row.length >= LONG_ROW
-        if row.woven:
-            return _store_woven(row, op)
-        # The mask comes first, so that a vector with no lane to store is never computed.
-        row.body.append(f"u32 lanes = {row.lanes(_mask(op))};")
-        row.body.append("if (!lanes) continue;")
-        address, data = row.form(pointer), row.vector(value)
-        if limit and isinstance(address, Affine) and address.step == "2":
-            _pair_up_bf16(row, value, address)
+    endangered = writer.read_first.get(op, [])
+    moved = [value] if endangered == [value] and is_one_row(value) else []  # memmove may do
+    with writer.holding([] if moved else endangered):
+        for row in writer.each_row(value.type.shape):
+            if not (row.detour and _copy(row, op, bool(moved))):
+                with writer.holding(moved):
+                    (_store_row if row.detour else _scatter_row)(row, op)
+
+
+def _scatter_row(row: Row, op: Op) -> None:
+    pointer, value = op.operands[:2]
+    place = f"{row.scattered(pointer)}, {row.lanes(_mask(op))}"
+    row.body.append(f"RARE_SCATTER({c_type(value.type.element)}, {place}, {row.vector(value)});")
+    row.sweep()
+
+
+def _store_row(row: Row, op: Op) -> None:
+    writer, (pointer, value) = row.writer, op.operands[:2]
+    element, limit = c_type(value.type.element), row.limit(_mask(op))
+    sparse = limit is None and row.length >= LONG_ROW
+    if sparse:
+        _list_busy_vectors(row, op)
+        row = Row(writer, row.index, row.length, row.detour)
+    row.reads_ahead = not sparse and row.length >= LONG_ROW
+    if row.woven:
+        return _store_woven(row, op)
+    # The mask comes first, so that a vector with no lane to store is never computed.
+    row.body.append(f"u32 lanes = {row.lanes(_mask(op))};")
+    row.body.append("if (!lanes) continue;")
+    address, data = row.form(pointer), row.vector(value)
+    if limit and isinstance(address, Affine) and address.step == "2":
+        _pair_up_bf16(row, value, address)
+    if isinstance(address, Affine):
+        place = f"{address.base} + j * {address.step}, {address.step}"
+        row.body.append(f"store_{element}({place}, lanes, {data});")
+    else:
+        row.body.append(f"SCATTER({element}, {row.scattered(pointer)}, lanes, {data});")
+    if not sparse:
+        row.sweep(end=limit, unroll=2)
+        return
+    with writer.braces("for (i32 n = 0; n < busy_count; n++)"):
         if isinstance(address, Affine):
-            place = f"{address.base} + j * {address.step}, {address.step}"
-            row.body.append(f"store_{element}({place}, lanes, {data});")
-        else:
-            row.body.append(f"SCATTER({element}, {row.scattered(pointer)}, lanes, {data});")
-        if not sparse:
-            row.sweep(end=limit, unroll=2)
-            return
-        with writer.braces("for (i32 n = 0; n < busy_count; n++)"):
-            if isinstance(address, Affine):
-                ahead = f"busy[MIN(n + 16, busy_count - 1)] * {address.step}"
-                writer.line(f"__builtin_prefetch((void *)({address.base} + {ahead}), 1);")
-            writer.line("enum { whole = 0 };", "i64 j = busy[n];", *row.body)
+            ahead = f"busy[MIN(n + 16, busy_count - 1)] * {address.step}"
+            writer.line(f"__builtin_prefetch((void *)({address.base} + {ahead}), 1);")
+        writer.line("enum { whole = 0 };", "i64 j = busy[n];", *row.body)
 
 
 def atomic(writer: Writer, op: Op) -> None:
@@ -134,7 +152,7 @@ def atomic(writer: Writer, op: Op) -> None:
     if element not in ("i32", "i64", "f32", "f64"):
         raise op.unsupported(f"on {element}")
     buffer = writer.buffer(name, value.type)
-    with writer.each_element(shape) as row:
+    with writer.holding(writer.read_first.get(op, [])), writer.each_element(shape) as row:
         update = _UPDATES[op.keyword].format(old="old", new=row.scalar(value), bits=element[1:])
         place = f"({element} *){row.scalar(pointer)}"
         writer.line(f"{element} old = 0, updated;")
