@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,10 +21,13 @@ from flagops.runtime import driver
 from flagops.runtime.driver.encoding import MAX_ARGUMENTS, Encoder, word
 from flagops.runtime.plan import AddressTable, Launch, Scratch
 from flagops.runtime.spec import TensorSpec
+from flagops.runtime.tensors import byte_span
 
 _SERIAL, _EVEN_SHARES, _ON_DEMAND = range(3)
 # Waking a second thread costs about as much as streaming this many elements.
 _THREADED_WORK = 24_000
+_LEAST_STACK = 64 << 10  # twice the tiles and this cover padding, spills and the dots' own buffers
+_NO_STACK = 0xFFFF
 
 _VIOLATIONS = {
     1: "is out of bounds",
@@ -36,9 +42,18 @@ class _Kernel:
     library: ctypes.CDLL
     address: int
     sites: list[str]
+    stack_bytes: int
 
 
-_kernels: dict[tuple[triton_api.Specialisation, bool], _Kernel | UnsupportedError] = {}
+class _Refusal(NamedTuple):
+    error: UnsupportedError
+    until: float
+
+
+_Key = tuple[triton_api.Specialisation, bool, tuple[int, ...]]  # checked; the arguments' groups
+_kernels: dict[_Key, _Kernel] = {}
+_refusals: dict[_Key, _Refusal] = {}  # a server must not pay for a failed build on each call
+_started: set[_Key] = set()
 _checker_lock = threading.Lock()
 
 
@@ -47,32 +62,71 @@ def _checker() -> ctypes.CDLL:
     return build.support_library("checker")
 
 
-def _build(specialisation: triton_api.Specialisation, checked: bool) -> _Kernel:
+def _build(
+    specialisation: triton_api.Specialisation, checked: bool, groups: tuple[int, ...]
+) -> _Kernel:
     if checked:
         _checker()
     path = build.library_path(
         specialisation.name,
-        f"{specialisation.identity()} {checked}",
-        lambda: lower(specialisation.triton_ir(), checked),
+        f"{specialisation.identity()} {checked} {groups}",
+        lambda: lower(specialisation.triton_ir(), checked, groups),
     )
-    library = ctypes.CDLL(str(path))
+    library = build.load(path)
     sites = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(library, "sites")))
     address = ctypes.cast(library.run, ctypes.c_void_p).value
     assert address
-    return _Kernel(library, address, sites.decode().split("\n"))
+    stack_bytes = 2 * ctypes.c_int64.in_dll(library, "tile_bytes").value + _LEAST_STACK
+    return _Kernel(library, address, sites.decode().split("\n"), stack_bytes)
 
 
-def _kernel(specialisation: triton_api.Specialisation, checked: bool) -> _Kernel:
-    key = specialisation, checked
+def _kernel(key: _Key) -> _Kernel:
     if key not in _kernels:
+        if (refusal := _refusals.get(key)) and time.monotonic() < refusal.until:
+            raise type(refusal.error)(*refusal.error.args)
+        started = time.monotonic()
         try:
             _kernels[key] = _build(*key)
         except UnsupportedError as error:
-            _kernels[key] = error  # a server must not pay for the same failed build on each call
-    kernel = _kernels[key]
-    if isinstance(kernel, UnsupportedError):
-        raise type(kernel)(*kernel.args)
-    return kernel
+            # A cause that may pass is tried again: at once, and then in a hundredth of the time.
+            pause = 100 * (time.monotonic() - started) if refusal else 0
+            until = started + pause if isinstance(error, build.BuildError) else math.inf
+            _refusals[key] = _Refusal(type(error)(*error.args), until)
+            raise
+    return _kernels[key]
+
+
+def _groups(arguments: Sequence[Any], shared: Mapping[int, int]) -> tuple[int, ...]:
+    """For each argument, the first one that may share its memory."""
+
+    def owner(argument: Any) -> object:
+        if isinstance(argument, TensorSpec):
+            return shared.get(argument.slot, argument.slot)
+        return argument if isinstance(argument, Scratch) else object()
+
+    owners = list(map(owner, arguments))
+    return tuple(map(owners.index, owners))
+
+
+def _specialised(
+    launch: Launch, checked: bool, shared: Mapping[int, int]
+) -> tuple[_Key, list[Any]]:
+    specialisation, arguments = triton_api.specialise(launch.kernel, launch.arguments.values())
+    if len(arguments) > MAX_ARGUMENTS:
+        raise UnsupportedError(f"{specialisation.name} has over {MAX_ARGUMENTS} arguments")
+    return (specialisation, checked, _groups(arguments, shared)), arguments
+
+
+def prepare(
+    pool: Executor, launches: Sequence[Launch], checked: bool, shared: Mapping[int, int]
+) -> None:
+    """Starts the builds that the launches need."""
+    driver.library()
+    for launch in launches:
+        key, _ = _specialised(launch, checked, shared)
+        if key not in _kernels and key not in _started:
+            _started.add(key)
+            pool.submit(_kernel, key)
 
 
 def compiled_kernels() -> int:
@@ -81,21 +135,19 @@ def compiled_kernels() -> int:
 
 
 class CpuProgram:
-    """Runs launches in order on host tensors."""
+    """Runs launches in order on host tensors. `shared` groups the slots that share memory."""
 
-    def __init__(self, launches: Sequence[Launch], checked: bool = False) -> None:
+    def __init__(
+        self, launches: Sequence[Launch], checked: bool = False, shared: Mapping[int, int] = {}
+    ) -> None:
         driver.library()
         self._launches = launches
         self._checked = checked
         self._kernels: list[_Kernel] = []
         self._arguments: list[list[Any]] = []
         for launch in launches:
-            specialisation, arguments = triton_api.specialise(
-                launch.kernel, launch.arguments.values()
-            )
-            if len(arguments) > MAX_ARGUMENTS:
-                raise UnsupportedError(f"{specialisation.name} has over {MAX_ARGUMENTS} arguments")
-            self._kernels.append(_kernel(specialisation, checked))
+            key, arguments = _specialised(launch, checked, shared)
+            self._kernels.append(_kernel(key))
             self._arguments.append(arguments)
         self._encoder = Encoder()
         self.encoded = None if checked else self._encode()
@@ -107,7 +159,7 @@ class CpuProgram:
             schedule = _ON_DEMAND if launch.uneven else _EVEN_SHARES
             if launch.work < _THREADED_WORK or launch.grid == (1, 1, 1):
                 schedule = _SERIAL
-            self._encoder.add(kernel.address, launch.grid, schedule, 0, arguments)
+            self._encoder.add(kernel.address, launch.grid, schedule, kernel.stack_bytes, arguments)
         return self._encoder.plan(any(launch.work >= _THREADED_WORK for launch in self._launches))
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -119,9 +171,13 @@ class CpuProgram:
         if failure < 0:
             raise MemoryError(f"cannot allocate {self._encoder.scratch_bytes} bytes of scratch")
         if failure:
-            raise self._failure(failure >> 16, failure & 0xFFFF, tensors)
+            raise self.failure(failure, tensors)
 
-    def _failure(self, index: int, status: int, tensors: Sequence[torch.Tensor]) -> Exception:
+    def failure(self, code: int, tensors: Sequence[torch.Tensor]) -> Exception:
+        """What the driver's code for a failed launch means."""
+        index, status = divmod(code, 1 << 16)
+        if status == _NO_STACK:
+            return KernelError(f"cannot allocate {self._kernels[index].stack_bytes} bytes of stack")
         explain = self._launches[index].explain
         return explain(tensors) if explain else KernelError(self._kernels[index].sites[status - 1])
 
@@ -147,13 +203,13 @@ class CpuProgram:
             extents = _words([edge for pair in (*own, *every) for edge in pair])
             counts = map(ctypes.c_int64, (len(own), len(extents) // 2))
             _checker().flagops_check_launch(extents, *counts)
-            x, y, z = launch.grid
-            values = _words([first for first, _ in own])
-            span = map(ctypes.c_int64, (0, x * y * z))
-            if status := kernel.library.run(values, _words(launch.grid), *span):
+            encoder = Encoder()
+            values = [first for first, _ in own]
+            encoder.add(kernel.address, launch.grid, _SERIAL, kernel.stack_bytes, values)
+            if status := driver.library().run_plan(encoder.plan(True), None):
                 if violation := ctypes.c_int64.in_dll(_checker(), "flagops_violation").value:
                     raise KernelError(f"{kernel.sites[status - 1]} {_VIOLATIONS[violation]}")
-                raise self._failure(index, status, tensors)
+                raise self.failure(index << 16 | status, tensors)
 
 
 def _words(values: Sequence[int]) -> ctypes.Array[Any]:
@@ -161,7 +217,4 @@ def _words(values: Sequence[int]) -> ctypes.Array[Any]:
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * (
-        tensor.numel() > 0
-    )
+    return tensor.data_ptr(), tensor.data_ptr() + byte_span(tensor)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from flagops.errors import UnsupportedError
+from flagops.errors import KernelError, UnsupportedError
 from flagops.lowering.triton_gpu import GpuBinary, Pointer
 from flagops.runtime import driver
 from flagops.runtime.address_tables import with_tables
@@ -46,20 +46,29 @@ class GpuProgram:
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
         with torch.cuda.device(self._device):
-            scratch: dict[Scratch, torch.Tensor] = {}
-            calls = [
-                [self._bind(argument, tensors, scratch) for argument in launch.arguments.values()]
-                for launch in self._launches
-            ]
-            if not self._binaries:
-                # All compile before any runs, so that a failure leaves the tensors untouched.
-                self._binaries = [
-                    GpuBinary(launch.kernel, launch.grid, launch.options, arguments)
-                    for launch, arguments in zip(self._launches, calls, strict=True)
-                ]
-                self.encoded = self._encode()
+            calls = self.compiled_for(tensors)
             for binary, arguments in zip(self._binaries, calls, strict=True):
                 binary.run(*arguments)
+
+    def compiled_for(self, tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
+        """Each launch's arguments. All compile before any runs, so a failure writes nothing."""
+        scratch: dict[Scratch, torch.Tensor] = {}
+        calls = [
+            [self._bind(argument, tensors, scratch) for argument in launch.arguments.values()]
+            for launch in self._launches
+        ]
+        if not self._binaries:
+            self._binaries = [
+                GpuBinary(launch.kernel, launch.grid, launch.options, arguments)
+                for launch, arguments in zip(self._launches, calls, strict=True)
+            ]
+            self.encoded = self._encode()
+        return calls
+
+    def failure(self, code: int, tensors: Sequence[torch.Tensor]) -> Exception:
+        """What the driver's code for a failed launch means."""
+        name = self._launches[code >> 16].kernel.__name__
+        return KernelError(f"launching {name} failed with CUDA error {code & 0xFFFF}")
 
     def _encode(self) -> bytes | None:
         encoder = Encoder()

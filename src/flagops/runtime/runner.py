@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import inspect
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -14,7 +17,7 @@ import torch
 
 from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
-from flagops.runtime import driver
+from flagops.runtime import driver, overlap, tensors
 from flagops.runtime.plan import HostStep, Launch, Target
 from flagops.runtime.schema import Schema
 from flagops.runtime.spec import TensorSpec
@@ -57,6 +60,24 @@ def configured(**changes: Any) -> Iterator[None]:
         configure(**{name: getattr(before, name) for name in changes})
 
 
+@contextmanager
+def preparing() -> Iterator[None]:
+    """Inside, in every thread, a call only plans and compiles. It neither runs nor counts.
+
+    A CPU's builds go in parallel, and have ended when the block does. One that fails is left for
+    the real call to report.
+    """
+    calls = {runner: runner.call for runner in _runners}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        try:
+            for runner in calls:
+                runner.call = functools.partial(runner.prepare, pool)
+            yield
+        finally:
+            for runner, call in calls.items():
+                runner.call = call
+
+
 def unavailable(device: torch.device) -> str | None:
     """Why no kernel can run on `device`, if that is so."""
     if device.type == "cuda":
@@ -70,12 +91,14 @@ def unavailable(device: torch.device) -> str | None:
     return None
 
 
-def _signature(value: Any, tensors: list[torch.Tensor]) -> Any:
+def _signature(value: Any, found: list[torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor):
-        tensors.append(value)
-        return value.dtype, value.shape, value.stride(), value.device, value.data_ptr() % 16 == 0
+        found.append(value)
+        layout = value.dtype, value.shape, value.stride(), value.device, value.data_ptr() % 16 == 0
+        stored = value.untyped_storage().nbytes() > 0
+        return *layout, stored, tensors.keys_of(value) & tensors.UNUSUAL_KEYS
     if isinstance(value, list | tuple):
-        return tuple([_signature(item, tensors) for item in value])
+        return tuple([_signature(item, found) for item in value])
     return type(value), value
 
 
@@ -96,7 +119,7 @@ class Runner:
         self._launcher = launcher
         self._mixed_devices = mixed_devices
         self._counter = ctypes.c_int64()
-        self._programs: dict[Any, list[Any]] = {}
+        self._programs: dict[Any, list[Any] | frozenset[int]] = {}  # or the slots to copy
         self._native_plans: dict[bytes, bytes] = {}
         _runners.add(self)
 
@@ -135,6 +158,12 @@ class Runner:
     ) -> tuple[list[Launch | HostStep], torch.device]:
         """Check the arguments and plan for `target`, by default their own device."""
         described, specs = self.schema.describe(arguments)
+        overlap.sharing(specs, ())
+        return self._steps(described, specs, target)
+
+    def _steps(
+        self, described: list[Any], specs: list[TensorSpec], target: Target | None = None
+    ) -> tuple[list[Launch | HostStep], torch.device]:
         device = self._device(specs)
         steps = self._launcher()(target or self.target(device), *described)
         return [s for s in steps if isinstance(s, HostStep) or all(s.grid)], device
@@ -145,40 +174,66 @@ class Runner:
                 raise spec.error(f"device {specs[0].device}, as for {specs[0].name}", spec.device)
         return next((s.device for s in specs if s.device.type != "cpu"), torch.device("cpu"))
 
-    def _plan(self, arguments: Sequence[Any]) -> list[Any]:
-        steps, device = self.steps(arguments)
+    def _plan(self, arguments: Sequence[Any]) -> list[Any] | frozenset[int]:
+        described, specs = self.schema.describe(arguments)
+        given = list(tensors.each(arguments))
+        if lazy := frozenset(slot for slot, x in enumerate(given) if tensors.is_lazy(x)):
+            return lazy
+        self._device(specs)
+        copied, groups = overlap.sharing(specs, overlap.placing(given))
+        if copied:
+            return copied
+        steps, device = self._steps(described, specs)
         launches = [step for step in steps if isinstance(step, Launch)]
         if len(launches) == len(steps):
-            return [self._program(launches, device)]
-        return [s.run if isinstance(s, HostStep) else self._program([s], device) for s in steps]
+            return [_program(launches, device, groups)]
+        return [s.run if isinstance(s, HostStep) else _program([s], device, groups) for s in steps]
 
-    def _program(self, launches: list[Launch], device: torch.device) -> CpuProgram | GpuProgram:
+    def prepare(self, pool: Executor, *arguments: Any) -> None:
+        if not self.plans:
+            return
+        described, specs = self.schema.describe(arguments)
+        given = list(tensors.each(arguments))
+        groups = overlap.sharing(specs, overlap.placing(given)).groups
+        steps, device = self._steps(described, specs)
+        launches = [step for step in steps if isinstance(step, Launch)]
         if device.type == "cuda":
             from flagops.runtime.gpu import GpuProgram
 
-            return GpuProgram(launches, device)
-        from flagops.runtime.cpu import CpuProgram
+            with torch.cuda.device(device):
+                GpuProgram(launches, device).compiled_for(given)
+            return
+        from flagops.runtime import cpu
 
-        return CpuProgram(launches, _settings.checked)
+        cpu.prepare(pool, launches, _settings.checked, groups)
 
     def _call_in_python(self, *arguments: Any) -> None:
         self._serve(None, arguments)
 
-    def _serve(self, native_key: bytes | None, arguments: tuple[Any, ...]) -> None:
+    def _serve(
+        self, native_key: bytes | None, arguments: tuple[Any, ...], failure: int = 0
+    ) -> None:
         try:
-            if not self.schema.has_real_tensors(arguments):
-                return getattr(torch.ops.flagops, self.name)(*arguments)
-            self._run(native_key, arguments)
+            if native_key is None and tensors.belongs_to_dispatcher(arguments):
+                return self._dispatch(arguments)
+            self._run(native_key, arguments, failure)
         except (ArgumentError, UnsupportedError) as error:
             if not str(error).startswith(f"{self.name}: "):
                 error.args = (f"{self.name}: {error}",)
             raise
         self._counter.value += 1
 
-    def _run(self, native_key: bytes | None, arguments: tuple[Any, ...]) -> None:
-        tensors: list[torch.Tensor] = []
+    def _dispatch(self, arguments: tuple[Any, ...]) -> None:
         try:
-            key = _signature(arguments, tensors)
+            getattr(torch.ops.flagops, self.name)(*arguments)
+        except (TypeError, NotImplementedError):  # how a subclass says that it lacks an op
+            self.schema.describe(arguments)
+            raise
+
+    def _run(self, native_key: bytes | None, arguments: tuple[Any, ...], failure: int = 0) -> None:
+        given: list[torch.Tensor] = []
+        try:
+            key = _signature(arguments, given), overlap.placing(given)
             programs = self._programs.get(key)
         except (TypeError, RuntimeError):
             self.schema.describe(arguments)  # names the argument that has no signature
@@ -190,11 +245,28 @@ class Runner:
             if len(self._programs) >= _MAX_PLANS:
                 self.forget()
             programs = self._programs[key] = self._plan(arguments)
+        if isinstance(programs, frozenset):
+            copies = {slot: given[slot].detach().clone() for slot in programs}
+            return self._run(None, tensors.replaced(arguments, copies))
+        if failure > 0:  # a replay has written something, so it must not be repeated
+            raise programs[0].failure(failure, given)
         for program in programs:
-            program(tensors)
+            program(given)
         if len(programs) == 1 and (encoded := getattr(programs[0], "encoded", None)):
             if native_key:
                 self._native_plans[native_key] = encoded
             elif self.call == self._call_in_python:
                 replay = driver.make_replay(self._native_plans, self._serve, self._counter)
                 self.call = replay or self.call
+
+
+def _program(
+    launches: list[Launch], device: torch.device, groups: Mapping[int, int]
+) -> CpuProgram | GpuProgram:
+    if device.type == "cuda":
+        from flagops.runtime.gpu import GpuProgram
+
+        return GpuProgram(launches, device)
+    from flagops.runtime.cpu import CpuProgram
+
+    return CpuProgram(launches, _settings.checked, groups)

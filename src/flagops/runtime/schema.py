@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from flagops.checks import expected
+from flagops.runtime import tensors
 from flagops.runtime.spec import TensorSpec
 
 _REQUIRED = object()
@@ -98,20 +97,6 @@ class Schema:
             raise TypeError(f"{self.name}: expected the arguments ({names}), got {problem}")
         return (*arguments, *values)
 
-    @staticmethod
-    def has_real_tensors(arguments: Sequence[Any]) -> bool:
-        """False while tracing, when the call belongs to the dispatcher."""
-        only_meta = False
-        for value in arguments:
-            for item in value if isinstance(value, list | tuple) else (value,):
-                if isinstance(item, torch.Tensor):
-                    if isinstance(item, FakeTensor | FunctionalTensor):
-                        return False
-                    if not item.is_meta:
-                        return True  # a meta tensor beside it is an error, not a trace
-                    only_meta = True
-        return not only_meta
-
     def describe(self, arguments: Sequence[Any]) -> tuple[list[Any], list[TensorSpec]]:
         """The arguments with a spec in place of each tensor, and those specs in order."""
         specs: list[TensorSpec] = []
@@ -119,17 +104,15 @@ class Schema:
         def spec(name: str, tensor: Any, mutated: bool) -> TensorSpec:
             if not isinstance(tensor, torch.Tensor):
                 raise expected(name, "a tensor", type(tensor).__name__)
-            if tensor.layout != torch.strided:
+            if tensor.layout != torch.strided and not tensor.is_nested:
                 raise expected(name, "a dense tensor", tensor.layout)
-            shape, strides = tuple(tensor.shape), tensor.stride()
-            if mutated and 0 in strides and tensor.numel():
-                if any(size > 1 and not step for size, step in zip(shape, strides, strict=True)):
-                    raise expected(
-                        name, "an output whose elements are distinct", f"strides {strides}"
-                    )
-            aligned = tensor.data_ptr() % 16 == 0
+            if kind := tensors.lacks_memory(tensor):
+                raise tensors.refusal(name, kind)
+            if mutated and tensors.is_lazy(tensor):
+                raise tensors.refusal(name, "a lazily negated or zero tensor to write to")
+            layout = tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.device
             specs.append(
-                TensorSpec(name, len(specs), tensor.dtype, shape, strides, tensor.device, aligned)
+                TensorSpec(name, len(specs), *layout, tensor.data_ptr() % 16 == 0, mutated)
             )
             return specs[-1]
 

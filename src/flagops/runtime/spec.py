@@ -30,6 +30,7 @@ class TensorSpec:
     strides: tuple[int, ...]
     device: torch.device
     aligned: bool = True  # to 16 bytes
+    written: bool = False
 
     @property
     def ndim(self) -> int:

@@ -12,21 +12,21 @@ import torch
 
 from flagops.errors import UnsupportedError
 from flagops.lowering import build
+from flagops.runtime import tensors
 
 _HERE = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent / "lib"
+_THREAD_KEYS = "_ZN3c104impl26raw_local_dispatch_key_setE"
+_KEYS_WITHIN = 176  # bytes: the least that a TensorImpl has
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
     """The driver. Raises UnsupportedError, with the reason, if this host cannot build it."""
     sources = {path.name: path.read_text() for path in sorted(_HERE.glob("*.[ch]"))}
-    flags = f"-I{_HERE}", f"-L{_TORCH}", "-ltorch_cpu", f"-Wl,-rpath,{_TORCH}"
-    try:
-        path = build.library_path("driver", repr(sources), lambda: sources["replay.c"], *flags)
-        driver = ctypes.CDLL(str(path))
-    except OSError as error:
-        raise UnsupportedError(f"cannot load the CPU kernel driver: {error}") from error
+    flags = f"-I{_HERE}", f"-L{_TORCH}", "-ltorch_cpu", "-pthread", f"-Wl,-rpath,{_TORCH}"
+    path = build.library_path("driver", repr(sources), lambda: sources["replay.c"], *flags)
+    driver = build.load(path)
     driver.run_plan.argtypes = (ctypes.c_char_p, ctypes.c_void_p)
     driver.run_plan.restype = ctypes.c_int64
     return driver
@@ -61,33 +61,36 @@ def cuda_context() -> int:
     return context.value if current and not current(ctypes.byref(context)) else 0
 
 
-def _handle_offset() -> int | None:
-    """Where a tensor object keeps the pointer that torch's C interface takes the address of."""
+def _offset(address: int, size: int, word: int) -> int | None:
+    words = (ctypes.c_uint64 * (size // 8)).from_address(address)[:]
+    return 8 * words.index(word) if words.count(word) == 1 else None
+
+
+def _offsets() -> tuple[int | None, int | None]:
+    """Where a tensor object keeps the pointer that torch's C interface takes the address of, and
+    where what that points to keeps its dispatch keys.
+    """
     with torch._C._DisableTorchDispatch():  # noqa: SLF001 (torch's only way out of a trace)
         probe = torch.empty(0, device="cpu")
     handle = probe._cdata  # noqa: SLF001 (torch shows the pointer nowhere else)
     size = torch._C.TensorBase.__basicsize__  # noqa: SLF001 (nor the C struct that holds it)
-    for offset in range(0, size, 8):
-        if ctypes.c_void_p.from_address(id(probe) + offset).value == handle:
-            return offset
-    return None
+    return _offset(id(probe), size, handle), _offset(handle, _KEYS_WITHIN, tensors.keys_of(probe))
 
 
 @functools.cache
 def _replay_factory() -> Callable[[object], Callable[..., None]] | None:
-    if (offset := _handle_offset()) is None:
+    offsets = _offsets()
+    if None in offsets or not hasattr(library(), _THREAD_KEYS):
         return None
     objects = (None, True, torch.Tensor, torch.nn.Parameter, bool, int, float, str, list)
-    (ctypes.c_int64 * (len(objects) + 1)).in_dll(library(), "python")[:] = [
-        *map(id, objects),
-        offset,
-    ]
+    words: list[Any] = [*map(id, objects), *offsets, tensors.UNUSUAL_KEYS, tensors.TRACING_KEYS]
+    (ctypes.c_int64 * len(words)).in_dll(library(), "python")[:] = words
     return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("make_replay", library()))
 
 
 def make_replay(
     plans: dict[bytes, bytes],
-    on_miss: Callable[[bytes | None, tuple[Any, ...]], None],
+    on_miss: Callable[[bytes | None, tuple[Any, ...], int], None],
     counter: ctypes.c_int64,
 ) -> Callable[..., None] | None:
     """A native function that runs the plan stored for its arguments' signature, and counts it."""

@@ -7,7 +7,8 @@
 
 /* `context` is a CUDA context, or 0 on a CPU. `blocks` says that a run may take long. */
 typedef struct { int64_t launches, scratch_bytes, blocks, context, device; } Plan;
-/* `threads` is a GPU program's size, or how a CPU shares out the programs. */
+/* `threads` is a GPU program's size, or how a CPU shares out the programs. On a CPU,
+ * `shared_bytes` is the stack that a program needs. */
 typedef struct { int64_t kernel, grid[3], threads, shared_bytes, arguments; } Launch;
 typedef struct { int64_t source, value; } Argument;
 enum { CONSTANT, TENSOR, SCRATCH, TABLE };

@@ -1,8 +1,9 @@
 /* Finds a call's plan from its Python arguments, and runs it, without running any Python.
  *
  * It calls only the stable C interfaces of CPython and torch, declared here so that no headers are
- * needed.
+ * needed. Beyond those it reads torch's dispatch keys, of each tensor and of the thread.
  */
+#define _GNU_SOURCE
 #include <string.h>
 
 #include "cpu.h"
@@ -29,6 +30,7 @@ PyObject *PyBytes_FromStringAndSize(const char *, intptr_t);
 char *PyBytes_AsString(PyObject *);
 const char *PyUnicode_AsUTF8AndSize(PyObject *, intptr_t *);
 long long PyLong_AsLongLongAndOverflow(PyObject *, int *);
+PyObject *PyLong_FromLongLong(long long);
 void *PyLong_AsVoidPtr(PyObject *);
 double PyFloat_AsDouble(PyObject *);
 void *PyEval_SaveThread(void);
@@ -41,20 +43,27 @@ int aoti_torch_get_dim(void *, int64_t *);
 int aoti_torch_get_sizes(void *, int64_t **);
 int aoti_torch_get_strides(void *, int64_t **);
 int aoti_torch_get_dtype(void *, int32_t *);
-int aoti_torch_get_layout(void *, int32_t *);
+int aoti_torch_get_storage_size(void *, int64_t *);
 int aoti_torch_get_device_type(void *, int32_t *);
 int aoti_torch_get_device_index(void *, int32_t *);
 
-/* Filled in by __init__.py. A tensor object holds its torch handle at `handle_offset`. */
+size_t aoti_torch_dtype_element_size(int32_t);
+/* The keys that this thread includes, and those that it excludes. */
+extern __thread int64_t thread_keys[2] __asm__("_ZN3c104impl26raw_local_dispatch_key_setE")
+    __attribute__((weak));
+
+/* Filled in by __init__.py. A tensor object holds its torch handle at `handle_offset`, and that
+ * its dispatch keys at `keys_offset`. For the two sets of keys, see tensors.py. */
 struct {
     PyObject *none, *truth, *tensor_type, *parameter_type, *bool_type, *int_type, *float_type,
         *str_type, *list_type;
-    int64_t handle_offset;
+    int64_t handle_offset, keys_offset, unusual_keys, tracing_keys;
 } python;
 
 enum { MAX_WORDS = 4096, MAX_TENSORS = 512 };
 enum { IS_NONE = -1, IS_BOOL = -2, IS_INT = -3, IS_FLOAT = -4, IS_STR = -5, IS_LIST = -6 };
-typedef struct { int64_t size, count, words[MAX_WORDS], tensors[MAX_TENSORS]; } Signature;
+enum { OVERLAPS = -7 };
+typedef struct { int64_t size, count, words[MAX_WORDS], tensors[MAX_TENSORS], ends[MAX_TENSORS]; } Signature;
 
 static int append(Signature *signature, const void *words, int64_t count) {
     if (signature->size + count > MAX_WORDS) return 0;
@@ -63,16 +72,21 @@ static int append(Signature *signature, const void *words, int64_t count) {
 }
 
 static int describe_tensor(Signature *signature, void *tensor) {
-    int32_t device, index = 0, layout, dtype;
-    int64_t rank, *sizes, *strides;
+    int32_t device, index = 0, dtype;
+    int64_t rank, *sizes, *strides, stored, last = 0;
+    if (*(int64_t *)(*(char **)tensor + python.keys_offset) & python.unusual_keys) return 0;
     if (aoti_torch_get_device_type(tensor, &device) || device > CUDA) return 0;
     if (device == CUDA && aoti_torch_get_device_index(tensor, &index)) return 0;
-    if (aoti_torch_get_layout(tensor, &layout) || layout != 0) return 0; /* not strided */
     if (signature->count == MAX_TENSORS || aoti_torch_get_dtype(tensor, &dtype) ||
         aoti_torch_get_dim(tensor, &rank) || aoti_torch_get_sizes(tensor, &sizes) ||
-        aoti_torch_get_strides(tensor, &strides) ||
+        aoti_torch_get_strides(tensor, &strides) || aoti_torch_get_storage_size(tensor, &stored) ||
         aoti_torch_get_data_ptr(tensor, &signature->tensors[signature->count++]))
         return 0;
+    for (int64_t axis = 0; axis < rank && last >= 0; axis++)
+        last = sizes[axis] ? last + (sizes[axis] - 1) * strides[axis] : -1;
+    int64_t bytes = (last + 1) * aoti_torch_dtype_element_size(dtype);
+    if (stored < bytes) return 0; /* its storage was freed */
+    signature->ends[signature->count - 1] = signature->tensors[signature->count - 1] + bytes;
     /* Triton specialises a GPU's kernels on their pointers' alignment. */
     int64_t aligned = device == CUDA && signature->tensors[signature->count - 1] % 16 == 0;
     int64_t header = rank << 32 | aligned << 25 | device << 24 | index << 8 | dtype;
@@ -116,15 +130,37 @@ static int describe(Signature *signature, PyObject *value, int in_list) {
     return !overflow && append(signature, words, 2);
 }
 
+/* Adds the place of each tensor that starts inside a lower one, as overlap.py's `placing` does. */
+static int describe_overlaps(Signature *signature) {
+    const int64_t *starts = signature->tensors, *ends = signature->ends;
+    int order[MAX_TENSORS], count = 0;
+    for (int slot = 0; slot < signature->count; slot++) {
+        if (starts[slot] == ends[slot]) continue;
+        int i = count++;
+        for (; i && starts[order[i - 1]] > starts[slot]; i--) order[i] = order[i - 1];
+        order[i] = slot;
+    }
+    for (int64_t i = 0, first = 0, end = 0; i < count; i++) {
+        int slot = order[i];
+        if (starts[slot] >= end) first = slot;
+        else if (!append(signature, (int64_t[]){OVERLAPS, slot, first, starts[slot] - starts[first]}, 4))
+            return 0;
+        if (ends[slot] > end) end = ends[slot];
+    }
+    return 1;
+}
+
 /* `state` is (plans by signature, on_miss, address of the call counter). A miss, or a failed
- * launch, is handed to on_miss(signature or None, arguments), which plans or explains. */
+ * launch, is handed to on_miss(signature or None, arguments, failure), which plans or explains. */
 static PyObject *replay(PyObject *state, PyObject *const *arguments, intptr_t count) {
     Signature signature;
     signature.size = signature.count = 0;
     intptr_t described = 0;
     while (described < count && describe(&signature, arguments[described], 0)) described++;
     PyObject *key = NULL, *stored = NULL, *result = NULL;
-    if (described == count) {
+    int64_t failure = 0;
+    int is_traced = (thread_keys[0] & ~thread_keys[1] & python.tracing_keys) != 0;
+    if (described == count && !is_traced && describe_overlaps(&signature)) {
         key = PyBytes_FromStringAndSize((char *)signature.words, 8 * signature.size);
         if (!key) return NULL;
         stored = PyDict_GetItem(PyTuple_GetItem(state, 0), key);
@@ -133,7 +169,7 @@ static PyObject *replay(PyObject *state, PyObject *const *arguments, intptr_t co
         Py_IncRef(stored); /* another thread may evict it while the GIL is released */
         const Plan *plan = (const Plan *)PyBytes_AsString(stored);
         void *thread = plan->blocks ? PyEval_SaveThread() : NULL;
-        int64_t failure = run_plan(plan, signature.tensors);
+        failure = run_plan(plan, signature.tensors);
         if (thread) PyEval_RestoreThread(thread);
         Py_DecRef(stored);
         if (!failure) {
@@ -147,9 +183,11 @@ static PyObject *replay(PyObject *state, PyObject *const *arguments, intptr_t co
             Py_IncRef(arguments[i]);
             PyTuple_SetItem(tuple, i, arguments[i]);
         }
-        result = PyObject_CallFunctionObjArgs(PyTuple_GetItem(state, 1), key ? key : python.none,
-                                              tuple, NULL);
-        Py_DecRef(tuple);
+        PyObject *status = PyLong_FromLongLong(failure);
+        if (status)
+            result = PyObject_CallFunctionObjArgs(PyTuple_GetItem(state, 1), key ? key : python.none,
+                                                  tuple, status, NULL);
+        Py_DecRef(status), Py_DecRef(tuple);
     }
     Py_DecRef(key);
     return result;
