@@ -46,6 +46,7 @@ class PatchTarget:
     warm_up: Code | None = None
     default: Mapping[str, bool] = field(default_factory=dict)  # overrides the op's, by device type
     compiled: frozenset[str] = frozenset()  # device types on which a layer enters graphs unasked
+    extra_types: Mapping[str, str] = field(default_factory=dict)  # where the values do not say
 
 
 @dataclass(eq=False)
@@ -62,6 +63,7 @@ class Op:
     targets: tuple[PatchTarget, ...]
     peers: Mapping[str, Code]
     mixed_devices: bool = False
+    batch_invariant: bool = False  # a row's bits do not depend on the rest of its batch
 
     def __post_init__(self) -> None:
         self.runner = Runner(
