@@ -169,7 +169,7 @@ class _Writer:
         source, target = (self.pick(("half", "half", "half", "single")) for _ in "ab")
         x = f"x{len(self.lines)}"
         self.line(
-            f"{x} = tl.load({source} + {self.pick((0, 1, 40))} + {at}, {mask}, 1).to(tl.float32)"
+            f"{x} = tl.load({source} + {self.pick((0, 1, 40))} + {at}, {mask}, 1.0).to(tl.float32)"
         )
         result = self.pick((f"{x} * 2 + 1", f"tl.max({x}, 0) - {x}", f"tl.where({x} > 0, {x}, 5)"))
         bounded = f"tl.minimum(tl.maximum({result}, -99), 99)"

@@ -101,7 +101,7 @@ def test_the_lowest_integer_over_minus_one_does_not_trap(dtype):
 def _count(out_ptr, bounds_ptr):
     count = 0
     for _ in range(tl.load(bounds_ptr), tl.load(bounds_ptr + 1), 5):
-        count += 1
+        count += tl.load(out_ptr).to(tl.uint8).to(tl.int32) // 255  # a cast of the other sign
     tl.store(out_ptr, count)
 
 
@@ -111,6 +111,7 @@ def _count(out_ptr, bounds_ptr):
         (2**31 - 8, 2**31 + 4, torch.uint32),
         (INT_MAX - 7, INT_MAX, torch.int32),
         (3, -3, torch.int32),
+        (-3, 3, torch.int32),
     ],
 )
 def test_a_loop_counts_as_python_does(start, stop, dtype):

@@ -41,15 +41,16 @@ def _keep_loops_unsigned() -> None:
         builder = generator.builder
         if _OURS not in builder.codegen_fns or "create_for_op" in vars(builder):
             return visit(generator, node)
-        cast, create, signed = builder.create_int_cast, builder.create_for_op, [True]
+        cast, create, unsigned = builder.create_int_cast, builder.create_for_op, []
 
         def create_int_cast(value: Any, type_: Any, is_signed: bool) -> Any:
-            signed[0] = is_signed
-            return cast(value, type_, is_signed)
+            result = cast(value, type_, is_signed)
+            unsigned.extend([result] * (not is_signed))
+            return result
 
         def create_for_op(*arguments: Any) -> Any:
             loop = create(*arguments)
-            if not signed[0]:
+            if any(arguments[0] is value for value in unsigned):
                 loop.set_attr("unsignedCmp", builder.get_unit_attr())
             return loop
 
