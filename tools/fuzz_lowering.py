@@ -19,6 +19,7 @@ from typing import Any
 import random_kernels
 import torch
 
+from flagops.errors import UnsupportedError
 from flagops.runtime.cpu import CpuProgram
 from flagops.runtime.plan import Launch
 from flagops.runtime.spec import TensorSpec
@@ -76,6 +77,15 @@ def _oracle(seeds: range, folder: Path) -> None:
         sys.stdout.buffer.flush()
 
 
+def _problem(seed: int, folder: Path, wanted: list[dict[str, bytes]]) -> str | None:
+    try:
+        pairs = list(zip(_results(seed, folder, _native), wanted, strict=True))
+    except UnsupportedError as error:
+        return f"is refused ({error})"
+    names = sorted({name for a, b in pairs for name in a if a[name] != b[name]})
+    return f"differs in {', '.join(names)}" if names else None
+
+
 def _wrong_seeds(seeds: range, folder: Path) -> Iterator[int]:
     """Triton chooses between its interpreter and its compiler on import, so each has a process."""
     command = [sys.executable, __file__, f"--first={seeds.start}", f"--count={len(seeds)}"]
@@ -85,10 +95,8 @@ def _wrong_seeds(seeds: range, folder: Path) -> Iterator[int]:
     ) as oracle:
         assert oracle.stdout
         for seed in seeds:
-            wanted, got = pickle.load(oracle.stdout), list(_results(seed, folder, _native))
-            if got != wanted:
-                names = {x for a, b in zip(got, wanted, strict=True) for x in a if a[x] != b[x]}
-                print(f"Seed {seed} differs in {', '.join(sorted(names))}:")
+            if problem := _problem(seed, folder, pickle.load(oracle.stdout)):
+                print(f"Seed {seed} {problem}:")
                 print((folder / f"kernel{seed}.py").read_text(encoding="utf-8"), flush=True)
                 yield seed
 

@@ -178,7 +178,7 @@ class _Writer:
     def chain(self) -> None:
         code, dtype, rank = self.any("int32", 1, 1)
         name = self.let(code, dtype, rank).code
-        self.line(f"for _ in tl.static_range({self.pick((10, 10, 10, 200))}):")
+        self.line(f"for {name}_ in tl.static_range({self.pick((10, 10, 10, 200))}):")
         self.line(f"    {name} = ({name} ^ edge) + count")
 
     def nested(self) -> None:
@@ -192,8 +192,8 @@ class _Writer:
         dtype, counter = self.pick(("int32", "uint32", "int64")), f"n{len(self.lines)}"
         self.line(f"{counter} = {self.operand(dtype, 0).code}")
         header = self.pick((
-            f"for _ in range({counter}, {counter} + {self.pick('137')}, {self.pick('125')}):",
-            "for _ in range(count & 3):",
+            f"for {counter}_ in range({counter}, {counter} + {self.pick('137')}, {self.pick('125')}):",
+            f"for {counter}_ in range(count & 3):",
             f"if {self.condition(0)}:",
             f"while ({counter} & 3) != 0:",
         ))  # fmt: skip
