@@ -9,7 +9,7 @@ from __future__ import annotations
 import random
 from typing import NamedTuple
 
-SIZE = 8192  # of each array
+SIZE = 4096  # of each array
 # `b` may be a view of `a`. `out` gets what is left at the end.
 ARRAYS = {
     **{"a": "int32", "b": "int32", "wide": "int64", "fixed": "int32"},
@@ -191,8 +191,9 @@ class _Writer:
         self.line(f"{pointer} = {self.pick('ab')} + 1024" + " + lanes" * rank)
         dtype, counter = self.pick(("int32", "uint32", "int64")), f"n{len(self.lines)}"
         self.line(f"{counter} = {self.operand(dtype, 0).code}")
+        end = f"{counter} + {self.pick('137')}"
         header = self.pick((
-            f"for {counter}_ in range({counter}, {counter} + {self.pick('137')}, {self.pick('125')}):",
+            f"for {counter}_ in range({counter}, {end}, {self.pick('125')}):",
             f"for {counter}_ in range(count & 3):",
             f"if {self.condition(0)}:",
             f"while ({counter} & 3) != 0:",
@@ -233,7 +234,7 @@ def source(rng: random.Random) -> str:
     if rng.random() < 0.1:  # floats alone, which can take the woven order
         writer.floats()
     else:
-        for _ in range(rng.randint(1, 5)):
+        for _ in range(rng.choice((1, 1, 2, 2, 3, 4))):
             writer.statement()
         writer.finish()
     return _HEADER + "\n".join(writer.lines) + "\n"
