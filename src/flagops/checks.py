@@ -3,6 +3,7 @@
 import difflib
 import math
 import operator
+import reprlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,10 +14,23 @@ def expected(name: str, wanted: object, got: object) -> ArgumentError:
     return ArgumentError(f"{name}: expected {wanted}, got {got}")
 
 
+def shortened(text: str, most: int) -> str:
+    """Without its middle, if it has over `most` characters."""
+    half = (most - 5) // 2
+    return text if len(text) <= most else f"{text[:half]} ... {text[-half:]}"
+
+
+def quoted(value: object) -> str:
+    """A `repr` that is short and quick, whatever a file holds."""
+    brief = reprlib.Repr()
+    brief.maxlevel, brief.maxstring, brief.maxother = 3, 200, 200
+    return shortened(brief.repr(value), 200)
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
     choices = list(choices)
-    if close := difflib.get_close_matches(word, choices, n=1):
+    if close := difflib.get_close_matches(word[:200], choices, n=1):
         return f"did you mean {close[0]!r}?"
     return f"choose from {', '.join(choices)}"
 

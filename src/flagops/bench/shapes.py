@@ -11,6 +11,7 @@ import torch
 from flagops import registry
 from flagops.bench.measure import too_large
 from flagops.cases import Inputs, Shape
+from flagops.checks import quoted
 from flagops.errors import UnsupportedError
 from flagops.files import Field, PathLike, read_yaml
 from flagops.registry import Op
@@ -18,17 +19,26 @@ from flagops.registry import Op
 Shapes = dict[str, dict[str, Shape]]  # by op name, then by label
 _ACCEPTED: dict[object, tuple[type, ...]] = {int: (int,), bool: (bool,), str: (str,)}
 _ACCEPTED[float] = (float, int)
+_MOST_SHAPES = 1000
+_LARGEST = 1 << 32
+# Even on the meta device, case builders loop over these, or compute a table of that width.
+_BUILT = {"seqs": 1 << 18, "layers": 1 << 10, "head_size": 1 << 12, "rotary_dim": 1 << 12}
 
 
 def builtin(ops: Iterable[Op], quick: bool = False) -> Shapes:
     return {op.name: dict(list(op.cases.benchmark.items())[: 1 if quick else None]) for op in ops}
 
 
-def _plan(op: Op, shape: Shape) -> None:
+def _plan(op: Op, shape: Shape, entry: Field) -> None:
     """Has the launcher check the shape, without allocating it."""
     cpu, dtype = torch.device("cpu"), op.dtypes[0]
-    if not too_large(op, shape, dtype, cpu) and op.runner.plans:
-        op.runner.steps(op.cases.make(Inputs(dtype, "meta"), **shape), op.runner.target(cpu))
+    try:
+        if not too_large(op, shape, dtype, cpu) and op.runner.plans:
+            op.runner.steps(op.cases.make(Inputs(dtype, "meta"), **shape), op.runner.target(cpu))
+    except UnsupportedError:
+        pass  # valid, but not for this device: the run says so and goes on
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        entry.fail(f"not a valid shape for {op.name}: {error}")
 
 
 def _shape(op: Op, entry: Field) -> tuple[str, Shape]:
@@ -46,13 +56,15 @@ def _shape(op: Op, entry: Field) -> tuple[str, Shape]:
                 field.fail(
                     f"expected {'0 or more' if may_be_zero else 'a positive size'}, got {value}"
                 )
+            if type(value) is int and value > (most := _BUILT.get(parameter.name, _LARGEST)):
+                field.fail(f"expected at most {most:,}, got {value:,}")
             shape[parameter.name] = value.strip().lower() if kind is str else value
-    try:
-        _plan(op, shape)
-    except UnsupportedError:
-        pass  # valid, but not for this device: the run says so and goes on
-    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        entry.fail(f"not a valid shape for {op.name}: {error}")
+    whole = {parameter.name: parameter.default for parameter in parameters} | shape
+    if whole.get("seqs") == 0 and whole.get("tokens", 0) > _BUILT["seqs"]:
+        fields["tokens"].fail(
+            f"expected at most {_BUILT['seqs']:,} without `seqs`, since each is a sequence; "
+            f"got {shape['tokens']:,}"
+        )
     label = ", ".join(f"{name}={value}" for name, value in shape.items())
     return str(fields.field("label", label).of(str, int, float)), shape
 
@@ -60,12 +72,16 @@ def _shape(op: Op, entry: Field) -> tuple[str, Shape]:
 def load(path: PathLike) -> Shapes:
     file = read_yaml(path).record(("version", "shapes"))
     file.field("version", 1).version(1)
-    shapes: Shapes = {}
-    for name, listed in file.field("shapes").record(registry.OPS).items():
-        for entry in listed.items():
-            label, shape = _shape(registry.OPS[name], entry)
-            if shapes.setdefault(name, {}).setdefault(label, shape) != shape:
-                entry.fail(f"label: {label!r} already names another shape")
-    if not shapes:
+    by_op = file.field("shapes").record(registry.OPS)
+    listed = [(registry.OPS[name], entry) for name in by_op for entry in by_op[name].items()]
+    if not listed:
         file["shapes"].fail("expected at least one shape")
+    if len(listed) > _MOST_SHAPES:
+        file["shapes"].fail(f"expected at most {_MOST_SHAPES:,} shapes, got {len(listed):,}")
+    judged = [_shape(op, entry) for op, entry in listed]  # all of them, before any is built
+    shapes: Shapes = {}
+    for (op, entry), (label, shape) in zip(listed, judged, strict=True):
+        _plan(op, shape, entry)
+        if shapes.setdefault(op.name, {}).setdefault(label, shape) != shape:
+            entry.fail(f"label: {quoted(label)} already names another shape")
     return shapes

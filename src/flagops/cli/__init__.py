@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import flagops
+from flagops.checks import shortened
 from flagops.cli import bench, check, compare, generate, listing, tune
 from flagops.errors import FlagopsError
 
@@ -21,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return options.run(options)
     except (FlagopsError, OSError) as error:
-        print(f"flagops: {error}", file=sys.stderr)
+        print(f"flagops: {shortened(str(error), 1900)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

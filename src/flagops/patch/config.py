@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 import torch
 
 from flagops import registry
+from flagops.checks import shortened
+from flagops.errors import ArgumentError
 from flagops.files import Field, PathLike, expanded, read_yaml
 from flagops.registry.records import PatchTarget
 
@@ -50,9 +54,7 @@ def device_types() -> list[str]:
 def _names(listed: Field) -> list[str]:
     try:
         return [op.name for item in listed.items() for op in registry.select(item.of(str))]
-    except ValueError as error:
-        if str(error).startswith(listed.place):
-            raise
+    except ArgumentError as error:
         listed.fail(str(error))
 
 
@@ -63,26 +65,56 @@ def _tiles(by_op: Field) -> dict[str, dict[str, int]]:
     }
 
 
+@dataclass(frozen=True)
+class Config:
+    """What a config file says, with families spelled out."""
+
+    register: list[Path] = field(default_factory=list)
+    include: list[str] | None = None
+    exclude: list[str] = field(default_factory=list)
+    verify: bool = False
+    device: str = ""
+    tiles: dict[str, dict[str, int]] = field(default_factory=dict)
+    named: bool = False
+
+
+@registry.all_or_nothing()
+def read_config(path: PathLike) -> Config:
+    """Checks the file, and registers the ops that it brings."""
+    keys = ("version", "register", "include", "exclude", "verify", "device", "tiles", "named")
+    file = read_yaml(path).record(keys)
+    file.field("version", CONFIG_VERSION).version(CONFIG_VERSION)
+    register = []
+    for item in file.field("register", None).items():
+        if "\0" in item.of(str):
+            item.fail("expected a path, got text with a null character")
+        register.append(expanded(path).parent / expanded(item.value))
+        registry.register(register[-1])
+    listed, device = file.field("include", None), file.field("device", "").of(str)
+    if "include" in file and listed.value is None:
+        logging.getLogger("flagops").warning(
+            "flagops: %s lists nothing, so the defaults apply; write [] for no ops", listed.place
+        )
+    include = None if listed.value is None else _names(listed)
+    return Config(
+        register,
+        include,
+        _names(file.field("exclude", None)),
+        file.field("verify", False).of(bool),
+        shortened(device, 400),
+        _tiles(file.field("tiles", None)),
+        # `flagops tune` lists ops too, but it has timed no compiled model.
+        file.field("named", not device).of(bool) and include is not None,
+    )
+
+
 @registry.all_or_nothing()
 def choose(include: Names, exclude: Names, config: PathLike | None, verify: bool) -> Selection:
     """An `include` argument replaces the file's; exclusions add up."""
-    excluded = []
-    tiles, tuned_for, named = {}, "", include is not None
-    if config is not None:
-        keys = ("version", "register", "include", "exclude", "verify", "device", "tiles")
-        file = read_yaml(config).record(keys)
-        file.field("version", CONFIG_VERSION).version(CONFIG_VERSION)
-        for item in file.field("register", None).items():
-            registry.register(expanded(config).parent / expanded(item.of(str)))
-        listed = _names(file.field("include", None))
-        if include is None and file.field("include", None).value is not None:
-            include = listed
-        excluded += registry.select(_names(file.field("exclude", None)))
-        verify = file.field("verify", False).of(bool) or verify
-        tiles, tuned_for = _tiles(file.field("tiles", {})), file.field("device", "").of(str)
-        # `flagops tune` lists ops too, but it has timed no compiled model.
-        named |= include is not None and not tuned_for
-    excluded += registry.select(exclude or ())
+    file = Config() if config is None else read_config(config)
+    named = include is not None or file.named
+    include = file.include if include is None else include
+    excluded = registry.select(file.exclude) + registry.select(exclude or ())
     chosen = registry.OPS.values() if include is None else registry.select(include)
     devices = {
         op.name: [kind for kind in device_types() if include is not None or kind in op.default]
@@ -96,4 +128,6 @@ def choose(include: Names, exclude: Names, config: PathLike | None, verify: bool
         taken.update((registry.origin(name), kind) for kind in kinds)
         if kinds and not devices[name]:
             del devices[name]
-    return Selection(devices, verify, tiles, tuned_for, list(registry.FILES), named)
+    return Selection(
+        devices, file.verify or verify, file.tiles, file.device, list(registry.FILES), named
+    )

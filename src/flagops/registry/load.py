@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from flagops.files import Field, PathLike, read_yaml
+from flagops.checks import quoted
+from flagops.files import YAML_BYTES, Field, PathLike, read_yaml
 from flagops.registry import moved
 from flagops.registry.records import DEVICE_KINDS, Code, Op, PatchTarget
 from flagops.runtime.schema import Schema
@@ -17,23 +18,29 @@ from flagops.runtime.spec import FLOATS, dtype_name
 DTYPES = {dtype_name(dtype): dtype for dtype in reversed(FLOATS)}  # the first is benchmarked
 BASE_PEER = "extended op"
 
+_MOST_OPS = 500
+_NAME_LENGTH = 300
+_BRACKETS = 200  # torch's parser recurses on each, in C++
 _OP_KEYS = (
     *("family", "summary", "schema", "implementation", "reference", "cases"),
-    *("dtypes", "default", "targets", "peers", "mixed_devices"),
+    *("dtypes", "default", "targets", "peers", "mixed_devices", "batch_invariant"),
 )
 _TARGET_KEYS = {
-    "dispatcher": ("schema", "extras", "adapter", "define"),
+    "dispatcher": ("schema", "extras", "adapter", "define", "warm_up"),
     "function": ("adapter", "warm_up"),
     "layer": ("adapter", "compiled"),
 }
 _CODE = r"[\w.]+:[\w.]+", "module:attribute"
 _NAME = r"[a-z][a-z0-9_]*", "a lower-case identifier"
+_EXTRA = r"((Tensor!?|int|int\[\]|float|bool)\?? )?\w+", "a name, or a type and a name"
 _TARGET_NAMES = {"dispatcher": (r"\w+::\w+", "namespace::op"), "function": _CODE, "layer": _CODE}
 
 
 def _text(field: Field, pattern: str, wanted: str) -> str:
     if not re.fullmatch(pattern, field.of(str)):
-        field.fail(f"expected {wanted}, got {field.value!r}")
+        field.fail(f"expected {wanted}, got {quoted(field.value)}")
+    if len(field.value) > _NAME_LENGTH:
+        field.fail(f"expected at most {_NAME_LENGTH} characters, got {len(field.value):,}")
     return field.value
 
 
@@ -43,10 +50,14 @@ def _code(field: Field) -> Code:
 
 def _schema(name: str, field: Field) -> Schema:
     text = " ".join(field.of(str).split())
+    if (brackets := text.count("(") + text.count("[")) > _BRACKETS:
+        field.fail(f"expected at most {_BRACKETS} brackets, got {brackets:,}")
     try:
         return Schema(name, text)
     except ValueError as error:
         field.fail(str(error))
+    except IndexError:
+        field.fail("not a torch schema: a number is out of range")
 
 
 def _by_device(field: Field) -> dict[str, bool]:
@@ -60,7 +71,12 @@ def _target(op_name: str, field: Field) -> PatchTarget:
     (kind,) = kinds
     entry = field.record((kind, "default", *_TARGET_KEYS[kind]))
     needs_adapter = kind != "dispatcher" or "schema" in entry
-    extras = entry.field("extras", {}).entries()
+    extras: dict[str, Field] = {}
+    types: dict[str, str] = {}
+    for key, value in entry.field("extras", {}).entries().items():
+        written, _, name = _text(Field(key, value.place), *_EXTRA).rpartition(" ")
+        extras[name] = value
+        types |= {name: written} if written else {}
     return PatchTarget(
         kind=kind,
         name=_text(entry[kind], *_TARGET_NAMES[kind]),
@@ -71,6 +87,7 @@ def _target(op_name: str, field: Field) -> PatchTarget:
         warm_up=_code(entry["warm_up"]) if "warm_up" in entry else None,
         default=_by_device(entry.field("default", {})),
         compiled=frozenset(t for t, on in _by_device(entry.field("compiled", {})).items() if on),
+        extra_types=types,
     )
 
 
@@ -96,6 +113,7 @@ def _op(name: str, field: Field) -> Op:
         targets=tuple(_target(name, item) for item in entry.field("targets", []).items()),
         peers={peer: _code(code) for peer, code in entry.field("peers", {}).entries().items()},
         mixed_devices=entry.field("mixed_devices", False).of(bool),
+        batch_invariant=entry.field("batch_invariant", False).of(bool),
     )
 
 
@@ -106,26 +124,42 @@ class Entry:
     base: str = ""  # the op that it is another implementation of
 
 
+def _inherit(ops: Field, known: Mapping[str, Entry]) -> list[tuple[str, Field, str]]:
+    """Each op's name, its fields with those inherited, and its base."""
+    if (count := len(ops.entries())) > _MOST_OPS:
+        ops.fail(f"expected at most {_MOST_OPS} ops, got {count:,}")
+    written = {name: entry.fields for name, entry in known.items()}
+    found, inherited_size = [], 0
+    for name, field in ops.entries().items():
+        if name in written:
+            field.fail(f"this op exists; give yours another name, with `extends: {name}`")
+        fields = {key.strip().lower(): value for key, value in field.entries().items()}
+        values = {key: value.value for key, value in fields.items() if key != "extends"}
+        base = fields["extends"].choice(written) if "extends" in fields else ""
+        if base:
+            if "schema" in fields:
+                fields["schema"].fail(f"expected none, since it is that of {base}")
+            # These two were measured for our kernel.
+            inherited = {**written[base], "default": {}, "batch_invariant": False}
+            inherited.pop("implementation", None)
+            if (inherited_size := inherited_size + len(repr(inherited))) > YAML_BYTES:
+                fields["extends"].fail("expected the file's ops to inherit at most 1 MiB")
+            values = inherited | values
+            peers = Field(values.get("peers"), f"{field.place}: peers").entries()
+            values["peers"] = {peer: code.value for peer, code in peers.items()}
+            values["peers"][BASE_PEER] = f"torch:ops.flagops.{base}"
+        written[name] = values
+        found.append((name, Field(values, field.place), base))
+    return found
+
+
 def read(path: PathLike, known: Mapping[str, Entry]) -> list[Entry]:
     """Checks the whole file, and imports none of the code that it names."""
     top = read_yaml(path).record(("version", "ops"))
     top.field("version").version(1)
     entries = dict(known)
-    for name, field in top.field("ops").entries().items():
-        if name in entries:
-            field.fail(f"this op exists; give yours another name, with `extends: {name}`")
-        fields = {key.strip().lower(): value for key, value in field.entries().items()}
-        values = {key: value.value for key, value in fields.items() if key != "extends"}
-        base = fields["extends"].choice(entries) if "extends" in fields else ""
-        if base:
-            if "schema" in fields:
-                fields["schema"].fail(f"expected none, since it is that of {base}")
-            inherited = {**entries[base].fields, "default": {}}  # ours were measured for ours
-            del inherited["implementation"]
-            values = inherited | values
-            peers = Field(values.get("peers", {}), f"{field.place}: peers").of(dict)
-            values["peers"] = {**peers, BASE_PEER: f"torch:ops.flagops.{base}"}
-        entries[name] = Entry(_op(name, Field(values, field.place)), values, base)
+    for name, field, base in _inherit(top.field("ops"), known):
+        entries[name] = Entry(_op(name, field), field.value, base)
         if name in {entry.op.family for entry in entries.values()}:
             field.fail("expected a name that no family has")
         if (family := entries[name].op.family) in entries:
