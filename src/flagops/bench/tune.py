@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
-import yaml
 
 from flagops import registry
 from flagops.bench import peers, timing
@@ -19,9 +18,9 @@ from flagops.bench.reports import text
 from flagops.bench.shapes import Shapes
 from flagops.cases import Arguments, Inputs, Shape
 from flagops.errors import UnsupportedError
-from flagops.patch.config import CONFIG_VERSION
+from flagops.patch.config import Config
 from flagops.registry import Op
-from flagops.runtime import hardware, runner
+from flagops.runtime import runner
 
 _SECONDS = 0.15
 _WORTHWHILE = 1.03  # a smaller gain is within the noise, and the default stays
@@ -31,9 +30,17 @@ Tiles = dict[str, int]
 
 
 class _Verdict(NamedTuple):
-    wins: bool
+    wins: bool | None  # None if the measurements do not say
     words: str
     wrong: bool = False
+
+
+class Findings(NamedTuple):
+    """By op. What was not measured is absent."""
+
+    wins: dict[str, bool]
+    tiles: dict[str, dict[str, int | None]]  # None where the default is as good as any
+    wrong: list[str]
 
 
 def _alternatives(op: Op, arguments: Arguments, device: torch.device) -> Iterator[Tiles]:
@@ -76,8 +83,8 @@ def _gains(op: Op, arguments: Arguments, device: torch.device) -> dict[tuple[str
 
 def best_tiles(
     op: Op, shapes: Mapping[str, Shape], dtype: torch.dtype, device: torch.device
-) -> Tiles:
-    """The choices that beat the defaults, by the geometric mean over `shapes`."""
+) -> dict[str, int | None]:
+    """For each tile that `shapes` use, the size that beats its default by the geometric mean."""
     if not op.runner.plans:
         return {}
     gains: dict[tuple[str, int], list[float]] = {}
@@ -92,9 +99,10 @@ def best_tiles(
         except UnsupportedError:
             continue
     means = {choice: statistics.geometric_mean(values) for choice, values in gains.items()}
-    return dict(
-        choice for choice in sorted(means, key=means.__getitem__) if means[choice] > _WORTHWHILE
-    )
+    return {
+        name: size if means[name, size] > _WORTHWHILE else None
+        for name, size in sorted(means, key=means.__getitem__)
+    }
 
 
 def _judge(
@@ -114,37 +122,32 @@ def _judge(
         original = peers.VLLM if peers.VLLM in result.speedups else original
         ratios += [result.speedups.get(original, result.speedup)] if result.rival else []
     if not ratios:
-        return _Verdict(device.type in op.default, "not measured; the default stays")
+        return _Verdict(None, "not measured")
     mean, worst = statistics.geometric_mean(ratios), min(ratios)
     words = f"{text.times(mean)} {original}, at worst {text.times(worst)}"
     wins = mean >= 1 and worst >= _TOLERABLE
     if wins and original != peers.VLLM and device.type not in op.default:
         # It is off because it lost to vLLM, and beating plain PyTorch does not answer that.
-        return _Verdict(False, f"{words}; vLLM did not run, so the default stays")
+        return _Verdict(None, f"{words}; vLLM did not run")
     return _Verdict(wins, words)
 
 
-def tune(shapes: Shapes, dtype: torch.dtype | None, device: torch.device) -> tuple[str, bool]:
-    """The text of a config file, and whether an op was wrong. Other ops keep their defaults."""
-    any_wrong = False
-    tiles: dict[str, Tiles] = {}
-    include = {name: device.type in op.default for name, op in registry.OPS.items()}
+def tune(
+    shapes: Shapes, dtype: torch.dtype | None, device: torch.device, before: Config
+) -> Findings:
+    found = Findings({}, {}, [])
     for number, (name, op_shapes) in enumerate(shapes.items(), 1):
         op = registry.OPS[name]
         op_dtype = dtype if dtype is not None and dtype in op.dtypes else op.dtypes[0]
         print(f"[{number}/{len(shapes)}] {name}", end="", file=sys.stderr, flush=True)
-        if best := best_tiles(op, op_shapes, op_dtype, device):
-            tiles[name] = best
-        with runner.configured(tiles=dict(tiles)):
-            include[name], words, wrong = _judge(op, op_shapes, op_dtype, device)
-        any_wrong |= wrong
-        state = "on" if include[name] else "off"
-        print(f": {state} ({words}); tiles: {best or 'the defaults'}", file=sys.stderr)
-    config = {
-        "version": CONFIG_VERSION,
-        "device": hardware.name(device),
-        **({"register": list(registry.FILES)} if registry.FILES else {}),
-        "include": [name for name, wins in include.items() if wins],
-        "tiles": tiles,
-    }
-    return yaml.safe_dump(config, sort_keys=False), any_wrong
+        found.tiles[name] = best_tiles(op, op_shapes, op_dtype, device)
+        merged = {**before.tiles.get(name, {}), **found.tiles[name]}
+        tiles = {tile: size for tile, size in merged.items() if size is not None}
+        with runner.configured(tiles={name: tiles}):
+            wins, words, wrong = _judge(op, op_shapes, op_dtype, device)
+        if wins is not None:
+            found.wins[name] = wins
+        found.wrong.extend([name] * wrong)
+        state = {True: "wins", False: "off", None: "stays as it was"}[wins]
+        print(f": {state} ({words}); tiles: {tiles or 'the defaults'}", file=sys.stderr)
+    return found

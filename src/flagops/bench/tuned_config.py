@@ -1,0 +1,130 @@
+"""Puts what `tune` found into a config file, and keeps all else that the file says."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+import torch
+import yaml
+
+from flagops import registry
+from flagops.bench.tune import Findings
+from flagops.files import PathLike, expanded, read_text, read_yaml, write_text
+from flagops.patch.config import CONFIG_VERSION, Config, read_config
+from flagops.runtime import hardware
+
+_COMMENT = re.compile(r"(?<!\S)#.*\S")
+
+
+def read(path: PathLike) -> Config:
+    return read_config(path) if expanded(path).exists() else Config()
+
+
+def _key(mapping: Any, name: str) -> Any:
+    """`name` as the file spells it."""
+    return next((key for key in mapping if str(key).strip().lower() == name.lower()), name)
+
+
+def _items(value: Any) -> list[str]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _include(written: list[str], wins: dict[str, bool]) -> list[str]:
+    """A family stays as written, unless one of its ops has to go."""
+    names = []
+    for item in written:
+        ops = [op.name for op in registry.select(item)]
+        staying = [name for name in ops if wins.get(name, True)]
+        names += [item] if staying == ops else staying
+    listed = {op.name for op in registry.select(",".join(names))}
+    return names + [name for name, won in wins.items() if won and name not in listed]
+
+
+def _update(values: Any, before: Config, found: Findings, device: torch.device) -> None:
+    """Changes the plain content of a file that says `before`."""
+    values.setdefault(_key(values, "version"), CONFIG_VERSION)
+    values[_key(values, "device")] = hardware.name(device)
+    known = {str(path.resolve()) for path in before.register}
+    if files := [file for file in registry.FILES if file not in known]:
+        key = _key(values, "register")
+        values[key] = _items(values.get(key)) + files
+    key, wins = _key(values, "include"), found.wins
+    written = _items(values.get(key))
+    if before.include is None:
+        written = [name for name, op in registry.OPS.items() if device.type in op.default]
+    if before.named:  # all targets of a listed op are on, which tuning cannot vouch for
+        wins = {name: won for name, won in wins.items() if not won}
+    if before.named or _key(values, "named") in values:
+        values[_key(values, "named")] = before.named
+    if (names := _include(written, wins)) != written or before.include is None:
+        values[key] = names
+    key = _key(values, "tiles")
+    by_op = values[key] = values.get(key) or {}
+    for name, measured in found.tiles.items():
+        name = _key(by_op, name)
+        tiles = by_op.get(name) or {}
+        tiles |= {_key(tiles, tile): size for tile, size in measured.items()}
+        by_op[name] = {tile: size for tile, size in tiles.items() if size is not None}
+        if not by_op[name]:
+            del by_op[name]
+
+
+def _mend(node: Any, wanted: Any) -> Any:
+    """Makes ruamel's `node` equal `wanted`, in place where it can: comments hang on its parts."""
+    if isinstance(node, dict) and isinstance(wanted, dict):
+        for key in [key for key in node if key not in wanted]:
+            del node[key]
+        for key, value in wanted.items():
+            # ruamel reads YAML 1.2, where `yes` is text. We never change a switch.
+            if key not in node or (node[key] != value and not isinstance(value, bool)):
+                node[key] = _mend(node.get(key), value)
+        return node
+    if isinstance(node, list) and isinstance(wanted, list):
+        for item in [item for item in node if item not in wanted]:
+            node.remove(item)
+        for index, item in enumerate(wanted):
+            if index == len(node) or node[index] != item:
+                node.insert(index, item)
+        return node
+    return wanted
+
+
+def _restyled(old: str, values: Any) -> str:
+    """`values` in the layout of `old`, with all its comments."""
+    from ruamel.yaml import YAML, YAMLError  # here, since the other commands do without it
+
+    editor, stream, text = YAML(), io.StringIO(), yaml.safe_dump(values, sort_keys=False)
+    editor.preserve_quotes, editor.width = True, 10_000
+    editor.indent(sequence=4, offset=2)
+    with suppress(YAMLError, yaml.YAMLError, KeyError):
+        editor.dump(_mend(editor.load(old), values), stream)
+        if yaml.safe_load(stream.getvalue()) == values:  # not if a changed value has an alias
+            text = stream.getvalue()
+    kept = set(_COMMENT.findall(text))
+    return text + "".join(f"{words}\n" for words in _COMMENT.findall(old) if words not in kept)
+
+
+def write(path: PathLike, found: Findings, device: torch.device) -> list[str]:
+    """Updates the file as it is now, or creates it. Returns notes for the user."""
+    before, old = read(path), read_text(path) if expanded(path).exists() else ""
+    newline, old = "\r\n" if "\r\n" in old else "\n", old.replace("\r\n", "\n")
+    # Through JSON, so that a change to an aliased value reaches only one place.
+    values = json.loads(json.dumps(read_yaml(path).value if old else {}))
+    _update(values, before, found, device)
+    write_text(path, _restyled(old, values).replace("\n", newline))
+    winners = [name for name, won in found.wins.items() if won]
+    listed = (before.include or []) if before.named else winners
+    moved = before.device not in ("", hardware.name(device))
+    notes = {
+        "these win, but your `include` or `exclude` leaves them out": [
+            name for name in winners if name not in listed or name in before.exclude
+        ],
+        f"these keep the tiles that were tuned for {before.device}": [
+            name for name in before.tiles if moved and not found.tiles.get(name)
+        ],
+    }
+    return [f"{words}: {', '.join(names)}" for words, names in notes.items() if names]

@@ -1,0 +1,133 @@
+"""`tune` updates a config: it changes what it measured, and keeps the rest."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from flagops import registry
+from flagops.bench import tune, tuned_config
+from flagops.patch.config import choose
+from flagops.runtime import hardware
+
+CPU = torch.device("cpu")
+HERE = hardware.name(CPU)
+FILE = Path("flagops.yaml")
+WRITTEN = f"""\
+# For the chat server.
+version: 1
+device: {HERE}
+Register: ops-v1.yaml  # ours
+include:
+  - sampling  # the whole family
+  - promised_silu
+  - swap_blocks
+# It upset the tests.
+exclude: apply_min_p
+verify: yes
+tiles:
+  rms_norm: {{block: 1024}}  # by hand
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, data):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("ops-v1.yaml").write_bytes((data / "ops-v1.yaml").read_bytes())
+    with suppress(InterruptedError), registry.all_or_nothing():
+        yield
+        raise InterruptedError
+
+
+@pytest.fixture
+def run(flagops_command, data, medians):
+    shapes = ("--shapes", data / "shapes-v1.yaml", "--device", "cpu")
+    return lambda *more: flagops_command("tune", "swap_blocks", *shapes, *more)
+
+
+def updated(text, wins=(), **tiles):
+    FILE.write_text(text)
+    notes = tuned_config.write(FILE, tune.Findings(dict(wins), tiles, []), CPU)
+    return choose(None, None, FILE, False), " ".join(notes)
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_run_that_finds_nothing_new_changes_no_byte(run, medians, newline):
+    medians["PyTorch"] = 5e-3
+    FILE.write_text(WRITTEN, newline=newline)
+    assert run()[0] == 0
+    assert FILE.read_bytes() == WRITTEN.replace("\n", newline).encode()
+
+
+def test_a_loser_leaves_and_all_else_stays(run, medians):
+    medians["PyTorch"] = 5e-4
+    FILE.write_text(WRITTEN, "utf-16")
+    assert run()[0] == 0
+    left = WRITTEN.replace("  - swap_blocks\n", "")
+    assert yaml.safe_load(FILE.read_text()) == yaml.safe_load(left)
+    assert sorted(FILE.read_text().splitlines()) == sorted(left.splitlines())
+
+
+def test_what_could_not_be_measured_stays(run, monkeypatch):
+    monkeypatch.setattr(tune, "too_large", lambda *_: "too large")
+    monkeypatch.setattr("flagops.bench.measure.too_large", lambda *_: "too large")
+    text = f"version: 1\ndevice: {HERE}\ninclude: []\ntiles:\n  swap_blocks: {{BLOCK: 8}}\n"
+    FILE.write_text(text)
+    assert run()[0] == 0 and FILE.read_text() == text
+
+
+def test_another_file_is_refused_before_any_work(run):
+    FILE.write_text("services: {}")
+    status, output = run()
+    assert status == 2 and "unknown key 'services'" in output and "[1/" not in output
+    assert FILE.read_text() == "services: {}"
+
+
+def test_a_registered_file_is_added_once(run):
+    FILE.write_text("# Nothing yet.\n")
+    for _ in range(2):
+        assert run("--register", "ops-v1.yaml")[0] == 0
+    assert yaml.safe_load(FILE.read_text())["register"] == [str(Path("ops-v1.yaml").resolve())]
+    assert FILE.read_text().count("# Nothing yet.") == 1
+
+
+def test_a_family_loses_only_its_loser():
+    wins = {"sample_tokens": False, "moe_sum": True, "apply_min_p": True}
+    chosen, notes = updated(WRITTEN, wins)
+    sampling = {op.name for op in registry.select("sampling")} - {"sample_tokens", "apply_min_p"}
+    assert set(chosen.devices) == sampling | {"promised_silu", "swap_blocks", "moe_sum"}
+    assert chosen.verify and notes.endswith("leaves them out: apply_min_p")
+    assert "# the whole family" in FILE.read_text()
+
+
+def test_a_persons_list_keeps_its_meaning():
+    wins = {"moe_sum": True, "swap_blocks": False}
+    chosen, notes = updated("include: rms_norm, swap_blocks", wins)
+    assert list(chosen.devices) == ["rms_norm"] and chosen.named and "moe_sum" in notes
+    assert updated(FILE.read_text(), wins)[0] == chosen
+    assert not updated("verify: true", wins)[0].named
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tiles:\n  RMS_norm: {a: 1, b: 2, c: 3}\n  moe_sum: {a: 1, b: 2, c: 3}  # mine",
+        "tiles:\n  rms_norm: &t {A: 1, B: 2, C: 3}\n  moe_sum: *t  # mine",
+        "tiles:\n  moe_sum: &t {A: 1, B: 2, C: 3}\n  rms_norm: {<<: *t}  # mine",
+    ],
+    ids=["letter case", "alias", "merge key"],
+)
+def test_only_measured_tiles_change(text):
+    chosen, _ = updated(text, rms_norm={"A": 9, "B": None})
+    assert chosen.tiles == {"rms_norm": {"A": 9, "C": 3}, "moe_sum": {"A": 1, "B": 2, "C": 3}}
+    assert "# mine" in FILE.read_text()
+
+
+def test_tiles_of_another_device_are_kept_and_named():
+    chosen, notes = updated("device: Abacus\ntiles: {moe_sum: {A: 1}}", rms_norm={"A": 2})
+    assert chosen.tuned_for == HERE and chosen.tiles == {"moe_sum": {"A": 1}, "rms_norm": {"A": 2}}
+    assert notes.endswith("tuned for Abacus: moe_sum")
