@@ -60,3 +60,14 @@ def test_an_empty_report_renders():
     for render in (html.page, text.markdown, text.terminal):
         words = render(Report({"device": "x"}))
         assert "Nothing was timed" in words and "interrupted" in words
+
+
+def test_an_op_that_runs_through_the_layers_is_not_called_off(report):
+    report.machine["threads"], report.results = "2", report.results[:2]
+    for result, name in zip(report.results, ("rms_norm", "an_op_that_is_off"), strict=True):
+        result.op, result.default, result.unavailable = name, False, {}
+    off, in_layers = text.notes(report)
+    assert off.startswith("Off by default") and "an_op_that_is_off" in off and "rms_norm" not in off
+    assert "already run" in in_layers and in_layers.endswith(": rms_norm.")
+    assert "include" not in off + in_layers  # which would turn all other ops off
+    assert "rms_norm on in layers" in Page(html.page(report)).words

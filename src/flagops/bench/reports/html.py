@@ -48,7 +48,7 @@ def _index(report: Report) -> list[list[Cell]]:
             row: list[Cell] = [(op, None), (mode * (len(groups) > 1), None)]
             row += [(text.times(x), x) for x in (geometric_mean(results), min(ratios), max(ratios))]
             row += [(str(n), n) for n in (len(ratios), sum(ratio < 1 for ratio in ratios))]
-            rows.append([*row, ("" if results[0].default else "off", None)])
+            rows.append([*row, (text.default_state(report, results[0]), None)])
     return rows
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from flagops import registry
 from flagops.bench.peers import VLLM
 from flagops.bench.results import COPY, DIRECT, OURS, Report, Result, geometric_mean
 
@@ -17,6 +18,13 @@ LEGEND = (
     "which skips it. Spread is the interquartile range. Speed-up is the fastest peer's time over "
     "ours. Share of copy compares with a plain copy of the bytes that the op must move."
 )
+_OFF = "off by default"
+_IN_LAYERS = "on in layers, off by default in the dispatcher"
+_ADVICE = {
+    _OFF: "Off by default on this device: {}. 'flagops tune' turns on those that win here.",
+    _IN_LAYERS: "These already run by default through vLLM's layers in eager mode, though its "
+    "dispatcher keeps its own kernels: {}.",
+}
 _MARKDOWN = str.maketrans(
     {"<": "&lt;", "&": "&amp;", "\n": " ", "\r": " "} | {mark: f"\\{mark}" for mark in "\\|[*`"}
 )
@@ -96,14 +104,23 @@ def headline(report: Report) -> str:
     return " ".join(sentences + ["The run was interrupted."] * (not report.complete))
 
 
+def default_state(report: Report, result: Result) -> str:
+    """Nothing, if enable() replaces what the op was timed against."""
+    if result.default:
+        return ""
+    kind, op = "cpu" if "threads" in report.machine else "cuda", registry.OPS.get(result.op)
+    in_layers = op and any(t.kind == "layer" and op.is_on(kind, t) for t in op.targets)
+    return _IN_LAYERS if in_layers else _OFF
+
+
 def notes(report: Report) -> list[str]:
     """What was not timed and why, and which ops are off by default."""
     lines = [f"{r.op} ({label(r)}, {r.dtype}): {r.skipped}" for r in report.results if r.skipped]
-    if off := dict.fromkeys(r.op for r in report.results if not r.default):
-        lines.append(
-            f"Off by default on this device, so enable() needs include=: {', '.join(off)}."
-            " 'flagops list' shows whether a layer of vLLM still uses one."
-        )
+    for state, advice in _ADVICE.items():
+        if names := dict.fromkeys(
+            r.op for r in report.results if default_state(report, r) == state
+        ):
+            lines.append(advice.format(", ".join(names)))
     missing: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for result in report.results:
         for peer_and_reason in result.unavailable.items():
