@@ -7,12 +7,18 @@ import statistics
 from dataclasses import dataclass
 
 from flagops.bench.reports import text
-from flagops.bench.results import DIRECT, OURS, OneThread, Report, Result
+from flagops.bench.results import CORE_CACHE_BYTES, DIRECT, OURS, OneThread, Report, Result
 
 # Between processes, memory placement alone moves a median by more than the spread within one.
 NOISE_FLOOR = 0.25
 _SPREADS = 2
 _BEYOND_PLACEMENT = 4  # no placing of a CPU's threads has slowed an op this many times
+# Threads that take this many times as long as one thread have waited for a core: a scheduler's
+# time slice is milliseconds, whatever the op.
+_STARVED = 2
+# The floor's factor for an op whose data lies in the shared cache or in memory, and for one that
+# was not also timed against a pass through that data.
+_LARGE, _LARGE_WITHOUT_READS = 2, 4
 
 
 @dataclass(frozen=True)
@@ -49,9 +55,16 @@ def _change(old: Result, new: Result, floor: float) -> Change:
         noise = max(floor, _SPREADS * (before.spread + after.spread))
         return Change(new, f"{words}, noise {noise:.0%})", slowdown > 1 + noise)
     alone = _slowdown_on_one_thread(old.one_thread, new.one_thread)
+    if old.reads and new.reads:
+        alone, floor = min(alone, new.reads / old.reads), floor * _LARGE
+    elif new.reads or new.traffic > CORE_CACHE_BYTES:
+        floor *= _LARGE_WITHOUT_READS
     noise = math.hypot(floor, old.one_thread.spread + new.one_thread.spread)  # independent causes
-    regressed = alone > 1 + noise or slowdown > max(_BEYOND_PLACEMENT, 1 + noise)
-    return Change(new, f"{words}; on one thread {alone - 1:+.0%}, noise {noise:.0%})", regressed)
+    starved = after.median > _STARVED * new.one_thread.seconds
+    lost_threads = not starved and slowdown > max(_BEYOND_PLACEMENT, 1 + noise)
+    words += ", but slower than one thread, so not judged" * starved
+    words += f"; on one thread {alone - 1:+.0%}, noise {noise:.0%})"
+    return Change(new, words, alone > 1 + noise or lost_threads)
 
 
 def changes(old: Report, new: Report, floor: float = NOISE_FLOOR) -> list[Change]:
