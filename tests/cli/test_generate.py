@@ -126,6 +126,22 @@ def test_refusals_come_before_the_weights_are_read(run, folder, tmp_path):
     assert "'gpt2' is not supported" in err
 
 
+def test_a_saved_generation_config_does_not_get_in_the_way(run, folder, tmp_path):
+    saved = shutil.copytree(folder, tmp_path / "m")
+    settings = {"use_cache": False, "cache_implementation": "static", "do_sample": True}
+    settings |= {"num_return_sequences": 2, "return_dict_in_generate": True}
+    (saved / "generation_config.json").write_text(json.dumps(settings))
+    status, out, _ = run("--prompt", "w1 w2 w3", "--max-new-tokens", 9, model=saved)
+    assert (status, out) == (0, stock_text([1, 2, 3], 9) + "\n")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_eviction_without_effect_is_noted_once(run):
+    status, _, err = run("--prompt=w1", "--max-new-tokens=2", "--budget=256")
+    (line,) = err.splitlines()
+    assert status == 0 and line.startswith("flagops: eviction has no effect: its budget of 256")
+
+
 def test_truncated_weights(run, folder, tmp_path):
     weights = shutil.copytree(folder, tmp_path / "m") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])

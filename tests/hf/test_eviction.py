@@ -12,7 +12,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated"
 
 
 def small(name="adaptive-rkv", **changes):
-    sizes = {"group_size": 16, "start_tokens": 16, "recent_tokens": 16, "buffer": 8}
+    regions = {"group_size": 16, "start_tokens": 16, "recent_tokens": 16}
+    sizes = {"buffer": 8} if name == "rkv-paper" else regions
     return Eviction.preset(name, 64, **sizes | changes)
 
 
@@ -138,7 +139,8 @@ def test_crop_stops_at_evicted_tokens(model, device):
     model(**batch([100], device), past_key_values=cache)
     with pytest.raises(NotImplementedError, match="eviction"):
         cache.crop(-37)
-    cache.crop(-36)
+    with pytest.warns(UserWarning, match="cannot be brought back"):
+        cache.crop(-36)
     model(**batch([1], device), past_key_values=cache)
     assert kept(cache) == [[*range(16), 64]] * 2
 

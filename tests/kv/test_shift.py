@@ -42,6 +42,25 @@ def test_frequencies_are_those_of_transformers(name):
     torch.testing.assert_close(scaled(name, 64).inv_freq, wanted, rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("truncate", [True, False])
+@pytest.mark.parametrize(("base", "context"), [(150000.0, 4096), (10000.0, 128), (10.0, 2048)])
+def test_yarn_with_a_rounded_or_exact_ramp(base, context, truncate):
+    """The last two ramps run past the first and the last pair."""
+    from transformers import LlamaConfig
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+    both = {"factor": 32.0, "truncate": truncate}
+    theirs = {"rope_type": "yarn", "rope_theta": base, "original_max_position_embeddings": context}
+    config = LlamaConfig(
+        head_dim=64, max_position_embeddings=32 * context, rope_parameters=theirs | both
+    )
+    rope = Rope.from_base(base, 64, scaling="yarn", original_context=context, **both)
+    wanted = LlamaRotaryEmbedding(config).inv_freq
+    torch.testing.assert_close(rope.inv_freq, wanted, rtol=1e-5, atol=0)
+    with pytest.raises(ValueError, match="truncate: expected True or False, got 'no'"):
+        Rope.from_base(base, 64, scaling="yarn", original_context=context, truncate="no")
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("is_neox", [True, False])
 def test_a_shifted_key_equals_one_encoded_there(dtype, is_neox):

@@ -8,6 +8,7 @@ import json
 import math
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,15 @@ from flagops.errors import ArgumentError, FileFormatError, UnsupportedError
 from flagops.eviction import Eviction
 from flagops.eviction.settings import PRESETS
 from flagops.files import expanded, read_text
+
+# A checkpoint's generation config may say otherwise.
+_WHATEVER_WAS_SAVED = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "use_cache": True,
+    "cache_implementation": None,
+    "return_dict_in_generate": False,
+}
 
 
 def _note(message: str) -> None:
@@ -111,7 +121,11 @@ def _fit(
         chosen |= {"overflow": options.overflow, "keep": options.keep}
         if options.overflow == "self-extend":
             chosen["group_size"] = self_extend_group(context, prompt + new)
-    Options().updated(config, chosen)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        Options().updated(config, chosen)
+    for warning in caught:
+        _note(str(warning.message))
     return chosen, new
 
 
@@ -175,7 +189,8 @@ def _run(options: argparse.Namespace) -> int:
     dtype = options.dtype or (torch.float32 if options.device.type == "cpu" else "auto")
     with _loading(options.model):
         model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
-    hf.enable(model.to(options.device), **cache_options)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # `_fit` has told them
+        hf.enable(model.to(options.device), **cache_options)
     cache = hf.PagedCache(model)
     cache.internal.progress = _show_progress
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model can say what the locale cannot show
@@ -192,8 +207,7 @@ def _run(options: argparse.Namespace) -> int:
         attention_mask=torch.ones_like(inputs),
         max_new_tokens=limit,
         streamer=stream,
-        num_beams=1,
-        use_cache=True,
+        **_WHATEVER_WAS_SAVED,
         **{cache_argument(model.forward): cache},
         **sampling,
     )[0, len(prompt) :]

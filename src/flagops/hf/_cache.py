@@ -10,13 +10,15 @@ import torch
 from transformers import Cache
 
 from flagops.checks import expected
-from flagops.errors import ArgumentError
+from flagops.errors import ArgumentError, FileFormatError
 from flagops.eviction.watcher import kept_positions
 from flagops.files import PathLike
-from flagops.hf import _files, models
-from flagops.hf._rows import INCOMING, Row
+from flagops.hf import _files, _idle, models
+from flagops.hf._interrupts import finishing
+from flagops.hf._rows import INCOMING, Row, Rows
 from flagops.hf._steps import Steps
 from flagops.hf.options import Options
+from flagops.kv import KVCache
 from flagops.kv.layers import Layers
 
 OPTIONS_ATTRIBUTE = "_flagops_options"  # of an enabled model
@@ -32,11 +34,23 @@ class PagedCache(Cache):
 
     def __init__(self, model: Any, **options: Any) -> None:
         super().__init__(layers=[])
+        model = models.uncompiled(model)
         models.check_model(model)
         chosen = getattr(model, OPTIONS_ATTRIBUTE, Options()).updated(model.config, options)
         self.internal = Steps(model, chosen)
+        self.internal.own_eviction = "eviction" in options
         self._batch = self.internal.batch
-        self.kv = self._batch.kv
+        self._present_rope = models.rope(model, present=True)
+
+    def _whole(self, call: str) -> Rows:
+        self._batch.guard.check(call)
+        Layers(self._batch.kv).check(call)
+        return self._batch
+
+    @property
+    def kv(self) -> KVCache:
+        self._batch.guard.check("kv")
+        return self._batch.kv
 
     @property
     def peak_bytes(self) -> int:
@@ -67,29 +81,52 @@ class PagedCache(Cache):
 
     def save(self, path: PathLike) -> None:
         """Writes every row. The file appears whole or not at all."""
-        _files.save(
-            path, self.kv, self._batch.columns, self._batch.rows, self._batch.grouping_key()
-        )
+        batch = self._whole("save")
+        for row in range(len(batch.rows)):
+            _idle.record(Layers(batch.kv), row, batch.options.eviction)
+        _files.save(path, batch.kv, batch.columns, batch.rows, batch.grouping_key())
 
     def load(self, path: PathLike) -> None:
         """Replaces every row with the saved ones. On any error nothing changes."""
-        loaded = []
+        ropes = Layers(self._whole("load").kv).ropes
+        own = list(ropes)
+
+        def load_as_present() -> None:
+            ropes[:] = [self._present_rope] * len(own)
+            self._load(path)
+
+        try:
+            self._load(path)
+        except FileFormatError:
+            # Release 0.1.0 recorded the frequencies that the model's last call had left.
+            if self._present_rope == own[0]:
+                raise
+            finishing(load_as_present, lambda: ropes.__setitem__(slice(None), own))
+
+    def _load(self, path: PathLike) -> None:
+        batch, loaded = self._batch, []
 
         def load_row(row: int, file: Path) -> None:
             loaded.append(INCOMING + row)
-            self._batch.with_room(lambda: self.kv.load(INCOMING + row, file))
+            batch.with_room(lambda: batch.kv.load(INCOMING + row, file))
 
-        try:
-            columns, rows = _files.load(path, self._batch.grouping_key(), load_row)
-            self._batch.replace(rows, INCOMING)
-        finally:
+        def load() -> None:
+            columns, rows = _files.load(path, batch.grouping_key(), load_row, batch.kv)
+            seqs = range(INCOMING, INCOMING + len(rows))
+            _idle.check_loaded(Layers(batch.kv), seqs, batch.options.eviction, path)
+            with batch.guard.changing():
+                batch.replace(rows, INCOMING)
+                batch.columns = columns
+
+        def discard() -> None:
             for seq in loaded:
-                self.kv.seq_rm(seq)
-        self._batch.columns = columns
-        self.peak_bytes = max(self.peak_bytes, self.kv.bytes_in_use)
+                batch.kv.seq_rm(seq)
+
+        finishing(load, discard)
+        self.peak_bytes = max(self.peak_bytes, batch.kv.bytes_in_use)
 
     def _seq(self, call: str, row: int) -> int:
-        count = len(self._batch.rows) or 1
+        count = len(self._whole(call).rows) or 1
         if not -count <= row < count:
             raise IndexError(f"{call}: row: expected one of the cache's {count} rows, got {row}")
         return row % count
@@ -97,17 +134,17 @@ class PagedCache(Cache):
     # transformers' interface.
 
     def __len__(self) -> int:
-        return self.kv.num_layers
+        return self._batch.kv.num_layers
 
     def __repr__(self) -> str:
         return f"PagedCache(rows={len(self._batch.rows)}, columns={self._batch.columns})"
 
     @property
     def batch_size(self) -> int:
-        return len(self._batch.rows) or -1
+        return len(self._whole("batch_size").rows) or -1
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self._batch.columns
+        return self._whole("get_seq_length").columns
 
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return -1
@@ -119,11 +156,13 @@ class PagedCache(Cache):
     get_mask_sizes = update
 
     def reset(self) -> None:
-        self.kv.clear()
-        self._batch.columns, self._batch.rows, self._batch.drafting = 0, [], False
+        batch = self._batch
+        with batch.guard.changing():
+            batch.kv.clear()
+            batch.columns, batch.rows, batch.drafting = 0, [], False
 
     def batch_select_indices(self, indices: torch.Tensor | Sequence[int]) -> None:
-        if count := len(self._batch.rows):
+        if count := len(self._whole("batch_select_indices").rows):
             self._batch.select(torch.arange(count)[torch.as_tensor(indices).cpu()].tolist())
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
@@ -139,6 +178,6 @@ class PagedCache(Cache):
         """Takes back the last `-tokens_to_remove` columns."""
         if tokens_to_remove > 0:
             raise expected("crop", "minus the number of tokens to remove", tokens_to_remove)
-        columns = max(self._batch.columns + int(tokens_to_remove), 0)
+        columns = max(self._whole("crop").columns + int(tokens_to_remove), 0)
         paddings = [tuple(c for c in row.padding if c < columns) for row in self._batch.rows]
         self._batch.shorten(paddings, columns, "crop")

@@ -6,8 +6,7 @@ no layer has to gather anything. The model's own decoder runs on that, a chunk a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,13 +16,17 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.hf._cache import PagedCache
+from flagops.hf._interrupts import finishing
 from flagops.kv import UBatch
 from flagops.runtime.spec import FP8
 
 # No mask function is registered under this name, so transformers builds no mask.
 _IMPLEMENTATION = "flagops"
+# The cache's books are Python that changes at each step, which torch.compile cannot trace.
+eager = torch.compiler.disable(reason="flagops' paged cache runs eagerly: drop fullgraph=True")
 
 
+@eager  # a layer may be compiled by itself
 def _attention(
     module: Any,
     query: torch.Tensor,  # [1, heads, tokens, head_size], like key and value
@@ -49,14 +52,18 @@ def _attention(
 AttentionInterface.register(_IMPLEMENTATION, _attention)
 
 
-@contextmanager
-def _paged_attention(config: Any) -> Iterator[None]:
+def _with_paged_attention(config: Any, work: Callable[[], None]) -> None:
     # transformers' public setter validates and walks the whole model, which is too slow for a step.
-    stock, config._attn_implementation = config._attn_implementation, _IMPLEMENTATION  # noqa: SLF001
-    try:
-        yield
-    finally:
-        config._attn_implementation = stock  # noqa: SLF001
+    stock = config._attn_implementation  # noqa: SLF001
+
+    def switch(name: str) -> None:
+        config._attn_implementation = name  # noqa: SLF001
+
+    def switched() -> None:
+        switch(_IMPLEMENTATION)
+        work()
+
+    finishing(switched, lambda: switch(stock))
 
 
 def forward(
@@ -100,8 +107,7 @@ def forward(
         places.extend(chunk)
 
     config = decoder.config
-    with _paged_attention(config):
-        steps.extend(columns, width, twins, compute)
+    _with_paged_attention(config, lambda: steps.extend(columns, width, twins, compute))
 
     def unpack(parts: Sequence[torch.Tensor]) -> torch.Tensor:
         if len(parts) == 1 and len(places) == len(flat):

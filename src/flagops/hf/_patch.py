@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
+import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -19,8 +20,9 @@ from weakref import WeakKeyDictionary
 import torch
 
 from flagops.errors import UnsupportedError
-from flagops.hf import _decoder, models
+from flagops.hf import _decoder, _idle, models
 from flagops.hf._cache import OPTIONS_ATTRIBUTE, PagedCache
+from flagops.hf._interrupts import finishing
 from flagops.hf.options import Options
 
 # transformers renamed the argument, and accepts both for a while.
@@ -73,6 +75,7 @@ def enable(model: Any, **options: Any) -> None:
 
     A second call replaces the options.
     """
+    model = models.uncompiled(model)
     models.check_model(model)
     checked = Options().updated(model.config, options)
     models.new_kv_cache(model, 1, checked.page_size, checked.dtype)  # refuses a bad dtype now
@@ -91,39 +94,62 @@ def enable(model: Any, **options: Any) -> None:
 
 def disable(model: Any) -> None:
     """Undoes `enable`. Does nothing to a model that is not enabled."""
+    model = models.uncompiled(model)
     for shadow in vars(model).pop(_SHADOWS, ()):
         shadow.remove()
     vars(model).pop(OPTIONS_ATTRIBUTE, None)
 
 
 def _generate(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
-    outer = _IN_TURN.set([])
-    try:
+    outer = _IN_TURN.get([])
+    caches: list[PagedCache] = []
+
+    def generate() -> Any:
+        _IN_TURN.set(caches)
         return shadow.original(*args, **kwargs)
-    finally:
-        for cache in _IN_TURN.get():
-            cache.internal.end_turn()
-        _IN_TURN.reset(outer)
+
+    def end_turn() -> None:
+        while caches:
+            caches[-1].internal.end_turn()
+            caches.pop()
+        _IN_TURN.set(outer)
+
+    return finishing(generate, end_turn)
 
 
+def _warn_of_no_cache(cause: str) -> None:
+    warnings.warn(
+        f"{cause}, so the stock attention runs: the paged cache, eviction and the other options of "
+        "flagops.hf.enable have no effect; pass use_cache=True, or a PagedCache",
+        stacklevel=2,
+    )
+
+
+@_decoder.eager
 def _make_cache(
     shadow: _Shadow, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
-    given = _given_cache([model_kwargs.get(name) for name in _CACHE_NAMES])
+    model, given = shadow.owner, _given_cache([model_kwargs.get(name) for name in _CACHE_NAMES])
 
     def begin_turn(cache: PagedCache) -> None:
         _IN_TURN.get([]).append(cache)
         cache.internal.begin_turn(generation_config, model_kwargs.get("attention_mask"))
 
     if isinstance(given, PagedCache):
+        # Or generate() would feed it the whole text at each step. The config is this call's copy.
+        generation_config.use_cache = True
         begin_turn(given)
-    if given is None and generation_config.use_cache is not False:
+    if given is None and generation_config.use_cache is False:
+        if model.generation_config.use_cache is False:
+            _warn_of_no_cache("generate: the model's generation config has use_cache=False")
+        elif _options(model) != Options():
+            _warn_of_no_cache("generate: the call has use_cache=False")
+    elif given is None:
         if generation_config.cache_implementation not in (None, "dynamic"):
             raise UnsupportedError(
                 f"cache_implementation={generation_config.cache_implementation!r} cannot be "
                 "combined with the paged cache; drop it, or call flagops.hf.disable(model)"
             )
-        model = shadow.owner
         cache = model_kwargs[models.cache_argument(model.forward)] = PagedCache(model)
         begin_turn(cache)
         return None
@@ -136,7 +162,32 @@ def _model_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
     if cache is None:
         use_cache = named.get("use_cache")
         if not (model.config.use_cache if use_cache is None else use_cache):
+            # Training wants no cache, and without options one call gains nothing by it.
+            if use_cache is None and not model.training and _options(model) != Options():
+                _warn_of_no_cache("forward: the model's config has use_cache=False")
             return shadow.original(*args, **kwargs)
+    return _paged_model_forward(shadow, cache, named)
+
+
+def _options(model: Any) -> Options:
+    return getattr(model, OPTIONS_ATTRIBUTE, Options())
+
+
+def _check_eviction(model: Any, cache: PagedCache) -> None:
+    wanted, own = _options(model).eviction, cache.internal.batch.options.eviction
+    if wanted and wanted is not own and not cache.internal.own_eviction:
+        if _idle.describe(wanted) != _idle.describe(own):
+            warnings.warn(
+                "the eviction given to flagops.hf.enable has no effect on this PagedCache, which "
+                f"was made before that call or for another model, with {_idle.describe(own)}",
+                stacklevel=2,
+            )
+
+
+@_decoder.eager
+def _paged_model_forward(shadow: _Shadow, cache: Any, named: dict[str, Any]) -> Any:
+    model = shadow.owner
+    if cache is None:
         cache = PagedCache(model)
     if not isinstance(cache, PagedCache):
         raise UnsupportedError(
@@ -148,18 +199,30 @@ def _model_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
             "the paged attention has no gradient: pass use_cache=False to train, "
             "or call model.eval()"
         )
-    with torch.no_grad(), cache.internal.step():
-        return shadow.original(**named, **{shadow.cache_name: cache})
+    _check_eviction(model, cache)
+    with torch.no_grad():
+        return cache.internal.step(lambda: shadow.original(**named, **{shadow.cache_name: cache}))
 
 
 def _decoder_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
-    decoder = shadow.owner
     cache, named = shadow.by_name(args, kwargs)
-    with _LOCKS.setdefault(decoder, threading.RLock()):
-        if not isinstance(cache, PagedCache):
-            return shadow.original(*args, **kwargs)
-        with torch.no_grad(), cache.internal.step():
-            output = _decoder.forward(decoder, shadow.original, cache, **named)
+    if isinstance(cache, PagedCache):
+        return _paged_decoder_forward(shadow, cache, named)
+    with _lock(shadow.owner):
+        return shadow.original(*args, **kwargs)
+
+
+def _lock(decoder: Any) -> Any:
+    return _LOCKS.setdefault(decoder, threading.RLock())
+
+
+@_decoder.eager
+def _paged_decoder_forward(shadow: _Shadow, cache: PagedCache, named: dict[str, Any]) -> Any:
+    decoder = shadow.owner
+    with _lock(decoder), torch.no_grad():
+        output = cache.internal.step(
+            lambda: _decoder.forward(decoder, shadow.original, cache, **named)
+        )
     # Rebuilt, since tuples follow the order in which fields were set.
     result = type(output)(**output, **{shadow.cache_name: cache})
     return result.to_tuple() if named.get("return_dict") is False else result

@@ -7,11 +7,15 @@ next position, are the `KVCache`'s to say: a shift lowers both, and grouping low
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from flagops.errors import ArgumentError, CacheFullError, UnsupportedError
 from flagops.hf import models
+from flagops.hf._interrupts import Guard
 from flagops.hf.options import Options, self_extend_window
 from flagops.kv import Batch, BatchState, SelfExtend, Status, context_shift
 from flagops.kv.layers import Layers
@@ -19,6 +23,7 @@ from flagops.kv.layers import Layers
 # Sequence ids, far from the rows', where rows wait to be rearranged and to be restored.
 INCOMING, BACKUP = 2**29, 2**30
 _FIRST_BLOCKS = 16
+_LOST_AT = "hf.lost_at"  # a note: how many tokens the row had seen when it last dropped or grouped
 _T = TypeVar("_T")
 
 
@@ -47,6 +52,7 @@ class Rows:
         self.rows: list[Row] = []
         self.drafting = False  # the newest tokens may be cropped, so windows must not move on
         self.peak_bytes = 0
+        self.guard = Guard()
 
     def next_position(self, row: int) -> int:
         return self._layers.next_position(row)
@@ -54,9 +60,11 @@ class Rows:
     def select(self, sources: Sequence[int]) -> None:
         """Makes row `i` a fork of row `sources[i]`."""
         if list(sources) != list(range(len(self.rows))):
-            for row, source in enumerate(sources):
-                self.kv.seq_cp(source, INCOMING + row)
-            self.replace([self.rows[source] for source in sources], INCOMING)
+            with self.guard.changing():
+                for row, source in enumerate(sources):
+                    self.kv.seq_rm(INCOMING + row)
+                    self.kv.seq_cp(source, INCOMING + row)
+                self.replace([self.rows[source] for source in sources], INCOMING)
 
     def check_context(self, row: int, count: int) -> None:
         if self.grouping:
@@ -81,23 +89,44 @@ class Rows:
                 f"{self.context:,}; {advice}"
             )
 
+    def lacks_room(self, row: int) -> bool:
+        """Whether a shift or a grouping is due."""
+        if self.grouping:
+            return self.rows[row].seen - self.rows[row].floor >= self.grouping.window
+        return self.options.overflow == "shift" and self.next_position(row) >= self.context
+
     def make_room(self, row: int) -> int:
         """Shifts or groups a row if that is due. Returns how many tokens it can take next."""
         seen, keep = self.rows[row].seen, self.options.keep
         if grouping := self.grouping:
-            if seen - self.rows[row].floor >= grouping.window:
+            if self.lacks_room(row):
                 self.with_room(lambda: grouping.apply(self.kv, row))
-                self.rows[row] = self.rows[row]._replace(floor=seen - seen % grouping.window)
+                self.passed(row, seen - seen % grouping.window)
             return grouping.window - seen % grouping.window
         if self.options.overflow != "shift":
             return self.chunk_size
-        while (position := self.next_position(row)) >= self.context:
-            dropped = self.with_room(lambda: context_shift(self.kv, row, keep))
-            floor = max(seen - (position - dropped - keep), self.rows[row].floor)
-            self.rows[row] = self.rows[row]._replace(floor=floor)
-        return self.context - position
+        while self.lacks_room(row):
+            self.with_room(lambda: context_shift(self.kv, row, keep))
+            self.passed(row, seen - (self.next_position(row) - keep))
+        return self.context - self.next_position(row)
 
-    def place(self, counts: dict[int, int]) -> BatchState:
+    def passed(self, row: int, floor: int) -> None:
+        """An eviction, a shift or a grouping has just touched the row's first `floor` tokens."""
+        self.rows[row] = self.rows[row]._replace(floor=max(floor, self.rows[row].floor))
+        self._note_loss(row)
+
+    def _note_loss(self, row: int) -> None:
+        if (held := self._layers.held(row, 0)).next:
+            held.notes[_LOST_AT] = torch.tensor(self.rows[row].seen)
+
+    def _lost_at(self, row: int) -> int:
+        note = self._layers.held(row, 0).notes.get(_LOST_AT)
+        if note is None:  # as from an older file, where any step may have been the one
+            return self.rows[row].seen if self.rows[row].floor else 0
+        return int(note)
+
+    def place(self, counts: dict[int, int], opening: Callable[[BatchState], None]) -> BatchState:
+        """`opening` gets the state before it is applied, so that no interrupt can lose it."""
         batch = Batch([row for row, count in counts.items() for _ in range(count)])
 
         def place() -> BatchState:
@@ -110,6 +139,7 @@ class Rows:
                         f"the KV cache is full: its {self.kv.num_blocks} blocks have no room for "
                         f"{len(batch)} more tokens; raise num_blocks, or leave it out"
                     )
+            opening(state)
             state.apply()
             return state
 
@@ -150,12 +180,23 @@ class Rows:
                 )
             rows.append(Row(seen, padding, min(row.floor, seen)))
             ends.append(end)
-        for index, end in enumerate(ends):
-            if rows[index].seen < self.rows[index].seen:
-                self.kv.seq_rm(index, end)
-            if self.drafting:
+        cut = [index for index, row in enumerate(rows) if row.seen < self.rows[index].seen]
+        lossy = [index for index in cut if 0 < rows[index].seen < self._lost_at(index)]
+        if lossy and not self.drafting:
+            warnings.warn(
+                f"{call}: the tokens taken back from row {lossy[0]} had caused an eviction or a "
+                "shift, and what that evicted cannot be brought back; the row holds less than if "
+                "it had never had them",
+                stacklevel=3,
+            )
+        with self.guard.changing():
+            for index in cut:
+                self.kv.seq_rm(index, ends[index])
+            for index in range(len(rows) if self.drafting else 0):
                 self._layers.expire(index)
-        self.columns, self.rows = columns, rows
+            self.columns, self.rows = columns, rows
+            for index in lossy:
+                self._note_loss(index)
 
     def grouping_key(self) -> list[int] | None:
         return [self.grouping.group_size, self.grouping.window] if self.grouping else None

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
 from flagops.checks import expected
-from flagops.errors import ArgumentError, UnsupportedError
+from flagops.errors import ArgumentError, FlagopsError, UnsupportedError
 from flagops.eviction.watcher import Watcher
 from flagops.hf import models
 from flagops.hf._rows import BACKUP, Row, Rows
@@ -19,6 +20,8 @@ from flagops.hf.options import Options
 from flagops.kv import BatchState, UBatch
 from flagops.kv.layers import Layers
 
+_T = TypeVar("_T")
+
 
 @dataclass
 class _Undo:
@@ -26,6 +29,7 @@ class _Undo:
 
     state: BatchState | None = None  # its open micro-batch
     backed_up: bool = False  # it does more than one micro-batch can undo
+    lasting: bool = False  # it began with a shift or a grouping, which no backup covers
     columns: int = 0
     rows: tuple[Row, ...] = ()
     floors: dict[int, int] = field(default_factory=dict)  # of the rows about to be evicted from
@@ -39,6 +43,7 @@ class Steps:
         self.skips_filler = bool(
             options.eviction or options.context or options.overflow != "error" or batch.window
         )
+        self.own_eviction = False  # it was given to the cache, and not taken from the model
         self.turn = Turn()
         self.progress: Callable[[int, int], None] | None = None  # of a prompt: done, total
         self._layers, self._layout = Layers(batch.kv), models.layout(model.base_model)
@@ -47,6 +52,7 @@ class Steps:
 
     def begin_turn(self, config: Any, mask: torch.Tensor | None) -> None:
         """Called by generate(), with its generation config and its prompt's mask."""
+        self.batch.guard.check("generate")
         self.turn, self.batch.drafting = Turn.of(config, mask, self.skips_filler), False
         if config.is_assistant:
             self.allow_drafts()
@@ -70,32 +76,47 @@ class Steps:
     def skip_ended(self, input_ids: torch.Tensor | None, columns: list[Sequence[int]]) -> None:
         self._ending = self.turn.skip_ended(input_ids, columns, self.batch.columns)
 
-    @contextmanager
-    def step(self) -> Iterator[None]:
-        """Everything inside, nested steps included, is kept or taken back as one."""
+    def step(self, work: Callable[[], _T]) -> _T:
+        """All that `work` does, nested steps included, is kept or taken back as one.
+
+        Where neither is finished, the cache is left torn.
+        """
         batch = self.batch
         if self._undo:
-            yield
-            return
-        self._undo = undo = _Undo()
+            return work()
+        batch.guard.check("forward")
+        self._layers.check("forward")
+        rows, undo = list(batch.rows), _Undo()
         try:
-            yield
-        except BaseException:
-            if undo.state:
-                undo.state.rollback()
-            if undo.backed_up:
-                batch.replace(list(undo.rows), BACKUP)
-            if undo.backed_up or undo.state:
-                batch.columns, batch.rows = undo.columns, list(undo.rows)
-            elif not batch.columns:
-                batch.rows = []
-            raise
-        else:
+            try:
+                self._undo = undo
+                result = work()
+            except BaseException as error:
+                # An error may leave a shift behind, as documented. An interrupt must not.
+                if isinstance(error, Exception) or not undo.lasting:
+                    with suppress(FlagopsError):  # the `KVCache` is torn itself
+                        self._take_back(undo, rows)
+                raise
             self._commit()
             for row in range(len(undo.rows) if undo.backed_up else 0):
                 batch.kv.seq_rm(BACKUP + row)
-        finally:
             self._undo = None
+            return result
+        finally:
+            if self._undo:
+                batch.guard.torn, self._undo = True, None
+
+    def _take_back(self, undo: _Undo, rows: list[Row]) -> None:
+        batch = self.batch
+        if undo.state:
+            undo.state.rollback()
+        if undo.backed_up:
+            batch.replace(list(undo.rows), BACKUP)
+        if undo.backed_up or undo.state:
+            batch.columns, batch.rows = undo.columns, list(undo.rows)
+        if not batch.columns:
+            batch.rows = rows
+        self._undo = None
 
     def _remember(self, back_up: bool) -> _Undo:
         """Marks the point that a failure returns to, unless there is a backup already."""
@@ -103,9 +124,12 @@ class Steps:
         undo = self._undo
         assert undo
         if not undo.backed_up:
-            undo.columns, undo.rows, undo.backed_up = batch.columns, tuple(batch.rows), back_up
-            for row in range(len(batch.rows) if back_up else 0):
-                batch.kv.seq_cp(row, BACKUP + row)
+            undo.columns, undo.rows = batch.columns, tuple(batch.rows)
+            if back_up:
+                with batch.guard.changing():
+                    for row in range(len(batch.rows)):
+                        batch.kv.seq_cp(row, BACKUP + row)
+                    undo.backed_up = True
         return undo
 
     def _commit(self) -> None:
@@ -118,8 +142,7 @@ class Steps:
             with self._layers.windows_paused(batch.drafting or bool(self._ending)):
                 state.next()
             while self._undo.floors:
-                row, floor = self._undo.floors.popitem()
-                batch.rows[row] = batch.rows[row]._replace(floor=max(floor, batch.rows[row].floor))
+                batch.passed(*self._undo.floors.popitem())
 
     @contextmanager
     def _evicting(self, ubatch: UBatch, counts: dict[int, int], more: list[int]) -> Iterator[None]:
@@ -197,19 +220,21 @@ class Steps:
         for row, count in left.items():
             batch.check_context(row, count)
         total = sum(left.values())
+        assert self._undo
+        self._undo.lasting = not self._undo.backed_up and any(map(batch.lacks_room, left))
         while left:
             self._commit()
             counts = {
                 row: min(n, batch.chunk_size, batch.make_room(row)) for row, n in left.items()
             }
             undo = self._remember(back_up=bool(twins) or counts != left)
-            undo.state = batch.place(counts)
+            ubatch = batch.place(counts, partial(setattr, undo, "state")).ubatch
             starts = {row: len(columns[row]) - n for row, n in left.items()}
             goes_on = batch.columns + width < self.turn.prompt_columns
             more = [row for row, n in left.items() if goes_on or n > counts[row]]
             more += self._ending  # alone, a row gets its end token with the next turn's prompt
-            with self._evicting(undo.state.ubatch, counts, more):
-                compute(undo.state.ubatch, {r: slice(s, s + counts[r]) for r, s in starts.items()})
+            with self._evicting(ubatch, counts, more):
+                compute(ubatch, {r: slice(s, s + counts[r]) for r, s in starts.items()})
             for row, count in counts.items():
                 batch.rows[row] = batch.rows[row]._replace(seen=batch.rows[row].seen + count)
             left = {row: n - counts[row] for row, n in left.items() if n > counts[row]}

@@ -2,11 +2,28 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+from flagops.errors import UnsupportedError
+
+
+def _check_rows(config: Any, mask: torch.Tensor, skips_filler: bool) -> None:
+    if not (empty := (~mask.bool().any(-1)).nonzero()).numel():
+        return
+    copies = max(config.num_beams or 1, config.num_return_sequences or 1)
+    problem = (
+        f"generate: row {int(empty[0, 0]) // copies} of attention_mask is only padding, so it has "
+        "no token to go on from; leave the row out, or give it a token"
+    )
+    # Only in these cases can the cache follow the positions that generate() gives such a row.
+    if not skips_filler and 1 not in (config.max_new_tokens, mask.shape[-1]):
+        raise UnsupportedError(problem)
+    warnings.warn(problem, stacklevel=2)
 
 
 @dataclass
@@ -21,6 +38,8 @@ class Turn:
     def of(cls, config: Any, mask: torch.Tensor | None, skips_filler: bool) -> Turn:
         """From generate()'s generation config and its prompt's mask."""
         turn = cls()
+        if mask is not None:
+            _check_rows(config, mask, skips_filler)
         if skips_filler and config.eos_token_id is not None and (config.num_beams or 1) == 1:
             if ends := torch.as_tensor(config.eos_token_id).flatten().tolist():
                 turn.ends = (ends, ends[0] if config.pad_token_id is None else config.pad_token_id)

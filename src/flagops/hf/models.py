@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
@@ -30,20 +31,35 @@ def check_config(config: Any) -> None:
         raise UnsupportedError("a model with is_causal=False is not supported")
 
 
+def uncompiled(model: Any) -> Any:
+    """The model inside `torch.compile(model)`, which forwards `generate` to it."""
+    return getattr(model, "_modules", {}).get("_orig_mod", model)
+
+
 def check_model(model: Any) -> None:
     name = type(model).__name__
     if not hasattr(model, "base_model"):
         raise expected("model", "a transformers model", name)
+    if not isinstance(model, PreTrainedModel):
+        raise UnsupportedError(
+            f"{name} is a wrapper, such as PEFT's for LoRA adapters: pass the transformers model "
+            "inside it. With PEFT that is model.get_base_model(); its adapters stay in effect"
+        )
     check_config(model.config)
     if not hasattr(model, "generate") or not hasattr(model.base_model, "rotary_emb"):
         raise UnsupportedError(f"{name} is not supported: load it with AutoModelForCausalLM")
     devices = sorted({str(weight.device) for weight in model.base_model.parameters()})
+    if "meta" in devices:
+        raise UnsupportedError(
+            "an offloaded model is not supported: weights on the meta device are offloaded to the "
+            "CPU or a disk, or were never loaded; load the whole model onto one device"
+        )
     if len(devices) > 1:
         raise UnsupportedError(f"a model spread over devices ({', '.join(devices)}) is unsupported")
 
 
 def check_shiftable(config: Any, feature: str) -> None:
-    if rope_type := _unshiftable(config):
+    if rope_type := unshiftable(config):
         raise UnsupportedError(
             f"{feature} re-rotates cached keys, which the rope type {rope_type!r} does not allow"
         )
@@ -51,14 +67,14 @@ def check_shiftable(config: Any, feature: str) -> None:
         raise UnsupportedError(f"{feature} is not supported with a sliding window")
 
 
-def _unshiftable(config: Any) -> str | None:
+def unshiftable(config: Any) -> str | None:
     rope_type = config.rope_parameters["rope_type"]
     return None if rope_type in _SHIFTABLE_ROPE_TYPES else rope_type
 
 
 def chunk_size(config: Any, device: torch.device) -> int:
     """The default. Frequencies that follow the length must see the whole prompt's."""
-    if _unshiftable(config):
+    if unshiftable(config):
         return sys.maxsize
     return 512 if device.type == "cpu" else 4096
 
@@ -84,20 +100,24 @@ class Layout(NamedTuple):
 
 def layout(decoder: Any) -> Layout:
     config, heads = decoder.config, decoder.config.num_attention_heads
-    return Layout(
-        config.num_hidden_layers,
-        getattr(config, "num_key_value_heads", None) or heads,
-        getattr(config, "head_dim", None) or config.hidden_size // heads,
-        decoder.dtype,
-        decoder.device,
-    )
+    kv_heads, head_size = heads, config.hidden_size // heads
+    if config.model_type != "gpt_neox":  # whose attention reads neither field, if a file has them
+        kv_heads = config.num_key_value_heads or kv_heads
+        head_size = getattr(config, "head_dim", None) or head_size
+    return Layout(config.num_hidden_layers, kv_heads, head_size, decoder.dtype, decoder.device)
+
+
+def rope(model: Any, present: bool = False) -> Rope:
+    """Frequencies that follow the length are the last call's. Its first ones identify a model."""
+    rotary, rope_type = model.base_model.rotary_emb, unshiftable(model.config)
+    inv_freq = rotary.original_inv_freq if rope_type and not present else rotary.inv_freq
+    return Rope(inv_freq, is_neox=True, unshiftable=rope_type)
 
 
 def new_kv_cache(
     model: Any, num_blocks: int, block_size: int, dtype: torch.dtype | None
 ) -> KVCache:
     shape = layout(model.base_model)
-    inv_freq = model.base_model.rotary_emb.inv_freq
     return KVCache(
         num_layers=shape.layers,
         num_kv_heads=shape.kv_heads,
@@ -105,7 +125,7 @@ def new_kv_cache(
         num_blocks=num_blocks,
         block_size=block_size,
         dtype=dtype or shape.dtype,
-        rope=Rope(inv_freq, is_neox=True, unshiftable=_unshiftable(model.config)),
+        rope=rope(model),
         device=shape.device,
         window=windows(model.config),
     )

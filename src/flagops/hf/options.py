@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from flagops.checks import expected, suggestion
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.eviction import Eviction
-from flagops.hf import models
+from flagops.hf import _idle, models
 
 OVERFLOWS = ("error", "shift", "self-extend")
 _SELF_EXTEND_WINDOW = 512
@@ -43,6 +44,11 @@ class Options:
             changes = changes | {"eviction": Eviction.preset() if wanted else None}
         options = replace(self, **changes)
         options.check(config)
+        if options.eviction and changes.keys() & {"eviction", "context"}:
+            for text in _idle.problems(
+                options.eviction, config, options.context, options.chunk_size
+            ):
+                warnings.warn(text, stacklevel=3)
         return options
 
     def check(self, config: Any) -> None:

@@ -56,12 +56,18 @@ class Rope:
         high_freq_factor: float = 4.0,
         beta_fast: float = 32.0,
         beta_slow: float = 1.0,
+        truncate: bool = True,
     ) -> Rope:
-        """`scaling` is "linear", "llama3" or "yarn". The last two need `original_context`."""
+        """`scaling` is "linear", "llama3" or "yarn". The last two need `original_context`.
+
+        `truncate` rounds the ends of YaRN's ramp outward to whole pairs; gpt-oss does not.
+        """
         name = "Rope.from_base"
         base, factor = positive(f"{name}: base", base), positive(f"{name}: factor", factor)
         if whole(f"{name}: rotary_dim", rotary_dim, 2) % 2:
             raise expected(f"{name}: rotary_dim", "an even number", rotary_dim)
+        if not isinstance(truncate, bool):
+            raise expected(f"{name}: truncate", "True or False", repr(truncate))
         if scaling is None and factor != 1:
             raise expected(f"{name}: scaling", f"one of {_SCALINGS} for factor {factor}", None)
         if scaling is not None and scaling not in _SCALINGS:
@@ -89,6 +95,8 @@ class Rope:
                     positive(f"{name}: beta_slow", beta_slow),
                 )
             )
-            first, last = max(math.floor(fast), 0), min(math.ceil(slow), rotary_dim - 1)
+            if truncate:
+                fast, slow = math.floor(fast), math.ceil(slow)
+            first, last = max(fast, 0), min(slow, rotary_dim - 1)
             slowed = (pairs - first) / (last - first or 0.001)
         return cls(torch.lerp(plain, plain / factor, slowed.clamp(0, 1)), is_neox)
