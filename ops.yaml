@@ -10,6 +10,7 @@ ops:
     reference: flagops.kernels.sampling.penalties:apply_repetition_penalties_ref
     cases: flagops.kernels.sampling.cases:apply_repetition_penalties
     dtypes: [float32, bfloat16, float16]
+    batch_invariant: true
     targets:
       - dispatcher: _C::apply_repetition_penalties_
         define: true
@@ -30,6 +31,7 @@ ops:
     reference: flagops.kernels.sampling.penalties:apply_penalties_ref
     cases: flagops.kernels.sampling.cases:apply_penalties
     dtypes: [float32, bfloat16, float16]
+    batch_invariant: true
     targets:
       - function: vllm.model_executor.layers.utils:apply_penalties
         adapter: flagops.vllm.adapters:penalties
@@ -45,6 +47,7 @@ ops:
     reference: flagops.kernels.sampling.top_k_top_p:apply_top_k_top_p_ref
     cases: flagops.kernels.sampling.cases:apply_top_k_top_p
     dtypes: [float32, bfloat16, float16]
+    batch_invariant: true
     targets:
       - function: vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p
         adapter: flagops.vllm.adapters:top_k_top_p
@@ -61,6 +64,7 @@ ops:
     implementation: flagops.kernels.cache.write:reshape_and_cache
     reference: flagops.kernels.cache.write:reshape_and_cache_ref
     cases: flagops.kernels.cache.cases:reshape_and_cache
+    batch_invariant: true
     targets:
       - dispatcher: _C_cache_ops::reshape_and_cache
         extras: {interleaved_v: false}
@@ -76,6 +80,7 @@ ops:
     implementation: flagops.kernels.cache.write:reshape_and_cache_flash
     reference: flagops.kernels.cache.write:reshape_and_cache_flash_ref
     cases: flagops.kernels.cache.cases:reshape_and_cache_flash
+    batch_invariant: true
     targets:
       - dispatcher: _C_cache_ops::reshape_and_cache_flash
         define: true
@@ -91,6 +96,7 @@ ops:
     implementation: flagops.kernels.cache.block_copy:copy_blocks
     reference: flagops.kernels.cache.block_copy:copy_blocks_ref
     cases: flagops.kernels.cache.cases:copy_blocks
+    batch_invariant: true
     targets:
       - dispatcher: _C_cache_ops::copy_blocks
         define: true
@@ -99,6 +105,7 @@ ops:
         adapter: flagops.vllm.adapters:copy_latent_blocks
       - function: vllm.v1.worker.utils:copy_kv_cache_blocks_inplace
         adapter: flagops.vllm.adapters:copy_scheduler_blocks
+        warm_up: flagops.vllm.adapters:warm_copy_scheduler_blocks
     peers:
       vLLM: torch:ops._C_cache_ops.copy_blocks
       conch: flagops.bench.peers.gpu_libraries:conch_copy_blocks
@@ -111,6 +118,7 @@ ops:
     reference: flagops.kernels.cache.block_copy:swap_blocks_ref
     cases: flagops.kernels.cache.cases:swap_blocks
     mixed_devices: true
+    batch_invariant: true
     targets:
       - dispatcher: _C_cache_ops::swap_blocks
         define: true
@@ -130,6 +138,7 @@ ops:
     implementation: flagops.kernels.rotary.rotation:rotary_embedding
     reference: flagops.kernels.rotary.rotation:rotary_embedding_ref
     cases: flagops.kernels.rotary.cases:rotary_embedding
+    batch_invariant: true
     targets:
       - dispatcher: _C::rotary_embedding
         extras: {rope_dim_offset: 0, inverse: false}
@@ -224,6 +233,7 @@ ops:
     implementation: flagops.kernels.norm.rms:rms_norm
     reference: flagops.kernels.norm.rms:rms_norm_ref
     cases: flagops.kernels.norm.cases:rms_norm
+    batch_invariant: true
     targets:
       - dispatcher: _C::rms_norm
         define: true
@@ -242,6 +252,7 @@ ops:
     implementation: flagops.kernels.norm.rms:fused_add_rms_norm
     reference: flagops.kernels.norm.rms:fused_add_rms_norm_ref
     cases: flagops.kernels.norm.cases:fused_add_rms_norm
+    batch_invariant: true
     targets:
       - dispatcher: _C::fused_add_rms_norm
         define: true
@@ -262,6 +273,7 @@ ops:
     implementation: flagops.kernels.norm.rms:gemma_rms_norm
     reference: flagops.kernels.norm.rms:gemma_rms_norm_ref
     cases: flagops.kernels.norm.cases:gemma_rms_norm
+    batch_invariant: true
     targets:
       - layer: vllm.model_executor.layers.layernorm:GemmaRMSNorm
         adapter: flagops.vllm.layer_adapters:gemma_rms_norm
@@ -277,6 +289,7 @@ ops:
     reference: flagops.kernels.norm.qk_norm_rope:fused_qk_norm_rope_ref
     cases: flagops.kernels.norm.cases:fused_qk_norm_rope
     default: {gpu: false}  # not shown to beat vLLM's CUDA on small batches
+    batch_invariant: true
     targets:
       - dispatcher: _C::fused_qk_norm_rope
         extras: {forced_token_heads_per_warp: -1}
@@ -290,6 +303,7 @@ ops:
     implementation: flagops.kernels.norm.rms:rms_norm_static_fp8_quant
     reference: flagops.kernels.norm.rms:rms_norm_static_fp8_quant_ref
     cases: flagops.kernels.norm.cases:rms_norm_static_fp8_quant
+    batch_invariant: true
     targets:
       - dispatcher: _C::rms_norm_static_fp8_quant
     peers:
@@ -302,6 +316,7 @@ ops:
     implementation: flagops.kernels.activation.activations:silu_and_mul
     reference: flagops.kernels.activation.activations:silu_and_mul_ref
     cases: flagops.kernels.activation.cases:silu_and_mul
+    batch_invariant: true
     targets:
       - dispatcher: _C::silu_and_mul
         define: true
@@ -319,6 +334,7 @@ ops:
     implementation: flagops.kernels.activation.activations:mul_and_silu
     reference: flagops.kernels.activation.activations:mul_and_silu_ref
     cases: flagops.kernels.activation.cases:gated
+    batch_invariant: true
     targets:
       - dispatcher: _C::mul_and_silu
         define: true
@@ -334,6 +350,7 @@ ops:
     implementation: flagops.kernels.activation.activations:gelu_and_mul
     reference: flagops.kernels.activation.activations:gelu_and_mul_ref
     cases: flagops.kernels.activation.cases:gated
+    batch_invariant: true
     targets:
       - dispatcher: _C::gelu_and_mul
         define: true
@@ -349,6 +366,7 @@ ops:
     implementation: flagops.kernels.activation.activations:gelu_tanh_and_mul
     reference: flagops.kernels.activation.activations:gelu_tanh_and_mul_ref
     cases: flagops.kernels.activation.cases:gated
+    batch_invariant: true
     targets:
       - dispatcher: _C::gelu_tanh_and_mul
         define: true
@@ -365,6 +383,7 @@ ops:
     implementation: flagops.kernels.activation.activations:fatrelu_and_mul
     reference: flagops.kernels.activation.activations:fatrelu_and_mul_ref
     cases: flagops.kernels.activation.cases:fatrelu_and_mul
+    batch_invariant: true
     targets:
       - dispatcher: _C::fatrelu_and_mul
         define: true
@@ -380,6 +399,7 @@ ops:
     implementation: flagops.kernels.activation.activations:swigluoai_and_mul
     reference: flagops.kernels.activation.activations:swigluoai_and_mul_ref
     cases: flagops.kernels.activation.cases:swigluoai_and_mul
+    batch_invariant: true
     targets:
       - dispatcher: _C::swigluoai_and_mul
         define: true
@@ -395,6 +415,7 @@ ops:
     implementation: flagops.kernels.activation.activations:gelu_new
     reference: flagops.kernels.activation.activations:gelu_new_ref
     cases: flagops.kernels.activation.cases:ungated
+    batch_invariant: true
     targets:
       - dispatcher: _C::gelu_new
         define: true
@@ -410,6 +431,7 @@ ops:
     implementation: flagops.kernels.activation.activations:gelu_fast
     reference: flagops.kernels.activation.activations:gelu_new_ref
     cases: flagops.kernels.activation.cases:ungated
+    batch_invariant: true
     targets:
       - dispatcher: _C::gelu_fast
         define: true
@@ -425,6 +447,7 @@ ops:
     implementation: flagops.kernels.activation.activations:gelu_quick
     reference: flagops.kernels.activation.activations:gelu_quick_ref
     cases: flagops.kernels.activation.cases:ungated
+    batch_invariant: true
     targets:
       - dispatcher: _C::gelu_quick
         define: true
@@ -440,9 +463,10 @@ ops:
     implementation: flagops.kernels.quantisation.scaled:static_scaled_fp8_quant
     reference: flagops.kernels.quantisation.scaled:static_scaled_fp8_quant_ref
     cases: flagops.kernels.quantisation.cases:per_tensor_fp8
+    batch_invariant: true
     targets:
       - dispatcher: _C::static_scaled_fp8_quant
-        extras: {group_shape: null}
+        extras: {"int[]? group_shape": null}
       - function: vllm._custom_ops:scaled_fp8_quant
         adapter: flagops.vllm.adapters:static_fp8
     peers:
@@ -455,7 +479,7 @@ ops:
     schema: (Tensor(a!) result, Tensor input, Tensor(b!) scale) -> ()
     implementation: flagops.kernels.quantisation.scaled:dynamic_scaled_fp8_quant
     reference: flagops.kernels.quantisation.scaled:dynamic_scaled_fp8_quant_ref
-    cases: flagops.kernels.quantisation.cases:per_tensor_fp8
+    cases: flagops.kernels.quantisation.cases:dynamic_fp8
     targets:
       - dispatcher: _C::dynamic_scaled_fp8_quant
         define: true
@@ -471,6 +495,7 @@ ops:
     implementation: flagops.kernels.quantisation.scaled:dynamic_per_token_scaled_fp8_quant
     reference: flagops.kernels.quantisation.scaled:dynamic_per_token_scaled_fp8_quant_ref
     cases: flagops.kernels.quantisation.cases:per_token_fp8
+    batch_invariant: true
     targets:
       - dispatcher: _C::dynamic_per_token_scaled_fp8_quant
         define: true
@@ -488,6 +513,7 @@ ops:
     implementation: flagops.kernels.quantisation.grouped:per_token_group_fp8_quant
     reference: flagops.kernels.quantisation.grouped:per_token_group_fp8_quant_ref
     cases: flagops.kernels.quantisation.cases:per_token_group_fp8
+    batch_invariant: true
     targets:
       - dispatcher: _C::per_token_group_fp8_quant
       - dispatcher: _C::per_token_group_fp8_quant
@@ -505,6 +531,7 @@ ops:
     implementation: flagops.kernels.quantisation.scaled:static_scaled_int8_quant
     reference: flagops.kernels.quantisation.scaled:static_scaled_int8_quant_ref
     cases: flagops.kernels.quantisation.cases:static_int8
+    batch_invariant: true
     targets:
       - dispatcher: _C::static_scaled_int8_quant
         define: true
@@ -519,6 +546,7 @@ ops:
     implementation: flagops.kernels.quantisation.scaled:dynamic_scaled_int8_quant
     reference: flagops.kernels.quantisation.scaled:dynamic_scaled_int8_quant_ref
     cases: flagops.kernels.quantisation.cases:dynamic_int8
+    batch_invariant: true
     targets:
       - dispatcher: _C::dynamic_scaled_int8_quant
         define: true
@@ -534,6 +562,7 @@ ops:
     implementation: flagops.kernels.cache.latent:concat_and_cache_mla
     reference: flagops.kernels.cache.latent:concat_and_cache_mla_ref
     cases: flagops.kernels.cache.cases:concat_and_cache_mla
+    batch_invariant: true
     targets:
       - dispatcher: _C_cache_ops::concat_and_cache_mla
         extras: {skip_scale: false}
@@ -549,6 +578,7 @@ ops:
     implementation: flagops.kernels.cache.latent:convert_fp8
     reference: flagops.kernels.cache.latent:convert_fp8_ref
     cases: flagops.kernels.cache.cases:convert_fp8
+    batch_invariant: true
     targets:
       - dispatcher: _C_cache_ops::convert_fp8
         define: true
@@ -566,6 +596,7 @@ ops:
     cases: flagops.kernels.cache.cases:gather_and_maybe_dequant_cache
     targets:
       - dispatcher: _C_cache_ops::gather_and_maybe_dequant_cache
+        warm_up: flagops.vllm.adapters:warm_gather
         define: true
       - dispatcher: _C_cache_ops::gather_and_maybe_dequant_cache
         schema: >-
@@ -586,9 +617,11 @@ ops:
     implementation: flagops.kernels.attention.merge:merge_attn_states
     reference: flagops.kernels.attention.merge:merge_attn_states_ref
     cases: flagops.kernels.attention.cases:merge_attn_states
+    batch_invariant: true
     targets:
       - dispatcher: _C::merge_attn_states
-        extras: {prefill_tokens_with_context: null, output_scale: null}
+        extras: {"int? prefill_tokens_with_context": null, output_scale: null}
+        warm_up: flagops.vllm.adapters:warm_merge
         define: true
     peers:
       vLLM: torch:ops._C.merge_attn_states
@@ -620,6 +653,7 @@ ops:
     reference: flagops.kernels.moe.routing:moe_sum_ref
     cases: flagops.kernels.moe.cases:moe_sum
     default: {gpu: false}  # not shown to beat vLLM's CUDA on small batches
+    batch_invariant: true
     targets:
       - dispatcher: _moe_C::moe_sum
         extras: {topk_ids: null, expert_map: null}
@@ -640,7 +674,7 @@ ops:
     dtypes: [float32]
     targets:
       - dispatcher: _moe_C::moe_align_block_size
-        extras: {maybe_expert_map: null, scatter_idx: null}
+        extras: {maybe_expert_map: null, "Tensor!? scatter_idx": null}
         define: true
     peers:
       vLLM: torch:ops._moe_C.moe_align_block_size
@@ -654,6 +688,7 @@ ops:
     reference: flagops.kernels.sampling.draw:apply_min_p_ref
     cases: flagops.kernels.sampling.cases:apply_min_p
     dtypes: [float32, bfloat16, float16]
+    batch_invariant: true
     targets:
       - function: vllm.v1.sample.logits_processor.builtin:MinPLogitsProcessor.apply
         adapter: flagops.vllm.adapters:min_p_processor
@@ -685,6 +720,7 @@ ops:
     reference: flagops.kernels.sampling.packed_penalties:apply_packed_penalties_ref
     cases: flagops.kernels.sampling.cases:apply_packed_penalties
     dtypes: [float32, bfloat16, float16]
+    batch_invariant: true
     targets:
       - function: vllm.v1.worker.gpu.sample.penalties:apply_penalties
         adapter: flagops.vllm.adapters:packed_penalties

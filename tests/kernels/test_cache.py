@@ -222,3 +222,22 @@ def test_swap_blocks_to_the_host_and_back(device):
     ops.swap_blocks(host, gpu, torch.tensor([[0, 1], [2, 0]]))
     torch.cuda.synchronize(device)
     assert (numbers(gpu), numbers(host)) == ([12, 2, 2], [2, 11, 12])
+
+
+@pytest.mark.parametrize(
+    ("wide_order", "narrow_order"),
+    [
+        ((0, 1, 3, 2, 4), (0, 1, 3, 2, 4)),  # heads first
+        ((1, 0, 2, 3, 4), (0, 1, 3, 2, 4)),  # keys apart from values
+        ((0, 1, 2, 3, 4), (4, 3, 2, 1, 0)),
+    ],
+)
+def test_convert_fp8_takes_a_cache_in_any_order(device, wide_order, narrow_order):
+    def stored(order, dtype):
+        return torch.empty_permuted((4, 2, 5, 3, 32), order, dtype=dtype, device=device)
+
+    wide, back = (stored(wide_order, torch.float32).normal_() for _ in range(2))
+    narrow, wanted = stored(narrow_order, torch.uint8), (wide * 2).to(torch.float8_e4m3fn)
+    ops.convert_fp8(narrow, wide, 0.5, "fp8")
+    ops.convert_fp8(back, narrow, 0.5, "fp8")
+    assert torch.equal(narrow, wanted.view(torch.uint8)) and torch.equal(back, wanted.float() / 2)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from flagops import ops
+from flagops.registry import OPS
 
 FP8 = torch.float8_e4m3fn
 
@@ -66,3 +67,14 @@ def test_scales_by_channel_are_declined(refused):
 def test_a_group_size_that_does_not_divide_is_refused(refused):
     arguments = torch.ones(2, 100), torch.ones(2, 100, dtype=FP8), torch.ones(2, 1), 64
     refused("per_token_group_fp8_quant", arguments, "group_size: expected a divisor of 100, got 64")
+
+
+@pytest.mark.parametrize("eps", [1e-10, 0.0])
+def test_a_power_of_two_scale_has_vllms_floor(device, eps):
+    """vLLM's CUDA takes 2 ** ceil(log2(max(scale, 1e-10))), and 1e-10 is just under 2 ** -33."""
+    x = torch.tensor([[0.0], [2.0**-40], [448 * 2.0**-32], [3.0]], device=device).repeat(1, 128)
+    for function in (ops.per_token_group_fp8_quant, OPS["per_token_group_fp8_quant"].reference):
+        codes, scales = torch.empty_like(x, dtype=FP8), x.new_empty(4, 1)
+        function(x, codes, scales, 128, eps, -448.0, 448.0, True)
+        assert scales.log2().flatten().tolist() == [-33, -33, -32, -7]
+        assert codes.float()[:, 0].tolist() == [0, 2.0**-7, 448, 384]

@@ -6,6 +6,9 @@ import flagops
 from flagops import registry
 from flagops.bench.accuracy import Expectation
 from flagops.cases import Inputs
+from flagops.lowering.triton_gpu import OfflineKernel, Pointer
+from flagops.runtime.plan import AddressTable, Scratch
+from flagops.runtime.spec import TensorSpec
 
 
 def arguments_of(name):
@@ -24,6 +27,20 @@ def is_served(name, function):
     before = op.runner.calls
     right = Expectation(op, arguments_of(name)).compare(function).passed
     return right and op.runner.calls == before + 1
+
+
+def binary_key(launch):
+    """Equal for launches that share one binary on an H100."""
+
+    def value(argument):
+        if isinstance(argument, TensorSpec):
+            return Pointer(0 if argument.aligned else 4, argument.dtype)
+        return (
+            Pointer(0, argument.dtype) if isinstance(argument, Scratch | AddressTable) else argument
+        )
+
+    values = [value(argument) for argument in launch.arguments.values()]
+    return OfflineKernel("sm_90", launch.kernel, launch.options, values).key
 
 
 def patched():

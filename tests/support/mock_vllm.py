@@ -150,6 +150,10 @@ _SOURCES = {
     "v1/sample/rejection_sampler": """
         from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
     """,
+    "v1/worker/utils": """
+        def copy_kv_cache_blocks_inplace(kv_caches, num_blocks, kv_cache_block_copies):
+            pass
+    """,
     "WORKER/worker_base": """
         class WorkerWrapperBase:
             def __init__(self, worker):

@@ -14,7 +14,7 @@ from flagops.vllm import engine
 @pytest.fixture
 def pristine(monkeypatch):
     """Each test starts and ends as a fresh process would."""
-    for name in ("FLAGOPS_ENABLE", "VLLM_PLUGINS", patch.INHERITED):
+    for name in ("FLAGOPS_ENABLE", "VLLM_PLUGINS", "VLLM_BATCH_INVARIANT", patch.INHERITED):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(engine, "_has_extension", False)
     calls.fallbacks.clear()

@@ -10,6 +10,8 @@ from mock_vllm import SCHEMAS
 
 import flagops
 from flagops import patch, registry
+from flagops.registry.load import read
+from flagops.vllm import plugin
 
 pytestmark = pytest.mark.usefixtures("pristine")
 
@@ -216,3 +218,26 @@ def test_nothing_is_defined_while_the_extension_may_yet_load(install, caplog):
 
 def test_status_covers_the_registry():
     assert list(flagops.status()) == list(registry.OPS)
+
+
+def test_batch_invariance_leaves_the_other_ops_to_vllm(install, monkeypatch):
+    install()
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "0")
+    flagops.enable()
+    usual = patched()
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    plugin.load()  # as in a forked worker, which has its parent's patches
+    left = {"dynamic_scaled_fp8_quant", "topk_softmax", "moe_align_block_size"}
+    assert usual - patched() == left | {"gather_and_maybe_dequant_cache"}
+    flagops.enable(left)
+    assert not patched()
+    assert (
+        "VLLM_BATCH_INVARIANT" in flagops.status()["topk_softmax"].skipped["_moe_C::topk_softmax"]
+    )
+
+
+def test_another_implementation_does_not_inherit_batch_invariance(tmp_path):
+    entry = "{extends: rms_norm, implementation: 'mine:norm'}"
+    (tmp_path / "ops.yaml").write_text(f"version: 1\nops:\n  mine: {entry}\n")
+    (mine,) = read(tmp_path / "ops.yaml", registry._entries)
+    assert registry.OPS["rms_norm"].batch_invariant and not mine.op.batch_invariant

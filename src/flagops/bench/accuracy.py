@@ -50,19 +50,23 @@ class Expectation:
         if cases.undecided and foreign not in self._undecided:
             self._undecided[foreign] = cases.undecided(*self._arguments, ties=foreign)
         undecided = self._undecided.get(foreign, {})
-        regions = (compare.written_regions(op.schema, cases, x) for x in (actual, self._wanted))
+        sides = actual, self._wanted
+        regions = [compare.written_regions(op.schema, cases, side) for side in sides]
+        values = (
+            compare.canonical(cases, written, side) if foreign else [r.read() for r in written]
+            for written, side in zip(regions, sides, strict=True)
+        )
         result = Difference()
-        for ours, theirs in zip(*regions, strict=True):
-            wanted, exact = theirs.read(), cases.exact and not foreign
+        for ours, theirs, got, wanted in zip(*regions, *values, strict=True):
             result |= compare.difference(
-                ours.read(),
+                got,
                 wanted,
                 undecided.get(ours.name),
-                exact=exact,
+                exact=cases.exact and not foreign,
                 foreign=foreign,
                 by_row=cases.averages,
             )
-            ours.write(wanted)
+            ours.write(theirs.read() if foreign else wanted)
         return result if same_memory(actual, self._wanted) else Difference(torch.inf, False)
 
 

@@ -61,6 +61,14 @@ def written_regions(schema: Schema, cases: Cases, arguments: Sequence[Any]) -> l
     ]
 
 
+def canonical(
+    cases: Cases, regions: Sequence[Region], arguments: Sequence[Any]
+) -> list[torch.Tensor]:
+    """Each region's values after a call, in the form to compare with a foreign implementation's."""
+    forms = cases.canonical(*arguments) if cases.canonical else {}
+    return [forms[region.name] if region.name in forms else region.read() for region in regions]
+
+
 @dataclass(frozen=True)
 class Difference:
     error: float = 0.0  # the largest absolute one

@@ -36,6 +36,9 @@ class Cases:
     # {argument name: index} for outputs of which the op writes only a part.
     touched: Callable[..., Mapping[str, Any]] | None = None
     # (*arguments, ties) -> {argument name: mask} of results that rounding, or with `ties` another
-    # tie rule, may change by more than the tolerance.
+    # implementation's rule for ties and for input that is not finite, may change beyond tolerance.
     undecided: Callable[..., Mapping[str, torch.Tensor]] | None = None
     streams: bool = True  # bound by memory, so a GPU should use 128-bit loads
+    # {argument name: tensor} of a finished call's results, in the one form that all correct
+    # implementations share, where the op leaves an order or some padding open.
+    canonical: Callable[..., Mapping[str, torch.Tensor]] | None = None

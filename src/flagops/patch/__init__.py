@@ -29,6 +29,7 @@ _PATCHERS: dict[str, Patcher] = {"dispatcher": dispatcher.patch, "function": fun
 @dataclass
 class _State:
     selection: Selection | None = None
+    invariance: str = ""  # the host's setting when it was applied
     undo: ExitStack = field(default_factory=ExitStack)
     patched: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     skipped: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
@@ -104,9 +105,11 @@ def status() -> dict[str, OpStatus]:
 
 def apply(selection: Selection) -> None:
     with _lock:
-        if selection == _state.selection:
+        invariance = _host.wants_invariance()
+        if (selection, invariance) == (_state.selection, _state.invariance):
             return
         disable()
+        _state.invariance = invariance
         try:
             _patch(selection)
         except BaseException:
@@ -153,6 +156,8 @@ def _patch(selection: Selection) -> None:
             fills_gap = variants[0].define and dispatcher.live_schema(target) is None
             devices = [k for k in (device_types() if fills_gap else wanted) if not unusable[k]]
             try:
+                if _state.invariance and not op.batch_invariant:
+                    raise Skip(f"not shown to be batch-invariant, as {_state.invariance} asks")
                 if not devices:
                     is_on = fills_gap or "cpu" in wanted
                     raise Skip(no_cpu if is_on else "off by default on this device")

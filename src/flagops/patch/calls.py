@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from flagops.errors import UnsupportedError
+from flagops.errors import ArgumentError, KernelError, UnsupportedError
 from flagops.patch.host import Host
 from flagops.registry import Op
 from flagops.registry.records import PatchTarget
@@ -18,6 +18,7 @@ Wrap = Callable[[Op, Callable[..., Any] | None, Callable[..., Any] | None], Call
 logger = logging.getLogger("flagops")
 fallbacks: Counter[str] = Counter()
 _reported: set[tuple[str, type]] = set()
+_DECLINED = (ArgumentError, UnsupportedError, MemoryError)  # from an op: it wrote nothing
 
 
 class Skip(Exception):
@@ -50,25 +51,48 @@ def note_fallback(op: Op, error: Exception) -> None:
 def guarded(
     op: Op, adapter: Callable[..., Any] | None, original: Callable[..., Any] | None
 ) -> Callable[..., Any]:
-    """Ops raise only before they write, so the original always gets untouched arguments.
+    """The original gets a failed call only if nothing was written, or the op would apply twice.
 
     An adapter returns `NotImplemented` for a call that is not its op's, which is no fallback.
     """
     runner = op.runner
 
-    def call(*arguments: Any, **keywords: Any) -> Any:
+    def direct(*arguments: Any) -> Any:
         try:
-            if adapter is None:
-                return runner.call(*arguments)
-            result = adapter(runner.call, *arguments, **keywords)
+            return runner.call(*arguments)
+        except _DECLINED as error:
+            if original is None:
+                raise
+            note_fallback(op, error)
+        return original(*arguments)
+
+    if adapter is None:
+        return direct
+
+    def adapted(*arguments: Any, **keywords: Any) -> Any:
+        runs = 0  # of this call, that may have written
+
+        def run(*values: Any) -> None:
+            nonlocal runs
+            runs += 1
+            try:
+                runner.call(*values)
+            except _DECLINED:
+                runs -= 1
+                raise
+
+        try:
+            result = adapter(run, *arguments, **keywords)
             if result is not NotImplemented:
                 return result
-            if original is None:
+            if original is None or runs:
                 raise UnsupportedError(f"{op.name}: its adapter does not serve these arguments")
-        except Exception as error:  # one that escaped would kill the engine
-            if original is None:
+        except Exception as error:  # one that escapes kills the engine
+            if runs and isinstance(error, _DECLINED):
+                raise KernelError(f"{op.name}: failed after it had written: {error}") from error
+            if runs or original is None:
                 raise
             note_fallback(op, error)
         return original(*arguments, **keywords)
 
-    return call
+    return adapted

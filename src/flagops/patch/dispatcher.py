@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from flagops.cases import tensors_in
 from flagops.errors import UnsupportedError
 from flagops.patch.calls import NotInstalled, Request, Skip
 from flagops.registry import Op, destroy, writes_only
@@ -45,7 +46,9 @@ def _adapter(op: Op, target: PatchTarget) -> Callable[..., Any] | None:
                 target.extras.items(), arguments[count:], strict=False
             ):
                 if value is not neutral and (neutral is None or value != neutral):
-                    raise UnsupportedError(f"{op.name}: {name}: expected {neutral}, got {value}")
+                    # Formatting a tensor would read it: on a GPU, a stall that capture forbids.
+                    got = "a tensor" if tensors_in([value]) else value
+                    raise UnsupportedError(f"{op.name}: {name}: expected {neutral}, got {got}")
             arguments = arguments[:count]
         return adapter(run, *arguments) if adapter else run(*arguments)
 
@@ -61,11 +64,12 @@ def _original(name: str, key: str) -> Callable[..., Any] | None:
     return lambda *arguments: kernel.call_boxed(keys, *arguments)
 
 
-def _definition(op: Op, target: PatchTarget) -> str:
-    extras = "".join(
-        f", {'Tensor?' if neutral is None else type(neutral).__name__} {name}={neutral}"
-        for name, neutral in target.extras.items()
-    )
+def definition(op: Op, target: PatchTarget) -> str:
+    """The schema that a missing target is defined with."""
+    extras = ""
+    for name, neutral in target.extras.items():
+        implied = "Tensor?" if neutral is None else type(neutral).__name__
+        extras += f", {target.extra_types.get(name, implied)} {name}={neutral}"
     return f"{(target.schema or op.schema).text.rpartition(') ->')[0]}{extras}) -> ()"
 
 
@@ -101,7 +105,7 @@ def _define(request: Request, undo: ExitStack) -> dict[str, PatchTarget]:
     library, defined = _library(name.partition("::")[0], undo), {}
     for number, variant in enumerate(v for v in variants if v.define):
         overload = f"{name}.form{number}" if number else name
-        library.define(overload.partition("::")[2] + _definition(op, variant))
+        library.define(overload.partition("::")[2] + definition(op, variant))
         torch.library.register_fake(overload, writes_only, lib=library)
         _pin(overload)
         defined[overload] = variant

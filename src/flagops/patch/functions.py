@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from flagops.patch.calls import NotInstalled, Request, Skip
 from flagops.registry.records import PatchTarget
@@ -85,10 +86,12 @@ def matching(
 
 def device_type(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> str | None:
     """That of a call's first tensor."""
+    if arguments and type(arguments[0]) is Tensor and arguments[0].is_cpu:  # the usual, quickly
+        return "cpu"
     for value in (*arguments, *keywords.values()) if keywords else arguments:
         if type(value) is list and value:
             value = value[0]
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, Tensor):
             return "cpu" if value.is_cpu else value.device.type  # the first is much quicker
     return None
 

@@ -16,6 +16,7 @@ class Host:
     is_installed: Callable[[], bool]
     load_extension: Callable[[], None]  # has it register its own ops, before any is overridden
     has_extension: Callable[[], bool]
+    wants_invariance: Callable[[], str]  # the setting that asks for batch-invariant ops, or ""
     attach: Callable[[Status, ExitStack], None]  # its own hooks, once the ops are patched
 
     def absence(self, package: str) -> str:

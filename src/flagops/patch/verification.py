@@ -18,36 +18,39 @@ checked: Counter[object] = Counter()  # by patched callable; clearing it starts 
 
 
 class _Trial:
-    """Stands in for the op: runs it, keeps its results, and puts the old values back."""
+    """Stands in for the op: runs it, and can put the old values back."""
 
     def __init__(self, op: Op) -> None:
         self.op = op
-        self.regions: list[compare.Region] = []
+        self.runs: list[tuple[list[compare.Region], tuple[Any, ...]]] = []
+        self.regions: list[compare.Region] = []  # of all runs, as are the next three
         self.before: list[torch.Tensor] = []
+        self.undecided: list[torch.Tensor | None] = []
         self.results: list[torch.Tensor] = []
-        self.undecided: dict[str, torch.Tensor] = {}
 
     def __call__(self, *arguments: Any) -> Any:
         op, arguments = self.op, self.op.schema.complete(arguments)
         if op.runner.plans:
             op.runner.steps(arguments)  # bad input must be refused before it is used as an index
         regions = compare.written_regions(op.schema, op.cases, arguments)
-        self.before = [region.read() for region in regions]
-        if op.cases.undecided:
-            self.undecided = dict(op.cases.undecided(*arguments, ties=True))
+        before = [region.read() for region in regions]
+        undecided = op.cases.undecided(*arguments, ties=True) if op.cases.undecided else {}
+        self.runs.append((regions, arguments))
+        self.regions += regions
+        self.before += before
+        self.undecided += [undecided.get(region.name) for region in regions]
         op.runner.call(*arguments)
-        self.regions, self.results = regions, [region.read() for region in regions]
-        self.restore()
+
+    def written(self) -> list[torch.Tensor]:
+        return [values for run in self.runs for values in compare.canonical(self.op.cases, *run)]
 
     def restore(self) -> None:
-        for region, values in zip(self.regions, self.before, strict=True):
+        for region, values in zip(self.regions[::-1], self.before[::-1], strict=True):
             region.write(values)
 
     def mismatch(self, ours: Any, theirs: Any) -> str | None:
         """Compare with what the original has since written, or returned."""
-        pairs = [
-            (r.name, result, r.read()) for r, result in zip(self.regions, self.results, strict=True)
-        ]
+        wanted = self.written()
         for mine, original in zip(_tensors(ours), _tensors(theirs), strict=True):
             if mine.numel() != original.numel():
                 return f"its result had shape {tuple(mine.shape)}, not {tuple(original.shape)}"
@@ -55,12 +58,12 @@ class _Trial:
                 if region.tensor.data_ptr() == mine.data_ptr():
                     # Rows of padding may follow those that the op wrote.
                     written = original.flatten()[: region.tensor.numel()]
-                    shape = region.tensor.shape
-                    pairs[index] = region.name, self.results[index], written.reshape(shape)
-        for name, actual, wanted in pairs:
-            miss = compare.difference(actual, wanted, self.undecided.get(name), foreign=True)
+                    wanted[index] = written.reshape(region.tensor.shape)
+        for index, region in enumerate(self.regions):
+            sides = self.results[index], wanted[index], self.undecided[index]
+            miss = compare.difference(*sides, foreign=True)
             if not miss.passed:
-                return f"{name} differed from the original's by {miss.error:.3g}"
+                return f"{region.name} differed from the original's by {miss.error:.3g}"
         return None
 
 
@@ -89,9 +92,12 @@ def verified(
         trial = _Trial(op)
         try:
             ours = adapter(trial, *arguments, **keywords) if adapter else trial(*arguments)
+            trial.results = trial.written()
         except Exception as error:
             calls.note_fallback(op, error)
-            return original(*arguments, **keywords)
+            ours = NotImplemented
+        finally:
+            trial.restore()
         if ours is NotImplemented:
             return original(*arguments, **keywords)
         try:

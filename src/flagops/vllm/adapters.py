@@ -1,6 +1,7 @@
 """From vLLM's signatures to our ops'. `run` is the op; the other parameters are vLLM's own.
 
 A warm-up makes the calls that serving will make, so that nothing compiles during a request.
+It is given logits or, if it names its parameter so, the worker.
 An adapter returns `NotImplemented` for a call that belongs to another op.
 """
 
@@ -167,6 +168,12 @@ def copy_scheduler_blocks(
         run(list(distinct.values()), [], pairs.to(kv_caches[0].device, non_blocking=True))
 
 
+def warm_copy_scheduler_blocks(run: Run, worker: Any) -> None:
+    runner = worker.model_runner
+    if caches := [*runner.kv_caches, *getattr(runner, "replayssm_block_copy_tensors", ())]:
+        copy_scheduler_blocks(run, caches, runner.kv_cache_config.num_blocks, [(0, 1)])
+
+
 def swap_sized_blocks(
     run: Run, src: Tensor, dst: Tensor, block_size_in_bytes: int, block_mapping: Tensor
 ) -> None:
@@ -200,3 +207,34 @@ def gather_mapped_tokens(
 ) -> None:
     """The kernel finds each token's sequence by itself."""
     run(src_cache, dst[:num_tokens], block_table, cu_seq_lens, len(cu_seq_lens) - 1, *rest)
+
+
+def _attention_layers(worker: Any) -> list[Any]:
+    layers = worker.vllm_config.compilation_config.static_forward_context.values()
+    return [layer for layer in layers if hasattr(getattr(layer, "impl", None), "head_size")]
+
+
+def warm_gather(run: Run, worker: Any) -> None:
+    """Only a prefill that continues a cached context gathers it, and no dummy run is one."""
+    integers = torch.zeros(2, 2, dtype=torch.int32, device=worker.device)
+    for layer in _attention_layers(worker):
+        if hasattr(layer.impl, "kv_lora_rank"):
+            cache = layer.kv_cache[0] if isinstance(layer.kv_cache, list) else layer.kv_cache
+            to = cache.new_empty(2, cache.shape[-1], dtype=worker.vllm_config.model_config.dtype)
+            scale, spans = to.new_ones((), dtype=torch.float32), integers[0]
+            run(cache, to, integers, spans, 1, layer.impl.kv_cache_dtype, scale, spans)
+
+
+def warm_merge(run: Run, worker: Any) -> None:
+    """Likewise for merging a context's attention, or that of a prefix which requests share."""
+    dtype, kinds = (
+        worker.vllm_config.model_config.dtype,
+        [x.impl for x in _attention_layers(worker)],
+    )
+    for heads, size in {(x.num_heads, getattr(x, "v_head_dim", x.head_size)) for x in kinds}:
+        out, a, b = (
+            torch.zeros(2, heads, size, dtype=dtype, device=worker.device) for _ in range(3)
+        )
+        lse, a_lse, b_lse = out.new_zeros(3, heads, 2, dtype=torch.float32)
+        for out_lse in (lse, None):
+            run(out, out_lse, a, a_lse, b, b_lse)

@@ -46,3 +46,8 @@ def allows_plugin() -> bool:
     """Whether vLLM's processes will load our plugin."""
     allowed = os.environ.get("VLLM_PLUGINS")
     return allowed is None or "flagops" in allowed.split(",")
+
+
+def wants_invariance() -> str:
+    setting = "VLLM_BATCH_INVARIANT"
+    return setting if os.environ.get(setting, "").strip().strip("0") else ""

@@ -17,5 +17,10 @@ def _attach(status: Status, undo: ExitStack) -> None:
 
 def join() -> None:
     """Patches nothing: it tells `enable()` where to."""
-    facts = engine.is_installed, engine.load_extension, engine.has_extension
+    facts = (
+        engine.is_installed,
+        engine.load_extension,
+        engine.has_extension,
+        engine.wants_invariance,
+    )
     patch.serve(Host("vLLM", "vllm", *facts, _attach), layer=layers.patch)

@@ -18,7 +18,7 @@ def _can_add(x: Tensor, residual: Tensor) -> bool:
 def rms_norm(run: Run, self: Any, x: Tensor, residual: Tensor | None = None) -> Any:
     if residual is not None or self.variance_size_override is not None:
         return NotImplemented
-    out = x.new_empty(x.shape)
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
     run(out, x, self.weight if self.has_weight else None, self.variance_epsilon)
     return out
 
@@ -37,13 +37,14 @@ def gemma_rms_norm(run: Run, self: Any, x: Tensor, residual: Tensor | None = Non
         if x.dtype == torch.float16 or not _can_add(x, residual):
             return NotImplemented
         residual = residual.clone()  # this layer changes no input
-    out = x.new_empty(x.shape)
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
     run(out, x, self.weight, self.variance_epsilon, residual)
     return out if residual is None else (out, residual)
 
 
 def _gated(run: Run, x: Tensor, *settings: float) -> Tensor:
-    out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+    *rows, width = x.shape
+    out = x.new_empty(*rows, width // 2)
     run(out, x, *settings)
     return out
 
@@ -69,7 +70,7 @@ def swigluoai_and_mul(run: Run, self: Any, x: Tensor) -> Tensor:
 
 
 def ungated(run: Run, self: Any, x: Tensor) -> Tensor:
-    out = x.new_empty(x.shape)
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
     run(out, x)
     return out
 

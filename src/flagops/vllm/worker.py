@@ -5,16 +5,15 @@ from __future__ import annotations
 import logging
 import multiprocessing.util
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
-
-import torch
 
 from flagops import registry
 from flagops.patch import functions, verification
 from flagops.patch.calls import Skip
-from flagops.patch.report import OpStatus, Status
+from flagops.patch.report import Status
+from flagops.vllm import warm_up
 
 logger = logging.getLogger("vllm.flagops")  # under vLLM's logger, to share its handlers
 
@@ -23,18 +22,6 @@ _WRAPPERS = (
     "vllm.worker.worker_base:WorkerWrapperBase",
 )
 _exit_logs: dict[int, Callable[[], Any]] = {}  # by process, since workers fork
-
-
-def _warm_up(worker: Any, status: Mapping[str, OpStatus]) -> None:
-    config = worker.vllm_config.model_config
-    logits = torch.zeros(2, config.get_vocab_size(), device=worker.device)
-    for op in registry.OPS.values():
-        for target in op.targets:
-            if target.warm_up and target.name in status[op.name].patched:
-                target.warm_up.value(op.runner.call, logits)
-    # Everywhere else vLLM runs the model once by itself.
-    if logits.is_cpu and config.enforce_eager:
-        worker.model_runner._dummy_run(2)  # noqa: SLF001 (vLLM's only run without a request)
 
 
 def _log_calls(status: Status) -> None:
@@ -53,11 +40,7 @@ def _log_calls(status: Status) -> None:
 
 def _start(worker: Any, status: Status) -> None:
     before = status()
-    try:
-        with torch.inference_mode():
-            _warm_up(worker, before)
-    except Exception as error:  # the kernels can still compile on first use
-        logger.warning("flagops: warm-up failed, so the first request may be slow: %r", error)
+    warm_up.compile_kernels(worker, before)
     for name, op in registry.OPS.items():
         op.runner.calls = before[name].calls
     patched = [name for name, op in before.items() if op.patched]
@@ -89,11 +72,11 @@ def hook(status: Status, undo: ExitStack) -> None:
             )
         )
 
-    warm_up, shutdown = original("compile_or_warm_up_model"), original("shutdown")
+    its_warm_up, shutdown = original("compile_or_warm_up_model"), original("shutdown")
 
     def start_and_warm_up(self: Any, *arguments: Any, **keywords: Any) -> Any:
         _start(self.worker, status)
-        result = warm_up(self, *arguments, **keywords)
+        result = its_warm_up(self, *arguments, **keywords)
         # Dummy input proves little (position 0 rotates nothing), so real requests are checked too.
         verification.checked.clear()
         return result

@@ -16,6 +16,7 @@ import torch
 
 from flagops import registry
 from flagops.patch import dispatcher, functions
+from flagops.runtime.schema import parameters_of
 from flagops.vllm import engine, layers, worker
 
 RELEASES = ("0.11.0", "0.35.0")
@@ -103,6 +104,40 @@ def test_objects_have_the_attributes_that_adapters_read(version):
                     assert f"self.{name}" in release(version).sources[f"{module}.py"], target.name
                     checked.add(name)
     assert {"has_weight", "cos_sin_cache"} <= checked
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_ops_that_we_define_take_vllms_types(version):
+    def types(schema):
+        # vLLM marks an int as written, which means nothing.
+        return [(p.kind, p.mutated and p.kind != "int") for p in parameters_of(schema)]
+
+    for op, name in TARGETS:
+        variants = [target for target in op.targets if target.name == name and target.define]
+        for theirs in release(version).schemas(name) if variants else ():
+            variant = next(v for v in variants if dispatcher.accepts(op, v, theirs))
+            ours = torch.parse_schema("op" + dispatcher.definition(op, variant))
+            assert types(ours)[: len(theirs.arguments)] == types(theirs), name
+            for mine, its in zip(parameters_of(ours), parameters_of(theirs), strict=False):
+                assert mine.optional >= its.optional and mine.has_default >= its.has_default, name
+
+
+def test_the_warm_ups_find_what_they_read():
+    sources = release("0.35.0").sources
+    for path, names in {
+        "v1/worker/gpu/model_runner": "kv_caches kv_cache_config replayssm_block_copy_tensors",
+        "model_executor/layers/attention/mla_attention": (
+            "impl kv_cache num_heads head_size v_head_dim kv_lora_rank kv_cache_dtype"
+        ),
+    }.items():
+        for name in names.split():
+            assert f"self.{name} = " in sources[f"vllm/{path}.py"], name
+    dummy_run = release("0.35.0").definition(
+        "vllm.v1.worker.gpu.model_runner:GPUModelRunner._dummy_run"
+    )
+    assert "skip_eplb" in [argument.arg for argument in dummy_run.args.kwonlyargs]
+    assert "static_forward_context" in sources["vllm/config/compilation.py"]
+    assert 'getenv("VLLM_BATCH_INVARIANT", "0")' in sources["vllm/envs.py"]
 
 
 def is_in_cpu_build(name):

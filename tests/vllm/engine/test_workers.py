@@ -130,6 +130,7 @@ def test_serve_answers_through_kernels_compiled_beforehand(smollm, tmp_path):
             assert complete(**settings)["usage"]["completion_tokens"] == 2 * TOKENS
         for settings in ({"top_k": 5, "presence_penalty": 0.5, "min_p": 0.1}, {"temperature": 0}):
             assert complete(**settings, prompt="A")["usage"]["completion_tokens"] == TOKENS
+        assert any("copy_blocks" in library.name for library in compiled)
         assert compiled and set(cache.glob("*.so")) == compiled
         server.terminate()
         server.wait(PATIENCE)

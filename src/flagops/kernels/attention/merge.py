@@ -25,7 +25,17 @@ def _heads(pointer, strides, token, heads, dims):
     return pointer + token * strides[0] + heads[:, None] * strides[1] + dims * strides[2]
 
 
-@triton.jit(do_not_specialize=["lse_head", "a_lse_head", "b_lse_head"])
+@triton.jit(
+    do_not_specialize=[
+        "lse_head",
+        "a_lse_head",
+        "b_lse_head",
+        "lse_token",
+        "a_lse_token",
+        "b_lse_token",
+    ],
+    do_not_specialize_on_alignment=["lse_ptr", "a_lse_ptr", "b_lse_ptr"],
+)
 def _merge_attn_states_kernel(
     out_ptr,  # [tokens, num_heads, HEAD_SIZE], overwritten
     lse_ptr,  # [num_heads, tokens] or None, overwritten

@@ -109,7 +109,10 @@ def _cache(pointer, layer, BITS: tl.constexpr, TABLE: tl.constexpr, ALIGNED: tl.
     return cache
 
 
-@triton.jit
+@triton.jit(
+    do_not_specialize=["source_blocks", "destination_blocks"],
+    do_not_specialize_on_alignment=["mapping_ptr"],
+)
 def _copy_blocks_kernel(
     source_ptr,  # a cache, or with TABLE the addresses of one cache per layer
     destination_ptr,  # likewise, overwritten
@@ -156,7 +159,7 @@ def _copy_blocks_kernel(
         tl.store(to_ptrs, tl.load(from_ptrs, mask), mask)
 
 
-def _block_axes(source: TensorSpec, destination: TensorSpec) -> list[tuple[int, int, int]]:
+def block_axes(source: TensorSpec, destination: TensorSpec) -> list[tuple[int, int, int]]:
     """(size, source stride, destination stride) of a block's axes: fastest first, runs merged."""
     every = zip(source.shape[1:], source.strides[1:], destination.strides[1:], strict=True)
     axes: list[tuple[int, int, int]] = []
@@ -176,7 +179,7 @@ def _copy(
     layers: list[TensorSpec],
 ) -> Launch:
     """Copy from `source` to `destination` or, if there are `layers` like them, within each."""
-    sizes, source_steps, destination_steps = zip(*_block_axes(source, destination), strict=True)
+    sizes, source_steps, destination_steps = zip(*block_axes(source, destination), strict=True)
     num_rows, itemsize = math.prod(sizes[1:]), source.dtype.itemsize
     elements = target.tile("BYTES", cpu=(65536, 16384), gpu=(8192, 4096, 16384)) // itemsize
     columns = min(power_of_two(sizes[0]), elements)
@@ -230,7 +233,7 @@ def copy_blocks(
         yield from _check_mapping(target, block_mapping, caches[0], caches[0])
     # Caches whose blocks lie alike in memory share a launch, and normally all do.
     for _, group in itertools.groupby(
-        caches, lambda cache: (cache.dtype.itemsize, cache.strides[0], _block_axes(cache, cache))
+        caches, lambda cache: (cache.dtype.itemsize, cache.strides[0], block_axes(cache, cache))
     ):
         layers = list(group)
         yield _copy(target, layers[0], layers[0], block_mapping, layers)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from flagops.checks import expected
+from flagops.kernels.cache.block_copy import block_axes
 from flagops.kernels.cache.write import write_slots_ref
 from flagops.kernels.common import (
     cache_dtype,
@@ -17,7 +18,7 @@ from flagops.kernels.common import (
     to_fp8_ref,
     warps_for,
 )
-from flagops.kernels.rows import as_rows, row_of
+from flagops.kernels.rows import own_place
 from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, FP8_FORMATS, INDICES, TensorSpec
 
@@ -54,7 +55,9 @@ def _fp8_scale(scale: TensorSpec, cache: TensorSpec) -> TensorSpec | None:
     return scale
 
 
-@triton.jit
+@triton.jit(
+    do_not_specialize=["num_slots"], do_not_specialize_on_alignment=["slots_ptr", "scale_ptr"]
+)
 def _concat_and_cache_mla_kernel(
     latent_ptr,  # [tokens, latent_size]
     rotary_ptr,  # [tokens, rotary_size]
@@ -137,16 +140,22 @@ def concat_and_cache_mla_ref(
 
 @triton.jit
 def _convert_fp8_kernel(
-    to_ptr, from_ptr, inner, width, scale, to_strides, from_strides, BLOCK: tl.constexpr
+    to_ptr,  # [blocks, ...], overwritten
+    from_ptr,  # likewise
+    scale,
+    sizes,  # a block's axes, fastest first; all but the first count as rows
+    to_steps,  # the strides of those axes, then of blocks
+    from_steps,
+    BLOCK: tl.constexpr,
 ):
-    """One program covers BLOCK values of a row of two [outer, inner, width] tensors."""
-    tiles = tl.cdiv(width, BLOCK)
-    row, start = tl.program_id(0) // tiles, tl.program_id(0) % tiles * BLOCK
-    to, source = (
-        row_of(to_ptr, to_strides, row, inner, width),
-        row_of(from_ptr, from_strides, row, inner, width),
-    )
-    _convert(to, source, start, scale, BLOCK)
+    """One program covers BLOCK values of a row."""
+    row, start = own_place(sizes[0], BLOCK)
+    for axis in tl.static_range(1, len(sizes)):
+        to_ptr += row % sizes[axis] * to_steps[axis]
+        from_ptr += row % sizes[axis] * from_steps[axis]
+        row //= sizes[axis]
+    to = (to_ptr + row * to_steps[-1], to_steps[0])
+    _convert(to, (from_ptr + row * from_steps[-1], from_steps[0], sizes[0]), start, scale, BLOCK)
 
 
 def convert_fp8(
@@ -164,21 +173,22 @@ def convert_fp8(
     else:
         dst_cache.expect(FLOATS)
         src_cache = stored_as(target, src_cache, kv_cache_dtype, dst_cache.dtype)
-    blocks, *_ = dst_cache.expect(dst_cache.dtype, *src_cache.shape)
+    dst_cache.expect(dst_cache.dtype, *src_cache.shape)
     if not src_cache.numel:
         return
-    whole_blocks = [x.try_view(blocks, x.numel // blocks) for x in (dst_cache, src_cache)]
-    if all(whole_blocks):
-        dst_cache, src_cache = filter(None, whole_blocks)
-    width, block = src_cache.shape[-1], target.tile("BLOCK", cpu=(4096, 16384), gpu=(2048, 1024))
+    sizes, from_steps, to_steps = zip(*block_axes(src_cache, dst_cache), strict=True)
+    block = target.tile("BLOCK", cpu=(4096, 16384), gpu=(2048, 1024))
     yield Launch(
         _convert_fp8_kernel,
-        (src_cache.numel // width * ceil_div(width, block),),
+        (src_cache.numel // sizes[0] * ceil_div(sizes[0], block),),
         work=src_cache.numel,
-        width=width,
+        to=dst_cache,
+        from_ptr=src_cache,
         scale=scale,
+        sizes=sizes,
+        to_steps=(*to_steps, dst_cache.strides[0]),
+        from_steps=(*from_steps, src_cache.strides[0]),
         BLOCK=block,
-        **as_rows(**{"to": dst_cache, "from": src_cache}),
     )
 
 
@@ -192,7 +202,10 @@ def convert_fp8_ref(
         dst_cache.copy_(to_fp8_ref(src_cache.float() / divisor, fp8).view(dst_cache.dtype))
 
 
-@triton.jit(do_not_specialize=["num_seqs", "table_width", "table_row"])
+@triton.jit(
+    do_not_specialize=["num_seqs", "table_width", "table_row", "num_blocks"],
+    do_not_specialize_on_alignment=["table_ptr", "starts_ptr", "skips_ptr", "scale_ptr"],
+)
 def _gather_kernel(
     to_ptr,  # [tokens, width], overwritten
     cache_ptr,  # [num_blocks, block_size, width]

@@ -52,7 +52,10 @@ def write_heads(
             )
 
 
-@triton.jit
+@triton.jit(
+    do_not_specialize=["num_slots"],
+    do_not_specialize_on_alignment=["slots_ptr", "k_scale_ptr", "v_scale_ptr"],
+)
 def _reshape_and_cache_flash_kernel(
     key_ptr,  # [tokens, num_heads, key_size]
     value_ptr,  # [tokens, num_heads, value_size]
@@ -205,7 +208,10 @@ def reshape_and_cache_flash_ref(
     write_slots_ref(value, value_cache, slot_mapping, kv_cache_dtype, v_scale)
 
 
-@triton.jit
+@triton.jit(
+    do_not_specialize=["num_slots"],
+    do_not_specialize_on_alignment=["slots_ptr", "k_scale_ptr", "v_scale_ptr"],
+)
 def _reshape_and_cache_kernel(
     key_ptr,  # [tokens, num_heads, head_size]
     value_ptr,  # [tokens, num_heads, head_size]

@@ -1,5 +1,7 @@
 """Cases for expert routing."""
 
+from typing import Any
+
 import torch
 
 from flagops.cases import Arguments, Cases, Inputs, at_sizes
@@ -13,6 +15,18 @@ def _route(
     dtypes = (torch.float32, torch.int64 if renormalize else torch.int32, torch.int32)
     outputs = (inputs.output(tokens, k, dtype=dtype) for dtype in dtypes)
     return *outputs, inputs.normal(tokens, experts, std=2), renormalize
+
+
+def _open_routes(
+    weights: torch.Tensor, ids: Any, sources: Any, logits: torch.Tensor, *_: Any, ties: bool
+) -> dict[str, torch.Tensor]:
+    """Others rank the rounded probabilities, and route uninitialised rows anywhere."""
+    if not ties:
+        return {}
+    best = logits.float().softmax(1).sort(descending=True).values[:, : weights.shape[1] + 1]
+    tied = (best[:, 1:] >= best[:, :-1] * (1 - 1e-6)).any(1, keepdim=True)
+    garbage = ~logits.isfinite().all(1, keepdim=True)
+    return {"topk_weights": garbage, "topk_indices": garbage | tied}
 
 
 topk_softmax = Cases(
@@ -30,6 +44,7 @@ topk_softmax = Cases(
         for tokens in (32, 1, 4096)
     },
     ranges={"tokens": range(12), "k": range(5, 9)},
+    undecided=_open_routes,
 )
 
 
@@ -57,6 +72,25 @@ def _align(
     return ids, experts, block_size, *(inputs.output(size, dtype=torch.int32) for size in sizes)
 
 
+def _by_expert(
+    ids: torch.Tensor,
+    experts: int,
+    block_size: int,
+    places: torch.Tensor,
+    owners: torch.Tensor,
+    total: torch.Tensor,
+) -> dict[str, torch.Tensor]:
+    """An expert's tokens come in any order, and nothing reads past `total`."""
+    at = torch.arange(max(len(places), len(owners)), device=places.device)
+    owners = owners.masked_fill(at[: len(owners)] * block_size >= total, -1)
+    at = at[: len(places)]
+    places, order = places.clamp(max=ids.numel()).masked_fill(at >= total, ids.numel()).sort()
+    # `places` may be longer than `owners` has blocks for.
+    owner = torch.nn.functional.pad(owners, (0, 1))[(at // block_size).clamp(max=len(owners))]
+    by_owner = owner.masked_fill(at >= total, experts)[order].argsort(stable=True)
+    return {"sorted_token_ids": places[by_owner], "experts_ids": owners}
+
+
 moe_align_block_size = Cases(
     make=_align,
     accuracy=[
@@ -73,4 +107,5 @@ moe_align_block_size = Cases(
     },
     exact=True,
     streams=False,
+    canonical=_by_expert,
 )

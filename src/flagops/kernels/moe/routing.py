@@ -183,7 +183,10 @@ def _fill_share(row, value):
         store_tile(row, start, tl.full((1024,), value, tl.int32))
 
 
-@triton.jit(do_not_specialize=["count", "chunk", "capacity", "num_blocks"])
+@triton.jit(
+    do_not_specialize=["count", "chunk", "capacity", "num_blocks"],
+    do_not_specialize_on_alignment=["ids_ptr"],
+)
 def _count_experts_kernel(
     counts_ptr,  # [programs, EXPERTS] scratch, overwritten
     sorted_ptr,  # [capacity], filled with padding
@@ -213,7 +216,10 @@ def _count_experts_kernel(
         tl.atomic_add(counts_ptr + experts, 1, real, sem="relaxed", scope="cta")
 
 
-@triton.jit(do_not_specialize=["count", "chunk"])
+@triton.jit(
+    do_not_specialize=["count", "chunk", "block_size"],
+    do_not_specialize_on_alignment=["ids_ptr", "total_ptr"],
+)
 def _place_choices_kernel(
     sorted_ptr,  # overwritten, as are the next two
     blocks_ptr,

@@ -56,7 +56,7 @@ def _norm_and_rotate(
             tl.store(rest_ptrs, rest, mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["positions_ptr"])
 def _fused_qk_norm_rope_kernel(
     qkv_ptr,  # [tokens, (query_heads + key_heads + value heads) * HEAD_SIZE], overwritten
     q_weight_ptr,  # [HEAD_SIZE]

@@ -27,7 +27,7 @@ def _gain(weight, start, PLUS_ONE: tl.constexpr, BLOCK: tl.constexpr):
     return gain + 1 if PLUS_ONE else gain
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["scale_ptr"])
 def _rms_norm_kernel(
     out_ptr,  # [outer, inner, hidden], overwritten; it may be x
     x_ptr,  # [outer, inner, hidden]

@@ -12,8 +12,13 @@ from flagops.kernels.rows import as_rows, check_rows, row_of
 from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FP8, TensorSpec
 
+_POWER_FLOOR = tl.constexpr(1e-10)  # vLLM's least scale before it is rounded up, whatever `eps` is
 
-@triton.jit(do_not_specialize=["scales_outer", "scales_inner", "scales_step"])
+
+@triton.jit(
+    do_not_specialize=["scales_outer", "scales_inner", "scales_step"],
+    do_not_specialize_on_alignment=["scales_ptr"],
+)
 def _per_group_kernel(
     out_ptr,  # [outer, inner, num_groups * GROUP_SIZE] fp8, overwritten
     x_ptr,  # likewise
@@ -46,8 +51,8 @@ def _per_group_kernel(
     x = tl.load(x_row[0] + columns * x_strides[2], mask, 0.0).to(tl.float32)
     scales = tl.maximum(tl.math.div_rn(tl.maximum(tl.max(tl.abs(x), 1), least), high), TINY)
     if POWER_OF_TWO:  # any mantissa carries into the exponent
-        bits = (scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
-        scales = bits.to(tl.float32, bitcast=True)
+        bits = tl.maximum(scales, _POWER_FLOOR).to(tl.int32, bitcast=True)
+        scales = ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     scales_row = row_of(scales_ptr, (scales_outer, scales_inner, scales_step), row, inner, 0)
     tl.store(scales_row[0] + groups * scales_step, scales, groups < num_groups)
     values = tl.clamp(
@@ -120,6 +125,6 @@ def per_token_group_fp8_quant_ref(
     x = input.float().unflatten(-1, (-1, group_size))
     scales = divided_ref(x.abs().amax(-1).clamp(min=eps), fp8_max).clamp(min=TINY.value)
     if scale_ue8m0:
-        scales = scales.double().log2().ceil().exp2().float()
+        scales = scales.clamp(min=_POWER_FLOOR.value).double().log2().ceil().exp2().float()
     output_s.copy_(scales)
     output_q.copy_((x / scales[..., None]).clamp(fp8_min, fp8_max).flatten(-2).to(output_q.dtype))

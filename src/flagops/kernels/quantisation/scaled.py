@@ -46,7 +46,10 @@ def _partial_maxima_kernel(
     tl.store(partials_ptr + tl.program_id(0), largest)
 
 
-@triton.jit(do_not_specialize=["num_partials"])
+@triton.jit(
+    do_not_specialize=["num_partials"],
+    do_not_specialize_on_alignment=["scale_ptr", "zero_point_ptr"],
+)
 def _per_tensor_kernel(
     out_ptr,  # [outer, inner, hidden] fp8 or int8, overwritten
     x_ptr,  # [outer, inner, hidden]
@@ -85,7 +88,7 @@ def _per_tensor_kernel(
             store_tile(out, start, _quantised(values, zero_point, out_ptr.dtype.element_ty))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["scales_ptr", "zero_points_ptr", "cap_ptr"])
 def _per_token_kernel(
     out_ptr,  # [outer, inner, hidden] fp8 or int8, overwritten
     x_ptr,  # [outer, inner, hidden]

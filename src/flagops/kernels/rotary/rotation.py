@@ -123,7 +123,7 @@ def rotate_ref(
     return torch.cat(turned, -1) if is_neox else torch.stack(turned, -1).flatten(-2)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["positions_ptr"])
 def _rotary_embedding_kernel(
     positions_ptr,  # [tokens]
     query_ptr,  # [tokens, query_heads, head_size], overwritten

@@ -87,7 +87,9 @@ def _survey(
     )
 
 
-@triton.jit(do_not_specialize=["num_requests"])
+@triton.jit(
+    do_not_specialize=["num_requests"], do_not_specialize_on_alignment=["min_p_ptr", "requests_ptr"]
+)
 def _apply_min_p_kernel(
     logits_ptr,  # [batch, vocab], overwritten
     min_p_ptr,  # [num_requests]

@@ -11,7 +11,17 @@ from flagops.runtime.plan import Launch, Steps, Target, ceil_div
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 
-@triton.jit(do_not_specialize=["num_requests"])
+@triton.jit(
+    do_not_specialize=["num_requests"],
+    do_not_specialize_on_alignment=[
+        "requests_ptr",
+        "token_ids_ptr",
+        "drafts_ptr",
+        "repetition_ptr",
+        "frequency_ptr",
+        "presence_ptr",
+    ],
+)
 def _apply_packed_penalties_kernel(
     logits_ptr,  # [batch, vocab], overwritten
     requests_ptr,  # [batch]; negative skips the row

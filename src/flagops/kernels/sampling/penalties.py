@@ -15,7 +15,7 @@ def discourage(logit, penalty):
     return logit * tl.where(logit > 0, tl.math.div_rn(1.0, penalty), penalty)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["penalties_ptr"])
 def _apply_repetition_penalties_kernel(
     logits_ptr,  # [batch, vocab], overwritten
     prompt_mask_ptr,  # [batch, vocab] bytes
@@ -106,7 +106,14 @@ def _penalise(logits_ptr, stride, counts_ptr, history, vocab, penalties, BLOCK: 
 
 
 @triton.jit(
-    do_not_specialize=["batch", "prompt_length", "output_length", "prompt_row", "output_row"]
+    do_not_specialize=["batch", "prompt_length", "output_length", "prompt_row", "output_row"],
+    do_not_specialize_on_alignment=[
+        "prompt_ptr",
+        "output_ptr",
+        "presence_ptr",
+        "frequency_ptr",
+        "repetition_ptr",
+    ],
 )
 def _apply_penalties_kernel(
     logits_ptr,  # [batch, vocab], overwritten

@@ -38,7 +38,7 @@ def _level(x):
     return tl.ceil(2 * tl.where(x > -FAR, tl.minimum(x, FAR), -FAR)).to(tl.int32)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["k_ptr", "p_ptr"])
 def _count_levels_kernel(
     counts_ptr,  # [batch, chunks, LEVELS] scratch, from the level of the chunk's best down
     bests_ptr,  # [batch, chunks] scratch
@@ -64,7 +64,7 @@ def _count_levels_kernel(
         tl.store(masses_ptr + chunk, tl.sum(tl.where(x > -INF, tl.exp(x - best), 0.0)))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["k_ptr", "p_ptr"])
 def _choose_floor_kernel(
     floors_ptr,  # [batch] scratch: the lowest level to list
     offsets_ptr,  # [batch, chunks] scratch: each chunk's place in the list

@@ -150,7 +150,7 @@ def _mask_row(
         _drop_below(row, threshold, ties_kept.to(tl.int32), BLOCK)
 
 
-@triton.jit(do_not_specialize=["batch"])
+@triton.jit(do_not_specialize=["batch"], do_not_specialize_on_alignment=["k_ptr", "p_ptr"])
 def _apply_top_k_top_p_kernel(
     logits_ptr,  # [batch, vocab], overwritten
     k_ptr,  # [batch] or None; outside [1, vocab) means off
@@ -209,6 +209,7 @@ def apply_top_k_top_p(
     programs = row_programs(target, batch, per_worker=4)
     spare = target.tile("SPARE", cpu=(16384, 4096), gpu=(1024, 2048))
     lists = lists_for(target, logits)
+    wide = target.gpu_tiles and logits.aligned and logits.strides[0] % 16 == 0
     if target.gpu_tiles:
         yield from shortlist(target, logits, k, p, lists)
     yield Launch(
@@ -226,7 +227,7 @@ def apply_top_k_top_p(
         BLOCK=target.tile("BLOCK", cpu=(2048, 1024, 4096), gpu=(4096, 2048)),
         SPARE=spare,
         SPARE_BLOCK=spare if target.gpu_tiles else 256,
-        ALIGNMENT=16 if logits.aligned and logits.strides[0] % 16 == 0 else logits.dtype.itemsize,
+        ALIGNMENT=16 if wide else logits.dtype.itemsize,
         **lists,
     )
 
