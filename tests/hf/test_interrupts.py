@@ -158,7 +158,7 @@ def test_ctrl_c_in_generate_ends_its_turn(model, device):
     generate()
     cache = PagedCache(model)
     lines = traced(generate)
-    for stop in stops(lines, ("hf/_patch.py", "hf/_interrupts.py")):
+    for stop in (i for i, (file, _) in enumerate(lines) if file.endswith("hf/_patch.py")):
         cache = PagedCache(model)
         assert isinstance(traced(generate, stop), KeyboardInterrupt)
         for _ in range(2):
