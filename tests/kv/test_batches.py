@@ -1,11 +1,14 @@
 """Batch plans, attention through the cache, and the decode loop."""
 
+import copy
+
 import pytest
 import torch
 from kv_model import attention, audit, books, fill, make
 
 from flagops.kv import AbortedError, Batch, CacheFullError, Status
 from flagops.kv._books.view import View
+from flagops.kv.layers import Layers
 
 
 def walk(state):
@@ -160,3 +163,57 @@ def test_bad_batches(arguments, message):
     fill(cache, 0, 3)
     with pytest.raises(ValueError, match=message):
         cache.init_batch(Batch(*arguments))
+
+
+def over_old_keys(layers, **options):
+    """Sequence 1's open micro-batch, in the page that held 0's keys, attended in `layers`."""
+    cache = make(1, **options)
+    cache.append(0, *torch.full((2, 2, 4, 2, 8), 42.0))
+    cache.seq_rm(0)
+    state = cache.init_batch(Batch([1] * 4))
+    state.apply()
+    for layer in layers:
+        state.ubatch.attend(layer, *torch.ones(3, 4, 2, 8))
+    return cache, state
+
+
+def test_next_refuses_a_skipped_layer_and_leaves_the_micro_batch_open():
+    cache, state = over_old_keys([0])
+    with pytest.raises(ValueError, match=r"next: .*attend in all 2 layers, got only \[0\]"):
+        state.next()
+    state.ubatch.attend(1, *torch.ones(3, 4, 2, 8))
+    assert not state.next() and (cache.read(1)[1] == 1).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"window": [None, 9]}, {"dtype": torch.float8_e4m3fn}])
+@pytest.mark.parametrize("layers", [[], [0], [1]], ids=str)
+@pytest.mark.parametrize("then", ["read", "save", "fork", "grow", "copy"])
+def test_a_skipped_layer_holds_zeros_and_never_other_keys(then, layers, options, tmp_path):
+    cache, _ = over_old_keys(layers, **options)
+    if then == "save":
+        cache.save(1, tmp_path / "state")
+        (cache := make(**options)).load(1, tmp_path / "state")
+    elif then != "read":
+        cache.seq_cp(1, 2)
+    if then == "grow":
+        Layers(cache).grow(1)
+    for data in (copy.deepcopy(cache) if then == "copy" else cache).read(1)[1:]:
+        assert [x.unique().tolist() for x in data] == [[i in layers] for i in (0, 1)]
+
+
+def test_attention_sees_zeros_where_a_decode_attended_nowhere():
+    cache, state = over_old_keys([])
+    state.rollback()
+    cache.decode(Batch([1] * 3), lambda ubatch: None)
+    query, value = torch.zeros(1, 2, 8), torch.ones(1, 2, 8)
+    out = cache.decode(Batch([1]), lambda u: sum(u.attend(i, query, query, value) for i in (0, 1)))
+    torch.testing.assert_close(out, value * 2 / 4)
+
+
+def test_a_retry_after_a_rollback_must_attend_again():
+    _, state = over_old_keys([0, 1])
+    state.rollback()
+    state.apply()
+    state.ubatch.attend(0, *torch.ones(3, 4, 2, 8))
+    with pytest.raises(ValueError, match=r"only \[0\]"):
+        state.next()

@@ -1,7 +1,11 @@
 """Saving and loading a sequence."""
 
+import binascii
+import json
+import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +14,8 @@ import torch
 from kv_model import audit, books, encoded, fill, make
 from safetensors.torch import load_file, save_file
 
-from flagops.kv import CacheFullError, Rope
+from flagops.errors import FileFormatError
+from flagops.kv import CacheFullError, KVCache, Rope
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "state-v1.safetensors"
 
@@ -107,3 +112,96 @@ def test_numpy_is_not_needed(tmp_path):
         assert torch.equal(cache.read(0)[1], cache.read(1)[1])
     """
     subprocess.run([sys.executable, "-c", script, tmp_path / "state"], check=True, timeout=120)
+
+
+def test_the_checksum_is_as_documented(tmp_path):
+    cache, path = make(), tmp_path / "state"
+    fill(cache, 0, 5)
+    cache.save(0, path)
+    with safetensors.safe_open(path, "pt") as opened:
+        header = opened.metadata()
+    content = header["layout"].encode()
+    for name, x in sorted(load_file(path).items()):
+        array = x.numpy()
+        content += f"{name} {array.dtype} {list(array.shape)}".encode() + array.tobytes()
+    assert (header["version"], int(header["crc32"], 16)) == ("1", binascii.crc32(content))
+
+
+def test_a_flipped_bit_anywhere_is_refused_or_harmless(tmp_path):
+    cache, path = make(layers=1), tmp_path / "state"
+    fill(cache, 0, 2)
+    cache.internal.ledger(0).view(0).notes["note"] = torch.ones(2)
+    cache.save(0, path)
+    whole, wanted, before = path.read_bytes(), cache.read(0), books(cache)
+    header, loaded = 8 + int.from_bytes(whole[:8], "little"), []
+    for at in range(len(whole)):
+        for bit in {0, at % 8}:
+            path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :])
+            try:
+                cache.load(0, path)
+                loaded.append(at)
+                before = books(cache)
+            except FileFormatError as error:
+                assert "state" in str(error) and books(cache) == before
+            assert all(map(torch.equal, cache.read(0), wanted))
+    # Only the checksum's own name can change unnoticed.
+    assert all(at < header and b"crc32" not in whole[:at] + whole[at + 1 :] for at in loaded)
+
+
+def framed(header):
+    return len(header).to_bytes(8, "little") + header
+
+
+def described(size=0, name="0.keys", **changes):
+    """VERSION_1's metadata, and one tensor of `size` bytes."""
+    with safetensors.safe_open(VERSION_1, "pt") as opened:
+        header = {"__metadata__": opened.metadata() | changes}
+    header[name] = {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}
+    return framed(json.dumps(header).encode()), size
+
+
+HUGE = 8 << 30
+BAD_FILES = {  # the start, the zeros after it, and the message
+    "zeros": (lambda: (b"", HUGE), "not a state file"),
+    "weights": (lambda: described(HUGE, format="pt"), "KVCache.save"),
+    "another model": (lambda: described(HUGE, layout='{"num_layers": 80}'), "num_layers"),
+    "too many tokens": (lambda: described(HUGE), "the KV cache is full"),
+    "a huge note": (lambda: described(HUGE, "0.notes.x"), "bytes of tensors"),
+    "a long tail": (lambda: (VERSION_1.read_bytes(), HUGE), "expected 2,560 bytes"),
+    "a huge header": (lambda: ((90 << 20).to_bytes(8, "little"), 90 << 20), "header of at most"),
+    "a deep header": (lambda: (framed(b'{"]":' * 30_000), 0), "nested over 16"),
+    "a deep layout": (lambda: described(layout="[" * 100_000), "nested over 16"),
+    "many lists": (lambda: (framed(b"[" + b"[]," * 2_000_000), 0), "quotes and brackets"),
+    "many values": (lambda: (framed(b"[" + b"0," * 4_000_000), 0), "over 3,000,000 values"),
+    "a long name": (lambda: described(name="x" * 10**6), "name of over 256"),
+    "a long number": (lambda: described(layout="1" * 10**6), "not a state file"),
+    "a long value": (lambda: described(layout=json.dumps({"num_layers": "x" * 10**6})), "layers"),
+    "a long version": (lambda: described(version="9" * 10**6), "version"),
+}
+
+
+@pytest.mark.parametrize("kind", BAD_FILES)
+def test_a_file_past_the_limits_is_refused_quickly_and_briefly(kind, tmp_path):
+    (content, message), cache, path = BAD_FILES[kind], make(), tmp_path / "state"
+    start, zeros = content()
+    path.write_bytes(start)
+    os.truncate(path, len(start) + zeros)
+    began = time.thread_time()
+    with pytest.raises((FileFormatError, CacheFullError), match=message) as refusal:
+        cache.load(0, path)
+    assert time.thread_time() - began < 1 and len(str(refusal.value)) < 2000
+    assert cache.bytes_in_use == 0
+
+
+def test_a_pipe_is_refused_without_waiting(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(FileFormatError, match="regular file"):
+        make().load(0, tmp_path / "pipe")
+
+
+def test_a_cache_of_many_wide_layers_is_within_the_limits(tmp_path):
+    cache = KVCache(500, 1, 512, 1, 1, rope=Rope.from_base(10000, 512))
+    cache.append(0, *torch.ones(2, 500, 1, 1, 512))
+    cache.save(0, tmp_path / "state")
+    cache.load(0, tmp_path / "state")
+    assert cache.read(0)[1].all()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from kv_model import ROPE, audit, books, drop, encoded, fill, make, pending
 
-from flagops.kv import CacheFullError, KVCache, Rope, SelfExtend, context_shift, reuse_chunks
+from flagops.kv import Batch, CacheFullError, KVCache, Rope, SelfExtend, context_shift, reuse_chunks
 from flagops.kv._books.packing import defragmented
 from flagops.kv.layers import Layers
 from flagops.registry import OPS
@@ -251,3 +251,17 @@ def test_an_unshiftable_layout_is_refused():
     with pytest.raises(NotImplementedError, match="mrope"):
         context_shift(cache, 0, 2)
     assert books(cache) == before
+
+
+@pytest.mark.parametrize("end", range(20, 33))
+@pytest.mark.parametrize("cut", [0, 1])
+def test_defrag_with_a_fork_whose_end_was_cut(cut, end):
+    cache, raw = filled(32, block_size=16)
+    cache.seq_rm(0, 2, 20)
+    cache.seq_cp(0, 1)
+    cache.seq_rm(cut, end)
+    cache.decode(Batch([7]), lambda ubatch: None)
+    cache.defrag()
+    for seq, stop in ((cut, end), (1 - cut, 32)):
+        assert positions(cache, seq) == (kept := [0, 1, *range(20, stop)])
+        assert torch.equal(cache.read(seq)[2], raw[:, kept])

@@ -1,9 +1,15 @@
 """What the KV cache's tests compare with: dense attention, plain rotation and a ledger audit."""
 
+import contextlib
+import inspect
+import sys
 from collections import Counter
+from pathlib import Path
 
 import torch
 
+import flagops
+from flagops.errors import FlagopsError
 from flagops.kv import KVCache, Rope
 from flagops.kv.layers import Layers
 
@@ -101,3 +107,37 @@ def audit(cache):
             for i, slot in zip(entries, view.slots(entries), strict=True):
                 token = view.positions[i], view.ages[i]
                 assert tokens.setdefault(slot, token) == token
+
+
+_TRACED = tuple(str(Path(flagops.__file__).with_name(name)) for name in ("kv", "eviction"))
+
+
+@contextlib.contextmanager
+def interrupted(point, error=KeyboardInterrupt):
+    """Raises at the cache's `point`-th line or return from 0, if any. Yields the points passed."""
+    passed, earlier = [], sys.gettrace()
+
+    def trace(frame, event, _):
+        code = frame.f_code
+        if event == "call":
+            return trace if code.co_filename.startswith(_TRACED) else None
+        if event == "line" or (event == "return" and not code.co_flags & inspect.CO_GENERATOR):
+            passed.append((code, frame.f_lineno, event))
+            if len(passed) - 1 == point:
+                raise error
+        return trace
+
+    sys.settrace(trace)
+    try:
+        yield passed
+    finally:
+        sys.settrace(earlier)
+
+
+def refuses(cache):
+    try:
+        cache.seq_pos_max(0)
+    except FlagopsError as error:
+        assert isinstance(error, RuntimeError) and "interrupted" in str(error)
+        return True
+    return False

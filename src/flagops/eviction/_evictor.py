@@ -70,9 +70,11 @@ class Evictor:
         history, tokens, keep = advance(
             self.eviction, self._history, last, added, held, more, lambda q: self._look(q, keys)
         )
-        self._history, self._held = history, held if keep is None else keep.shape[-1]
-        if tokens is not None and (totals := tokens.internal.totals) is not None:
-            self._totals = totals if keep is None else totals[:, keep[0]]
+        totals, held = self._totals, held if keep is None else keep.shape[-1]
+        if tokens is not None and (summed := tokens.internal.totals) is not None:
+            totals = summed if keep is None else summed[:, keep[0]]
+        # In one statement without a call, where no interrupt can arrive.
+        self._history, self._held, self._totals = history, held, totals
         return None if keep is None else keep[0]
 
     def _look(self, queries: torch.Tensor, keys: torch.Tensor) -> Tokens:

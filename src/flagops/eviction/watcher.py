@@ -75,6 +75,7 @@ class Watcher:
     def deciding(self, ubatch: UBatch, more: Iterable[int]) -> Iterator[list[Decision]]:
         """The list is filled on leaving."""
         kv = self._kv
+        kv.check("watch")
         if not kv.is_open(ubatch) or kv.is_watched(ubatch):
             raise RuntimeError("watch: expected this cache's open micro-batch, and only once")
         unfinished = kv.unfinished(ubatch) | {whole("watch: more", x) for x in listed("more", more)}
@@ -232,5 +233,6 @@ def _origins(kv: Layers, view: Held) -> torch.Tensor:
 
 
 def kept_positions(kv: Layers, seq: int, layer: int) -> torch.Tensor:
+    kv.check("kept_positions")
     view = kv.held(whole("kept_positions: seq", seq), layer, "kept_positions")
     return _origins(kv, view)[kv.indices(view.order())].T.squeeze(0)

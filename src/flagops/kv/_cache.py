@@ -11,12 +11,13 @@ from flagops.errors import ArgumentError
 from flagops.files import PathLike
 from flagops.kv import _files, _state
 from flagops.kv._batch import Batch, entries_of, fits, split_batch
+from flagops.kv._books.ledger import Edit
 from flagops.kv._books.placement import Placement, Run, most_pages
 from flagops.kv._books.view import END, Span, View
 from flagops.kv._rope import Rope
 from flagops.kv._state import BatchState
 from flagops.kv._storage import FORMATS, Storage
-from flagops.kv._store import Store
+from flagops.kv._store import Step, Store
 from flagops.kv._ubatch import UBatch
 
 
@@ -86,19 +87,17 @@ class KVCache:
     @property
     def free_blocks(self) -> int:
         """The pages that every layer has free."""
-        return self.internal.free_blocks
+        return self.internal.usable("free_blocks").free_blocks
 
     @property
     def bytes_in_use(self) -> int:
-        pages = sum(ledger.pool.used * len(ledger.layers) for ledger in self.internal.ledgers)
+        ledgers = self.internal.usable("bytes_in_use").ledgers
+        pages = sum(ledger.pool.used * len(ledger.layers) for ledger in ledgers)
         return pages * self.internal.storage.page_bytes
 
     def clear(self, data: bool = False) -> None:
-        """Forget every sequence. With `data`, zero the tensors too."""
-        self.internal.clear()
-        if data:
-            for tensor in self.internal.storage.tensors:
-                tensor.zero_()
+        """Forget every sequence, even after an interrupt. With `data`, zero the tensors too."""
+        self.internal.clear(bool(data))
 
     def append(self, seq: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Store [layers, tokens, heads, head_size], rotated for the sequence's next positions."""
@@ -114,22 +113,27 @@ class KVCache:
             if (x.dtype, x.device) != (dtype, self.device):
                 wanted = f"{dtype} on {self.device}"
                 raise expected(f"append: {name}", wanted, f"{x.dtype} on {x.device}")
-        self.internal.settle()
-        start, count = self.internal.next_position(seq), keys.shape[1]
+        store = self._settled("append")
+        start, count = store.next_position(seq), keys.shape[1]
         if start + count > END:
             raise expected("append", f"positions below {END}", start + count - 1)
-        if count:
-            for ledger in self.internal.ledgers:
-                ledger.pool.require(most_pages(ledger, {seq: count}), "append")
+        if not count:
+            store.known.add(seq)
+            return
+        for ledger in store.ledgers:
+            ledger.pool.require(most_pages(ledger, {seq: count}), "append")
 
-            def write(placements: list[Placement]) -> None:
-                self.internal.storage.write(
-                    [placements[i].slots for i in self.internal.served], keys, values
-                )
+        def write(placements: list[Placement]) -> None:
+            store.storage.write([placements[i].slots for i in store.served], keys, values)
 
-            self.internal.open([Run((seq,), range(start, start + count))], "append", write)
-            self.internal.settle()
-        self.internal.known.add(seq)
+        runs = [Run((seq,), range(start, start + count))]
+        step = Step(runs, attended=set(range(self.num_layers)))
+        try:
+            store.open(step, "append", write)
+            store.settle()
+        except BaseException:
+            store.take_back(step)
+            raise
 
     def read(
         self, seq: int, layer: int | None = None
@@ -160,60 +164,64 @@ class KVCache:
     def seq_rm(self, seq: int, p0: int = -1, p1: int = -1) -> bool:
         """Remove a range of positions from a sequence, or from all if `seq` is negative."""
         seq, (p0, p1) = whole("seq_rm: seq", seq, None), _range("seq_rm", p0, p1)
-        self.internal.settle()
-        spans = [Span(0, p0), Span(p1, END)]
-        for ledger in self.internal.ledgers if p0 < p1 else ():
+        store, spans, edits = self._settled("seq_rm"), [Span(0, p0), Span(p1, END)], []
+        for ledger in store.ledgers if p0 < p1 else ():
             seqs = ledger.views if seq < 0 else ledger.views.keys() & {seq}
-            ledger.put({one: ledger.views[one].part(spans) for one in seqs})
+            edits.append(Edit(ledger, {one: ledger.views[one].part(spans) for one in seqs}))
+        store.enter(edits)
         return True
 
     def seq_cp(self, src: int, dst: int, p0: int = -1, p1: int = -1) -> None:
         """Let `dst` share a range of `src`, beside what it has. No data is copied."""
         src, dst = whole("seq_cp: src", src), whole("seq_cp: dst", dst)
         spans = [Span(*_range("seq_cp", p0, p1))]
+        store, edits = self.internal.usable("seq_cp"), []
         if src == dst:
             return
-        self.internal.settle()
-        for ledger in self.internal.ledgers:
+        store.settle()
+        for ledger in store.ledgers:
             part, held = ledger.view(src).part(spans), ledger.views.get(dst)
-            ledger.put({dst: held.merged(part) if held else part})
-        self.internal.known.add(dst)
+            edits.append(Edit(ledger, {dst: held.merged(part) if held else part}))
+        store.enter(edits, known=[dst])
 
     def seq_keep(self, seq: int) -> None:
         """Forget every other sequence."""
         seq = whole("seq_keep: seq", seq)
-        self.internal.settle()
-        for ledger in self.internal.ledgers:
-            ledger.put({other: View(self.block_size) for other in ledger.views if other != seq})
-        self.internal.known &= {seq}
+        store = self._settled("seq_keep")
+        with store.guard:
+            for ledger in store.ledgers:
+                ledger.put({one: View(self.block_size) for one in ledger.views if one != seq})
+            store.known &= {seq}
 
     def seq_add(self, seq: int, p0: int, p1: int, delta: int) -> None:
         """Add `delta` to a range of positions. Tokens that fall below 0 are removed."""
         (p0, p1), delta = _range("seq_add", p0, p1), whole("seq_add: delta", delta, None)
-        self.internal.remap("seq_add", seq, [Span(0, p0), Span(p0, p1, delta), Span(p1, END)])
+        spans = [Span(0, p0), Span(p0, p1, delta), Span(p1, END)]
+        self.internal.usable("seq_add").remap("seq_add", seq, spans)
 
     def seq_div(self, seq: int, p0: int, p1: int, divisor: int) -> None:
         """Divide a range of positions, rounding down."""
         (p0, p1), divisor = _range("seq_div", p0, p1), whole("seq_div: divisor", divisor, 1)
-        self.internal.remap("seq_div", seq, [Span(0, p0), Span(p0, p1, 0, divisor), Span(p1, END)])
+        spans = [Span(0, p0), Span(p0, p1, 0, divisor), Span(p1, END)]
+        self.internal.usable("seq_div").remap("seq_div", seq, spans)
 
     def seq_pos_min(self, seq: int) -> int:
         """The lowest position, or -1. Where layers differ, it is the highest of their lowest."""
         seq = whole("seq_pos_min: seq", seq)
-        return max(ledger.view(seq).lowest() for ledger in self.internal.ledgers)
+        return max(x.view(seq).lowest() for x in self.internal.usable("seq_pos_min").ledgers)
 
     def seq_pos_max(self, seq: int) -> int:
         """The highest position, or -1."""
         seq = whole("seq_pos_max: seq", seq)
-        return max(ledger.view(seq).top for ledger in self.internal.ledgers)
+        return max(x.view(seq).top for x in self.internal.usable("seq_pos_max").ledgers)
 
     def update(self) -> None:
         """Turn the keys whose positions have changed, then defragment if that is due."""
-        self.internal.tidy(always=False)
+        self.internal.usable("update").tidy(always=False)
 
     def defrag(self) -> None:
         """Apply pending shifts, pack part-empty pages and free the rest."""
-        self.internal.tidy(always=True)
+        self.internal.usable("defrag").tidy(always=True)
 
     def save(self, seq: int, path: PathLike) -> None:
         """Write one sequence as safetensors. The file appears whole or not at all."""
@@ -221,23 +229,23 @@ class KVCache:
 
     def load(self, seq: int, path: PathLike) -> None:
         """Replace a sequence with a saved one. On any error it stays as it was."""
-        _files.load(self.internal, whole("load: seq", seq), path)
+        _files.load(self.internal.usable("load"), whole("load: seq", seq), path)
 
     def init_batch(self, batch: Batch, n_ubatch: int = 512, split: str = "simple") -> BatchState:
         """Split a batch. The status is FAILED_PREPARE unless every micro-batch has room."""
         entries = entries_of("init_batch", batch)
         ubatches = split_batch(entries, n_ubatch, split, "init_batch")
-        self.internal.settle()
-        room = fits(entries, ubatches, self.internal.ledgers, "init_batch")
+        room = fits(entries, ubatches, self._settled("init_batch").ledgers, "init_batch")
         return _state.TokensState(self.internal, entries, ubatches, room)
 
     def init_update(self, optimize: bool = False) -> BatchState:
         """Plan `update`, or with `optimize`, `defrag`. NO_UPDATE means that nothing is due."""
-        return _state.UpdateState(self.internal, optimize)
+        return _state.UpdateState(self.internal.usable("init_update"), optimize)
 
     def init_full(self, n_ubatch: int = 512) -> BatchState:
         """A micro-batch as large as any, against a full cache, for reserving memory."""
-        return _state.FullState(self.internal, whole("init_full: n_ubatch", n_ubatch, 1))
+        store = self.internal.usable("init_full")
+        return _state.FullState(store, whole("init_full: n_ubatch", n_ubatch, 1))
 
     def decode(
         self,
@@ -253,11 +261,16 @@ class KVCache:
         `abort()` is true, is rolled back; those before it stay.
         """
         entries = entries_of("decode", batch)
-        self.internal.settle()
-        return _state.decode(self.internal, entries, compute, n_ubatch, split, abort)
+        return _state.decode(self._settled("decode"), entries, compute, n_ubatch, split, abort)
+
+    def _settled(self, call: str) -> Store:
+        self.internal.usable(call).settle()
+        return self.internal
 
     def _existing(self, call: str, seq: int) -> int:
+        """A sequence whose keys are about to be handed out."""
         seq = whole(f"{call}: seq", seq)
+        self.internal.usable(call).hide_unwritten()
         if seq not in self.internal.known and not self.internal.next_position(seq):
             raise expected(f"{call}: seq", "a sequence of this cache", f"the unknown {seq}")
         return seq

@@ -2,52 +2,36 @@
 
 from __future__ import annotations
 
-import json
+import ctypes
+import os
+import zlib
 from array import array
-from typing import Any
 
 import torch
 
 from flagops.errors import FileFormatError
-from flagops.files import Field, PathLike, expanded, replacing
+from flagops.files import PathLike, replacing
+from flagops.kv import headers
 from flagops.kv._books.ledger import Ledger
 from flagops.kv._books.pool import no_room
 from flagops.kv._books.view import END, View
 from flagops.kv._store import Store
 
-_FORMAT = "flagops.kv"
-_VERSION = 1
 _Layer = dict[str, torch.Tensor]
 _DATA = ("keys", "values")
 
 
-def _layout(store: Store) -> dict[str, Any]:
-    """What a cache must share with the one that wrote a file. Its block size need not be."""
-    return {
-        "num_layers": store.storage.num_layers,
-        "num_kv_heads": store.storage.heads,
-        "head_size": store.storage.head_size,
-        "dtype": str(store.storage.dtype).removeprefix("torch."),
-        "window": [window or None for window in store.windows],
-        "k_scale": [scales[0] for scales in store.storage.scales],
-        "v_scale": [scales[1] for scales in store.storage.scales],
-        "rope.is_neox": [rope and rope.is_neox for rope in store.ropes],
-        "rope.inv_freq": [rope and rope.inv_freq.tolist() for rope in store.ropes],
-    }
+def _checksum(layout: str, tensors: dict[str, torch.Tensor]) -> str:
+    crc = zlib.crc32(layout.encode())
+    for name, x in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {_dtype(x)} {list(x.shape)}".encode(), crc)
+        if x.nbytes:
+            crc = zlib.crc32((ctypes.c_char * x.nbytes).from_address(x.data_ptr()), crc)
+    return f"{crc:08x}"
 
 
-def _difference(name: str, ours: Any, theirs: Any) -> str | None:
-    if isinstance(ours, list) and isinstance(theirs, list):
-        if len(ours) != len(theirs):
-            return f"{name}: expected {len(ours)} values, as in this cache, got {len(theirs)}"
-        pairs = enumerate(zip(ours, theirs, strict=True))
-        return next(filter(None, (_difference(f"{name}[{i}]", *pair) for i, pair in pairs)), None)
-    # Frequencies that two machines compute can differ in their last bits.
-    close = type(ours) is type(theirs) is float and abs(ours - theirs) <= 1e-6 * abs(ours)
-    if close or ours == theirs:
-        return None
-    ours, theirs = ("a list" if isinstance(x, list) else x for x in (ours, theirs))
-    return f"{name}: expected {ours}, as in this cache, got {theirs}"
+def _dtype(x: torch.Tensor) -> str:
+    return str(x.dtype).removeprefix("torch.")
 
 
 def save(store: Store, seq: int, path: PathLike) -> None:
@@ -73,50 +57,52 @@ def save(store: Store, seq: int, path: PathLike) -> None:
             for i, layer in enumerate(ledger.layers):
                 for name, x in {**common, "keys": keys[i], "values": values[i]}.items():
                     tensors[f"{layer}.{name}"] = x.cpu().contiguous()
-        header = {"format": _FORMAT, "version": str(_VERSION), "layout": json.dumps(_layout(store))}
+        header = headers.metadata(store)
+        header["crc32"] = _checksum(header["layout"], tensors)
         # safetensors.torch.save_file would need numpy.
         specs = {
             name: TensorSpec(
-                dtype=str(x.dtype).removeprefix("torch."),
+                dtype=_dtype(x),
                 shape=x.shape,
                 data_ptr=x.data_ptr(),
                 data_len=x.nbytes,
             )
             for name, x in tensors.items()
         }
+        # safetensors makes a file that only its owner can read, whatever the umask.
+        temporary.touch()
+        mode = temporary.stat().st_mode
         try:
             serialize_file(specs, temporary, metadata=header)
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
+        temporary.chmod(mode)
+        with temporary.open("rb") as stream:  # a file past the limits could never be loaded
+            headers.check(stream, temporary.stat().st_size, f"cannot write {path}", store)
 
 
 def _read(store: Store, path: PathLike) -> list[_Layer]:
     from safetensors import SafetensorError, safe_open
 
-    file = expanded(path)
-    file.open("rb").close()  # safetensors reports a folder or a forbidden file obscurely
+    file, storage = headers.regular(path), store.storage
+    with file.open("rb") as stream:
+        most = headers.check(stream, os.fstat(stream.fileno()).st_size, path, store)
+    if (pages := -(-most // storage.page_bytes)) > storage.num_blocks:
+        raise no_room("load", pages, store.free_blocks, storage.num_blocks)
     try:
         with safe_open(file, "pt") as opened:
-            header = opened.metadata() or {}
-            if header.get("format") != _FORMAT:
-                raise FileFormatError(
-                    f"{path}: expected a file from KVCache.save, got other tensors"
-                )
-            Field(header.get("version"), f"{path}: version").version(_VERSION)
-            layout = Field(json.loads(header.get("layout", "{}")), f"{path}: layout").of(dict)
-            for name, ours in _layout(store).items():
-                if problem := _difference(name, ours, layout.get(name)):
-                    raise FileFormatError(f"{path}: {problem}")
-            layers: dict[str, _Layer] = {
-                str(layer): {} for layer in range(store.storage.num_layers)
-            }
-            for key in opened.keys():
-                layer, _, name = key.partition(".")
-                layers.get(layer, {})[name] = opened.get_tensor(key)
-    except (SafetensorError, json.JSONDecodeError) as error:
-        raise FileFormatError(f"{path}: truncated, damaged or not a state file: {error}") from None
-    for layer, tensors in layers.items():
-        _check(store, tensors, f"{path}: layer {layer}")
+            header = opened.metadata()
+            tensors = {key: opened.get_tensor(key) for key in opened.keys()}
+    except (SafetensorError, RuntimeError, TypeError) as error:  # or a shape that torch refuses
+        raise headers.damaged(path, error) from None
+    if "crc32" in header and header["crc32"] != _checksum(header["layout"], tensors):
+        raise headers.damaged(path, "its content does not match its checksum")
+    layers: dict[str, _Layer] = {str(layer): {} for layer in range(storage.num_layers)}
+    for key, x in tensors.items():
+        layer, _, name = key.partition(".")
+        layers.get(layer, {})[name] = x
+    for layer, own in layers.items():
+        _check(store, own, f"{path}: layer {layer}")
     return list(layers.values())
 
 
@@ -173,27 +159,31 @@ def _view(store: Store, ledger: Ledger, seq: int, layer: _Layer) -> tuple[View, 
 
 
 def load(store: Store, seq: int, path: PathLike) -> None:
-    layers = _read(store, path)
+    with headers.briefly():
+        layers = _read(store, path)
     store.settle()
     storage, ledgers = store.storage, store.ledgers
     if not all(_alike([layers[i] for i in ledger.layers]) for ledger in ledgers):
         ledgers = [one for ledger in ledgers for one in ledger.split()]
     plans = [(x, *_view(store, x, seq, layers[x.layers[0]])) for x in ledgers]
     backups = []
-    try:
+    for ledger, _, reused in plans:
+        slots = [block * ledger.size + i for block in reused for i in range(ledger.size)]
+        backups.append((ledger.layers, slots, storage.gather(ledger.layers, slots)))
+    with store.guard:
+        try:
+            for ledger, view, _ in plans:
+                data = [torch.stack([layers[i][name] for i in ledger.layers]) for name in _DATA]
+                storage.scatter(ledger.layers, view.slots(range(view.count)), data)
+        except BaseException:
+            for backup in backups:
+                storage.scatter(*backup)
+            store.guard.undone()
+            raise
         for ledger, view, reused in plans:
-            slots = [block * ledger.size + i for block in reused for i in range(ledger.size)]
-            backups.append((ledger.layers, slots, storage.gather(ledger.layers, slots)))
-            data = [torch.stack([layers[i][name] for i in ledger.layers]) for name in _DATA]
-            storage.scatter(ledger.layers, view.slots(range(view.count)), data)
-    except BaseException:
-        for backup in backups:
-            storage.scatter(*backup)
-        raise
-    for ledger, view, reused in plans:
-        ledger.put({seq: view})
-        for block in reused:
-            ledger.shifts.pop(block, None)
-    store.age = max(store.age, *(max(view.ages, default=0) + 1 for _, view, _ in plans))
-    store.serve(ledgers)
-    store.known.add(seq)
+            ledger.put({seq: view})
+            for block in reused:
+                ledger.shifts.pop(block, None)
+        store.age = max(store.age, *(max(view.ages, default=0) + 1 for _, view, _ in plans))
+        store.serve(ledgers)
+        store.known.add(seq)

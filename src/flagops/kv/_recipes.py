@@ -17,7 +17,7 @@ def context_shift(cache: KVCache, seq: int, n_keep: int, n_discard: int | None =
     The later ones slide down. Returns the number dropped.
     """
     seq, n_keep = whole("context_shift: seq", seq), whole("context_shift: n_keep", n_keep)
-    rest = max(cache.internal.next_position(seq) - n_keep, 0)
+    rest = max(cache.internal.usable("context_shift").next_position(seq) - n_keep, 0)
     count = rest // 2 if n_discard is None else whole("context_shift: n_discard", n_discard)
     if count > rest:
         raise expected("context_shift: n_discard", f"at most the {rest} after n_keep", count)
@@ -46,17 +46,15 @@ class SelfExtend:
     def apply(self, cache: KVCache, seq: int) -> int:
         """Call before each batch. Returns the sequence's next position."""
         seq, size = whole("SelfExtend.apply: seq", seq), self.group_size
-        start = max(
-            (x.views[seq].grouped for x in cache.internal.ledgers if seq in x.views), default=0
-        )
+        ledgers = cache.internal.usable("SelfExtend.apply").ledgers
+        start = max((x.views[seq].grouped for x in ledgers if seq in x.views), default=0)
         count = (cache.internal.next_position(seq) - start) // self.window * self.window
         if count and size > 1:
             end = start + count
             grouped = Span(start, end, start * (size - 1), size)
             rest = Span(end, END, count // size - count)
-            cache.internal.remap("SelfExtend.apply", seq, [Span(0, start), grouped, rest])
-            for ledger in cache.internal.ledgers:
-                ledger.view(seq).grouped = start + count // size
+            spans = [Span(0, start), grouped, rest]
+            cache.internal.remap("SelfExtend.apply", seq, spans, grouped=start + count // size)
         return cache.internal.next_position(seq)
 
 
@@ -80,9 +78,8 @@ def reuse_chunks(
     continues the prompt. `cached_tokens[p]` is the token at position p. One token is always left.
     """
     seq, min_length = whole("reuse_chunks: seq", seq), whole("reuse_chunks: min_length", min_length)
-    cached = listed("reuse_chunks: cached_tokens", cached_tokens)[
-        : cache.internal.next_position(seq)
-    ]
+    held = cache.internal.usable("reuse_chunks").next_position(seq)
+    cached = listed("reuse_chunks: cached_tokens", cached_tokens)[:held]
     prompt = listed("reuse_chunks: prompt_tokens", prompt_tokens)
     if not prompt:
         raise expected("reuse_chunks: prompt_tokens", "at least one token", "none")

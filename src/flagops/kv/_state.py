@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from array import array
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -61,6 +62,7 @@ class UpdateState(BatchState):
         self.status = Status.SUCCESS if due else Status.NO_UPDATE
 
     def apply(self) -> None:
+        self._store.guard.check("apply")
         if self.status != Status.NO_UPDATE:
             self.status = Status.FAILED_COMPUTE
             self._store.tidy(always=self._optimize)
@@ -94,31 +96,39 @@ class FullState(BatchState):
         return self._ubatch
 
 
+def _owners(batch: Entries, ubatches: list[list[int]]) -> set[int]:
+    return {seq for indices in ubatches for index in indices for seq in batch.owners[index]}
+
+
 class TokensState(BatchState):
     def __init__(self, store: Store, batch: Entries, ubatches: list[list[int]], room: bool) -> None:
         self.status = Status.SUCCESS if room else Status.FAILED_PREPARE
         self._store, self._batch, self._ubatches = store, batch, ubatches
         self._done = 0
         self._ubatch: UBatch | None = None
-        self._applied = False
+
+    @property
+    def _applied(self) -> bool:
+        return self._ubatch is not None and self._ubatch.internal.applied
 
     def _runs(self) -> list[Run]:
         # Found anew for each micro-batch, since its sequences may be shifted between two of them.
         indices = self._ubatches[self._done]
-        return runs_of(self._batch, indices, self._store.ledgers, "apply", self._done > 0)
+        ledgers = self._store.usable("ubatch").ledgers
+        return runs_of(self._batch, indices, ledgers, "apply", self._done > 0)
 
     @property
     def ubatch(self) -> UBatch:
         if self.status == Status.FAILED_PREPARE or self._done == len(self._ubatches):
             return super().ubatch
         if self._ubatch is None:
-            owners, later = self._batch.owners, self._ubatches[self._done + 1 :]
-            step = Step(self._runs(), lambda: {s for x in later for i in x for s in owners[i]})
+            later = partial(_owners, self._batch, self._ubatches[self._done + 1 :])
+            step = Step(self._runs(), later)
             self._ubatch = UBatch(self._store, self._ubatches[self._done], step)
         return self._ubatch
 
     def apply(self) -> None:
-        store = self._store
+        store = self._store.usable("apply")
         if self.status == Status.FAILED_PREPARE:
             raise CacheFullError(
                 f"apply: the KV cache is full: {store.free_blocks} of {store.storage.num_blocks}"
@@ -137,29 +147,42 @@ class TokensState(BatchState):
             step.tables = tables_for(step.runs, positions, placements)
 
         self.status = Status.FAILED_COMPUTE
-        store.open(step.runs, "apply", make_tables)
-        store.step, self._applied, self.status = step, True, Status.SUCCESS
+        try:
+            store.open(step, "apply", make_tables)
+            self.status = Status.SUCCESS
+        except BaseException:
+            store.take_back(step)
+            raise
 
     @property
     def is_open(self) -> bool:
         return self._ubatch is not None and self._store.step is self._ubatch.internal
 
+    def check_attended(self, name: str) -> None:
+        """A micro-batch that attends in no layer only takes its slots."""
+        layers = len(self._store.served)
+        if 0 < len(attended := self.ubatch.internal.attended) < layers:
+            raise expected(name, f"attend in all {layers} layers", f"only {sorted(attended)}")
+
     def next(self) -> bool:
+        self._store.guard.check("next")
         if self.status == Status.FAILED_PREPARE or self._done == len(self._ubatches):
             return False
         if not self._applied:
             raise RuntimeError("next: the current micro-batch is not applied; call apply() first")
         if self.is_open:
+            self.check_attended("next: the micro-batch")
             self._store.settle()
-        self._done, self._ubatch, self._applied = self._done + 1, None, False
+        self._done, self._ubatch = self._done + 1, None
         return self._done < len(self._ubatches)
 
     def rollback(self) -> None:
-        if self._applied:
+        # Handlers call this, so for an interrupted cache it must not hide their exception.
+        if self._applied and not self._store.guard.changing:
             if not self.is_open:
                 raise RuntimeError("rollback: the cache has been changed since apply()")
+            self.status = Status.FAILED_COMPUTE
             self._store.settle(keep=False)
-            self._applied, self.status = False, Status.FAILED_COMPUTE
 
 
 def _make_room(store: Store, batch: Entries, ubatches: list[list[int]]) -> list[list[int]]:
@@ -198,9 +221,7 @@ def decode(
             output = compute(state.ubatch)
             if abort and abort():
                 raise AbortedError(f"decode: aborted after {number} whole micro-batches")
-            if 0 < len(attended := state.ubatch.internal.attended) < len(store.served):
-                wanted = f"attend in all {len(store.served)} layers"
-                raise expected("decode: compute", wanted, f"only {sorted(attended)}")
+            state.check_attended("decode: compute")
             if output is not None:
                 if not isinstance(output, torch.Tensor) or output.shape[:1] != (len(indices),):
                     got = tuple(output.shape) if isinstance(output, torch.Tensor) else type(output)
@@ -208,11 +229,11 @@ def decode(
                 outputs.append(output)
             if len(outputs) not in (0, number + 1):
                 raise expected("decode: compute", "a tensor each time, or never", "both")
+            state.next()
         except BaseException:
             if state.is_open:
                 state.rollback()
             raise
-        state.next()
     if not outputs:
         return None
     result = outputs[0] if len(outputs) == 1 else torch.cat(outputs)

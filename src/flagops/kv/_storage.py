@@ -6,7 +6,7 @@ import ctypes
 import mmap
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,6 +36,14 @@ def _allocate(
     return pool
 
 
+class _Views(NamedTuple):
+    """The same keys and values, in three shapes."""
+
+    pages: list[torch.Tensor]  # [all layers' blocks, block_size, heads, head_size]
+    rows: list[torch.Tensor]  # [-1, head_size]
+    layers: list[tuple[torch.Tensor, ...]]  # a layer's pages of keys and of values, then its scales
+
+
 class Storage:
     """Physically [layers, blocks, heads, block_size, head_size]: a head's page is contiguous."""
 
@@ -46,22 +54,53 @@ class Storage:
         device: torch.device | str,
         scales: list[tuple[float, float]],
     ) -> None:
-        self.shape, self.dtype, self.scales, self.format = shape, dtype, scales, FORMATS[dtype]
-        self.num_layers, self.num_blocks, self.heads, self.size, self.head_size = shape
-        self.page_bytes = 2 * self.heads * self.size * self.head_size * dtype.itemsize
         with torch.inference_mode(False):  # the cache outlives the mode that it was made in
-            self.tensors = [_allocate(shape, dtype, device) for _ in "kv"]
-            self.device = self.tensors[0].device
-            self.pages = [x.flatten(0, 1).transpose(1, 2) for x in self.tensors]
-            self.rows = [x.view(-1, self.head_size) for x in self.tensors]
-            # Per layer: keys and values as [blocks, block_size, heads, head_size], then scales.
-            self.layers = [
+            tensors = [_allocate(shape, dtype, device) for _ in "kv"]
+        self.__setstate__({"tensors": tensors, "dtype": dtype, "scales": scales})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the views, to each of which pickle would give memory of its own."""
+        data = [x.view(torch.uint8) for x in self.tensors]  # torch cannot unpickle fp8
+        return {"tensors": data, "dtype": self.dtype, "scales": self.scales, "blanks": self._blanks}
+
+    @torch.inference_mode(False)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # multiprocessing hands over the sender's own memory, which the sender goes on using.
+        self.tensors: list[torch.Tensor] = [
+            x.clone() if x.is_inference() or (x.is_cpu and x.is_shared()) else x
+            for x in (data.view(state["dtype"]) for data in state["tensors"])
+        ]
+        self.scales: list[tuple[float, float]] = state["scales"]
+        self._blanks: dict[tuple[int, ...], set[int]] = state.get("blanks", {})
+        keys = self.tensors[0]
+        self.shape, self.dtype, self.device = tuple(keys.shape), keys.dtype, keys.device
+        self.format = FORMATS[self.dtype]
+        self.num_layers, self.num_blocks, self.heads, self.size, self.head_size = self.shape
+        self.page_bytes = 2 * self.heads * self.size * self.head_size * self.dtype.itemsize
+        self._views = _Views(
+            [x.flatten(0, 1).transpose(1, 2) for x in self.tensors],
+            [x.view(-1, self.head_size) for x in self.tensors],
+            [
                 (
                     *(x[layer].transpose(1, 2) for x in self.tensors),
-                    *(torch.tensor([s], dtype=torch.float32, device=device) for s in pair),
+                    *(torch.tensor([s], dtype=torch.float32, device=self.device) for s in pair),
                 )
-                for layer, pair in enumerate(scales)
-            ]
+                for layer, pair in enumerate(self.scales)
+            ],
+        )
+
+    def blank(self, layers: tuple[int, ...], slots: Iterable[int]) -> None:
+        """Zero these slots before any data is next used. Mere bookkeeping so touches no page."""
+        self._blanks.setdefault(layers, set()).update(slots)
+
+    def views(self) -> _Views:
+        if self._blanks:
+            for layers, slots in self._blanks.items():
+                rows = self._rows(layers, slots)
+                for stored in self._views.rows:
+                    stored.view(torch.uint8).index_fill_(0, rows, 0)
+            self._blanks = {}
+        return self._views
 
     def indices(self, numbers: Iterable[int]) -> torch.Tensor:
         return upload(array("q", numbers), self.device)
@@ -85,11 +124,13 @@ class Storage:
 
     def copy_pages(self, layers: Sequence[int], pairs: list[tuple[int, int]]) -> None:
         if pairs:
-            ops.copy_blocks(self.pages[:1], self.pages[1:], self._page_pairs(layers, pairs))
+            keys, values = self.views().pages
+            ops.copy_blocks([keys], [values], self._page_pairs(layers, pairs))
 
     def move(self, layers: Sequence[int], sources: Any, destinations: Any) -> None:
         mapping = torch.stack([self._rows(layers, sources), self._rows(layers, destinations)], 1)
-        ops.copy_blocks(self.rows[:1], self.rows[1:], mapping)
+        keys, values = self.views().rows
+        ops.copy_blocks([keys], [values], mapping)
 
     def gather(self, layers: Sequence[int], slots: Any) -> list[torch.Tensor]:
         """Keys and values as stored, [layers, slots, heads, head_size]."""
@@ -98,7 +139,7 @@ class Storage:
         if len(slots):
             rows = self._rows(layers, slots)
             mapping = torch.stack([rows, torch.arange(len(rows), device=self.device)], 1)
-            for stored, result in zip(self.rows, results, strict=True):
+            for stored, result in zip(self.views().rows, results, strict=True):
                 ops.swap_blocks(stored, result.view(-1, self.head_size), mapping)
         return results
 
@@ -109,7 +150,7 @@ class Storage:
         if slots:
             rows = self._rows(layers, slots)
             mapping = torch.stack([torch.arange(len(rows), device=self.device), rows], 1)
-            for stored, new in zip(self.rows, data, strict=True):
+            for stored, new in zip(self.views().rows, data, strict=True):
                 ops.swap_blocks(new.to(self.device).reshape(-1, self.head_size), stored, mapping)
 
     def decoded(self, layers: Sequence[int], data: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -125,7 +166,7 @@ class Storage:
         tensors = {key: self.indices(numbers) for key, numbers in uploaded.items()}
         if len(set(self.scales)) > 1:
             for layer, numbers in enumerate(slots):
-                key_cache, value_cache, *scales = self.layers[layer]
+                key_cache, value_cache, *scales = self.views().layers[layer]
                 ops.reshape_and_cache_flash(
                     keys[layer], values[layer], key_cache, value_cache,
                     tensors[id(numbers)], self.format, *scales,
@@ -134,15 +175,15 @@ class Storage:
         mapping = torch.stack([tensors[id(numbers)] for numbers in slots])
         mapping += self.indices(range(self.num_layers))[:, None] * (self.num_blocks * self.size)
         ops.reshape_and_cache_flash(
-            keys.flatten(0, 1), values.flatten(0, 1), *self.pages,
-            mapping.flatten(), self.format, *self.layers[0][2:],
+            keys.flatten(0, 1), values.flatten(0, 1), *self.views().pages,
+            mapping.flatten(), self.format, *self.views().layers[0][2:],
         )  # fmt: skip
 
     def shift(self, layers: Sequence[int], shifts: dict[int, array[int]], rope: Rope) -> None:
         deltas = upload(array("i", b"".join(shifts.values())), self.device)
         slots = self.indices(shifts)[:, None] * self.size + self.indices(range(self.size))
         ops.rotary_shift(
-            self.pages[0],
+            self.views().pages[0],
             self._across(layers, slots, self.num_blocks * self.size).flatten(),
             deltas.repeat(len(layers)),
             rope.inv_freq.to(self.device),
@@ -165,6 +206,6 @@ class Storage:
             if blocks
         ]
         if parts:
-            for old, new in zip(self.pages, larger.pages, strict=True):
+            for old, new in zip(self.views().pages, larger.views().pages, strict=True):
                 ops.swap_blocks(old, new, torch.cat(parts))
         return larger

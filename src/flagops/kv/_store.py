@@ -1,21 +1,23 @@
 """A cache's working parts: ledgers plan each change, the storage moves its data, and the ledgers
-enter it. Arguments come here checked.
+enter it. Arguments come here checked, and so does the guard.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from flagops.checks import expected, whole
-from flagops.errors import UnsupportedError
+from flagops.errors import CacheFullError, UnsupportedError
 from flagops.kv._books.ledger import Edit, Ledger, next_position
 from flagops.kv._books.packing import defragmented, is_fragmented
 from flagops.kv._books.placement import Placement, Run, place
 from flagops.kv._books.view import Span, mapped
+from flagops.kv._guard import Guard
 from flagops.kv._rope import Rope
 from flagops.kv._storage import Storage
 
@@ -42,9 +44,18 @@ class Step:
     unfinished: Callable[[], set[int]] = set  # the sequences with later tokens in the batch
     tables: list[Tables] = field(default_factory=list)  # one for each ledger, while it is open
     attended: set[int] = field(default_factory=set)  # layers
+    applied: bool = False  # it is open or final
     # For eviction: it sees each layer's queries, and acts once the micro-batch is final.
     on_attend: Observer | None = None
     on_keep: Callable[[], None] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.on_attend or self.on_keep:  # a copy of these would act on the original cache
+            raise UnsupportedError(
+                "a KV cache cannot be copied or pickled while an eviction is pending; finish the"
+                " micro-batch with next() or rollback() first"
+            )
+        return vars(self)
 
 
 class Store:
@@ -59,14 +70,22 @@ class Store:
         self.age = 0  # of the next token
         self.step: Step | None = None  # the open micro-batch
         self._placements: list[Placement] = []
+        self.guard = Guard()
+        self.paused = False  # a micro-batch that becomes final lets nothing expire
         self.clear()
+
+    def usable(self, call: str) -> Store:
+        self.guard.check(call)
+        return self
 
     @property
     def free_blocks(self) -> int:
         return min(ledger.pool.free for ledger in self.ledgers)
 
-    def clear(self) -> None:
-        self.settle()
+    def clear(self, data: bool = False) -> None:
+        """It relies on nothing that an interrupted change can have left."""
+        self.guard.changing = 1
+        self._detach()
         # Layers with one rotation share a ledger, so that its shift is one call: done or not done.
         alike: dict[tuple[int, Rope | None], list[int]] = {}
         for layer, kind in enumerate(zip(self.windows, self.ropes, strict=True)):
@@ -74,6 +93,9 @@ class Store:
         sizes = self.storage.num_blocks, self.storage.size
         self.serve([Ledger(layers, *sizes, window) for (window, _), layers in alike.items()])
         self.known: set[int] = set()
+        for tensor in self.storage.tensors if data else ():
+            tensor.zero_()
+        self.guard.changing = 0
 
     def serve(self, ledgers: list[Ledger]) -> None:
         self.ledgers = ledgers
@@ -93,9 +115,11 @@ class Store:
         """Give each layer a ledger of its own, until `clear`."""
         self.settle()
         if len(self.ledgers) < len(self.served):
-            self.serve([one for ledger in self.ledgers for one in ledger.split()])
+            ledgers = [one for ledger in self.ledgers for one in ledger.split()]
+            with self.guard:
+                self.serve(ledgers)
 
-    def remap(self, call: str, seq: int, spans: Sequence[Span]) -> None:
+    def remap(self, call: str, seq: int, spans: Sequence[Span], grouped: int | None = None) -> None:
         """Move and remove positions in one step, or change nothing."""
         seq = whole(f"{call}: seq", seq)
         self.settle()
@@ -103,7 +127,9 @@ class Store:
         for ledger in self.ledgers:
             if view := ledger.views.get(seq):
                 edits.append(ledger.repositioned(seq, mapped(spans, view.positions), call))
-                edits[-1].views[seq].follow(view, spans)
+                moved = edits[-1].views[seq].follow(view, spans)
+                if grouped is not None:
+                    moved.grouped = grouped
         self.enter(edits)
 
     def is_due(self, ledger: Ledger) -> bool:
@@ -117,12 +143,16 @@ class Store:
 
     def shift(self) -> None:
         for ledger in self.ledgers:
-            if ledger.shifts:
-                if rope := self.ropes[ledger.layers[0]]:
-                    self.storage.shift(ledger.layers, ledger.shifts, rope)
+            if not ledger.shifts:
+                continue
+            if rope := self.ropes[ledger.layers[0]]:
+                turn = partial(self.storage.shift, ledger.layers, ledger.shifts, rope)
+                with self.guard.after(turn):
+                    ledger.shifts = {}
+            else:
                 ledger.shifts = {}
 
-    def enter(self, edits: list[Edit]) -> None:
+    def enter(self, edits: list[Edit], known: Iterable[int] = ()) -> None:
         for edit in edits:
             rope = self.ropes[edit.ledger.layers[0]]
             if edit.shifts and rope and rope.unshiftable:
@@ -134,32 +164,64 @@ class Store:
             self.storage.copy_pages(edit.ledger.layers, edit.copies)
             if edit.moves:
                 self.storage.move(edit.ledger.layers, *zip(*edit.moves, strict=True))
-        for edit in edits:
-            edit.enter()
+        with self.guard:
+            for edit in edits:
+                edit.enter()
+            self.known.update(known)
 
-    def open(self, runs: list[Run], call: str, then: Callable[[list[Placement]], None]) -> None:
+    def open(self, step: Step, call: str, then: Callable[[list[Placement]], None]) -> None:
         """Place tokens. They can be taken back until `settle`, and are if `then` raises."""
         self.shift()
-        self._placements = place(self.ledgers, runs, self.age, call)
-        self.age += len(self._placements[0].slots)
-        try:
-            for placement in self._placements:
-                self.storage.copy_pages(placement.ledger.layers, placement.copies)
-            then(self._placements)
-        except BaseException:
-            self.settle(keep=False)
-            raise
+        with self.guard:
+            try:
+                self._placements = place(self.ledgers, step.runs, self.age, call)
+            except CacheFullError:
+                self.guard.undone()
+                raise
+            self.step, step.applied = step, True
+            self.age += len(self._placements[0].slots)
+            try:
+                for placement in self._placements:
+                    self.storage.copy_pages(placement.ledger.layers, placement.copies)
+                then(self._placements)
+            except BaseException:
+                self.settle(keep=False)
+                self.guard.undone()
+                raise
 
     def settle(self, keep: bool = True) -> None:
         """Close the open micro-batch, if there is one. Every change starts with this."""
-        if self._placements:
-            placements, self._placements = self._placements, []
+        if (step := self.step) is None:
+            return
+        if keep:
+            self.hide_unwritten()
+        with self.guard:
+            placements, then = self._placements, step.on_keep
+            self._detach()
             for placement in placements:
-                placement.commit() if keep else placement.undo()
-            if (step := self.step) is not None:
-                then, step.on_keep = step.on_keep, None
-                step.tables, self.step = [], None
-                if keep:
-                    self.known.update(seq for run in step.runs for seq in run.owners)
-                    if then:
-                        then()
+                placement.commit(not self.paused) if keep else placement.undo()
+            if keep:
+                self.known.update(seq for run in step.runs for seq in run.owners)
+                if then:
+                    then()
+            else:
+                step.applied = False
+                step.attended.clear()
+
+    def take_back(self, step: Step) -> None:
+        """For handlers: it raises nothing that would hide their exception."""
+        if self.step is step and not self.guard.changing:
+            self.settle(keep=False)
+
+    def hide_unwritten(self) -> None:
+        """Where the open micro-batch has not attended, its slots hold their last owner's keys."""
+        if self.step and len(attended := self.step.attended) < len(self.served):
+            for placement in self._placements:
+                layers = placement.ledger.layers
+                if skipped := tuple(sorted(set(layers) - attended) if attended else layers):
+                    self.storage.blank(skipped, placement.slots)
+
+    def _detach(self) -> None:
+        if self.step:
+            self.step.tables, self.step.on_keep = [], None
+        self.step, self._placements = None, []

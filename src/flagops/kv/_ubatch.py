@@ -79,6 +79,7 @@ class UBatch:
     ) -> torch.Tensor:
         """Store a layer's keys and values, and attend. All are [tokens, heads, head_size]."""
         step, storage, shape = self.internal, self._store.storage, query.shape
+        self._store.guard.check("attend")
         if not step.tables:
             raise RuntimeError(
                 "attend: this micro-batch is not open: attend after apply(), and before next(),"
@@ -91,7 +92,7 @@ class UBatch:
             raise expected("attend: query and key", wanted, (tuple(shape), tuple(key.shape)))
         served = self._store.served[layer]
         slots, blocks, lengths, starts, asking, stored, window = step.tables[served]
-        keys, values, k_scale, v_scale = storage.layers[layer]
+        keys, values, k_scale, v_scale = storage.views().layers[layer]
         ops.reshape_and_cache_flash(
             key, value, keys, values, slots, storage.format, k_scale, v_scale
         )

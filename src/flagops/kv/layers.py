@@ -52,17 +52,21 @@ class Layers:
         self.windows, self.ropes = store.windows, store.ropes
         self.k_scales = [k_scale for k_scale, _ in store.storage.scales]
 
+    def check(self, call: str) -> None:
+        """Refuses a cache whose change was interrupted. Not for use in `when_final`'s action."""
+        self._store.guard.check(call)
+
     # Looking.
 
     def next_position(self, seq: int) -> int:
-        return self._store.next_position(seq)
+        return self._store.usable("KVCache").next_position(seq)
 
     def held(self, seq: int, layer: int, call: str = "KVCache") -> Held:
         return self._store.ledger(layer, call).view(seq)
 
     def most_held(self, seq: int) -> int:
         """The tokens of the layer that has most."""
-        return max(ledger.view(seq).count for ledger in self._store.ledgers)
+        return max(ledger.view(seq).count for ledger in self._store.usable("KVCache").ledgers)
 
     def keys(self, seq: int, layers: Sequence[int]) -> Keys:
         """The layers must hold equally many tokens."""
@@ -77,7 +81,8 @@ class Layers:
         else:
             order = positions.argsort(dim=1, stable=True)[:, -count:].contiguous()  # holes first
         blocks = torch.where(blocks < 0, blocks, blocks + first)
-        return Keys(storage.pages[0], blocks, positions, order, storage.layers[layers[0]][2])
+        data = storage.views()
+        return Keys(data.pages[0], blocks, positions, order, data.layers[layers[0]][2])
 
     def indices(self, numbers: Iterable[int]) -> torch.Tensor:
         """As int64 on the cache's device."""
@@ -94,30 +99,31 @@ class Layers:
 
     def grow(self, added: int) -> None:
         """Enlarge the pool. Only pages in use are copied; a micro-batch stays open."""
-        store = self._store
+        store = self._store.usable("KVCache")
         used = [(ledger.layers, ledger.pool.in_use()) for ledger in store.ledgers]
-        store.storage = store.storage.grown(store.storage.num_blocks + added, used)
-        for ledger in store.ledgers:
-            ledger.pool.grow(added)
+        larger = store.storage.grown(store.storage.num_blocks + added, used)
+        with store.guard:
+            store.storage = larger
+            for ledger in store.ledgers:
+                ledger.pool.grow(added)
 
     # Sliding windows.
 
     @contextmanager
     def windows_paused(self, paused: bool) -> Iterator[None]:
         """While paused, no token expires, so that the newest can be taken back."""
-        for ledger in self._store.ledgers:
-            ledger.paused = paused
         try:
+            self._store.paused = paused
             yield
         finally:
-            for ledger in self._store.ledgers:
-                ledger.paused = False
+            self._store.paused = False
 
     def expire(self, seq: int) -> None:
         """Make up for a pause."""
-        for ledger in self._store.ledgers:
-            if ledger.window and seq in ledger.views:
-                ledger.expire(seq)
+        with self._store.usable("KVCache").guard:
+            for ledger in self._store.ledgers:
+                if ledger.window and seq in ledger.views:
+                    ledger.expire(seq)
 
     # The open micro-batch.
 
@@ -173,10 +179,14 @@ class Layers:
             copies += ((page + a, page + b) for a, b in edit.copies)
             moves += ((slot + a, slot + b) for a, b in edit.moves)
         storage.copy_pages([0], copies)
-        if moves:
-            storage.move([0], *zip(*moves, strict=True))
-        for edit in edits:
-            edit.enter()
+
+        def fill_holes() -> None:
+            if moves:
+                storage.move([0], *zip(*moves, strict=True))
+
+        with store.guard.after(fill_holes):
+            for edit in edits:
+                edit.enter()
 
     def keep_per_head(self, seq: int, layer: int, entries: torch.Tensor) -> Held:
         """Keep [tokens, heads] entries, oldest first. A slot takes its first head's position."""
@@ -191,8 +201,9 @@ class Layers:
         view.evicted, first = True, entries[:, 0].tolist()
         view = view.edited([view.positions[entry] for entry in first], blocks, first)
         data = storage.gather([layer], slots)
-        storage.scatter([layer], view.slots(range(view.count)), data)
-        ledger.put({seq: view})
+        with store.guard:
+            storage.scatter([layer], view.slots(range(view.count)), data)
+            ledger.put({seq: view})
         return view
 
     def renumber(self, seq: int, layer: int) -> None:

@@ -42,7 +42,6 @@ class Ledger:
         self.layers = layers
         self.size = size
         self.window = window  # 0 for none
-        self.paused = False  # a placement lets nothing expire
         self.views: dict[int, View] = {}
         self.pool = BlockPool(num_blocks)
         self.shifts: dict[int, array[int]] = {}

@@ -31,15 +31,16 @@ def _live(view: View) -> list[int]:
     return view.slots([entry for entry, position in enumerate(view.positions) if position >= 0])
 
 
-def _moved(view: View, moves: dict[int, int], added: Sequence[int] = ()) -> View:
-    size, blocks = view.size, [*view.blocks, *added]
+def _moved(view: View, moves: dict[int, int]) -> View:
+    size, blocks = view.size, view.blocks
     pages = {block: page for page, block in enumerate(blocks)}
     missing = len(blocks) * size - len(view.positions)
     positions = view.positions.tolist() + [-1] * missing
     sources = list(range(len(view.positions))) + [0] * missing
     for source, destination in moves.items():
         entry, to = (pages[slot // size] * size + slot % size for slot in (source, destination))
-        positions[to], sources[to], positions[entry] = positions[entry], entry, -1
+        if positions[entry] >= 0:  # else only another holder of the page sees the token
+            positions[to], sources[to], positions[entry] = positions[entry], entry, -1
     return view.edited(positions, blocks, sources)
 
 

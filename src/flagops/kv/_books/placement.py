@@ -6,6 +6,7 @@ Until `commit`, no slot that a view saw beforehand is given out, and no page is 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from flagops.errors import CacheFullError
 from flagops.kv._books.ledger import Ledger
 from flagops.kv._books.view import View
 
@@ -28,7 +29,7 @@ class Placement:
         self._unwritten: set[int] = set()  # shared pages whose new tokens a copy would miss
 
     def add(self, runs: Sequence[Run], age: int, call: str) -> None:
-        """If this raises, `undo` restores the ledger."""
+        """If this finds no room, `undo` restores the ledger."""
         size = self.ledger.size
         for owners, positions in runs:
             views = [self._touch(seq) for seq in owners]
@@ -105,12 +106,12 @@ class Placement:
             if not view.next:
                 del ledger.views[seq]
 
-    def commit(self) -> None:
+    def commit(self, expire: bool = True) -> None:
         ledger = self.ledger
         ledger.disturbed |= bool(self._unwritten)
         for block in self._left:
             ledger.pool.reclaim(block)
-        if ledger.window and not ledger.paused:
+        if ledger.window and expire:
             for seq in self._before:
                 ledger.expire(seq)
 
@@ -121,7 +122,7 @@ def place(ledgers: list[Ledger], runs: Sequence[Run], age: int, call: str) -> li
     try:
         for placement in placements:
             placement.add(runs, age, call)
-    except BaseException:
+    except CacheFullError:
         for placement in placements:
             placement.undo()
         raise

@@ -1,0 +1,148 @@
+"""All that can be judged of a saved sequence without reading its tensors, and the limits on it.
+
+`hf` uses it for its own files. It is no public interface.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from flagops.checks import shortened
+from flagops.errors import FileFormatError
+from flagops.files import Field, PathLike, expanded
+from flagops.kv._store import Store
+
+_FORMAT = "flagops.kv"
+_VERSION = 1
+# docs/kv-cache.md states these.
+_HEADER_BYTES = 8 << 20
+_EXTRA_BYTES = 64 << 20  # for each layer, beyond twice the keys and values
+_DEPTH, _MARKS, _VALUES, _NAME = 16, 200_000, 3_000_000, 256  # of JSON
+_MESSAGE = 1_500
+_STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+_NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEPS)
+
+
+@contextmanager
+def briefly() -> Iterator[None]:
+    """A refusal quotes the file, which can be of any length."""
+    try:
+        yield
+    except FileFormatError as error:
+        error.args = (shortened(str(error), _MESSAGE),)
+        raise
+
+
+def regular(path: PathLike) -> Path:
+    """A pipe would block, and a device has no end."""
+    file = expanded(path)
+    if not stat.S_ISREG(mode := file.stat().st_mode) and not stat.S_ISDIR(mode):
+        raise FileFormatError(f"{path}: expected a regular file, got a pipe, socket or device")
+    return file
+
+
+def _short_names(record: dict[str, Any]) -> dict[str, Any]:
+    if max(map(len, record), default=0) > _NAME:
+        raise ValueError(f"its JSON has a name of over {_NAME} characters")
+    return record
+
+
+def parsed(text: bytes) -> Any:
+    """JSON, unless parsing it could take long or overflow the stack. Raises ValueError."""
+    if sum(map(text.count, b'"[]{}')) > _MARKS:
+        raise ValueError(f"its JSON has over {_MARKS:,} quotes and brackets")
+    if text.count(b",") > _VALUES:
+        raise ValueError(f"its JSON has over {_VALUES:,} values")
+    unquoted = b"".join(text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+    steps = map(_STEPS.__getitem__, unquoted.translate(None, _NOT_BRACKETS))
+    if max(itertools.accumulate(steps), default=0) > _DEPTH:
+        raise ValueError(f"its JSON is nested over {_DEPTH} deep")
+    return json.loads(text.decode(), object_hook=_short_names)
+
+
+def damaged(path: PathLike, problem: object) -> FileFormatError:
+    return FileFormatError(f"{path}: truncated, damaged or not a state file: {problem}")
+
+
+def _layout(store: Store) -> dict[str, Any]:
+    """What a cache must share with the one that wrote a file. Its block size need not be."""
+    return {
+        "num_layers": store.storage.num_layers,
+        "num_kv_heads": store.storage.heads,
+        "head_size": store.storage.head_size,
+        "dtype": str(store.storage.dtype).removeprefix("torch."),
+        "window": [window or None for window in store.windows],
+        "k_scale": [scales[0] for scales in store.storage.scales],
+        "v_scale": [scales[1] for scales in store.storage.scales],
+        "rope.is_neox": [rope and rope.is_neox for rope in store.ropes],
+        "rope.inv_freq": [rope and rope.inv_freq.tolist() for rope in store.ropes],
+    }
+
+
+def metadata(store: Store) -> dict[str, str]:
+    return {"format": _FORMAT, "version": str(_VERSION), "layout": json.dumps(_layout(store))}
+
+
+def _difference(name: str, ours: Any, theirs: Any) -> str | None:
+    if ours == theirs:
+        return None
+    if isinstance(ours, list) and isinstance(theirs, list):
+        if len(ours) != len(theirs):
+            return f"{name}: expected {len(ours)} values, as in this cache, got {len(theirs)}"
+        pairs = enumerate(zip(ours, theirs, strict=True))
+        return next(filter(None, (_difference(f"{name}[{i}]", *pair) for i, pair in pairs)), None)
+    # Frequencies that two machines compute can differ in their last bits.
+    if type(ours) is type(theirs) is float and abs(ours - theirs) <= 1e-6 * abs(ours):
+        return None
+    ours, theirs = ("a list" if isinstance(x, list) else x for x in (ours, theirs))
+    return f"{name}: expected {ours}, as in this cache, got {theirs}"
+
+
+def _header(stream: IO[bytes], size: int) -> tuple[dict[str, Any], dict[str, int]]:
+    """safetensors' own reader takes a header of 100 MB, and only from a file that it can map."""
+    length = int.from_bytes(stream.read(8), "little")
+    if length > _HEADER_BYTES:
+        raise ValueError(f"expected a header of at most {_HEADER_BYTES:,} bytes, got {length:,}")
+    match parsed(stream.read(length)):
+        case {"__metadata__": dict(described), **tensors}:
+            pass
+        case _:
+            return {}, {}
+    sizes: dict[Any, int] = {}
+    for name, tensor in tensors.items():
+        match tensor:
+            case {"data_offsets": [int(start), int(end)]} if 0 <= start <= end <= size:
+                sizes[name] = end - start
+            case _:
+                raise ValueError(f"the tensor {name!r} does not lie within its {size:,} bytes")
+    if (total := 8 + length + sum(sizes.values())) != size:
+        raise ValueError(f"expected {total:,} bytes, got {size:,}")
+    return described, sizes
+
+
+def check(stream: IO[bytes], size: int, path: PathLike, store: Store) -> int:
+    """Returns the most bytes of keys and values in a layer."""
+    try:
+        described, sizes = _header(stream, size)
+        ours = described.get("format") == _FORMAT
+        theirs = parsed(str(described.get("layout", "{}")).encode()) if ours else None
+    except ValueError as error:
+        raise damaged(path, error) from None
+    if not ours:
+        raise FileFormatError(f"{path}: expected a file from KVCache.save, got other tensors")
+    Field(described.get("version"), f"{path}: version").version(_VERSION)
+    layout = Field(theirs, f"{path}: layout").of(dict)
+    for name, value in _layout(store).items():
+        if problem := _difference(name, value, layout.get(name)):
+            raise FileFormatError(f"{path}: {problem}")
+    layers = range(store.storage.num_layers)
+    data = [sizes.get(f"{layer}.keys", 0) + sizes.get(f"{layer}.values", 0) for layer in layers]
+    if (total := sum(sizes.values())) > (most := 2 * sum(data) + _EXTRA_BYTES * len(data)):
+        raise damaged(path, f"expected at most {most:,} bytes of tensors, got {total:,}")
+    return max(data)
