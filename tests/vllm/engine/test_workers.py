@@ -179,3 +179,4 @@ def test_a_compiled_graph_calls_our_kernels_until_disable(tmp_path):
     for each_step in ((1, 4, 2, 2), (0, 0, 0, 0)):
         assert f"tokens: {tokens[3:]} calls: {[count * TOKENS for count in each_step]}" in text
     assert "to the original" not in text and "retired" not in text
+    assert "warm-up failed" not in text
