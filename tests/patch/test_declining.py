@@ -109,3 +109,15 @@ def test_an_adapter_that_fails_early_falls_back_whatever_other_threads_do():
     arguments = halving()
     calls.guarded(OP, adapter, original)(*arguments)
     assert arguments[0].unique() == 4 and calls.fallbacks[OP.name] == 1
+
+
+@pytest.mark.parametrize("adapter", [None, lambda run, *arguments: run(*arguments)])
+def test_any_failure_of_a_launcher_falls_back(monkeypatch, adapter):
+    def launcher(*arguments):
+        yield 1 / 0
+
+    monkeypatch.setattr(OP.runner, "_launcher", lambda: launcher)
+    OP.runner.forget()
+    arguments = halving()
+    calls.guarded(OP, adapter, original)(*arguments)
+    assert arguments[0].unique() == 4 and calls.fallbacks[OP.name] == 1

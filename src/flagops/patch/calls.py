@@ -48,6 +48,18 @@ def note_fallback(op: Op, error: Exception) -> None:
         logger.warning("flagops: %s went to the original (logged once): %s", op.name, error)
 
 
+def _wrote_nothing(op: Op, arguments: Sequence[Any], error: Exception) -> bool:
+    """Whether the op declined, or its code fails while it is loaded or while it plans."""
+    if isinstance(error, _DECLINED):
+        return True
+    try:
+        if op.runner.plans:
+            op.runner.steps(arguments)
+    except Exception as again:
+        return type(again) is type(error)
+    return False
+
+
 def guarded(
     op: Op, adapter: Callable[..., Any] | None, original: Callable[..., Any] | None
 ) -> Callable[..., Any]:
@@ -60,8 +72,8 @@ def guarded(
     def direct(*arguments: Any) -> Any:
         try:
             return runner.call(*arguments)
-        except _DECLINED as error:
-            if original is None:
+        except Exception as error:
+            if original is None or not _wrote_nothing(op, arguments, error):
                 raise
             note_fallback(op, error)
         return original(*arguments)
@@ -77,8 +89,8 @@ def guarded(
             runs += 1
             try:
                 runner.call(*values)
-            except _DECLINED:
-                runs -= 1
+            except Exception as error:
+                runs -= _wrote_nothing(op, values, error)
                 raise
 
         try:
