@@ -48,3 +48,13 @@ $(OLDEST_TRITON): .venv/.ready
 	.venv-vllm/bin/python -m pip uninstall --quiet --yes torchvision torchaudio torchcodec
 	.venv-vllm/bin/python $(PIP) --no-deps --editable .
 	touch $@
+
+# The official wheel, which flagops' Triton back end runs on a CPU.
+.venv-official/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-official
+	.venv-official/bin/python $(PIP) torch
+	.venv-official/bin/python $(PIP) --no-deps vllm
+	.venv-official/bin/python tools/vllm_requirements.py > .venv-official/requirements.txt
+	.venv-official/bin/python $(PIP) --no-warn-conflicts -r .venv-official/requirements.txt 'triton==3.8.*' pytest hypothesis
+	.venv-official/bin/python $(PIP) --no-deps --editable .
+	touch $@

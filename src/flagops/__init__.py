@@ -1,16 +1,27 @@
 """Triton kernels for LLM serving. Importing patches nothing, starts no thread and uses no GPU."""
 
 import importlib as _importlib
+from contextlib import AbstractContextManager as _AbstractContextManager
 
 from flagops import errors, ops
 from flagops.patch import disable, enable, enabled, status
 from flagops.registry import register
 from flagops.vllm import host as _host
 
-__all__ = ["disable", "enable", "enabled", "errors", "ops", "register", "status"]
+__all__ = ["disable", "enable", "enabled", "errors", "on_cpu", "ops", "register", "status"]
 __version__ = "0.1.0"
 
 _host.join()
+
+
+def on_cpu(checked: bool = False) -> _AbstractContextManager[None]:
+    """Inside, any Triton `kernel[grid](...)` runs natively on CPU tensors, in every thread.
+
+    With `checked`, an access outside the tensors or a race between programs raises `KernelError`.
+    """
+    from flagops.runtime import foreign
+
+    return foreign.on_cpu(checked)
 
 
 def __getattr__(name: str) -> object:

@@ -100,7 +100,7 @@ def test_editing_the_lowering_changes_the_key(file, tmp_path):
     namespace = runpy.run_path(copy / "lowering/build.py")
 
     def library():
-        namespace["_toolchain_digest"].cache_clear()
+        namespace["toolchain_digest"].cache_clear()
         return namespace["library_path"]("edited", "", lambda: "int x;")
 
     before = library()

@@ -64,7 +64,7 @@ def _compile(*arguments: str) -> str:
 
 
 @functools.cache
-def _toolchain_digest() -> bytes:
+def toolchain_digest() -> bytes:
     """Covers the lowering, the flags, and the compiler's macros (its version, CPU features)."""
     digest = hashlib.sha256(repr(_command()).encode())
     digest.update("".join(sorted(_compile("-E", "-dM", "-xc", os.devnull).splitlines())).encode())
@@ -99,7 +99,7 @@ def _is_intact(path: Path) -> bool:
 
 def library_path(name: str, identity: str, source: Callable[[], str], *link: str) -> Path:
     """The library for `identity`, built from `source()` unless the cache has it."""
-    digest = hashlib.sha256(_toolchain_digest() + repr((identity, link)).encode()).hexdigest()
+    digest = hashlib.sha256(toolchain_digest() + repr((identity, link)).encode()).hexdigest()
     path = cache_directory() / f"{name}-{digest[:24]}.so"
     if _is_intact(path):
         return path

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import math
 import re
+import urllib.parse
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from flagops.lowering import LoweringError
 
 VIEWS = ("tt.broadcast", "tt.expand_dims", "tt.splat", "tt.trans")  # they only rearrange
+_SPOKEN = {"tt.elementwise_inline_asm": "inline assembly (tl.inline_asm_elementwise)"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Op:
     operands: list[Value]
     text: str = ""  # the printed operands and attributes
     location: str = ""  # "file:line"
+    quoted: str = ""  # its first string: a message, a symbol or assembly
     results: list[Value] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
 
@@ -74,7 +77,7 @@ class Op:
         return int(found[1]) if found else None
 
     def unsupported(self, detail: str = "") -> LoweringError:
-        what = f"{self.name} {detail}".strip()
+        what = f"{_SPOKEN.get(self.name, self.name)} {detail}".strip()
         return LoweringError(f"{self.location}: the CPU lowering does not support {what}")
 
 
@@ -106,6 +109,8 @@ def _result_types(op: Op, signature: str, count: int) -> list[Type]:
         return [Type("i1", types[0].shape)]
     if op.name == "tt.load":
         return [Type(types[0].pointee, types[0].shape)]
+    if op.name == "tt.unsplat":
+        return [replace(types[0], shape=())]
     if op.name == "tt.addptr":
         return types[:1]
     return types[-1:] * count if op.name == "tt.split" else types[-count:]
@@ -115,7 +120,8 @@ class _Parser:
     def __init__(self, text: str) -> None:
         lines = [line.strip() for line in text.splitlines()]
         self.aliases = dict(line.split(" = ", 1) for line in lines if line.startswith("#loc"))
-        self.lines = iter(line for line in lines if line and not line.startswith("#"))
+        self.module = [line for line in lines if line and not line.startswith("#")]
+        self.lines = iter(self.module)
         self.values: dict[str, Value] = {}
         self.count = 0
 
@@ -159,13 +165,32 @@ class _Parser:
                 op.blocks[-1].ops.append(self.statement(line))
         raise AssertionError("unbalanced braces in Triton IR")
 
+    def call(self, op: Op) -> None:
+        """Gives a call its own copy of a function that returns early, or is not to be inlined."""
+        symbol = re.findall(r'@(?:"[^"]*"|[\w.$-]+)', op.text)[0]
+        start = next(
+            i for i, x in enumerate(self.module) if x.startswith("tt.func") and f"{symbol}(" in x
+        )
+        names = re.findall(r"(%[\w.$-]+): ", self.module[start])
+        outer, label = (self.lines, self.values), f"^call{self.count}_"
+        self.count += 1
+        self.lines = (line.replace("^bb", label) for line in self.module[start + 1 :])
+        self.values, op.operands = dict(zip(names, op.operands, strict=True)), []
+        self.regions(op, [])
+        self.lines, self.values = outer
+
     def statement(self, line: str) -> Op:
         match = _STATEMENT.match(_LOCATION.sub("", line))
         assert match, line
         targets, name, rest = match.groups()
         text, _, signature = rest.rpartition(" : ") if " : " in rest else (rest, "", "")
         op = Op(name, [], text)
-        bound = re.findall(r"(%[\w.$-]+) = (%[\w.$#-]+)", rest)  # a loop's variables
+        if string := re.search(r'"([^"]*)"', rest):  # other than ASCII is escaped as \XX
+            escaped = string[1].replace("%", "%25").replace("\\\\", "%5C").replace("\\", "%")
+            op.quoted = urllib.parse.unquote(escaped)
+        bound = re.findall(
+            r"(%[\w.$-]+) = (%[\w.$#-]+)", re.sub(r'"[^"]*"', "", rest)
+        )  # a loop's variables
         used = _NAME.findall(re.sub(r'%[\w.$-]+ = |"[^"]*"', "", rest))
         op.operands = [self.values[operand] for operand in used]
         if rest.endswith("{"):
@@ -173,6 +198,8 @@ class _Parser:
             line = self.regions(op, [self.define(new, self.values[old].type) for new, old in bound])
             signature = (rest if name.startswith("scf.") else line).partition("->")[2]
             signature = signature.partition(" : ")[0]  # scf.for ends with its counter's type
+        if name == "tt.call":
+            self.call(op)
         if place := _LOCATION.search(line):
             op.location = self.locate(place[1])
         if targets:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from flagops.lowering.ir import VIEWS, Op, Value, walk
 
 ANYWHERE = -1  # the origin of a pointer that was loaded, or made from an integer
+SEVERAL = -2  # of one that is chosen among arguments
 
 
 def _flows(op: Op, labels: dict[str, list[Value]]) -> Iterator[tuple[Value, Value]]:
@@ -19,7 +20,7 @@ def _flows(op: Op, labels: dict[str, list[Value]]) -> Iterator[tuple[Value, Valu
 
     if op.name in (*VIEWS, "tt.addptr", "tt.bitcast", "tt.reshape", "tt.split", "tt.gather"):
         yield from ((result, op.operands[0]) for result in op.results)
-    elif op.name in ("arith.select", "tt.join"):
+    elif op.name in ("arith.select", "tt.join", "tt.cat"):
         yield from ((op.result, operand) for operand in op.operands[-2:])
     elif op.name == "scf.if" and op.results:
         for block in (0, 1):
@@ -32,6 +33,10 @@ def _flows(op: Op, labels: dict[str, list[Value]]) -> Iterator[tuple[Value, Valu
         carried, passed = op.blocks[0].arguments, closing(0)[1:]
         yield from zip(carried * 2, op.operands + closing(1), strict=True)
         yield from zip(op.results + op.blocks[1].arguments, passed * 2, strict=True)
+    elif op.name == "tt.call":
+        for block in op.blocks:
+            if block.ops[-1].name == "tt.return":
+                yield from zip(op.results, block.ops[-1].operands, strict=True)
     elif op.name.startswith("cf."):
         targets = [value for label in re.findall(r"\^(\w+)", op.text) for value in labels[label]]
         yield from zip(targets, op.operands[op.name == "cf.cond_br" :], strict=True)
@@ -63,8 +68,8 @@ class Origins:
         return self._known[pointer]
 
     def only_argument(self, pointer: Value) -> int:
-        first, *others = self.arguments(pointer)
-        return ANYWHERE if others else first
+        first, *others = sorted(self.arguments(pointer))
+        return SEVERAL if others and first != ANYWHERE else first
 
     def may_alias(self, a: Value, b: Value) -> bool:
         left, right, groups = self.arguments(a), self.arguments(b), self._groups

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from flagops.lowering import addressing
 from flagops.lowering.ir import Op, Value
 
 NARROW_FLOATS = ("f16", "bf16", "f8E4M3FN", "f8E5M2")
 _FLOAT_CASTS = ("arith.extf", "arith.truncf", "tt.fp_to_fp")
 _FLOAT_ARITHMETIC = (
-    *(f"arith.{name}f" for name in ("add", "sub", "mul", "div", "neg", "cmp")),
+    *(f"arith.{name}f" for name in ("add", "sub", "mul", "div", "rem", "neg", "cmp")),
     *(f"arith.{name}f" for name in ("maxnum", "minnum", "maximum", "minimum")),
     *("arith.sitofp", "arith.uitofp", "arith.fptosi", "arith.fptoui", "tt.clampf", "math."),
+    *("tt.precise_divf", "tt.precise_sqrt"),
 )
 
 
@@ -35,6 +37,13 @@ def _through_float32(op: Op) -> list[Op]:
     return [*before, op, *after]
 
 
+def _summing_in_float32(dot: Op) -> list[Op]:
+    factors, dot.operands = dot.operands[:2], dot.operands[2:]
+    steps = _through_float32(dot)
+    dot.operands[:0] = factors
+    return steps
+
+
 def _rewritten(op: Op, same: dict[Value, Value]) -> list[Op]:
     op.operands = [same.get(operand, operand) for operand in op.operands]
     for block in op.blocks:
@@ -43,17 +52,29 @@ def _rewritten(op: Op, same: dict[Value, Value]) -> list[Op]:
         same[op.result] = op.operands[0]
         return []
     if op.name in _FLOAT_CASTS:
-        if "rtz" in op.text:
-            raise op.unsupported("rounding toward zero")
         source, result = op.operands[0].type.element, op.result.type.element
         if "f32" in (source, result):
             op.name = "arith.extf" if source in NARROW_FLOATS or result == "f64" else "arith.truncf"
             return [op]
-        op.name = "arith.extf"
-        return _through_float32(op)
+        op.name = "arith.extf" if source in NARROW_FLOATS else "arith.truncf"
+        steps = _through_float32(op)
+        steps[-1].text = op.text  # its rounding
+        if source in NARROW_FLOATS and result in NARROW_FLOATS:
+            op.name = "arith.bitcast"
+        return steps
+    if op.name == "scf.for":
+        return addressing.with_carried_offsets(op)
+    if op.name == "tt.dot":
+        return [*addressing.reading_along_memory(op), *_summing_in_float32(op)]
+    if op.name == "tt.unsplat":
+        op.name = "tt.reshape"
+    if op.name == "ub.poison":
+        op.name, op.text = "arith.constant", "0.0" if "f" in op.result.type.element else "0"
+    if op.name == "tt.elementwise_inline_asm" and op.quoted.startswith("griddepcontrol."):
+        return []  # as older Tritons write gdc_wait
     return _through_float32(op) if op.name.startswith(_FLOAT_ARITHMETIC) else [op]
 
 
 def rewrite(kernel: Op) -> None:
-    """Drop reshapes that change nothing, and do all narrow-float arithmetic in float32."""
+    """Drop what changes nothing, do narrow-float arithmetic in float32, and improve addresses."""
     _rewritten(kernel, {})

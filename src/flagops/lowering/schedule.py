@@ -16,14 +16,8 @@ from flagops.lowering.pointers import Origins, lane_steps
 
 _WRITES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas")
 _SINKS = (
-    *_WRITES,
-    "tt.reduce",
-    "tt.scan",
-    "tt.dot",
-    "tt.reshape",
-    "tt.split",
-    "tt.join",
-    "tt.histogram",
+    *(*_WRITES, "tt.reduce", "tt.scan", "tt.dot", "tt.dot_scaled", "tt.reshape", "tt.split"),
+    *("tt.join", "tt.cat", "tt.histogram", "tt.gather", "tt.call", "tt.map_elementwise"),
 )
 _FREE = (*VIEWS, "arith.constant", "arith.extf", "tt.bitcast", "tt.load")
 _LOOPS = ("scf.for", "scf.while")
@@ -88,7 +82,7 @@ class Schedule:
     def needs_buffer(self, op: Op) -> bool:
         value = op.result
         if load := _load_of(op):
-            return self.crosses_write(load, value)
+            return "isVolatile = true" in load.text or self.crosses_write(load, value)
         if op.name in _FREE:
             return False
         if value.type.element.startswith(("i", "ptr")):

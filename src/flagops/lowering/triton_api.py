@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ import triton
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import GPUTarget
 from triton.compiler.code_generator import CodeGenerator
-from triton.compiler.compiler import ASTSource, make_backend
+from triton.compiler.compiler import ASTSource, CompiledKernel, make_backend
 from triton.runtime.jit import JITFunction
 
 from flagops.errors import UnsupportedError
@@ -25,6 +26,7 @@ _ELEMENTS = {
     **{torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8"},
     **{torch.uint64: "u64", torch.uint32: "u32", torch.uint16: "u16", torch.uint8: "u8"},
 }
+MODULE = "flagops"  # what Triton is given as a loaded kernel's module
 _OURS = "flagops"  # a key among the front end's hooks
 _front_end = threading.Lock()  # it is not known to be thread-safe
 
@@ -86,17 +88,15 @@ class Specialisation:
             return self._triton_ir()
 
     def _triton_ir(self) -> str:
-        # The front end needs some back end's options. Registering one of our own would make vLLM
-        # send its kernels to it, so NVIDIA's are borrowed; nothing below touches a GPU.
+        # NVIDIA's options are borrowed, so that ops run even if our back end is not installed.
+        # Nothing below touches a GPU.
         backend = make_backend(GPUTarget("cuda", 90, 32))
         settings = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": True}
         options = backend.parse_options(settings)
         context = ir.context()
         ir.load_dialects(context)
         backend.load_dialects(context)
-        hooks = backend.get_codegen_implementation(options)
-        hooks |= {"min_dot_size": lambda *_: (1, 1, 1), _OURS: None}
-        _keep_loops_unsigned()
+        hooks = backend.get_codegen_implementation(options) | front_end_hooks()
         signature = dict(zip(self.kernel.arg_names, self.types, strict=True))
         source = ASTSource(self.kernel, signature, dict(self.constants))
         try:
@@ -105,13 +105,44 @@ class Specialisation:
             )
         except triton.CompilationError as error:
             raise LoweringError(f"Triton cannot compile {self.name}: {error}") from error
-        manager = ir.pass_manager(context)
-        passes.common.add_inliner(manager)
-        passes.common.add_canonicalizer(manager)
-        passes.common.add_cse(manager)
-        passes.common.add_symbol_dce(manager)
-        manager.run(module, "flagops")
-        return module.str()
+        return simplified(module, context).str()
+
+
+def front_end_hooks() -> dict[str, Any]:
+    _keep_loops_unsigned()
+    return {"min_dot_size": lambda *_: (1, 1, 1), _OURS: None}
+
+
+def simplified(module: Any, context: Any) -> Any:
+    """The front end's module with its calls inlined, and only plain pointers."""
+    manager = ir.pass_manager(context)
+    passes.common.add_inliner(manager)
+    if hasattr(passes.ttir, "add_rewrite_tensor_pointer"):  # later front ends do it themselves
+        passes.ttir.add_rewrite_tensor_pointer(manager)
+    passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
+    passes.common.add_canonicalizer(manager)
+    passes.common.add_cse(manager)
+    passes.common.add_symbol_dce(manager)
+    manager.run(module, "flagops")
+    return module
+
+
+@functools.cache
+def spare_our_kernels() -> None:
+    """Triton unloads a kernel through the driver that is active by then, which may be a GPU's."""
+    if unload := getattr(CompiledKernel, "__del__", None):
+        CompiledKernel.__del__ = lambda kernel: kernel.module == MODULE or unload(kernel)
+
+
+@contextmanager
+def driving(driver: Any) -> Iterator[None]:
+    # Triton's public getter would look for a GPU.
+    before = triton.runtime.driver._active  # noqa: SLF001
+    triton.runtime.driver.set_active(driver)
+    try:
+        yield
+    finally:
+        triton.runtime.driver.set_active(before)
 
 
 def specialise(kernel: Any, values: Iterable[Any]) -> tuple[Specialisation, list[Any]]:

@@ -73,6 +73,10 @@ class GpuBinary:
     ) -> None:
         with _compiling(kernel, options) as settings:
             self._binary = kernel.run(*arguments, grid=grid, warmup=True, **settings)
+            if self._binary.metadata.target.backend == "cpu":
+                raise LoweringError(
+                    f"{kernel.__name__}: a GPU's tensors cannot be used inside on_cpu()"
+                )
             self.run: Callable[..., None] = self._binary[grid]
 
     def plain_launch(self, values: Sequence[Any]) -> PlainLaunch | None:

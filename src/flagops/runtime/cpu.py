@@ -3,46 +3,24 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from flagops.errors import KernelError, UnsupportedError
+from flagops.errors import UnsupportedError
 from flagops.lowering import build, triton_api
-from flagops.lowering.emit.kernel import lower
 from flagops.runtime import driver
 from flagops.runtime.driver.encoding import MAX_ARGUMENTS, Encoder, word
+from flagops.runtime.host_kernel import EVEN_SHARES, NO_STACK, ON_DEMAND, SERIAL, HostKernel, extent
 from flagops.runtime.plan import AddressTable, Launch, Scratch
 from flagops.runtime.spec import TensorSpec
-from flagops.runtime.tensors import byte_span
 
-_SERIAL, _EVEN_SHARES, _ON_DEMAND = range(3)
 # Waking a second thread costs about as much as streaming this many elements.
 _THREADED_WORK = 24_000
-_LEAST_STACK = 64 << 10  # twice the tiles and this cover padding, spills and the dots' own buffers
-_NO_STACK = 0xFFFF
-
-_VIOLATIONS = {
-    1: "is out of bounds",
-    2: "writes one address from two lanes",
-    3: "writes an address that another program wrote",
-    4: "touches an address that one program reads and another writes",
-}
-
-
-@dataclass(frozen=True)
-class _Kernel:
-    library: ctypes.CDLL
-    address: int
-    sites: list[str]
-    stack_bytes: int
 
 
 class _Refusal(NamedTuple):
@@ -51,36 +29,19 @@ class _Refusal(NamedTuple):
 
 
 _Key = tuple[triton_api.Specialisation, bool, tuple[int, ...]]  # checked; the arguments' groups
-_kernels: dict[_Key, _Kernel] = {}
+_kernels: dict[_Key, HostKernel] = {}
 _refusals: dict[_Key, _Refusal] = {}  # a server must not pay for a failed build on each call
 _started: set[_Key] = set()
-_checker_lock = threading.Lock()
-
-
-@functools.cache
-def _checker() -> ctypes.CDLL:
-    return build.support_library("checker")
 
 
 def _build(
     specialisation: triton_api.Specialisation, checked: bool, groups: tuple[int, ...]
-) -> _Kernel:
-    if checked:
-        _checker()
-    path = build.library_path(
-        specialisation.name,
-        f"{specialisation.identity()} {checked} {groups}",
-        lambda: lower(specialisation.triton_ir(), checked, groups),
-    )
-    library = build.load(path)
-    sites = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(library, "sites")))
-    address = ctypes.cast(library.run, ctypes.c_void_p).value
-    assert address
-    stack_bytes = 2 * ctypes.c_int64.in_dll(library, "tile_bytes").value + _LEAST_STACK
-    return _Kernel(library, address, sites.decode().split("\n"), stack_bytes)
+) -> HostKernel:
+    identity, triton_ir = specialisation.identity(), specialisation.triton_ir
+    return HostKernel(specialisation.name, identity, triton_ir, checked, groups)
 
 
-def _kernel(key: _Key) -> _Kernel:
+def _kernel(key: _Key) -> HostKernel:
     if key not in _kernels:
         if (refusal := _refusals.get(key)) and time.monotonic() < refusal.until:
             raise type(refusal.error)(*refusal.error.args)
@@ -143,7 +104,7 @@ class CpuProgram:
         driver.library()
         self._launches = launches
         self._checked = checked
-        self._kernels: list[_Kernel] = []
+        self._kernels: list[HostKernel] = []
         self._arguments: list[list[Any]] = []
         for launch in launches:
             key, arguments = _specialised(launch, checked, shared)
@@ -156,17 +117,16 @@ class CpuProgram:
         for launch, kernel, arguments in zip(
             self._launches, self._kernels, self._arguments, strict=True
         ):
-            schedule = _ON_DEMAND if launch.uneven else _EVEN_SHARES
+            schedule = ON_DEMAND if launch.uneven else EVEN_SHARES
             if launch.work < _THREADED_WORK or launch.grid == (1, 1, 1):
-                schedule = _SERIAL
+                schedule = SERIAL
             self._encoder.add(kernel.address, launch.grid, schedule, kernel.stack_bytes, arguments)
         return self._encoder.plan(any(launch.work >= _THREADED_WORK for launch in self._launches))
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
         addresses = (ctypes.c_int64 * len(tensors))(*[tensor.data_ptr() for tensor in tensors])
         if self._checked:
-            with _checker_lock:
-                return self._run_checked(tensors, addresses)
+            return self._run_checked(tensors, addresses)
         failure = driver.library().run_plan(self.encoded, addresses)
         if failure < 0:
             raise MemoryError(f"cannot allocate {self._encoder.scratch_bytes} bytes of scratch")
@@ -176,45 +136,28 @@ class CpuProgram:
     def failure(self, code: int, tensors: Sequence[torch.Tensor]) -> Exception:
         """What the driver's code for a failed launch means."""
         index, status = divmod(code, 1 << 16)
-        if status == _NO_STACK:
-            return KernelError(f"cannot allocate {self._kernels[index].stack_bytes} bytes of stack")
-        explain = self._launches[index].explain
-        return explain(tensors) if explain else KernelError(self._kernels[index].sites[status - 1])
+        if (explain := self._launches[index].explain) and status != NO_STACK:
+            return explain(tensors)
+        return self._kernels[index].failure(status)
 
     def _run_checked(self, tensors: Sequence[torch.Tensor], addresses: ctypes.Array[Any]) -> None:
         """Run each launch on one thread, with the extent of every argument known to the checker."""
         scratch: dict[Scratch, torch.Tensor] = {}
 
-        def extent(argument: Any) -> tuple[int, int]:
+        def own_extent(argument: Any) -> tuple[int, int]:
             if isinstance(argument, TensorSpec):
-                return _extent(tensors[argument.slot])
+                return extent(tensors[argument.slot])
             if isinstance(argument, AddressTable):
                 first = ctypes.addressof(addresses) + 8 * argument.first_slot
                 return first, first + 8 * argument.count
             if isinstance(argument, Scratch):
                 # All ones is NaN or -1, so that reading before writing shows in the result.
                 garbage = torch.full((argument.nbytes,), 255, dtype=torch.uint8, device="cpu")
-                return _extent(scratch.setdefault(argument, garbage))
+                return extent(scratch.setdefault(argument, garbage))
             return word(argument), 0
 
         for index, (launch, kernel) in enumerate(zip(self._launches, self._kernels, strict=True)):
-            own = [extent(argument) for argument in self._arguments[index]]
-            every = map(_extent, (*tensors, *scratch.values()))
-            extents = _words([edge for pair in (*own, *every) for edge in pair])
-            counts = map(ctypes.c_int64, (len(own), len(extents) // 2))
-            _checker().flagops_check_launch(extents, *counts)
-            encoder = Encoder()
-            values = [first for first, _ in own]
-            encoder.add(kernel.address, launch.grid, _SERIAL, kernel.stack_bytes, values)
-            if status := driver.library().run_plan(encoder.plan(True), None):
-                if violation := ctypes.c_int64.in_dll(_checker(), "flagops_violation").value:
-                    raise KernelError(f"{kernel.sites[status - 1]} {_VIOLATIONS[violation]}")
+            own = [own_extent(argument) for argument in self._arguments[index]]
+            every = map(extent, (*tensors, *scratch.values()))
+            if status := kernel.run_checked(launch.grid, own, list(every)):
                 raise self.failure(index << 16 | status, tensors)
-
-
-def _words(values: Sequence[int]) -> ctypes.Array[Any]:
-    return (ctypes.c_int64 * len(values))(*values)
-
-
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), tensor.data_ptr() + byte_span(tensor)

@@ -37,8 +37,12 @@ class Settings:
     tiles: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # tuned, by op
 
 
-_settings = Settings()
+_settings = Settings(checked=os.environ.get("FLAGOPS_TRITON", "").strip().lower() == "checked")
 _runners: weakref.WeakSet[Runner] = weakref.WeakSet()
+
+
+def settings() -> Settings:
+    return _settings
 
 
 def configure(**changes: Any) -> Settings:

@@ -3,7 +3,8 @@
 #include <stdint.h>
 #include <stdlib.h>
 
-enum { READ, WRITE, ATOMIC };
+enum { READ, WRITE, ATOMIC, SYNCHRONISING };
+enum { ANYWHERE = -1 }; /* as in pointers.py */
 enum { FINE, OUT_OF_BOUNDS, TWO_LANES, TWO_WRITERS, READ_AND_WRITTEN };
 enum { PAGE = 1024, BUCKETS = 1 << 16, SEVERAL = -1 };
 
@@ -13,10 +14,12 @@ typedef struct Page { int64_t number; struct Page *next; Byte bytes[PAGE]; } Pag
 static Page *pages[BUCKETS];
 static const int64_t *extents; /* [first byte, end) of each kernel argument, then of each tensor */
 static int64_t num_arguments, num_extents;
+static int64_t is_foreign, synchronised; /* the program that has taken a lock, or the like */
 static uint32_t store;
 int64_t flagops_violation;
 
-void flagops_check_launch(const int64_t *new_extents, int64_t arguments, int64_t count) {
+void flagops_check_launch(const int64_t *new_extents, int64_t arguments, int64_t count,
+                          int64_t foreign) {
     for (int i = 0; i < BUCKETS; i++)
         while (pages[i]) {
             Page *page = pages[i];
@@ -24,6 +27,7 @@ void flagops_check_launch(const int64_t *new_extents, int64_t arguments, int64_t
             free(page);
         }
     extents = new_extents, num_arguments = arguments, num_extents = count;
+    is_foreign = foreign, synchronised = 0;
     flagops_violation = FINE;
 }
 
@@ -40,8 +44,10 @@ static Byte *record_of(int64_t address) {
     return &(*link)->bytes[address % PAGE];
 }
 
-/* A pointer that was loaded or chosen (argument -1) may point into any of the op's memory. */
+/* A pointer that was loaded or chosen (a negative argument) may point into any of the op's memory.
+ * A launch outside the registry may load pointers to tensors that it was never shown. */
 static int in_bounds(int argument, int64_t address, int size) {
+    if (is_foreign && argument == ANYWHERE) return address >= PAGE;
     int64_t first = argument < 0 ? num_arguments : argument;
     int64_t end = argument < 0 ? num_extents : argument + 1;
     for (int64_t i = first; i < end; i++)
@@ -51,7 +57,9 @@ static int in_bounds(int argument, int64_t address, int size) {
 
 static int violation(int kind, int32_t program, int argument, int64_t address, int size) {
     if (!in_bounds(argument, address, size)) return OUT_OF_BOUNDS;
-    for (int i = 0; i < size && kind != ATOMIC; i++) {
+    if (kind == SYNCHRONISING) synchronised = program;
+    if (kind == ATOMIC || synchronised == program) return FINE;
+    for (int i = 0; i < size; i++) {
         Byte *byte = record_of(address + i);
         if (byte->writer && byte->writer != program)
             return kind == WRITE ? TWO_WRITERS : READ_AND_WRITTEN;
@@ -60,7 +68,7 @@ static int violation(int kind, int32_t program, int argument, int64_t address, i
             continue;
         }
         if (byte->reader && byte->reader != program) return READ_AND_WRITTEN;
-        if (byte->writer && byte->store == store) return TWO_LANES;
+        if (byte->writer && byte->store == store && !is_foreign) return TWO_LANES;
         byte->writer = program, byte->store = store;
     }
     return FINE;

@@ -30,15 +30,15 @@ INLINE v_f32 in_register(v_f32 x) {
     return x;
 }
 
-INLINE void dot_scalar(int M, int N, int K, const f32 *a, const f32 *b, int b_k, int b_n, f32 *c) {
+INLINE void dot_scalar(int M, int N, int K, const f32 *a, const f32 *b, f32 *c) {
     for (int m = 0; m < M; m++)
         for (int n = 0; n < N; n++)
-            for (int k = 0; k < K; k++) c[m * N + n] += a[m * K + k] * b[k * b_k + n * b_n];
+            for (int k = 0; k < K; k++) c[m * N + n] += a[m * K + k] * b[k * N + n];
 }
 
 /* c[M, N] += a[M, K] @ b[K, N], in blocks of accumulators that fit the registers. */
 INLINE void dot(int M, int N, int K, const f32 *a, const f32 *b, f32 *c) {
-    if (N < LANES) return dot_scalar(M, N, K, a, b, N, 1, c);
+    if (N < LANES) return dot_scalar(M, N, K, a, b, c);
     const int rows = MIN(M, 4), vectors = MIN(N / LANES, X86 == 256 && M > 2 ? 2 : 4);
     for (int n = 0; n < N; n += vectors * LANES)
         for (int m = 0; m < M; m += rows) {
@@ -86,13 +86,6 @@ INLINE v_f32 sum_each(v_f32 *x) {
                               : SHUFFLE(a, b, EVEN_QUADS) + SHUFFLE(a, b, ODD_QUADS);
         }
     return x[0];
-}
-
-/* c[M, N] += a[M, K] @ b[N, K]^T */
-INLINE void dot_transposed(int M, int N, int K, const f32 *a, const f32 *b, f32 *spare, f32 *c) {
-    if (N < LANES || K < LANES) return dot_scalar(M, N, K, a, b, 1, K, c);
-    transpose(N, K, b, spare);
-    dot(M, N, K, a, spare, c);
 }
 
 /* Thin dots, as in decoding, use each value of b once. So they read b's rows where they lie, in

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
-from flagops.lowering import LoweringError
 from flagops.lowering.emit import elementwise
-from flagops.lowering.emit.forms import Affine, Buffer, Scalar, byte_size, c_type
+from flagops.lowering.emit.forms import LANE, Buffer, Scalar, c_type
 from flagops.lowering.emit.loops import Row, Writer
-from flagops.lowering.ir import Op, Value
-from flagops.lowering.rewrite import NARROW_FLOATS
+from flagops.lowering.ir import Block, Op, Value
 
-_THIN_ROWS = 8
 # The total is never NaN, so one instruction does. A row of only NaN gives the identity.
 _PASSING_NAN = {"arith.maxnumf": "larger", "arith.minnumf": "smaller"}
 _IDENTITIES = {
@@ -32,17 +28,59 @@ def _simple_combiner(op: Op) -> Op | None:
     return first if simple and first.name in _IDENTITIES else None
 
 
-def _result_buffers(writer: Writer, op: Op) -> list[Buffer]:
+def result_buffers(writer: Writer, op: Op) -> list[Buffer]:
     buffers = [writer.buffer(result.name, result.type) for result in op.results]
     for result, buffer in zip(op.results, buffers, strict=True):
         writer.homes[result] = buffer if result.type.shape else Scalar(f"{result.name}[0]")
     return buffers
 
 
+def _evaluated(row: Row, block: Block) -> list[Value]:
+    """A combiner's results. Its ops go in order, so that a long one needs no deep recursion."""
+    for op in block.ops[:-1]:
+        if len(op.results) != 1 or op.blocks:
+            raise op.unsupported("in a combiner")
+        row.form(op.result)
+    return block.ops[-1].operands
+
+
+def _by_vectors(writer: Writer, op: Op) -> None:
+    """A reduction with any body, such as argmax's, along a long row. As on a GPU, it commutes."""
+    block, shape = op.blocks[0], op.operands[0].type.shape
+    sources, buffers = list(map(writer.dense, op.operands)), result_buffers(writer, op)
+    totals = {writer.fresh("total"): c_type(operand.type.element) for operand in op.operands}
+
+    def combine(items: list[str]) -> list[str]:
+        row = Row(writer)
+        for argument, code in zip(block.arguments, [*totals, *items], strict=True):
+            row.bind(argument, row.temporary(argument.type.element, code))
+        results = list(map(row.vector, _evaluated(row, block)))
+        return row.body + [f"{total} = {x};" for total, x in zip(totals, results, strict=True)]
+
+    with writer.each_index(shape[:-1]) as outer:
+        pairs = zip(totals.values(), sources, strict=True)
+        items = [f"AT({element}, {source.at((*outer, LANE))})" for element, source in pairs]
+        writer.line("i32 j = 0;")
+        writer.line(
+            *(
+                f"v_{x} {name} = {item};"
+                for (name, x), item in zip(totals.items(), items, strict=True)
+            )
+        )
+        with writer.braces(f"while ((j += LANES) < {shape[-1]})"):
+            writer.line(*combine(items))
+        with writer.braces("for (i32 half = LANES / 2; half; half /= 2)"):
+            writer.line(
+                *combine([f"BY_LANE({x}, {name}[lane ^ half])" for name, x in totals.items()])
+            )
+        for buffer, total in zip(buffers, totals, strict=True):
+            writer.line(f"*({buffer.at(outer or ('0',))}) = {total}[0];")
+
+
 def _one_by_one(writer: Writer, op: Op) -> None:
     """A reduction or scan with any body, an element at a time."""
     block, axis, shape = op.blocks[0], op.integer("axis"), op.operands[0].type.shape
-    buffers = _result_buffers(writer, op)
+    buffers = result_buffers(writer, op)
     totals = block.arguments[: len(op.operands)]
     with writer.each_index(shape[:axis] + shape[axis + 1 :]) as outer:
         for argument in block.arguments:
@@ -54,11 +92,7 @@ def _one_by_one(writer: Writer, op: Op) -> None:
             items = [row.scalar(operand) for operand in op.operands]
             for argument, item in zip(block.arguments[len(totals) :], items, strict=True):
                 writer.line(f"{argument.name} = {item};")
-            for inner in block.ops[:-1]:  # in order, so that a long body needs no deep recursion
-                if len(inner.results) != 1 or inner.blocks:
-                    raise inner.unsupported("in a combiner")
-                row.form(inner.result)
-            combined = [row.scalar(value) for value in block.ops[-1].operands]
+            combined = list(map(row.scalar, _evaluated(row, block)))
             index = row.index if op.name == "tt.scan" else outer or ("0",)
             for buffer, new, item in zip(buffers, combined, items, strict=True):
                 writer.line(f"*({buffer.at(index)}) = {step} ? {new} : {item};")
@@ -69,8 +103,10 @@ def _one_by_one(writer: Writer, op: Op) -> None:
 def reduce(writer: Writer, op: Op) -> None:
     combiner = _simple_combiner(op)
     if combiner is None:
-        return _one_by_one(writer, op)
-    (source,), (buffer,) = op.operands, _result_buffers(writer, op)
+        shape = op.operands[0].type.shape
+        is_long = op.integer("axis") == len(shape) - 1 and shape[-1] >= 32
+        return (_by_vectors if is_long else _one_by_one)(writer, op)
+    (source,), (buffer,) = op.operands, result_buffers(writer, op)
     element, axis = c_type(source.type.element), op.integer("axis")
     identity = f"splat_{element}({_IDENTITIES[combiner.name].format(bits=element[1:])})"
 
@@ -121,7 +157,7 @@ def scan(writer: Writer, op: Op) -> None:
     running_sum = combiner and combiner.name.startswith("arith.add") and element in ("i32", "f32")
     if not running_sum or op.integer("axis") < len(source.type.shape) - 1 or "true" in op.text:
         return _one_by_one(writer, op)
-    (buffer,) = _result_buffers(writer, op)
+    (buffer,) = result_buffers(writer, op)
     for row in writer.each_row(source.type.shape):
         writer.line(f"{element} carry = 0;")
         sums = row.temporary(element, f"running_sum_{element}({row.vector(source)})").code
@@ -131,71 +167,12 @@ def scan(writer: Writer, op: Op) -> None:
 
 
 def histogram(writer: Writer, op: Op) -> None:
-    (bins,), (buffer,) = op.result.type.shape, _result_buffers(writer, op)
+    (bins,), (buffer,) = op.result.type.shape, result_buffers(writer, op)
     writer.line(f"for (i32 j = 0; j < {bins}; j++) *({buffer.at(('j',))}) = 0;")
     with writer.each_index(op.operands[0].type.shape) as index:
         value, *mask = map(Row(writer, index).scalar, op.operands)
         counted = " && ".join([f"({value}) >= 0", f"({value}) < {bins}", *mask])
         writer.line(f"if ({counted}) ++*({buffer.at((f'({value})',))});")
-
-
-def _float32(writer: Writer, op: Op, value: Value) -> str:
-    element = value.type.element
-    if element == "f32":
-        return writer.dense(value).address
-    if element not in NARROW_FLOATS:
-        raise op.unsupported(f"on {element}")
-    buffer = writer.buffer(writer.fresh("operand"), replace(value.type, element="f32"))
-    return writer.fill(buffer, value, convert=f"from_{element}").address
-
-
-def _row_addresses(writer: Writer, matrix: Value) -> tuple[str, str]:
-    """Each row's address, and their format. A row that is whole in memory is not copied."""
-    if widening := writer.pending(matrix, "arith.extf"):
-        matrix = widening.operands[0]
-    (count, length), element = matrix.type.shape, matrix.type.element
-    if element not in ("f32", *NARROW_FLOATS):
-        raise LoweringError(f"the CPU lowering does not support tt.dot on {element}")
-    name, copies = writer.fresh("rows"), writer.buffer(writer.fresh("copies"), matrix.type)
-    writer.line(f"i64 {name}[{count} + AHEAD];")
-    for row in writer.each_row(matrix.type.shape):
-        index = row.index[0]
-        if load := writer.pending(matrix, "tt.load"):
-            address, limit = row.form(load.operands[0]), row.limit((*load.operands, None)[1])
-            if isinstance(address, Affine) and limit:
-                with writer.braces(
-                    f"if ({limit} == {length} && {address.step} == {byte_size(element)})"
-                ):
-                    writer.line(f"{name}[{index}] = {address.base};", "continue;")
-        writer.line(f"{name}[{index}] = (i64)({copies.at((index, '0'))});")
-        row.body.append(f"AT({c_type(element)}, {copies.at(row.index)}) = {row.vector(matrix)};")
-        row.sweep()
-    writer.line(f"for (i32 n = 0; n < AHEAD; n++) {name}[{count} + n] = {name}[{count - 1}];")
-    return name, f"FORMAT_{element}"
-
-
-def dot(writer: Writer, op: Op) -> None:
-    a, b, start = op.operands
-    if len(a.type.shape) != 2 or start.type.element != "f32":
-        raise op.unsupported("except on matrices, with a float32 result")
-    (rows, depth), columns = a.type.shape, b.type.shape[1]
-    (result,) = _result_buffers(writer, op)
-    with writer.braces():
-        writer.fill(result, start)
-        sizes, left = f"{rows}, {columns}, {depth}", _float32(writer, op, a)
-        suffix = ""
-        if b.op and b.op.name == "tt.trans":
-            b, suffix = b.op.operands[0], "_transposed"
-        if rows <= _THIN_ROWS and min(columns, depth) >= 16:
-            addresses, form = _row_addresses(writer, b)
-            writer.line(
-                f"thin_dot{suffix}({sizes}, {form}, {left}, {addresses}, {result.address});"
-            )
-            return
-        right = _float32(writer, op, b)
-        if suffix:
-            right += ", " + writer.buffer("spare", replace(b.type, element="f32")).address
-        writer.line(f"dot{suffix}({sizes}, {left}, {right}, {result.address});")
 
 
 def reshape(writer: Writer, op: Op) -> None:
@@ -213,10 +190,27 @@ def split(writer: Writer, op: Op) -> None:
 
 def join(writer: Writer, op: Op) -> None:
     shape, element = op.operands[0].type.shape, c_type(op.result.type.element)
-    (buffer,) = _result_buffers(writer, op)
+    (buffer,) = result_buffers(writer, op)
     for row in writer.each_row(shape or (1,)):
         pair = ", ".join(row.temporary(element, row.vector(half)).code for half in op.operands)
         place = buffer.at((*row.index, "0")) if shape else buffer.address
         row.body.append(f"AT({element}, {place}) = SHUFFLE({pair}, ZIP_LOW);")
         row.body.append(f"AT({element}, {place} + LANES) = SHUFFLE({pair}, ZIP_HIGH);")
         row.sweep()
+
+
+def gather(writer: Writer, op: Op) -> None:
+    (source, indices), axis = op.operands, op.integer("axis")
+    held, (buffer,) = writer.dense(source), result_buffers(writer, op)
+    with writer.each_element(indices.type.shape) as row:
+        # An index past the end gives some value of the tile, and never leaves it.
+        chosen = f"({row.scalar(indices)} & {source.type.shape[axis] - 1})"
+        place = held.at((*row.index[:axis], chosen, *row.index[axis + 1 :]))
+        writer.line(f"*({buffer.at(row.index)}) = *({place});")
+
+
+def cat(writer: Writer, op: Op) -> None:
+    (buffer,), start = result_buffers(writer, op), 0
+    for part in op.operands:
+        writer.fill(Buffer.dense(f"{buffer.address} + {start}", part.type.shape), part)
+        start += part.type.size

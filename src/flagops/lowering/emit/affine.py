@@ -56,9 +56,18 @@ def _conjunction(a: Form, b: Form) -> Prefix | None:
 
 
 def simplified(
-    op: Op, operands: list[Form], ranges: Ranges, unwrapped: Unwrapped
+    op: Op, operands: list[Form], ranges: Ranges, length: int, unless: Callable[[str], None]
 ) -> Affine | Prefix | None:
-    """The result of `op` as an affine row or a prefix mask, if it is one."""
+    """The result of `op` as an affine row or a prefix mask, if it is one.
+
+    `unless` takes a C condition under which that is not so.
+    """
+
+    def unwrapped(value: Value, line: Affine) -> Affine:
+        if line.may_wrap:
+            unless(f"wraps_{value.type.element}({line.base}, {line.step}, {length - 1})")
+        return Affine(line.base, line.step)
+
     if op.name == "arith.andi":
         return _conjunction(*operands)
     lines = [line for line in map(_line, operands) if line]
@@ -66,6 +75,13 @@ def simplified(
         return None
     if op.name == "arith.cmpi":
         return _comparison(op, lines, ranges, unwrapped)
+    if op.name == "arith.remsi" and (lines[0].step, lines[1].step) == ("1", "0"):
+        # GPU kernels fold the last tile's indices back into range. No other tile is changed.
+        if ranges.of(op.operands[1]).high < 4 * length:
+            return None
+        line = unwrapped(op.operands[0], lines[0])
+        unless(f"{line.base} < 0 || {line.base} + {length - 1} >= {lines[1].base}")
+        return line
     if op.name == "arith.extsi":
         line = unwrapped(op.operands[0], lines[0])
         return Affine(f"(i64){line.base}", line.step)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 
+from flagops.lowering.emit import libdevice
 from flagops.lowering.emit.forms import byte_size, c_type
 from flagops.lowering.ir import Op
 from flagops.lowering.rewrite import NARROW_FLOATS
@@ -88,6 +89,14 @@ def _call(function: str, argument_type: str, operands: list[str], vector: bool) 
     return f"{function}({', '.join(f'splat_{argument_type}({x})' for x in operands)})[0]"
 
 
+def _each_lane(op: Op, template: str, operands: list[str], vector: bool) -> str:
+    """A scalar expression. Triton's library gives truth values as 0 or 1 in an int32."""
+    if not vector:
+        return f"({template.format(*operands)})"
+    lane = template.format(*(f"({operand})[lane]" for operand in operands))
+    return f"BY_LANE({_target(op)}, ({lane}))"
+
+
 _OPERATORS = {
     **{f"arith.{name}": "+" for name in ("addi", "addf")},
     **{f"arith.{name}": "-" for name in ("subi", "subf")},
@@ -131,7 +140,7 @@ def _divide(op: Op, operands: list[str], vector: bool) -> str:
 @_rule("tt.mulhiui")
 def _multiply_high(op: Op, operands: list[str], vector: bool) -> str:
     if _source(op) != "i32":
-        raise op.unsupported("on 64-bit integers")
+        return _each_lane(op, libdevice.LANE_BY_LANE["umul64hi"], operands, vector)
     a, b = (_convert(x, "u32", "u64", vector) for x in _unsigned(op, operands, vector))
     return _convert(f"{a} * {b} >> 32", "u64", "i32", vector)
 
@@ -205,15 +214,34 @@ _FUNCTIONS = {
 
 @_rule(*_FUNCTIONS)
 def _function(op: Op, operands: list[str], vector: bool) -> str:
+    name = _FUNCTIONS[op.name]
     if _source(op) != "f32":
-        raise op.unsupported("on float64")
-    return _call(f"{_FUNCTIONS[op.name]}_f32", "f32", operands, vector)
+        return _each_lane(op, libdevice.FLOAT64[name], operands, vector)
+    return _call(f"{name}_f32", "f32", operands, vector)
+
+
+@_rule("arith.remf")
+def _remainder(op: Op, operands: list[str], vector: bool) -> str:
+    return _each_lane(op, libdevice.LANE_BY_LANE["fmod"], operands, vector)
+
+
+@_rule("tt.extern_elementwise")
+def _library_function(op: Op, operands: list[str], vector: bool) -> str:
+    symbol = re.findall(r'symbol = "([^"]*)"', op.text)[0]
+    name = symbol.removeprefix("__nv_").removeprefix("fast_")
+    if name in libdevice.ON_VECTORS:
+        return _call(libdevice.ON_VECTORS[name], "f32", operands, vector)
+    if name not in libdevice.LANE_BY_LANE:
+        raise op.unsupported(f"(the libdevice function {symbol})")
+    return _each_lane(op, libdevice.LANE_BY_LANE[name], operands, vector)
 
 
 @_rule("tt.clampf")
 def _clamp(op: Op, operands: list[str], vector: bool) -> str:
     if _source(op) != "f32":
-        raise op.unsupported("on float64")
+        held = "__builtin_fmin(__builtin_fmax({0}, {1}), {2})"
+        passes = "{0} != {0} ? {0} : " * ("propagateNan = all" in op.text)
+        return _each_lane(op, passes + held, operands, vector)
     x, low, high = operands
     # These give their second operand if either is NaN, and Triton's bounds never are.
     order = -1 if "propagateNan = all" in op.text else 1
@@ -226,6 +254,8 @@ def _change_float(op: Op, operands: list[str], vector: bool) -> str:
     source, target = op.operands[0].type.element, op.result.type.element
     if source in NARROW_FLOATS:
         return _call(f"from_{source}", _source(op), operands, vector)
+    if op.name == "arith.truncf" and "rtz" in op.text:
+        return _call(f"toward_zero_{target}", source, operands, vector)
     if target in NARROW_FLOATS:
         return _call(f"to_{target}", "f32", operands, vector)
     return _convert(operands[0], source, target, vector)

@@ -6,7 +6,11 @@ forms hold for the whole row, so their code runs once, before that loop.
 
 from __future__ import annotations
 
+import re
+import string
 from dataclasses import dataclass
+
+from flagops.lowering.ir import Op
 
 LANE = "j"
 Index = tuple[str, ...]  # a C expression, or LANE, per axis
@@ -19,12 +23,18 @@ _C_TYPES = {
     "f8E4M3FN": "i8",
     "f8E5M2": "i8",
 }
+_PLAIN = string.ascii_letters + string.digits + " ./:_-"
 ELEMENTS = (*_C_TYPES, "i8", "i16", "i32", "i64", "f32", "f64")
 
 
 def c_type(element: str) -> str:
     """Narrow floats are held as their bits, and a truth value as 0 or -1."""
     return _C_TYPES.get(element, element)
+
+
+def c_string(text: str) -> str:
+    """A literal in which nothing of `text` is read as C."""
+    return '"' + "".join(chr(b) if chr(b) in _PLAIN else f"\\{b:03o}" for b in text.encode()) + '"'
 
 
 def byte_size(element: str) -> int:
@@ -85,3 +95,27 @@ class Buffer:
             if i != "0"
         )
         return " + ".join([self.address, *terms])
+
+
+@dataclass
+class Detour:
+    """Where a row goes if its indices wrap."""
+
+    label: str
+    is_used: bool = False
+
+
+def viewed_index(op: Op, index: Index) -> Index | None:
+    """For an op that only rearranges its operand, the operand's index."""
+    if op.name == "tt.splat":
+        return ()
+    if op.name == "tt.expand_dims":
+        axis = op.integer("axis")
+        return index[:axis] + index[axis + 1 :]
+    if op.name == "tt.broadcast":
+        sizes = op.operands[0].type.shape
+        return tuple("0" if size == 1 else i for i, size in zip(index, sizes, strict=True))
+    if op.name == "tt.trans":
+        order = [int(axis) for axis in re.findall(r"\d+", op.text.partition("i32:")[2])]
+        return tuple(index[order.index(axis)] for axis in range(len(index)))
+    return None

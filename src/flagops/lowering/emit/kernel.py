@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from flagops.lowering import LoweringError, ir, rewrite, schedule
-from flagops.lowering.emit import across, memory, weave
-from flagops.lowering.emit.forms import ELEMENTS, Buffer, Scalar, c_type
+from flagops.lowering.emit import across, dots, memory, printing, weave
+from flagops.lowering.emit.forms import ELEMENTS, Buffer, Scalar, c_string, c_type
 from flagops.lowering.emit.loops import Row, Writer
 from flagops.lowering.ir import Block, Op, Value
 from flagops.lowering.pointers import Origins
@@ -23,19 +23,25 @@ _TILE_STATEMENTS: dict[str, Callable[[Writer, Op], None]] = {
     "tt.reduce": across.reduce,
     "tt.scan": across.scan,
     "tt.histogram": across.histogram,
-    "tt.dot": across.dot,
+    "tt.atomic_cas": memory.atomic,
+    "tt.dot": dots.dot,
+    "tt.dot_scaled": dots.scaled_dot,
+    "tt.gather": across.gather,
+    "tt.cat": across.cat,
+    "tt.print": printing.device_print,
     "tt.reshape": across.reshape,
     "tt.split": across.split,
     "tt.join": across.join,
 }
-# One thread runs a whole program, so barriers and hints have nothing to do.
-_IGNORED = ("gpu.barrier", "ttg.barrier", "llvm.intr.assume")
+# One thread runs a whole program, and launches never overlap, so these have nothing to do.
+_IGNORED = ("gpu.barrier", "ttg.barrier", "llvm.intr.assume", "tt.grid_dependency_")
 
 _FILE = """\
 #include "vector.h"
 #include "floats.h"
 #include "tiles.h"
 #include "weave.h"
+#include "library.h"
 
 void flagops_check_next_store(void);
 int flagops_check_access(int kind, i64 program, int argument, i64 address, int size);
@@ -44,7 +50,7 @@ INLINE int run_program(const i64 *arguments, const i64 *grid, i64 program, i32 x
 {body}
 }}
 
-const char sites[] = "{sites}";
+const char sites[] = {sites};
 const i64 tile_bytes = {tile_bytes};
 
 int run(const i64 *arguments, const i64 *grid, i64 begin, i64 end) {{
@@ -76,24 +82,31 @@ class _Emitter:
         self.sites: list[str] = []  # what a kernel's status means: status n is sites[n - 1]
         self.labels: dict[str, list[_Variable]] = {}
         self.location = ""
+        self.calls: list[
+            tuple[list[_Variable], str]
+        ] = []  # each one's results, and its end's label
+        self.used = {operand for op in ir.walk(kernel) for operand in op.operands}
 
     def site(self, op: Op, what: str) -> int:
-        self.sites.append(f"{op.location}: {what}")
+        self.sites.append(f"{op.location}: {what}".replace("\n", " "))
         return len(self.sites)
 
     def program(self) -> None:
-        writer, (entry, *others) = self.writer, self.kernel.blocks
-        for index, argument in enumerate(entry.arguments):
+        writer = self.writer
+        for index, argument in enumerate(self.kernel.blocks[0].arguments):
             element = c_type(argument.type.element)
             source = (
                 f"((const f64 *)arguments)[{index}]" if element[0] == "f" else f"arguments[{index}]"
             )
             writer.line(f"const {element} {argument.name} = {source};")
             writer.homes[argument] = Scalar(argument.name)
-        self.labels = {block.label: self.declare(block.arguments) for block in others}
-        for block in self.kernel.blocks:
+        self.function(self.kernel)
+
+    def function(self, op: Op) -> None:
+        self.labels |= {block.label: self.declare(block.arguments) for block in op.blocks[1:]}
+        for block in op.blocks:
             if block.label:
-                writer.line(f"{block.label}:;")
+                self.writer.line(f"{block.label}:;")
             self.statements(block.ops)
 
     def statements(self, ops: list[Op]) -> None:
@@ -108,13 +121,16 @@ class _Emitter:
                     raise op.unsupported(f"on {element}")
         if self.checked and op.name in memory.ACCESSES:
             argument = self.origins.only_argument(op.operands[0])
-            memory.inspect(writer, op, argument, self.site(op, op.name.replace("tt.", "tl.")))
+            status = self.site(op, op.name.replace("tt.", "tl."))
+            memory.inspect(writer, op, argument, status, not self.used.isdisjoint(op.results))
+        if op.name == "tt.elementwise_inline_asm":
+            raise op.unsupported()
         is_lazy = op.results and op.result.type.shape and op.result not in self.buffered
-        if op.name in _IGNORED or (is_lazy and not schedule.is_sink(op)):
+        if op.name.startswith(_IGNORED) or (is_lazy and not schedule.is_sink(op)):
             return
         if op.location and op.location != self.location:
             self.location = op.location
-            writer.line(f"// {os.path.basename(op.location)}")
+            writer.line(f"// {c_string(os.path.basename(op.location))}")
         if op.name in _TILE_STATEMENTS:
             _TILE_STATEMENTS[op.name](writer, op)
         elif op.name in _CONTROL:
@@ -215,12 +231,22 @@ class _Emitter:
                 self.assign(variables, [operands.pop(0) for _ in variables])
                 self.writer.line(f"goto {label};")
 
+    def call(self, op: Op) -> None:
+        self.calls.append((self.declare(op.results), self.writer.fresh("returned")))
+        with self.writer.braces():
+            self.function(op)
+        self.writer.line(f"{self.calls.pop()[1]}:;")
+
     def leave(self, op: Op) -> None:
-        self.writer.line("return 0;")
+        if not self.calls:
+            return self.writer.line("return 0;")
+        results, label = self.calls[-1]
+        self.assign(results, op.operands)
+        self.writer.line(f"goto {label};")
 
     def assertion(self, op: Op) -> None:
         (condition,) = op.operands
-        status = self.site(op, op.text.partition('"')[2].rpartition('"')[0])
+        status = self.site(op, op.quoted)
         with self.writer.each_element(condition.type.shape) as row:
             self.writer.line(f"if (!{row.scalar(condition)}) return {status};")
 
@@ -236,6 +262,7 @@ _CONTROL: dict[str, Callable[[_Emitter, Op], None]] = {
     "scf.if": _Emitter.conditional,
     "cf.br": _Emitter.branch,
     "cf.cond_br": _Emitter.branch,
+    "tt.call": _Emitter.call,
     "tt.return": _Emitter.leave,
     "tt.assert": _Emitter.assertion,
     "tt.get_program_id": _Emitter.grid_query,
@@ -262,8 +289,7 @@ def lower(triton_ir: str, checked: bool = False, groups: Sequence[int] | None = 
             f"{emitter.location}: the kernel's tiles need {emitter.writer.stack_bytes} bytes, "
             f"and the CPU lowering allows {_MAX_STACK_BYTES}; use smaller tiles"
         )
-    sites = "".join(f"\\{byte:03o}" if byte in b'"\\\n?' else chr(byte)
-                    for byte in "\n".join(emitter.sites).encode("ascii", "replace"))  # fmt: skip
+    sites = c_string("\n".join(emitter.sites))
     return _FILE.format(
         body="\n".join(emitter.writer.lines), sites=sites, tile_bytes=emitter.writer.stack_bytes
     )

@@ -6,13 +6,13 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 
 from flagops.lowering.emit import affine, elementwise, weave
 from flagops.lowering.emit.forms import (
     LANE,
     Affine,
     Buffer,
+    Detour,
     Form,
     Index,
     Prefix,
@@ -20,6 +20,7 @@ from flagops.lowering.emit.forms import (
     Vector,
     byte_size,
     c_type,
+    viewed_index,
 )
 from flagops.lowering.ir import Op, Type, Value
 from flagops.lowering.ranges import Ranges
@@ -119,14 +120,6 @@ class Writer:
         return self.fill(self.buffer(self.fresh(f"{value.name}_"), value.type), value)
 
 
-@dataclass
-class Detour:
-    """Where a row goes if its indices wrap."""
-
-    label: str
-    is_used: bool = False
-
-
 class Row:
     """One row of a tile loop. Row-wide code is written at once; vector code gathers in `body`.
 
@@ -153,6 +146,10 @@ class Row:
         if (value, index) not in self._known:
             self._known[value, index] = self._evaluate(value, index)
         return self._known[value, index]
+
+    def bind(self, argument: Value, form: Form) -> None:
+        """Gives a combiner's argument its value."""
+        self._known[argument, ()] = form
 
     def scalar(self, value: Value) -> str:
         form = self.form(value)
@@ -276,7 +273,7 @@ class Row:
         widens = self.woven and op.name == "arith.extf" and LANE in index
         if widens and (load := self.writer.pending(op.operands[0], "tt.load")):
             return self._load_woven(load, index)
-        if (source_index := _viewed_index(op, index)) is not None:
+        if (source_index := viewed_index(op, index)) is not None:
             return self.form(op.operands[0], source_index)
         return self._elementwise(op, index)
 
@@ -302,7 +299,7 @@ class Row:
         forms = [self.form(operand, index) for operand in op.operands]
         codes = [form.code for form in forms if isinstance(form, Scalar)]
         if len(codes) == len(forms):
-            read = f"*({element} *){codes[0]}"
+            read = f"*({'volatile ' * ('isVolatile = true' in op.text)}{element} *){codes[0]}"
             masked = f"{codes[1]} ? {read} : {codes[2] if other else 0}" if mask else read
             return Scalar(self._named(element, masked))
         if self.woven:
@@ -340,15 +337,10 @@ class Row:
                 return f"{base.code}, {self.vector(offsets, index)}, {unit}"
         return f"0, {self.vector(pointer, index)}, 1"
 
-    def _unwrapped(self, value: Value, line: Affine) -> Affine:
-        """`line`, once the row has left for its detour if it wraps."""
-        if not line.may_wrap:
-            return line
+    def _unless(self, test: str) -> None:
         assert self.detour
-        self.detour.is_used, element = True, value.type.element
-        test = f"wraps_{element}({line.base}, {line.step}, {self.length - 1})"
+        self.detour.is_used = True
         self.writer.line(f"if (__builtin_expect({test}, 0)) goto {self.detour.label};")
-        return Affine(line.base, line.step)
 
     def _elementwise(self, op: Op, index: Index) -> Form:
         if op.name not in elementwise.RULES:
@@ -358,26 +350,10 @@ class Row:
         codes = [form.code for form in forms if isinstance(form, Scalar)]
         if len(codes) == len(forms):
             return Scalar(self._named(element, rule(op, codes, False)))
-        simple = affine.simplified(op, forms, self.writer.ranges, self._unwrapped)
+        simple = affine.simplified(op, forms, self.writer.ranges, self.length, self._unless)
         if isinstance(simple, Affine):
             base, step = self._named(element, simple.base), self._named("i64", simple.step)
             return Affine(base, step, simple.may_wrap)
         if simple:
             return Prefix(self._named("i64", simple.limit))
         return self.temporary(element, rule(op, [self.vector(x, index) for x in op.operands], True))
-
-
-def _viewed_index(op: Op, index: Index) -> Index | None:
-    """For an op that only rearranges its operand, the operand's index."""
-    if op.name == "tt.splat":
-        return ()
-    if op.name == "tt.expand_dims":
-        axis = op.integer("axis")
-        return index[:axis] + index[axis + 1 :]
-    if op.name == "tt.broadcast":
-        sizes = op.operands[0].type.shape
-        return tuple("0" if size == 1 else i for i, size in zip(index, sizes, strict=True))
-    if op.name == "tt.trans":
-        order = [int(axis) for axis in re.findall(r"\d+", op.text.partition("i32:")[2])]
-        return tuple(index[order.index(axis)] for axis in range(len(index)))
-    return None

@@ -7,9 +7,11 @@ from flagops.lowering.emit.forms import Affine, Scalar, byte_size, c_type
 from flagops.lowering.emit.loops import LONG_ROW, Row, Writer
 from flagops.lowering.ir import Op, Value
 from flagops.lowering.pointers import is_one_row
+from flagops.lowering.rewrite import NARROW_FLOATS
 
 # For each op that touches memory: its kind in checker.c, and which operand is its mask.
-ACCESSES = {"tt.load": (0, 1), "tt.store": (1, 2), "tt.atomic_rmw": (2, 2)}
+ACCESSES = {"tt.load": (0, 1), "tt.store": (1, 2), "tt.atomic_rmw": (2, 2), "tt.atomic_cas": (2, 3)}
+_SYNCHRONISES = 3
 
 _UPDATES = {
     **{"exch": "{new}", "add": "{old} + {new}", "fadd": "{old} + {new}"},
@@ -68,7 +70,8 @@ def _list_busy_vectors(row: Row, store: Op) -> None:
 def _unrounded(row: Row, value: Value) -> Value | None:
     """The float32 that `value` is rounded from, if it is bfloat16 and yet to be computed."""
     rounding = row.writer.pending(value, "arith.truncf")
-    return rounding.operands[0] if rounding and value.type.element == "bf16" else None
+    is_nearest = rounding and value.type.element == "bf16" and "rtz" not in rounding.text
+    return rounding.operands[0] if rounding and is_nearest else None
 
 
 def _store_woven(row: Row, op: Op) -> None:
@@ -149,29 +152,40 @@ def _store_row(row: Row, op: Op) -> None:
 def atomic(writer: Writer, op: Op) -> None:
     pointer, value = op.operands[:2]
     element, name, shape = value.type.element, op.result.name, value.type.shape
-    if element not in ("i32", "i64", "f32", "f64"):
-        raise op.unsupported(f"on {element}")
+    narrow, element = element if element in NARROW_FLOATS else "", c_type(element)
+    if narrow and op.name == "tt.atomic_rmw" and op.keyword not in ("fadd", "exch"):
+        raise op.unsupported(f"{op.keyword} on {narrow}")
     buffer = writer.buffer(name, value.type)
     with writer.holding(writer.read_first.get(op, [])), writer.each_element(shape) as row:
-        update = _UPDATES[op.keyword].format(old="old", new=row.scalar(value), bits=element[1:])
-        place = f"({element} *){row.scalar(pointer)}"
-        writer.line(f"{element} old = 0, updated;")
-        with writer.braces(f"if ({_selected(row, op)})"):
-            writer.line(f"old = *{place};")
-            if ", cta," in op.text:  # one thread runs the whole program
-                writer.line(f"*{place} = {update};")
-            else:
-                swap = f"__atomic_compare_exchange({place}, &old, &updated, 0, 5, 5)"
-                writer.line(f"do updated = {update}; while (!{swap});")
+        place, new = f"({element} *){row.scalar(pointer)}", row.scalar(value)
+        swap = f"__atomic_compare_exchange({place}, &old, &updated, 0, 5, 5)"
+        if op.name == "tt.atomic_cas":
+            writer.line(
+                f"{element} old = {new}, updated = {row.scalar(op.operands[2])};", f"{swap};"
+            )
+        else:
+            update = _UPDATES[op.keyword].format(old="old", new=new, bits=element[1:])
+            if narrow and op.keyword == "fadd":
+                terms = (f"from_{narrow}(splat_{element}({x}))" for x in ("old", new))
+                update = f"to_{narrow}({' + '.join(terms)})[0]"
+            writer.line(f"{element} old = 0, updated;")
+            with writer.braces(f"if ({_selected(row, op)})"):
+                writer.line(f"old = *{place};")
+                if ", cta," in op.text:  # one thread runs the whole program
+                    writer.line(f"*{place} = {update};")
+                else:
+                    writer.line(f"do updated = {update}; while (!{swap});")
         writer.line(f"*({buffer.at(row.index or ('0',))}) = old;")
     writer.homes[op.result] = buffer if shape else Scalar(f"{name}[0]")
 
 
-def inspect(writer: Writer, op: Op, argument: int, status: int) -> None:
+def inspect(writer: Writer, op: Op, argument: int, status: int, is_used: bool) -> None:
     """Show the checker each address that `op` selects, and return `status` if it objects."""
-    pointer = op.operands[0]
+    pointer, kind = op.operands[0], ACCESSES[op.name][0]
+    if "atomic" in op.name and is_used and not pointer.type.shape and ", cta," not in op.text:
+        kind = _SYNCHRONISES  # as a lock or a count of finished programs does
     writer.line("flagops_check_next_store();")
     with writer.each_element(pointer.type.shape) as row:
         size = byte_size(pointer.type.pointee)
-        access = f"{ACCESSES[op.name][0]}, program, {argument}, {row.scalar(pointer)}, {size}"
+        access = f"{kind}, program, {argument}, {row.scalar(pointer)}, {size}"
         writer.line(f"if ({_selected(row, op)} && flagops_check_access({access})) return {status};")

@@ -24,6 +24,8 @@ def is_long(value: Value) -> bool:
 def _needs_plain_order(op: Op) -> bool:
     if op.name == "tt.reduce":
         return any(map(is_long, op.results))
+    if op.name == "tt.print":
+        return True
     moves_lanes = op.name == "tt.trans" or (schedule.is_sink(op) and op.name.startswith("tt."))
     return moves_lanes and op.name != "tt.store" and any(map(is_long, op.operands + op.results))
 

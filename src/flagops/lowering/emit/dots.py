@@ -1,0 +1,139 @@
+"""Matrix products. Those of floats narrower than 64 bits are taken in float32."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import replace
+
+from flagops.lowering import LoweringError
+from flagops.lowering.emit.across import result_buffers
+from flagops.lowering.emit.forms import Affine, Buffer, byte_size, c_type
+from flagops.lowering.emit.loops import Writer
+from flagops.lowering.ir import Op, Type, Value
+from flagops.lowering.rewrite import NARROW_FLOATS
+
+_THIN_ROWS = 8
+
+
+def _untransposed(value: Value) -> Value | None:
+    """The matrix that `value` is the transpose of."""
+    is_turned = value.op and value.op.name == "tt.trans" and len(value.type.shape) == 2
+    return value.op.operands[0] if value.op and is_turned else None
+
+
+def _float32(writer: Writer, op: Op, value: Value) -> str:
+    element = value.type.element
+    if (source := _untransposed(value)) and min(source.type.shape) >= 16:
+        (rows, columns), held = source.type.shape, _float32(writer, op, source)
+        turned = writer.buffer(writer.fresh("turned"), replace(value.type, element="f32")).address
+        writer.line(f"transpose({rows}, {columns}, {held}, {turned});")
+        return turned
+    if element == "f32":
+        return writer.dense(value).address
+    if element not in NARROW_FLOATS:
+        raise op.unsupported(f"on {element}")
+    buffer = writer.buffer(writer.fresh("operand"), replace(value.type, element="f32"))
+    return writer.fill(buffer, value, convert=f"from_{element}").address
+
+
+def _row_addresses(writer: Writer, matrix: Value) -> tuple[str, str]:
+    """Each row's address, and their format. A row that is whole in memory is not copied."""
+    if widening := writer.pending(matrix, "arith.extf"):
+        matrix = widening.operands[0]
+    (count, length), element = matrix.type.shape, matrix.type.element
+    if element not in ("f32", *NARROW_FLOATS):
+        raise LoweringError(f"the CPU lowering does not support tt.dot on {element}")
+    name, copies = writer.fresh("rows"), writer.buffer(writer.fresh("copies"), matrix.type)
+    writer.line(f"i64 {name}[{count} + AHEAD];")
+    for row in writer.each_row(matrix.type.shape):
+        index = row.index[0]
+        if load := writer.pending(matrix, "tt.load"):
+            address, limit = row.form(load.operands[0]), row.limit((*load.operands, None)[1])
+            if isinstance(address, Affine) and limit:
+                with writer.braces(
+                    f"if ({limit} == {length} && {address.step} == {byte_size(element)})"
+                ):
+                    writer.line(f"{name}[{index}] = {address.base};", "continue;")
+        writer.line(f"{name}[{index}] = (i64)({copies.at((index, '0'))});")
+        row.body.append(f"AT({c_type(element)}, {copies.at(row.index)}) = {row.vector(matrix)};")
+        row.sweep()
+    writer.line(f"for (i32 n = 0; n < AHEAD; n++) {name}[{count} + n] = {name}[{count - 1}];")
+    return name, f"FORMAT_{element}"
+
+
+def _wide_dot(writer: Writer, op: Op, result: Buffer) -> None:
+    """Of integers or of float64."""
+    (*batch, rows, depth), element = op.operands[0].type.shape, op.result.type.element
+    left, right = map(writer.dense, op.operands[:2])
+    with writer.each_index((*batch, rows, depth)) as (*outer, i, k):
+        writer.line(f"{element} factor = *({left.at((*outer, i, k))});", "#pragma GCC ivdep")
+        with writer.braces(f"for (i32 j = 0; j < {op.result.type.shape[-1]}; j++)"):
+            total, other = result.at((*outer, i, "j")), right.at((*outer, k, "j"))
+            writer.line(f"*({total}) += factor * *({other});")
+
+
+def dot(writer: Writer, op: Op) -> None:
+    a, b, start = op.operands
+    (*batch, rows, depth), columns = a.type.shape, b.type.shape[-1]
+    (result,) = result_buffers(writer, op)
+    with writer.braces():
+        writer.fill(result, start)
+        if start.type.element != "f32":
+            return _wide_dot(writer, op, result)
+        sizes, left, turned = (
+            f"{rows}, {columns}, {depth}",
+            _float32(writer, op, a),
+            _untransposed(b),
+        )
+        if not batch and rows <= _THIN_ROWS and min(columns, depth) >= 16:
+            addresses, form = _row_addresses(writer, turned or b)
+            name = "thin_dot_transposed" if turned else "thin_dot"
+            return writer.line(f"{name}({sizes}, {form}, {left}, {addresses}, {result.address});")
+        right = _float32(writer, op, b)
+        with writer.each_index((math.prod(batch),)) as (n,):
+            parts = (
+                (left, rows * depth),
+                (right, depth * columns),
+                (result.address, rows * columns),
+            )
+            writer.line(f"dot({sizes}, {', '.join(f'{x} + {n} * {size}' for x, size in parts)});")
+
+
+def _decoded(
+    writer: Writer, op: Op, side: str, matrix: Value, scale: Value | None, shape: tuple[int, int]
+) -> str:
+    """A scaled dot's factor, as float32. Scales are [rows or columns, groups along the depth]."""
+    form, depth_axis = re.findall(rf"{side} = (\w+)", op.text)[0], int(side == "lhs")
+    held, scales = writer.dense(matrix), scale and writer.dense(scale)
+    buffer = writer.buffer(writer.fresh("decoded"), Type("f32", shape))
+    with writer.each_index(shape) as index:
+        bits = f"*({held.at(index)})"
+        if form == "e2m1":  # two to a byte, the first in its low half
+            axis = int(matrix.type.shape[1] != shape[1])
+            halved = tuple(f"{i} / 2" if n == axis else i for n, i in enumerate(index))
+            bits = f"*({held.at(halved)}) >> {index[axis]} % 2 * 4"
+        code = f"decoded_{form}({bits})"
+        if scale and scales:
+            group = f"{index[depth_axis]} / {shape[depth_axis] // scale.type.shape[1]}"
+            kind = "e8m0" if scale.type.element == "i8" else "e4m3"
+            code += f" * decoded_{kind}(*({scales.at((index[1 - depth_axis], group))}))"
+        writer.line(f"*({buffer.at(index)}) = {code};")
+    return buffer.address
+
+
+def scaled_dot(writer: Writer, op: Op) -> None:
+    if len(op.result.type.shape) != 2:
+        raise op.unsupported("on a batch of matrices")
+    operands, (result,) = iter(op.operands), result_buffers(writer, op)
+    (a, a_scale), (b, b_scale) = (
+        (next(operands), next(operands) if " scale " in text else None)
+        for text in op.text.split(",")[:2]
+    )
+    rows, columns = op.result.type.shape
+    depth = a.type.size * (2 if "lhs = e2m1" in op.text else 1) // rows
+    with writer.braces():
+        writer.fill(result, next(operands))
+        left = _decoded(writer, op, "lhs", a, a_scale, (rows, depth))
+        right = _decoded(writer, op, "rhs", b, b_scale, (depth, columns))
+        writer.line(f"dot({rows}, {columns}, {depth}, {left}, {right}, {result.address});")
