@@ -28,7 +28,7 @@ def is_sink(op: Op) -> bool:
     return op.name in _SINKS or op.name.startswith(("scf.", "cf."))
 
 
-def _load_of(op: Op) -> Op | None:
+def load_of(op: Op) -> Op | None:
     """A widened load counts as one: buffering it saves widening it again in each sink."""
     source = op.operands[0].op if op.name == "arith.extf" else op
     return source if source and source.name == "tt.load" else None
@@ -38,7 +38,8 @@ class Schedule:
     """`buffered` has the elementwise tiles that are computed once, where they are defined.
 
     `read_first` has, for a write, the loaded tiles that it may overwrite. It must read those whole
-    before it writes a lane.
+    before it writes a lane. `may_meet` has those that lie in a line, as the store does, so that a
+    test of their addresses can tell.
     """
 
     def __init__(self, kernel: Op, origins: Origins) -> None:
@@ -60,6 +61,7 @@ class Schedule:
             if op.name == "tt.load" or self.loaded.intersection(op.operands):
                 self.loaded.update(result for result in op.results if result.type.shape)
         self.read_first: dict[Op, list[Value]] = defaultdict(list)
+        self.may_meet: dict[Op, list[Value]] = defaultdict(list)
         self.buffered = self.choose_buffers()
 
     def crosses_write(self, load: Op, value: Value) -> bool:
@@ -81,7 +83,7 @@ class Schedule:
 
     def needs_buffer(self, op: Op) -> bool:
         value = op.result
-        if load := _load_of(op):
+        if load := load_of(op):
             return "isVolatile = true" in load.text or self.crosses_write(load, value)
         if op.name in _FREE:
             return False
@@ -100,11 +102,13 @@ class Schedule:
             if lazy and (depth[op.result] >= _DEEPEST or self.needs_buffer(op)):
                 kept.add(op.result)
                 lazy = False
-            if lazy and (load := _load_of(op)) and (load is not op or op.result in unwidened):
+            if lazy and (load := load_of(op)) and (load is not op or op.result in unwidened):
                 for sink in filter(
                     partial(self.overwrites, load, op.result), self.sinks[op.result]
                 ):
-                    self.read_first[sink].insert(0, op.result)
+                    lines = all(self.steps.get(access.operands[0]) for access in (load, sink))
+                    testable = lines and sink.name == "tt.store" and op.result not in self.reordered
+                    (self.may_meet if testable else self.read_first)[sink].insert(0, op.result)
             for operand in op.operands:
                 self.sinks[operand] |= self.sinks[op.result] if lazy else {op}
                 depth[operand] = max(depth[operand], depth[op.result] + 1 if lazy else 0)

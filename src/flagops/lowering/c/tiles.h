@@ -30,26 +30,51 @@ INLINE v_f32 in_register(v_f32 x) {
     return x;
 }
 
-INLINE void dot_scalar(int M, int N, int K, const f32 *a, const f32 *b, f32 *c) {
-    for (int m = 0; m < M; m++)
-        for (int n = 0; n < N; n++)
-            for (int k = 0; k < K; k++) c[m * N + n] += a[m * K + k] * b[k * N + n];
+#if X86 == 512 && defined(__AVX512BF16__)
+#define NATIVE_BF16 1
+#endif
+
+/* With `pairs`, each lane of the factors holds two bfloat16, and both products are added. */
+INLINE v_f32 multiply_add(int pairs, v_f32 sum, v_f32 a, v_f32 b) {
+#if NATIVE_BF16
+    if (pairs) {
+        __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+        return sum;
+    }
+#endif
+    return sum + a * b;
 }
 
-/* c[M, N] += a[M, K] @ b[K, N], in blocks of accumulators that fit the registers. */
-INLINE void dot(int M, int N, int K, const f32 *a, const f32 *b, f32 *c) {
-    if (N < LANES) return dot_scalar(M, N, K, a, b, c);
+/* Lays each two rows of from[K, N] side by side, as to[K / 2, N]. */
+INLINE void pair_rows(int K, int N, const i16 *from, f32 *to) {
+    for (int k = 0; k < K; k += 2)
+        for (int n = 0; n < N; n += LANES)
+            AT(i32, to + k / 2 * N + n) = widen_u16(AT(u16, from + k * N + n)) |
+                                          widen_u16(AT(u16, from + (k + 1) * N + n)) << 16;
+}
+
+/* c[M, N] = start[M, N] + a[M, K] @ b[K, N], in blocks of sums that fit the registers. */
+INLINE void dot(int M, int N, int K, int pairs, const f32 *a, const f32 *b, const f32 *start, f32 *c) {
+    if (N < LANES) {
+        for (int i = 0; i < M * N; i++) {
+            f32 sum = start[i];
+            for (int k = 0; k < K; k++) sum += a[i / N * K + k] * b[k * N + i % N];
+            c[i] = sum;
+        }
+        return;
+    }
     const int rows = MIN(M, 4), vectors = MIN(N / LANES, X86 == 256 && M > 2 ? 2 : 4);
     for (int n = 0; n < N; n += vectors * LANES)
         for (int m = 0; m < M; m += rows) {
             v_f32 sum[4][4];
             UNROLL for (int i = 0; i < rows; i++)
                 UNROLL for (int v = 0; v < vectors; v++)
-                    sum[i][v] = AT(f32, c + (m + i) * N + n + v * LANES);
+                    sum[i][v] = AT(f32, start + (m + i) * N + n + v * LANES);
             _Pragma("GCC unroll 2") for (int k = 0; k < K; k++)
                 UNROLL for (int i = 0; i < rows; i++)
                     UNROLL for (int v = 0; v < vectors; v++)
-                        sum[i][v] += a[(m + i) * K + k] * AT(f32, b + k * N + n + v * LANES);
+                        sum[i][v] = multiply_add(pairs, sum[i][v], splat_f32(a[(m + i) * K + k]),
+                                                 AT(f32, b + k * N + n + v * LANES));
             UNROLL for (int i = 0; i < rows; i++)
                 UNROLL for (int v = 0; v < vectors; v++)
                     AT(f32, c + (m + i) * N + n + v * LANES) = sum[i][v];

@@ -128,6 +128,13 @@ INLINE int wraps_i32(i64 base, i64 step, i64 last) {
     return step != (i32)step || base + step * last != (i32)(base + step * last);
 }
 INLINE int wraps_i64(i64 base, i64 step, i64 last) { return base > INT64_MAX - last; }
+/* Whether two lines of `count` elements, each with its step and element size, may share a byte
+ * between different lanes. */
+INLINE int meet(i64 a, i64 a_step, i64 a_size, i64 b, i64 b_step, i64 b_size, i64 count) {
+    i64 a_last = a + a_step * (count - 1), b_last = b + b_step * (count - 1);
+    return MIN(a, a_last) < MAX(b, b_last) + b_size && MIN(b, b_last) < MAX(a, a_last) + a_size &&
+           !(a == b && a_step == b_step) && count > 0;
+}
 /* How many of from, from + 1 and so on lie below `to`, or up to it: at most more than any row. */
 INLINE i64 distance(i64 from, i64 to, int inclusive) {
     return from > to ? 0 : (i64)MIN((u64)to - from, INT32_MAX) + inclusive;

@@ -29,7 +29,7 @@ def _simple_combiner(op: Op) -> Op | None:
 
 
 def result_buffers(writer: Writer, op: Op) -> list[Buffer]:
-    buffers = [writer.buffer(result.name, result.type) for result in op.results]
+    buffers = [writer.destinations.get(x) or writer.buffer(x.name, x.type) for x in op.results]
     for result, buffer in zip(op.results, buffers, strict=True):
         writer.homes[result] = buffer if result.type.shape else Scalar(f"{result.name}[0]")
     return buffers

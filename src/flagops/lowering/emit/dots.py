@@ -73,31 +73,60 @@ def _wide_dot(writer: Writer, op: Op, result: Buffer) -> None:
             writer.line(f"*({total}) += factor * *({other});")
 
 
+def _in_pairs(writer: Writer, op: Op, start: str, result: str) -> None:
+    """On the CPU's own bfloat16 product, which takes two steps of the depth at once."""
+    a, b, _ = op.operands
+    (rows, depth), columns, turned = a.type.shape, b.type.shape[1], _untransposed(b)
+    pairs = writer.buffer(writer.fresh("pairs"), Type("f32", (depth // 2, columns))).address
+    left, right = writer.dense(a).address, writer.dense(turned or b).address
+    if turned:
+        writer.line(f"transpose({columns}, {depth // 2}, (f32 *)({right}), {pairs});")
+    else:
+        writer.line(f"pair_rows({depth}, {columns}, {right}, {pairs});")
+    sizes = f"{rows}, {columns}, {depth // 2}"
+    writer.line(f"dot({sizes}, 1, (f32 *)({left}), {pairs}, {start}, {result});")
+
+
+def _in_float32(writer: Writer, op: Op, start: str, result: str) -> None:
+    (*batch, rows, depth), columns = op.operands[0].type.shape, op.result.type.shape[-1]
+    left, right = (_float32(writer, op, factor) for factor in op.operands[:2])
+    sizes = (rows * depth, depth * columns, rows * columns, rows * columns)
+    with writer.each_index((math.prod(batch),)) as (n,):
+        parts = zip((left, right, start, result), sizes, strict=True)
+        places = ", ".join(f"{address} + {n} * {size}" for address, size in parts)
+        writer.line(f"dot({rows}, {columns}, {depth}, 0, {places});")
+
+
+def _thin_dot(writer: Writer, op: Op, result: str) -> None:
+    a, b, _ = op.operands
+    (rows, depth), columns, turned = a.type.shape, b.type.shape[1], _untransposed(b)
+    left, (addresses, form) = _float32(writer, op, a), _row_addresses(writer, turned or b)
+    name = "thin_dot_transposed" if turned else "thin_dot"
+    writer.line(f"{name}({rows}, {columns}, {depth}, {form}, {left}, {addresses}, {result});")
+
+
 def dot(writer: Writer, op: Op) -> None:
     a, b, start = op.operands
     (*batch, rows, depth), columns = a.type.shape, b.type.shape[-1]
+    is_matrix = not batch and min(columns, depth) >= 16
     (result,) = result_buffers(writer, op)
     with writer.braces():
-        writer.fill(result, start)
+        is_held = isinstance(writer.homes.get(start), Buffer)
         if start.type.element != "f32":
-            return _wide_dot(writer, op, result)
-        sizes, left, turned = (
-            f"{rows}, {columns}, {depth}",
-            _float32(writer, op, a),
-            _untransposed(b),
+            return _wide_dot(writer, op, writer.fill(result, start))
+        if is_matrix and rows <= _THIN_ROWS:
+            return _thin_dot(writer, op, writer.fill(result, start).address)
+        sums = (
+            (writer.dense(start) if is_held else writer.fill(result, start)).address,
+            result.address,
         )
-        if not batch and rows <= _THIN_ROWS and min(columns, depth) >= 16:
-            addresses, form = _row_addresses(writer, turned or b)
-            name = "thin_dot_transposed" if turned else "thin_dot"
-            return writer.line(f"{name}({sizes}, {form}, {left}, {addresses}, {result.address});")
-        right = _float32(writer, op, b)
-        with writer.each_index((math.prod(batch),)) as (n,):
-            parts = (
-                (left, rows * depth),
-                (right, depth * columns),
-                (result.address, rows * columns),
-            )
-            writer.line(f"dot({sizes}, {', '.join(f'{x} + {n} * {size}' for x, size in parts)});")
+        if not (is_matrix and depth >= 32 and a.type.element == b.type.element == "bf16"):
+            return _in_float32(writer, op, *sums)
+        writer.line("#if NATIVE_BF16")
+        _in_pairs(writer, op, *sums)
+        writer.line("#else")
+        _in_float32(writer, op, *sums)
+        writer.line("#endif")
 
 
 def _decoded(
@@ -136,4 +165,5 @@ def scaled_dot(writer: Writer, op: Op) -> None:
         writer.fill(result, next(operands))
         left = _decoded(writer, op, "lhs", a, a_scale, (rows, depth))
         right = _decoded(writer, op, "rhs", b, b_scale, (depth, columns))
-        writer.line(f"dot({rows}, {columns}, {depth}, {left}, {right}, {result.address});")
+        places = ", ".join([left, right, result.address, result.address])
+        writer.line(f"dot({rows}, {columns}, {depth}, 0, {places});")

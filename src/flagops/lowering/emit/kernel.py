@@ -75,7 +75,7 @@ class _Variable:
 
 class _Emitter:
     def __init__(self, kernel: Op, plan: schedule.Schedule, checked: bool, woven: bool) -> None:
-        self.writer = Writer(woven, Ranges(kernel), plan.read_first)
+        self.writer = Writer(woven, Ranges(kernel), plan)
         self.kernel = kernel
         self.checked = checked
         self.buffered, self.origins = plan.buffered, plan.origins
@@ -166,7 +166,10 @@ class _Emitter:
         for variable, source in zip(variables, sources, strict=True):
             name, element, new = variable.value.name, c_type(source.type.element), writer.fresh()
             if variable.spare:
-                writer.fill(Buffer.dense(variable.spare, source.type.shape), source)
+                if writer.homes.get(source) != (
+                    spare := Buffer.dense(variable.spare, source.type.shape)
+                ):
+                    writer.fill(spare, source)
                 writer.line(f"{element} *{new} = {variable.spare};")
                 updates.append(f"{variable.spare} = {name};")
             else:
@@ -189,6 +192,11 @@ class _Emitter:
         start, stop, step = map(self.scalar, op.operands[:3])
         variables = self.declare(carried)
         self.assign(variables, op.operands[3:])
+        for variable, source in zip(
+            variables, op.blocks[0].ops[-1].operands if variables else (), strict=True
+        ):
+            if source.op in op.blocks[0].ops and source.op and source.op.name == "tt.dot":
+                self.writer.destinations[source] = Buffer.dense(variable.spare, source.type.shape)
         i, element, trips = counter.name, c_type(counter.type.element), self.writer.fresh("trips")
         self.writer.homes[counter] = Scalar(i)
         # The last step may pass the type's end, so the trips are counted first.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from flagops.lowering.emit import affine, elementwise, weave
@@ -24,6 +24,7 @@ from flagops.lowering.emit.forms import (
 )
 from flagops.lowering.ir import Op, Type, Value
 from flagops.lowering.ranges import Ranges
+from flagops.lowering.schedule import Schedule
 
 LONG_ROW = 512  # from this length, fetching ahead pays
 _UNROLLED_ROW = 128  # rows up to this long get a loop of constant length
@@ -32,10 +33,11 @@ _UNROLLED_ROW = 128  # rows up to this long get a loop of constant length
 class Writer:
     """The C text so far, and the variable or buffer that holds each computed value."""
 
-    def __init__(self, woven: bool, ranges: Ranges, read_first: Mapping[Op, list[Value]]) -> None:
-        self.woven, self.ranges, self.read_first = woven, ranges, read_first
+    def __init__(self, woven: bool, ranges: Ranges, schedule: Schedule) -> None:
+        self.woven, self.ranges, self.schedule = woven, ranges, schedule
         self.lines: list[str] = []
         self.homes: dict[Value, Scalar | Buffer] = {}
+        self.destinations: dict[Value, Buffer] = {}  # for results that have a place waiting
         self.stack_bytes = 0
         self._depth = 1
         self._numbers = itertools.count()
@@ -337,7 +339,8 @@ class Row:
                 return f"{base.code}, {self.vector(offsets, index)}, {unit}"
         return f"0, {self.vector(pointer, index)}, 1"
 
-    def _unless(self, test: str) -> None:
+    def unless(self, test: str) -> None:
+        """Takes the detour if `test` holds. Nothing of the row may have been written yet."""
         assert self.detour
         self.detour.is_used = True
         self.writer.line(f"if (__builtin_expect({test}, 0)) goto {self.detour.label};")
@@ -350,7 +353,7 @@ class Row:
         codes = [form.code for form in forms if isinstance(form, Scalar)]
         if len(codes) == len(forms):
             return Scalar(self._named(element, rule(op, codes, False)))
-        simple = affine.simplified(op, forms, self.writer.ranges, self.length, self._unless)
+        simple = affine.simplified(op, forms, self.writer.ranges, self.length, self.unless)
         if isinstance(simple, Affine):
             base, step = self._named(element, simple.base), self._named("i64", simple.step)
             return Affine(base, step, simple.may_wrap)

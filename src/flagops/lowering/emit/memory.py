@@ -6,8 +6,8 @@ from flagops.lowering.emit import weave
 from flagops.lowering.emit.forms import Affine, Scalar, byte_size, c_type
 from flagops.lowering.emit.loops import LONG_ROW, Row, Writer
 from flagops.lowering.ir import Op, Value
-from flagops.lowering.pointers import is_one_row
 from flagops.lowering.rewrite import NARROW_FLOATS
+from flagops.lowering.schedule import load_of
 
 # For each op that touches memory: its kind in checker.c, and which operand is its mask.
 ACCESSES = {"tt.load": (0, 1), "tt.store": (1, 2), "tt.atomic_rmw": (2, 2), "tt.atomic_cas": (2, 3)}
@@ -32,7 +32,7 @@ def _selected(row: Row, op: Op) -> str:
     return row.scalar(mask) if mask else "1"
 
 
-def _copy(row: Row, store: Op, may_overlap: bool) -> bool:
+def _copy(row: Row, store: Op) -> bool:
     """Write a store of a load as a plain copy, if it is one."""
     pointer, value = store.operands[:2]
     if not (load := row.writer.pending(value, "tt.load")):
@@ -46,8 +46,6 @@ def _copy(row: Row, store: Op, may_overlap: bool) -> bool:
     if {to.step, source.step} == {str(size)}:
         sizes = f"{count} * {size}, {row.length * size}"
         row.writer.line(f"copy_row({to.base}, {source.base}, {sizes});")
-    elif may_overlap:
-        return False
     else:
         left, right = (f"*(i{8 * size} *)({x.base} + j * {x.step})" for x in (to, source))
         row.writer.line(
@@ -102,13 +100,30 @@ def store(writer: Writer, op: Op) -> None:
             f"if ({_selected(row, op)}) *({element} *){row.scalar(pointer)} = {row.scalar(value)};"
         )
         return
-    endangered = writer.read_first.get(op, [])
-    moved = [value] if endangered == [value] and is_one_row(value) else []  # memmove may do
-    with writer.holding([] if moved else endangered):
+    with writer.holding(writer.schedule.read_first[op]):
         for row in writer.each_row(value.type.shape):
-            if not (row.detour and _copy(row, op, bool(moved))):
-                with writer.holding(moved):
-                    (_store_row if row.detour else _scatter_row)(row, op)
+            if row.detour:
+                _require_apart(row, op)
+                if not _copy(row, op):
+                    _store_row(row, op)
+            else:
+                with writer.holding(writer.schedule.may_meet[op]):
+                    _scatter_row(row, op)
+
+
+def _require_apart(row: Row, store: Op) -> None:
+    """Takes the detour if the store meets what it reads, other than each lane its own element."""
+
+    def span(pointer: Value) -> str:
+        form, size = row.form(pointer), byte_size(pointer.type.pointee)
+        return f"{form.base}, {form.step}, {size}" if isinstance(form, Affine) else ""
+
+    for tile in row.writer.schedule.may_meet[store]:
+        load = tile.op and load_of(tile.op)
+        assert load
+        spans = span(store.operands[0]), span(load.operands[0])
+        count = row.limit(_mask(store)) or row.length
+        row.unless(f"meet({', '.join(spans)}, {count})" if all(spans) else "1")
 
 
 def _scatter_row(row: Row, op: Op) -> None:
@@ -156,7 +171,7 @@ def atomic(writer: Writer, op: Op) -> None:
     if narrow and op.name == "tt.atomic_rmw" and op.keyword not in ("fadd", "exch"):
         raise op.unsupported(f"{op.keyword} on {narrow}")
     buffer = writer.buffer(name, value.type)
-    with writer.holding(writer.read_first.get(op, [])), writer.each_element(shape) as row:
+    with writer.holding(writer.schedule.read_first[op]), writer.each_element(shape) as row:
         place, new = f"({element} *){row.scalar(pointer)}", row.scalar(value)
         swap = f"__atomic_compare_exchange({place}, &old, &updated, 0, 5, 5)"
         if op.name == "tt.atomic_cas":
