@@ -8,18 +8,17 @@ import torch as _torch
 from flagops import registry as _registry
 
 
-def _function(op: _registry.Op) -> _typing.Callable[..., None]:
+def _function(op: _registry.Op) -> _typing.Callable[..., _typing.Any]:
     runner, complete = op.runner, op.schema.complete
     traceable = getattr(_torch.ops.flagops, op.name).default
     is_compiling = _torch.compiler.is_dynamo_compiling
 
-    def call(*arguments: _typing.Any, **keywords: _typing.Any) -> None:
+    def call(*arguments: _typing.Any, **keywords: _typing.Any) -> _typing.Any:
         if is_compiling():
-            traceable(*arguments, **keywords)
-        elif keywords:
-            runner.call(*complete(arguments, keywords))
-        else:
-            runner.call(*arguments)
+            return traceable(*arguments, **keywords)
+        if keywords:
+            return runner.call(*complete(arguments, keywords))
+        return runner.call(*arguments)
 
     parameter = _inspect.Parameter
     call.__name__ = call.__qualname__ = op.name
@@ -37,7 +36,7 @@ def _function(op: _registry.Op) -> _typing.Callable[..., None]:
     return call
 
 
-def __getattr__(name: str) -> _typing.Callable[..., None]:
+def __getattr__(name: str) -> _typing.Callable[..., _typing.Any]:
     from flagops.checks import suggestion
 
     if name in _registry.OPS:  # from a user's file

@@ -94,6 +94,8 @@ def test_catches_a_launcher_without_a_kernel():
 def test_exit_status(monkeypatch, capsys):
     arguments = ["swap_blocks", "--arch", "sm_90", "--dtype", "bfloat16"]
     assert gpu_compile.main(arguments) == 0
-    monkeypatch.setattr(gpu_compile, "_inspect", lambda *_: gpu_compile.Binary(255, 8, True))
+    monkeypatch.setattr(
+        gpu_compile.gpu_builds, "inspect", lambda *_: gpu_compile.Binary(255, 8, True)
+    )
     assert gpu_compile.main(arguments) == 1
     assert "spills 8 bytes" in capsys.readouterr().out

@@ -9,6 +9,7 @@ import torch
 
 from flagops.cases import LAYOUTS, Arguments, Inputs, compare, tensors_in
 from flagops.cases.compare import Difference
+from flagops.checks import expected
 from flagops.errors import UnsupportedError
 from flagops.lowering import LoweringError
 from flagops.registry import Op
@@ -33,6 +34,15 @@ def same_memory(a: Arguments, b: Arguments) -> bool:
     return all(torch.equal(_storage(x), _storage(y)) for x, y in pairs)
 
 
+def _returned(op: Op, value: Any) -> list[torch.Tensor]:
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    count = op.schema.returns
+    if count and (len(values) != count or len(tensors_in(values)) != count):
+        got = ", ".join(type(item).__name__ for item in values)
+        raise expected(f"{op.name}: the result", f"{count} tensor{'s' * (count > 1)}", got)
+    return values[:count]
+
+
 class Expectation:
     """What the reference makes of some arguments, which stay untouched."""
 
@@ -41,12 +51,12 @@ class Expectation:
         self._arguments = arguments
         self._wanted = duplicate(arguments)
         self._undecided: dict[bool, Mapping[str, torch.Tensor]] = {}
-        op.reference(*self._wanted)
+        self._returned = _returned(op, op.reference(*self._wanted))
 
     def compare(self, function: Callable[..., Any], foreign: bool = False) -> Difference:
         """Fails too if `function` changes an input, or any byte outside the written regions."""
         op, cases, actual = self._op, self._op.cases, duplicate(self._arguments)
-        function(*actual)
+        returned = _returned(op, function(*actual))
         if cases.undecided and foreign not in self._undecided:
             self._undecided[foreign] = cases.undecided(*self._arguments, ties=foreign)
         undecided = self._undecided.get(foreign, {})
@@ -65,9 +75,19 @@ class Expectation:
                 exact=cases.exact and not foreign,
                 foreign=foreign,
                 by_row=cases.averages,
-            )
+                tolerance=op.tolerance,
+            ).within(ours.name)
             ours.write(theirs.read() if foreign else wanted)
-        return result if same_memory(actual, self._wanted) else Difference(torch.inf, False)
+        for number, pair in enumerate(zip(returned, self._returned, strict=True)):
+            name = f"result {number} " if len(returned) > 1 else "result"
+            result |= compare.difference(
+                *pair, exact=cases.exact and not foreign, foreign=foreign, tolerance=op.tolerance
+            ).within(name)
+        if same_memory(actual, self._wanted):
+            return result
+        return result | Difference(
+            torch.inf, False, "an input, or memory beside an output, changed"
+        )
 
 
 def check(op: Op, dtype: torch.dtype, device: torch.device) -> tuple[Difference, list[str]]:
@@ -78,7 +98,9 @@ def check(op: Op, dtype: torch.dtype, device: torch.device) -> tuple[Difference,
         for layout in LAYOUTS[:2] if number == 0 else LAYOUTS[:1]:
             arguments = op.cases.make(Inputs(dtype, device, layout), **shape)
             try:
-                worst |= Expectation(op, arguments).compare(op.runner.call)
+                sizes = ", ".join(f"{key}={value}" for key, value in shape.items())
+                found = Expectation(op, arguments).compare(op.runner.call)
+                worst |= found.within(f"with {sizes} ({layout}): ")
             except LoweringError:
                 raise
             except UnsupportedError as error:

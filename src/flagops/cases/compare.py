@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from flagops.runtime.spec import FP8_FORMATS
 # (relative, absolute). Kernel and reference both compute in float32 and round once, so a narrow
 # result may be off by one step of its format. The absolute part covers cancellation in float32.
 TOLERANCES = {
+    torch.float64: (1e-10, 1e-10),
     torch.float32: (1e-5, 1e-5),
     torch.float16: (2**-10, 1e-5),
     torch.bfloat16: (2**-7, 1e-5),
@@ -73,9 +74,15 @@ def canonical(
 class Difference:
     error: float = 0.0  # the largest absolute one
     passed: bool = True
+    miss: str = ""  # the first, in words
 
     def __or__(self, other: Difference) -> Difference:
-        return Difference(max(self.error, other.error), self.passed and other.passed)
+        return Difference(
+            max(self.error, other.error), self.passed and other.passed, self.miss or other.miss
+        )
+
+    def within(self, place: str) -> Difference:
+        return replace(self, miss=f"{place}{self.miss}") if self.miss else self
 
 
 def difference(
@@ -86,15 +93,20 @@ def difference(
     exact: bool = False,
     foreign: bool = False,
     by_row: bool = False,
+    tolerance: Mapping[torch.dtype, tuple[float, float]] = {},
 ) -> Difference:
     """How far `actual` is from `wanted`, which is our reference's unless it is `foreign`."""
+    if (actual.shape, actual.dtype) != (wanted.shape, wanted.dtype):
+        got, right = (f"{x.dtype} of shape {tuple(x.shape)}" for x in (actual, wanted))
+        return Difference(torch.inf, False, f" is {got}, and should be {right}")
     differs = bits(actual) != bits(wanted)
     if undecided is not None:
         differs &= ~undecided
     if not differs.any():
         return Difference()
     relative, absolute = (0.0, 0.0) if exact else TOLERANCES.get(actual.dtype, (0.0, 0.0))
-    wide = torch.float32 if actual.is_floating_point() else torch.float64
+    relative, absolute = tolerance.get(actual.dtype, (relative, absolute))
+    wide = torch.float32 if actual.is_floating_point() and actual.itemsize < 8 else torch.float64
     a, b = actual.to(wide), wanted.to(wide)
     size = b.abs().nan_to_num(0, 0, 0)
     if foreign and actual.itemsize > 1 and actual.ndim:
@@ -105,4 +117,12 @@ def difference(
         absolute = 1.0
     same = ~differs | (a == b) | (a.isnan() & b.isnan())
     error = (a - b).abs_().nan_to_num_(torch.inf, torch.inf).masked_fill_(same, 0)
-    return Difference(error.max().item(), bool((error <= absolute + relative * size).all()))
+    excess = error - (absolute + relative * size)
+    if bool((excess <= 0).all()):
+        return Difference(error.max().item())
+    index = tuple(map(int, torch.unravel_index(excess.argmax(), excess.shape)))
+    miss = (
+        f"{list(index)} is {a[index].item():.7g}, and should be {b[index].item():.7g} "
+        f"within a tolerance of rtol {relative:.3g}, atol {absolute:.3g}"
+    )
+    return Difference(error.max().item(), False, miss)

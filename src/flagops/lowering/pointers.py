@@ -34,9 +34,9 @@ def _flows(op: Op, labels: dict[str, list[Value]]) -> Iterator[tuple[Value, Valu
         yield from zip(carried * 2, op.operands + closing(1), strict=True)
         yield from zip(op.results + op.blocks[1].arguments, passed * 2, strict=True)
     elif op.name == "tt.call":
-        for block in op.blocks:
-            if block.ops[-1].name == "tt.return":
-                yield from zip(op.results, block.ops[-1].operands, strict=True)
+        for last in (block.ops[-1] for block in op.blocks):
+            if last.name == "tt.return":
+                yield from zip(op.results, last.operands, strict=True)
     elif op.name.startswith("cf."):
         targets = [value for label in re.findall(r"\^(\w+)", op.text) for value in labels[label]]
         yield from zip(targets, op.operands[op.name == "cf.cond_br" :], strict=True)

@@ -28,6 +28,8 @@ _ELEMENTS = {
 }
 MODULE = "flagops"  # what Triton is given as a loaded kernel's module
 _OURS = "flagops"  # a key among the front end's hooks
+_switch = threading.Lock()
+_displaced: list[Any] = []
 _front_end = threading.Lock()  # it is not known to be thread-safe
 
 
@@ -134,15 +136,22 @@ def spare_our_kernels() -> None:
         CompiledKernel.__del__ = lambda kernel: kernel.module == MODULE or unload(kernel)
 
 
+def has_back_end() -> bool:
+    return "flagops" in triton.backends.backends
+
+
 @contextmanager
-def driving(driver: Any) -> Iterator[None]:
-    # Triton's public getter would look for a GPU.
-    before = triton.runtime.driver._active  # noqa: SLF001
-    triton.runtime.driver.set_active(driver)
+def driving_the_cpu() -> Iterator[None]:
+    """Triton has one driver for all threads, so the last to leave puts the earlier one back."""
+    with _switch:
+        # Triton's public getter would look for a GPU.
+        _displaced.append(triton.runtime.driver._active)  # noqa: SLF001
+        triton.runtime.driver.set_active(triton.backends.backends["flagops"].driver())
     try:
         yield
     finally:
-        triton.runtime.driver.set_active(before)
+        with _switch:
+            triton.runtime.driver.set_active(_displaced.pop())
 
 
 def specialise(kernel: Any, values: Iterable[Any]) -> tuple[Specialisation, list[Any]]:

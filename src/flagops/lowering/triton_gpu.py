@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from flagops.lowering import LoweringError
 
@@ -44,6 +44,11 @@ def _compiling(kernel: Any, options: Options) -> Iterator[dict[str, Any]]:
         raise LoweringError(f"Triton cannot compile {kernel.__name__}: {error}") from error
 
 
+def _named(kernel: Any, arguments: Sequence[Any]) -> dict[str, Any]:
+    """By name, since `num_stages` may be both a parameter and an option."""
+    return dict(zip(kernel.arg_names, arguments, strict=False))
+
+
 @dataclass(frozen=True)
 class PlainLaunch:
     """What CUDA's driver needs. Numbers among the arguments are bit patterns."""
@@ -72,7 +77,9 @@ class GpuBinary:
         self, kernel: Any, grid: tuple[int, ...], options: Options, arguments: Sequence[Any]
     ) -> None:
         with _compiling(kernel, options) as settings:
-            self._binary = kernel.run(*arguments, grid=grid, warmup=True, **settings)
+            self._binary = kernel.run(
+                grid=grid, warmup=True, **_named(kernel, arguments) | settings
+            )
             if self._binary.metadata.target.backend == "cpu":
                 raise LoweringError(
                     f"{kernel.__name__}: a GPU's tensors cannot be used inside on_cpu()"
@@ -109,11 +116,12 @@ class OfflineKernel:
         backend = make_backend(target)
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         with _compiling(kernel, options) as settings:
-            bound, specialisation, rest = bind(*arguments, **settings)
+            bound, specialisation, rest = bind(**_named(kernel, arguments) | settings)
             # Triton has no public way to specialise for a device that is absent.
             pack = kernel._pack_args  # noqa: SLF001
             parsed, *source = pack(backend, settings, bound, specialisation, rest)
         self.key = repr((arch, kernel.cache_key, specialisation, settings))  # equal: one binary
+        self.name = kernel.__name__
         self._kernel, self._target, self._options = kernel, target, parsed.__dict__
         self._source = ASTSource(kernel, *source)
 
@@ -121,6 +129,21 @@ class OfflineKernel:
         """Each stage's output: "ptx" and "cubin", or "amdgcn" and "hsaco", among others."""
         with _compiling(self._kernel, self._options) as options:
             return triton.compile(self._source, target=self._target, options=options).asm
+
+
+@contextmanager
+def recording_launches(arch: str) -> Iterator[list[OfflineKernel]]:
+    """Inside, `kernel[grid](...)` runs nothing, and is listed as it would be compiled."""
+    launched: list[OfflineKernel] = []
+
+    def record(kernel: Any, *arguments: Any, grid: Any, warmup: bool, **keywords: Any) -> None:
+        launched.append(OfflineKernel(arch, kernel, keywords, arguments))
+
+    run, JITFunction.run = JITFunction.run, record
+    try:
+        yield launched
+    finally:
+        JITFunction.run = run
 
 
 def ptxas_path(arch: str) -> str:

@@ -84,11 +84,11 @@ def guarded(
     def adapted(*arguments: Any, **keywords: Any) -> Any:
         runs = 0  # of this call, that may have written
 
-        def run(*values: Any) -> None:
+        def run(*values: Any) -> Any:
             nonlocal runs
             runs += 1
             try:
-                runner.call(*values)
+                return runner.call(*values)
             except Exception as error:
                 runs -= _wrote_nothing(op, values, error)
                 raise

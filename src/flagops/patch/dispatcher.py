@@ -13,7 +13,7 @@ import torch
 from flagops.cases import tensors_in
 from flagops.errors import UnsupportedError
 from flagops.patch.calls import NotInstalled, Request, Skip
-from flagops.registry import Op, destroy, writes_only
+from flagops.registry import Op, destroy, fake_kernel
 from flagops.registry.records import PatchTarget
 from flagops.runtime.schema import parameters_of
 
@@ -27,7 +27,7 @@ def accepts(op: Op, target: PatchTarget, schema: torch.FunctionSchema) -> bool:
     extras = [parameter.name for parameter in live[len(own) :]]
     required = sum(not parameter.has_default for parameter in own)
     return (
-        not schema.returns
+        len(schema.returns) == (target.schema or op.schema).returns
         and len(live) >= required
         and kinds == [parameter.kind for parameter in own[: len(live)]]
         and extras == list(target.extras)[: len(extras)]
@@ -70,7 +70,8 @@ def definition(op: Op, target: PatchTarget) -> str:
     for name, neutral in target.extras.items():
         implied = "Tensor?" if neutral is None else type(neutral).__name__
         extras += f", {target.extra_types.get(name, implied)} {name}={neutral}"
-    return f"{(target.schema or op.schema).text.rpartition(') ->')[0]}{extras}) -> ()"
+    arguments, _, returns = (target.schema or op.schema).text.rpartition("->")
+    return f"{arguments.rstrip()[:-1]}{extras}) ->{returns}"
 
 
 def _library(namespace: str, undo: ExitStack) -> torch.library.Library:
@@ -106,7 +107,7 @@ def _define(request: Request, undo: ExitStack) -> dict[str, PatchTarget]:
     for number, variant in enumerate(v for v in variants if v.define):
         overload = f"{name}.form{number}" if number else name
         library.define(overload.partition("::")[2] + definition(op, variant))
-        torch.library.register_fake(overload, writes_only, lib=library)
+        torch.library.register_fake(overload, fake_kernel(op), lib=library)
         _pin(overload)
         defined[overload] = variant
     return defined

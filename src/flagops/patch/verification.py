@@ -39,7 +39,7 @@ class _Trial:
         self.regions += regions
         self.before += before
         self.undecided += [undecided.get(region.name) for region in regions]
-        op.runner.call(*arguments)
+        return op.runner.call(*arguments)
 
     def written(self) -> list[torch.Tensor]:
         return [values for run in self.runs for values in compare.canonical(self.op.cases, *run)]
@@ -54,6 +54,10 @@ class _Trial:
         for mine, original in zip(_tensors(ours), _tensors(theirs), strict=True):
             if mine.numel() != original.numel():
                 return f"its result had shape {tuple(mine.shape)}, not {tuple(original.shape)}"
+            if self.op.schema.returns:
+                miss = compare.difference(mine, original, foreign=True, tolerance=self.op.tolerance)
+                if not miss.passed:
+                    return f"its result differed from the original's by {miss.error:.3g}"
             for index, region in enumerate(self.regions):
                 if region.tensor.data_ptr() == mine.data_ptr():
                     # Rows of padding may follow those that the op wrote.
@@ -61,7 +65,7 @@ class _Trial:
                     wanted[index] = written.reshape(region.tensor.shape)
         for index, region in enumerate(self.regions):
             sides = self.results[index], wanted[index], self.undecided[index]
-            miss = compare.difference(*sides, foreign=True)
+            miss = compare.difference(*sides, foreign=True, tolerance=self.op.tolerance)
             if not miss.passed:
                 return f"{region.name} differed from the original's by {miss.error:.3g}"
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,19 @@ _libraries: dict[str, torch.library.Library] = {}  # one for each op, so that it
 
 
 def writes_only(*arguments: Any, **keywords: Any) -> None:
-    """The fake kernel of every op: results go to arguments, so there is nothing to describe."""
+    """The fake kernel of an op whose results go to its arguments: there is nothing to describe."""
+
+
+def fake_kernel(op: Op) -> Callable[..., Any]:
+    """The shapes of returned tensors come from the reference, which is plain PyTorch."""
+
+    def returning(*arguments: Any) -> Any:
+        results = op.reference(*op.schema.complete(arguments))
+        if isinstance(results, torch.Tensor):
+            return results.new_empty(results.shape)
+        return tuple(result.new_empty(result.shape) for result in results)
+
+    return returning if op.schema.returns else writes_only
 
 
 def destroy(library: torch.library.Library) -> None:
@@ -40,13 +52,13 @@ def destroy(library: torch.library.Library) -> None:
 def _define(entry: Entry) -> None:
     op = entry.op
 
-    def kernel(*arguments: Any) -> None:
-        OPS[op.name].runner.call(*arguments)
+    def kernel(*arguments: Any) -> Any:
+        return OPS[op.name].runner.call(*arguments)
 
     library = _libraries[op.name] = torch.library.Library("flagops", "FRAGMENT")
     library.define(op.name + op.schema.text, tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(op.name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"flagops::{op.name}", writes_only, lib=library)
+    torch.library.register_fake(f"flagops::{op.name}", fake_kernel(op), lib=library)
     OPS[op.name], _entries[op.name] = op, entry
 
 

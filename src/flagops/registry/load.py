@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import keyword
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from flagops.checks import quoted
 from flagops.files import YAML_BYTES, Field, PathLike, read_yaml
@@ -23,13 +27,14 @@ _NAME_LENGTH = 300
 _BRACKETS = 200  # torch's parser recurses on each, in C++
 _OP_KEYS = (
     *("family", "summary", "schema", "implementation", "reference", "cases"),
-    *("dtypes", "default", "targets", "peers", "mixed_devices", "batch_invariant"),
+    *("dtypes", "default", "targets", "peers", "mixed_devices", "batch_invariant", "tolerance"),
 )
 _TARGET_KEYS = {
     "dispatcher": ("schema", "extras", "adapter", "define", "warm_up"),
     "function": ("adapter", "warm_up"),
     "layer": ("adapter", "compiled"),
 }
+_BOUNDS = ("rtol", "atol")
 _CODE = r"[\w.]+:[\w.]+", "module:attribute"
 _NAME = r"[a-z][a-z0-9_]*", "a lower-case identifier"
 _EXTRA = r"((Tensor!?|int|int\[\]|float|bool)\?? )?\w+", "a name, or a type and a name"
@@ -91,6 +96,27 @@ def _target(op_name: str, field: Field) -> PatchTarget:
     )
 
 
+def _bounds(field: Field) -> tuple[float, float]:
+    """One number for both, or `rtol` and `atol`."""
+    both = not isinstance(field.value, dict)
+    given = [field] * 2 if both else [field.record(_BOUNDS).field(key, 0) for key in _BOUNDS]
+
+    def number(item: Field) -> float:
+        with contextlib.suppress(ValueError, OverflowError):
+            value = float(item.of(float, int, str))  # YAML reads 1e-3 as text
+            if 0 <= value < math.inf:
+                return value
+        item.fail(f"expected a number of at least 0, got {quoted(item.value)}")
+
+    return number(given[0]), number(given[1])
+
+
+def _tolerance(field: Field) -> dict[torch.dtype, tuple[float, float]]:
+    if isinstance(field.value, dict) and field.record((*DTYPES, *_BOUNDS)).keys() & DTYPES.keys():
+        return {DTYPES[name]: _bounds(own) for name, own in field.record(DTYPES).items()}
+    return dict.fromkeys(DTYPES.values(), _bounds(field))
+
+
 def _op(name: str, field: Field) -> Op:
     _text(Field(name, field.place), *_NAME)
     if name == "name" or keyword.iskeyword(name):  # torch.ops.flagops.name is taken
@@ -113,6 +139,7 @@ def _op(name: str, field: Field) -> Op:
         targets=tuple(_target(name, item) for item in entry.field("targets", []).items()),
         peers={peer: _code(code) for peer, code in entry.field("peers", {}).entries().items()},
         mixed_devices=entry.field("mixed_devices", False).of(bool),
+        tolerance=_tolerance(entry["tolerance"]) if "tolerance" in entry else {},
         batch_invariant=entry.field("batch_invariant", False).of(bool),
     )
 

@@ -63,6 +63,7 @@ class Op:
     targets: tuple[PatchTarget, ...]
     peers: Mapping[str, Code]
     mixed_devices: bool = False
+    tolerance: Mapping[torch.dtype, tuple[float, float]] = field(default_factory=dict)  # rtol, atol
     batch_invariant: bool = False  # a row's bits do not depend on the rest of its batch
 
     def __post_init__(self) -> None:
@@ -80,7 +81,7 @@ class Op:
         return self.is_on(device_type, native[0]) if native else device_type in self.default
 
     @property
-    def reference(self) -> Callable[..., None]:
+    def reference(self) -> Callable[..., Any]:
         return self.reference_code.value
 
     @property

@@ -50,17 +50,15 @@ def launch(x, y, z, stream, kernel, packed, metadata, enter, leave, {names}):
 
 @contextmanager
 def on_cpu(checked: bool = False) -> Iterator[None]:
-    import triton.backends
-
     if type(checked) is not bool:
         raise expected("on_cpu: checked", "True or False", repr(checked))
-    if (backend := triton.backends.backends.get("flagops")) is None:
+    if not triton_api.has_back_end():
         raise UnsupportedError(
             "on_cpu: Triton has not found the flagops back end: install flagops with pip, and "
             "leave TRITON_BACKENDS_IN_TREE unset"
         )
     with (
-        triton_api.driving(backend.driver()),
+        triton_api.driving_the_cpu(),
         runner.configured(checked=checked or runner.settings().checked),
     ):
         yield

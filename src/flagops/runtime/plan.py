@@ -13,13 +13,16 @@ from typing import Any
 
 import torch
 
-from flagops.errors import UnsupportedError
+from flagops.checks import expected
+from flagops.errors import ArgumentError, UnsupportedError
 from flagops.runtime.spec import TensorSpec
+
+_OPTIONS = ("num_warps", "num_stages", "maxnreg")
 
 
 @dataclass(eq=False)
 class Scratch:
-    """Uninitialised memory that the launches of one call share."""
+    """Uninitialised memory that the launches of one call share. A launcher may return it."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -57,7 +60,7 @@ class Launch:
     def __init__(
         self,
         kernel: Any,
-        grid: tuple[int, ...],
+        grid: Sequence[int] | Callable[[dict[str, Any]], Sequence[int]],
         *,
         work: int = 0,
         uneven: bool = False,
@@ -66,19 +69,67 @@ class Launch:
         explain: Callable[[Sequence[torch.Tensor]], Exception] | None = None,
         **arguments: Any,
     ) -> None:
-        self.kernel = kernel
-        self.grid = (*grid, 1, 1)[:3]
         self.work = work
         self.uneven = uneven
-        self.options = {"num_warps": num_warps} | ({"num_stages": num_stages} if num_stages else {})
         self.explain = explain
-        names = kernel.arg_names
-        for name in [name for name in arguments if f"{name}_ptr" in names]:
+        self.kernel, self._decorators = kernel, []
+        while hasattr(self.kernel, "configs") or hasattr(self.kernel, "values"):
+            self._decorators.append(self.kernel)  # triton.autotune or triton.heuristics
+            self.kernel = self.kernel.fn
+        names = self.kernel.arg_names
+        for name in [name for name in arguments if f"{name}_ptr" in names and name not in names]:
             tensor = arguments[f"{name}_ptr"] = arguments.pop(name)
             if f"{name}_strides" in names:
                 arguments.setdefault(f"{name}_strides", tensor and tensor.strides)
-        assert len(arguments) == len(names), set(arguments) ^ set(names)
-        self.arguments = {name: arguments[name] for name in names}
+        if unknown := arguments.keys() - names:
+            raise self._error(f"unexpected {', '.join(sorted(unknown))}")
+        options = {"num_warps": num_warps, "num_stages": num_stages}
+        self._grid, self._given = (
+            grid,
+            arguments | {k: v for k, v in options.items() if v is not None},
+        )
+        self.configure(lambda count: 0)
+
+    @property
+    def is_autotuned(self) -> bool:
+        return any(hasattr(decorator, "configs") for decorator in self._decorators)
+
+    def configure(self, choose: Callable[[int], int]) -> None:
+        """Settles the arguments and the grid. `choose` picks one of so many autotuning configs."""
+        parameters = self.kernel.params
+        values = {p.name: p.default for p in parameters if p.has_default} | self._given
+        for decorator in self._decorators:
+            if not hasattr(decorator, "configs"):
+                for name, heuristic in decorator.values.items():
+                    values[name] = heuristic(values)
+                continue
+            configs, prune = decorator.configs, decorator.early_config_prune
+            configs = list(prune(configs, values, **values)) if prune else configs
+            config = configs[choose(len(configs))]
+            if config.pre_hook:
+                raise UnsupportedError(
+                    f"{self.kernel.__name__}: a config's pre_hook cannot be replayed"
+                )
+            values |= config.all_kwargs()
+        if missing := [p.name for p in parameters if p.name not in values]:
+            raise self._error(f"no {', '.join(missing)}")
+        self.arguments = {p.name: _plain(values[p.name]) for p in parameters}
+        self.options = {name: values[name] for name in _OPTIONS if name in values}
+        self.grid = (*(self._grid(self.arguments) if callable(self._grid) else self._grid), 1, 1)[
+            :3
+        ]
+
+    def _error(self, got: str) -> ArgumentError:
+        wanted = f"the arguments ({', '.join(self.kernel.arg_names)})"
+        return expected(f"Launch of {self.kernel.__name__}", wanted, got)
+
+
+def _plain(value: Any) -> Any:
+    return (
+        tuple(map(_plain, value))
+        if isinstance(value, list | tuple) and not hasattr(value, "_fields")
+        else value
+    )
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,7 @@ from flagops.runtime import driver, overlap, tensors
 from flagops.runtime.plan import HostStep, Launch, Target
 from flagops.runtime.schema import Schema
 from flagops.runtime.spec import TensorSpec
+from flagops.runtime.steps import Planned, planned
 
 if TYPE_CHECKING:
     from flagops.runtime.cpu import CpuProgram
@@ -106,6 +107,11 @@ def _signature(value: Any, found: list[torch.Tensor]) -> Any:
     return type(value), value
 
 
+class _Plan(NamedTuple):
+    programs: list[Any]
+    results: list[TensorSpec]
+
+
 class Runner:
     """`call(*arguments)` runs the op. It becomes native code after the first call."""
 
@@ -118,12 +124,12 @@ class Runner:
     ) -> None:
         self.name = name
         self.schema = schema
-        self.call: Callable[..., None] = self._call_in_python
+        self.call: Callable[..., Any] = self._call_in_python
         self.tiles: Mapping[str, int] | None = None  # overrides the process's settings
         self._launcher = launcher
         self._mixed_devices = mixed_devices
         self._counter = ctypes.c_int64()
-        self._programs: dict[Any, list[Any] | frozenset[int]] = {}  # or the slots to copy
+        self._programs: dict[Any, _Plan | frozenset[int]] = {}  # or the slots to copy
         self._native_plans: dict[bytes, bytes] = {}
         _runners.add(self)
 
@@ -163,14 +169,15 @@ class Runner:
         """Check the arguments and plan for `target`, by default their own device."""
         described, specs = self.schema.describe(arguments)
         overlap.sharing(specs, ())
-        return self._steps(described, specs, target)
+        return self._steps(described, specs, target)[:2]
 
     def _steps(
         self, described: list[Any], specs: list[TensorSpec], target: Target | None = None
-    ) -> tuple[list[Launch | HostStep], torch.device]:
+    ) -> Planned:
         device = self._device(specs)
-        steps = self._launcher()(target or self.target(device), *described)
-        return [s for s in steps if isinstance(s, HostStep) or all(s.grid)], device
+        target = target or self.target(device)
+        launcher = self._launcher()(target, *described)
+        return planned(launcher, target, device, len(specs), self.schema.returns)
 
     def _device(self, specs: list[TensorSpec]) -> torch.device:
         for spec in specs:
@@ -178,7 +185,7 @@ class Runner:
                 raise spec.error(f"device {specs[0].device}, as for {specs[0].name}", spec.device)
         return next((s.device for s in specs if s.device.type != "cpu"), torch.device("cpu"))
 
-    def _plan(self, arguments: Sequence[Any]) -> list[Any] | frozenset[int]:
+    def _plan(self, arguments: Sequence[Any]) -> _Plan | frozenset[int]:
         described, specs = self.schema.describe(arguments)
         given = list(tensors.each(arguments))
         if lazy := frozenset(slot for slot, x in enumerate(given) if tensors.is_lazy(x)):
@@ -187,11 +194,12 @@ class Runner:
         copied, groups = overlap.sharing(specs, overlap.placing(given))
         if copied:
             return copied
-        steps, device = self._steps(described, specs)
+        steps, device, results = self._steps(described, specs)
         launches = [step for step in steps if isinstance(step, Launch)]
         if len(launches) == len(steps):
-            return [_program(launches, device, groups)]
-        return [s.run if isinstance(s, HostStep) else _program([s], device, groups) for s in steps]
+            return _Plan([_program(launches, device, groups)], results)
+        each = [s.run if isinstance(s, HostStep) else _program([s], device, groups) for s in steps]
+        return _Plan(each, results)
 
     def prepare(self, pool: Executor, *arguments: Any) -> None:
         if not self.plans:
@@ -199,69 +207,86 @@ class Runner:
         described, specs = self.schema.describe(arguments)
         given = list(tensors.each(arguments))
         groups = overlap.sharing(specs, overlap.placing(given)).groups
-        steps, device = self._steps(described, specs)
+        steps, device, results = self._steps(described, specs)
         launches = [step for step in steps if isinstance(step, Launch)]
         if device.type == "cuda":
             from flagops.runtime.gpu import GpuProgram
 
             with torch.cuda.device(device):
-                GpuProgram(launches, device).compiled_for(given)
+                GpuProgram(launches, device).compiled_for(given + _allocated(results))
             return
         from flagops.runtime import cpu
 
         cpu.prepare(pool, launches, _settings.checked, groups)
 
-    def _call_in_python(self, *arguments: Any) -> None:
-        self._serve(None, arguments)
+    def _call_in_python(self, *arguments: Any) -> Any:
+        return self._serve(None, arguments)
 
-    def _serve(
-        self, native_key: bytes | None, arguments: tuple[Any, ...], failure: int = 0
-    ) -> None:
+    def _serve(self, native_key: bytes | None, arguments: tuple[Any, ...], failure: int = 0) -> Any:
         try:
             if native_key is None and tensors.belongs_to_dispatcher(arguments):
                 return self._dispatch(arguments)
-            self._run(native_key, arguments, failure)
+            result = self._run(native_key, arguments, failure)
         except (ArgumentError, UnsupportedError) as error:
             if not str(error).startswith(f"{self.name}: "):
                 error.args = (f"{self.name}: {error}",)
             raise
         self._counter.value += 1
+        return result
 
-    def _dispatch(self, arguments: tuple[Any, ...]) -> None:
+    def _dispatch(self, arguments: tuple[Any, ...]) -> Any:
         try:
-            getattr(torch.ops.flagops, self.name)(*arguments)
+            return getattr(torch.ops.flagops, self.name)(*arguments)
         except (TypeError, NotImplementedError):  # how a subclass says that it lacks an op
             self.schema.describe(arguments)
             raise
 
-    def _run(self, native_key: bytes | None, arguments: tuple[Any, ...], failure: int = 0) -> None:
+    def _run(self, native_key: bytes | None, arguments: tuple[Any, ...], failure: int = 0) -> Any:
         given: list[torch.Tensor] = []
         try:
             key = _signature(arguments, given), overlap.placing(given)
-            programs = self._programs.get(key)
+            plan = self._programs.get(key)
         except (TypeError, RuntimeError):
             self.schema.describe(arguments)  # names the argument that has no signature
             raise expected("arguments", "dense tensors and plain values", arguments) from None
-        if programs is None:
+        if plan is None:
             if not self.plans:
-                self.schema.describe(arguments)
-                return self._launcher()(*self.schema.complete(arguments))
+                return self._run_function(arguments)
             if len(self._programs) >= _MAX_PLANS:
                 self.forget()
-            programs = self._programs[key] = self._plan(arguments)
-        if isinstance(programs, frozenset):
-            copies = {slot: given[slot].detach().clone() for slot in programs}
+            plan = self._programs[key] = self._plan(arguments)
+        if isinstance(plan, frozenset):
+            copies = {slot: given[slot].detach().clone() for slot in plan}
             return self._run(None, tensors.replaced(arguments, copies))
+        programs, results = plan.programs, _allocated(plan.results)
         if failure > 0:  # a replay has written something, so it must not be repeated
             raise programs[0].failure(failure, given)
         for program in programs:
-            program(given)
+            program(given + results)
+        if results:
+            return tuple(results) if len(results) > 1 else results[0]
         if len(programs) == 1 and (encoded := getattr(programs[0], "encoded", None)):
             if native_key:
                 self._native_plans[native_key] = encoded
             elif self.call == self._call_in_python:
                 replay = driver.make_replay(self._native_plans, self._serve, self._counter)
                 self.call = replay or self.call
+
+    def _run_function(self, arguments: tuple[Any, ...]) -> Any:
+        """Where there is no GPU, the Triton kernels that it launches can only be meant for ours."""
+        self.schema.describe(arguments)
+        with nullcontext() if torch.cuda.is_available() else _launching_on_cpu():
+            return self._launcher()(*self.schema.complete(arguments))
+
+
+def _launching_on_cpu() -> AbstractContextManager[None]:
+    from flagops.lowering import triton_api
+
+    return triton_api.driving_the_cpu() if triton_api.has_back_end() else nullcontext()
+
+
+def _allocated(results: list[TensorSpec]) -> list[torch.Tensor]:
+    return [torch.empty(spec.shape, dtype=spec.dtype, device=spec.device) for spec in results]
 
 
 def _program(

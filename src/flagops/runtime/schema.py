@@ -56,6 +56,13 @@ def parameters_of(schema: torch.FunctionSchema) -> tuple[Parameter, ...]:
     return tuple(map(parameter, schema.arguments))
 
 
+def _kinds(value: Any) -> str:
+    """Without any value: printing a tensor would read it."""
+    if not isinstance(value, list | tuple):
+        return type(value).__name__
+    return f"a list of {', '.join(dict.fromkeys(type(item).__name__ for item in value))}"
+
+
 class Schema:
     """Built from text such as `(Tensor(a!) logits, Tensor? k) -> ()`; raises ValueError."""
 
@@ -69,8 +76,13 @@ class Schema:
         self.name = name
         self.text = text
         self.parameters = parameters_of(parsed)
-        if parsed.returns or not any(parameter.mutated for parameter in self.parameters):
-            raise ValueError("an op returns () and writes to an argument marked like Tensor(a!)")
+        self.returns = len(parsed.returns)
+        if not (self.returns or any(parameter.mutated for parameter in self.parameters)):
+            raise ValueError(
+                "an op returns tensors, or writes to an argument marked like Tensor(a!)"
+            )
+        if any(str(result.type) != "Tensor" or result.alias_info for result in parsed.returns):
+            raise ValueError("an op returns only new tensors, each written as Tensor")
         if any(argument.kwarg_only for argument in parsed.arguments):
             raise ValueError("keyword-only arguments are not supported")
         if len({parameter.name for parameter in self.parameters}) < len(self.parameters):
@@ -78,7 +90,7 @@ class Schema:
         for parameter in self.parameters:
             if keyword.iskeyword(parameter.name):
                 raise ValueError(f"Python reserves the argument name {parameter.name}")
-            if parameter.kind not in ("Tensor", "List[Tensor]", *_SCALARS):
+            if parameter.kind not in ("Tensor", "List[Tensor]", "List[int]", *_SCALARS):
                 raise ValueError(f"{parameter.name} has the unsupported type {parameter.kind}")
 
     def complete(
@@ -128,6 +140,12 @@ class Schema:
                 return [
                     spec(f"{name}[{i}]", item, parameter.mutated) for i, item in enumerate(value)
                 ]
+            if parameter.kind == "List[int]":
+                if not isinstance(value, list | tuple) or not all(
+                    isinstance(x, numbers.Integral) for x in value
+                ):
+                    raise expected(name, "a list of whole numbers", _kinds(value))
+                return tuple(map(int, value))
             accepted, convert = _SCALARS[parameter.kind]
             if not isinstance(value, accepted):
                 raise expected(name, f"type {parameter.kind}", type(value).__name__)
