@@ -1,6 +1,7 @@
 """A call that we do not serve must cost its caller nothing."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -121,3 +122,17 @@ def test_any_failure_of_a_launcher_falls_back(monkeypatch, adapter):
     arguments = halving()
     calls.guarded(OP, adapter, original)(*arguments)
     assert arguments[0].unique() == 4 and calls.fallbacks[OP.name] == 1
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_plain_function_falls_back_only_if_it_wrote_nothing(monkeypatch, writes):
+    def function(logits, *rest):
+        logits /= 1 + writes
+        raise RuntimeError("no such shape")
+
+    monkeypatch.setattr(OP.runner, "_launcher", lambda: function)
+    OP.runner.forget()
+    with torch.inference_mode(), pytest.raises(RuntimeError) if writes else nullcontext():
+        arguments = halving()
+        calls.guarded(OP, None, original)(*arguments)
+    assert arguments[0].unique() == 4 and calls.fallbacks[OP.name] == 1 - writes

@@ -12,6 +12,7 @@ from flagops.errors import ArgumentError, KernelError, UnsupportedError
 from flagops.patch.host import Host
 from flagops.registry import Op
 from flagops.registry.records import PatchTarget
+from flagops.runtime.functions import WROTE_NOTHING
 
 Wrap = Callable[[Op, Callable[..., Any] | None, Callable[..., Any] | None], Callable[..., Any]]
 
@@ -50,7 +51,7 @@ def note_fallback(op: Op, error: Exception) -> None:
 
 def _wrote_nothing(op: Op, arguments: Sequence[Any], error: Exception) -> bool:
     """Whether the op declined, or its code fails while it is loaded or while it plans."""
-    if isinstance(error, _DECLINED):
+    if isinstance(error, _DECLINED) or WROTE_NOTHING in getattr(error, "__notes__", ()):
         return True
     try:
         if op.runner.plans:

@@ -9,7 +9,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +18,7 @@ import torch
 from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.runtime import driver, overlap, tensors
+from flagops.runtime.functions import PlainFunction
 from flagops.runtime.plan import HostStep, Launch, Target
 from flagops.runtime.schema import Schema
 from flagops.runtime.spec import TensorSpec
@@ -128,6 +129,7 @@ class Runner:
         self.tiles: Mapping[str, int] | None = None  # overrides the process's settings
         self._launcher = launcher
         self._mixed_devices = mixed_devices
+        self._function = PlainFunction(schema)
         self._counter = ctypes.c_int64()
         self._programs: dict[Any, _Plan | frozenset[int]] = {}  # or the slots to copy
         self._native_plans: dict[bytes, bytes] = {}
@@ -248,10 +250,11 @@ class Runner:
             plan = self._programs.get(key)
         except (TypeError, RuntimeError):
             self.schema.describe(arguments)  # names the argument that has no signature
-            raise expected("arguments", "dense tensors and plain values", arguments) from None
+            kinds = ", ".join(type(value).__name__ for value in arguments)
+            raise expected("arguments", "dense tensors and plain values", kinds) from None
         if plan is None:
             if not self.plans:
-                return self._run_function(arguments)
+                return self._function(key, self._launcher(), arguments)
             if len(self._programs) >= _MAX_PLANS:
                 self.forget()
             plan = self._programs[key] = self._plan(arguments)
@@ -271,18 +274,6 @@ class Runner:
             elif self.call == self._call_in_python:
                 replay = driver.make_replay(self._native_plans, self._serve, self._counter)
                 self.call = replay or self.call
-
-    def _run_function(self, arguments: tuple[Any, ...]) -> Any:
-        """Where there is no GPU, the Triton kernels that it launches can only be meant for ours."""
-        self.schema.describe(arguments)
-        with nullcontext() if torch.cuda.is_available() else _launching_on_cpu():
-            return self._launcher()(*self.schema.complete(arguments))
-
-
-def _launching_on_cpu() -> AbstractContextManager[None]:
-    from flagops.lowering import triton_api
-
-    return triton_api.driving_the_cpu() if triton_api.has_back_end() else nullcontext()
 
 
 def _allocated(results: list[TensorSpec]) -> list[torch.Tensor]:
