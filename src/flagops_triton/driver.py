@@ -55,6 +55,11 @@ def _milliseconds(call: Callable[[], Any], *, quantiles: Sequence[float], **_: A
 class Driver(DriverBase):
     utils = _Utilities()
 
+    def __init__(self) -> None:
+        from flagops.runtime import foreign
+
+        foreign.hide_from_dynamo()
+
     @classmethod
     def is_active(cls) -> bool:
         return is_asked_for()

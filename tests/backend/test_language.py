@@ -265,3 +265,21 @@ def test_a_refusal_names_the_line_before_anything_runs(line, words):
     with pytest.raises(UnsupportedError, match=f"test_language.py:{first + line}: .*{words}"):
         _refused[(1,)](x, line == 5)
     assert not x.any()
+
+
+@triton.jit
+def _last_rows(out, x, BLOCKS: tl.constexpr):
+    if BLOCKS:
+        block = tl.advance(tl.make_block_ptr(x, (5, 8), (8, 1), (0, 0), (4, 8), (1, 0)), (2, 0))
+        rows = tl.load(block, boundary_check=(0, 1), padding_option="zero")
+    else:
+        rows = tl.make_tensor_descriptor(x, (5, 8), (8, 1), (4, 8)).load([2, 0])
+    sums = tl.sum(rows, 0)
+    tl.store(out + tl.arange(0, 16), tl.cat(sums, -sums, can_reorder=True))
+
+
+def test_cat_and_the_block_pointers_of_older_tritons():
+    x, out = torch.arange(40.0).view(5, 8), torch.ones(16)
+    _last_rows[(1,)](out, x, triton.__version__.startswith("3.6"))
+    sums = x[2:].sum(0)
+    assert torch.equal(out.sort().values, torch.cat([sums, -sums]).sort().values)

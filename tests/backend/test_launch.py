@@ -143,6 +143,19 @@ def test_leaving_the_block_undoes_it():
     gc.collect()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_first_launch_under_torch_compile(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+    def scaled(x):
+        out = torch.empty_like(x)
+        _scale[(1,)](out, x + 1, None, 4, BLOCK=4)
+        return out + 1
+
+    with flagops.on_cpu():
+        assert torch.compile(scaled, backend="eager")(torch.ones(4)).tolist() == [7] * 4
+
+
 SCRIPT = """
 import sys, triton, triton.language as tl
 assert "flagops" in triton.backends.backends and not {"torch", "flagops"} & set(sys.modules)

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from flagops.checks import expected
@@ -62,6 +63,19 @@ def on_cpu(checked: bool = False) -> Iterator[None]:
         runner.configured(checked=checked or runner.settings().checked),
     ):
         yield
+
+
+@functools.cache
+def hide_from_dynamo() -> None:
+    """Without a GPU, Dynamo does not know a launch, and would trace into Triton's compiler.
+
+    `torch.compiler.disable` would import all of Dynamo, and slow every launch.
+    """
+    frames = torch._C._dynamo.eval_frame  # noqa: SLF001 (see above)
+    skip = frames._FrameAction.SKIP  # noqa: SLF001 (likewise)
+    never = frames._FrameExecStrategy(skip, skip)  # noqa: SLF001 (likewise)
+    for function in (triton.JITFunction.run, triton.runtime.Autotuner.run, triton.compile):
+        frames.set_code_exec_strategy(function.__code__, never)
 
 
 class Kernel:
