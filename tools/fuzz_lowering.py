@@ -72,9 +72,10 @@ def _results(seed: int, folder: Path, run: Callable[..., None]) -> Iterator[dict
 
 def _oracle(seeds: range, folder: Path) -> None:
     warnings.simplefilter("ignore")  # numpy's, about the overflows that are the point
-    for seed in seeds:
-        pickle.dump(list(_results(seed, folder, _interpreted)), sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+    with open(sys.stdout.fileno(), "wb") as pipe:  # an unbuffered stdout may write only a part
+        for seed in seeds:
+            pickle.dump(list(_results(seed, folder, _interpreted)), pipe)
+            pipe.flush()
 
 
 def _problem(seed: int, folder: Path, wanted: list[dict[str, bytes]]) -> str | None:
