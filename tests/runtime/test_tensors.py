@@ -1,6 +1,7 @@
 """Tensors that are not plain, separate memory are served or refused, also once a plan is stored."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ import flagops
 from flagops.bench.accuracy import duplicate
 from flagops.cases import Inputs
 from flagops.errors import ArgumentError, UnsupportedError
+from flagops.runtime import overlap
+from flagops.runtime.spec import TensorSpec
 
 
 def norm(x, out=None):
@@ -103,6 +106,22 @@ def test_outputs_that_overlap_are_refused(x):
     with pytest.raises(ArgumentError, match="elements are distinct"):
         norm(x, memory.as_strided((4, 64), (32, 1)))
     assert (memory == 1).all()
+
+
+def test_shared_and_repeated_bytes_are_those_that_counting_finds():
+    rng = random.Random(0)
+
+    def layout():
+        rank, dtype = rng.randint(0, 3), rng.choice([torch.int8, torch.int32])
+        shape, strides = (tuple(rng.choices(x, k=rank)) for x in (range(1, 5), range(14)))
+        elements = torch.arange(200).as_strided(shape, strides).flatten().tolist()
+        used = [n * dtype.itemsize + byte for n in elements for byte in range(dtype.itemsize)]
+        return TensorSpec("x", 0, dtype, shape, strides, torch.device("cpu")), used
+
+    for _ in range(3000):
+        (a, left), (b, right), distance = layout(), layout(), rng.randrange(30)
+        assert overlap.share(a, b, distance) == bool(set(left) & {x + distance for x in right})
+        assert overlap.has_repeats(a) == (len(set(left)) < len(left))
 
 
 def test_an_op_in_place_equals_one_on_copies(op):

@@ -9,17 +9,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from flagops.runtime.spec import TensorSpec
 from flagops.runtime.tensors import byte_span
 
 Placing = tuple[tuple[int, int, int], ...]
-_MOST_WORK = 100_000  # of numpy's exact test, which real layouts pass in a few steps
+_Term = tuple[int, int, int]  # a step, and its least and most multiple
+_MOST_SUMS = 20_000
 
 
 def placing(tensors: Sequence[torch.Tensor]) -> Placing:
@@ -40,45 +39,59 @@ class Sharing(NamedTuple):
     groups: dict[int, int]  # for a slot that may share elements with a written one: their group
 
 
-def _layout(spec: TensorSpec, offset: int = 0) -> Any:
-    """An array with the same strides over no real memory, for numpy to reason about."""
-    size = spec.dtype.itemsize
-    strides = tuple(step * size for step in spec.strides)
-    interface = {"shape": spec.shape, "strides": strides, "typestr": f"|V{size}", "version": 3}
-    return np.asarray(
-        SimpleNamespace(__array_interface__=interface | {"data": (64 + offset, True)})
+def _reaches(terms: list[_Term], low: int, high: int) -> bool | None:
+    """Whether some choice of multiples sums to within [low, high]. None if that is hard to tell."""
+    merged: dict[int, tuple[int, int]] = {}
+    for step, least, most in terms:
+        before = merged.get(step, (0, 0))
+        merged[step] = before[0] + least, before[1] + most
+    terms = sorted(((step, *ends) for step, ends in merged.items() if step), reverse=True)
+    sums = {0}
+    # The largest steps come first, so in a real layout only one or two multiples of each can fit.
+    for index, (step, least, most) in enumerate(terms, 1):
+        bottom = low - sum(step * most for step, _, most in terms[index:])
+        top = high - sum(step * least for step, least, _ in terms[index:])
+        fits = {
+            total: range(
+                max(least, -((total - bottom) // step)), min(most, (top - total) // step) + 1
+            )
+            for total in sums
+        }
+        if sum(map(len, fits.values())) > _MOST_SUMS:
+            return None
+        sums = {total + step * count for total, counts in fits.items() for count in counts}
+    return any(low <= total <= high for total in sums)
+
+
+def share(a: TensorSpec, b: TensorSpec, distance: int) -> bool | None:
+    """Whether they have a byte in common, when `b` starts so many bytes after `a`."""
+    a_size, b_size = a.dtype.itemsize, b.dtype.itemsize
+    terms = [(step * a_size, 0, size - 1) for size, step in zip(a.shape, a.strides, strict=True)]
+    terms += [(step * b_size, 1 - size, 0) for size, step in zip(b.shape, b.strides, strict=True)]
+    return _reaches(terms, distance - a_size + 1, distance + b_size - 1)
+
+
+def has_repeats(spec: TensorSpec) -> bool:
+    """Two elements that coincide differ along some axis first."""
+    axes = sorted(zip(spec.strides, spec.shape, strict=True), reverse=True)
+    terms = [(step, 1 - size, size - 1) for step, size in axes if size > 1]
+    return spec.numel > 0 and any(
+        _reaches([(step, 1, most), *terms[index:]], 0, 0)
+        for index, (step, _, most) in enumerate(terms, 1)
     )
-
-
-def _share(a: Any, b: Any) -> bool | None:
-    try:
-        return np.shares_memory(a, b, max_work=_MOST_WORK)
-    except np.exceptions.TooHardError:
-        return None
-
-
-def _has_repeats(spec: TensorSpec) -> bool:
-    reach = 0
-    for step, size in sorted(zip(spec.strides, spec.shape, strict=True)):
-        if size > 1 and step <= reach and spec.numel:
-            rests = (_layout(spec)[(0,) * axis] for axis in range(spec.ndim))
-            return any(_share(rest[:1], rest[1:]) for rest in rests)
-        reach += step * (size - 1)
-    return False
 
 
 def sharing(specs: Sequence[TensorSpec], placed: Placing) -> Sharing:
     for spec in specs:
-        if spec.written and _has_repeats(spec):
+        if spec.written and has_repeats(spec):
             raise spec.error("an output whose elements are distinct", f"strides {spec.strides}")
     clusters: dict[int, list[tuple[TensorSpec, int]]] = {}
     for slot, first, offset in placed:
         clusters.setdefault(first, [(specs[first], 0)]).append((specs[slot], offset))
     copied, groups = set(), {}
     for first, members in clusters.items():
-        arrays = [(spec, offset, _layout(spec, offset)) for spec, offset in members]
-        for (a, at, left), (b, other, right) in itertools.combinations(arrays, 2):
-            if not (a.written or b.written) or (shared := _share(left, right)) is False:
+        for (a, at), (b, other) in itertools.combinations(members, 2):
+            if not (a.written or b.written) or (shared := share(a, b, other - at)) is False:
                 continue
             twice = at == other and _axes(a) == _axes(b)
             if not twice and a.written != b.written:
