@@ -126,10 +126,20 @@ def test_cache_of_another_head_size(name, device, refused):
 
 
 @writes
-def test_scales_per_head_are_unsupported(name, refused):
+def test_each_head_is_divided_by_its_own_scale(name):
+    sixes = torch.full((1, 3, 64), 6.0)
+    write = Write(name, sixes, sixes, [5], "fp8")
+    write.arguments[6:] = torch.tensor([1.0, 2, 3]), torch.tensor([6.0])
+    key, value = (x.view(torch.float8_e4m3fn).float() for x in write.run().slot(5))
+    assert key.tolist() == [[6] * 64, [3] * 64, [2] * 64]
+    assert value.tolist() == [[1] * 64] * 3
+
+
+@writes
+def test_scales_of_another_count(name, refused):
     arguments = Write(name, *rows("cpu"), [0], "fp8").arguments
-    arguments[6] = torch.ones(3)
-    refused(name, arguments, "k_scale: expected one scale", NotImplementedError)
+    arguments[6] = torch.ones(2)
+    refused(name, arguments, "k_scale: expected one element, or one for each of 3 heads")
 
 
 @writes

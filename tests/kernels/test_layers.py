@@ -22,6 +22,15 @@ def test_a_norm_equals_the_models_and_rows_stay_apart(device, name, layer):
     torch.testing.assert_close(result, norm(x), equal_nan=True)
 
 
+@pytest.mark.parametrize("shape", [(3, 64), (3, 5, 2, 64)])
+def test_a_weight_for_each_index_of_the_first_axis(device, shape):
+    x, weight = torch.randn(shape, device=device), torch.randn(3, 64, device=device)
+    result = torch.empty_like(x)
+    ops.rms_norm(result, x, weight, 1e-5)
+    for ours, rows, own in zip(result, x, weight, strict=True):
+        torch.testing.assert_close(ours, torch.nn.functional.rms_norm(rows, (64,), own, 1e-5))
+
+
 def test_a_float16_norm_does_not_overflow_in_its_squares(device):
     x = torch.full((1, 576), 6e4, dtype=torch.float16, device=device)
     ops.rms_norm(x, x, torch.ones_like(x[0]), 1e-6)

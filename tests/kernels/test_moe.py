@@ -46,3 +46,26 @@ def test_outputs_too_small_for_the_worst_routing_are_refused(refused):
 def test_more_choices_than_experts_are_refused(refused):
     arguments = (torch.ones(1, 3), integers(1, 3), integers(1, 3), torch.ones(1, 2))
     refused("topk_softmax", arguments, "topk_weights: expected 1 to 2 experts per token, got 3")
+
+
+def test_padding_gets_no_expert(device):
+    weights, (ids, sources) = torch.empty(2, 2, device=device), integers(2, 2, 2, device=device)
+    logits = torch.tensor([[0.0, 2, 1]] * 2, device=device)
+    padding = torch.tensor([False, True], device=device)
+    ops.topk_softmax(weights, ids, sources, logits, False, padding)
+    assert ids.tolist() == [[1, 2], [-1, -1]]
+
+
+def test_rows_of_absent_experts_are_not_summed(device):
+    rows = torch.tensor([[[1.0], [torch.nan], [4], [torch.nan]]], device=device)
+    ids, out = torch.tensor([[0, 1, 2, -1]], device=device), torch.empty(1, 1, device=device)
+    ops.moe_sum(rows, out, ids, torch.tensor([1, -1, 0], device=device))
+    assert out.item() == 5
+
+
+def test_tokens_are_grouped_by_the_ids_on_this_rank(device):
+    ids = torch.tensor([[0, 1], [2, 0]], device=device)
+    places, owners, total = (integers(size, device=device) for size in (8, 4, 1))
+    local = torch.tensor([1, -1, 0], device=device)
+    ops.moe_align_block_size(ids, 3, 2, places, owners, total, local)
+    assert (places[:4].tolist(), owners[:2].tolist(), total.item()) == ([2, 4, 0, 3], [0, 1], 4)

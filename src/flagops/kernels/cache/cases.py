@@ -21,6 +21,7 @@ def _write(
     block_size: int = 16,
     cache: str = "auto",
     padding: bool = False,
+    per_head: bool = False,
 ) -> Arguments:
     blocks, dtype = tokens // block_size + 2, inputs.dtype if cache == "auto" else torch.uint8
     x = 16 // dtype.itemsize
@@ -35,8 +36,12 @@ def _write(
         *(inputs.output(*shape, dtype=dtype) for shape in shapes),
         inputs.slots(tokens, blocks, block_size, padding),
         cache,
-        inputs.scalar(0.37),
-        inputs.scalar(0.21),
+        *(
+            inputs.place(scale * torch.arange(1.0, kv_heads + 1, dtype=torch.float32))
+            if per_head
+            else inputs.scalar(scale)
+            for scale in (0.37, 0.21)
+        ),
     )
 
 
@@ -60,6 +65,7 @@ def _write_cases(packed: bool) -> Cases:
             {"tokens": 50, "kv_heads": 7, "head_size": 80, "block_size": 48},
             {"tokens": 20, "kv_heads": 3, "head_size": 96, "cache": "fp8_e4m3", "padding": True},
             {"tokens": 20, "kv_heads": 3, "head_size": 96, "cache": "fp8_e5m2"},
+            {"tokens": 20, "kv_heads": 3, "head_size": 96, "cache": "fp8", "per_head": True},
         ],
         benchmark=at_sizes(_heads, {"Llama-3-8B": (32, 1, 16384), "SmolLM2-135M": (512,)})
         | at_sizes(

@@ -6,7 +6,6 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops.errors import UnsupportedError
 from flagops.kernels.common import (
     require_below,
     rounded,
@@ -20,10 +19,14 @@ from flagops.runtime.spec import FLOATS, FP8, FP8_FORMATS, INDICES, TensorSpec
 
 
 @triton.jit
-def _store(to_ptrs, from_ptrs, mask, scale_ptr):
+def _store(to_ptrs, from_ptrs, mask, scale_ptr, scale_step, heads, num_heads):
     x = tl.load(from_ptrs, mask, None if scale_ptr is None else 1.0)  # a GPU divides zero slowly
     if scale_ptr is not None:
-        x = rounded(tl.math.div_rn(x.to(tl.float32), tl.load(scale_ptr)), to_ptrs.dtype.element_ty)
+        if scale_step is None:
+            scale = tl.load(scale_ptr)
+        else:
+            scale = tl.load(scale_ptr + heads * scale_step, heads < num_heads, 1.0)
+        x = rounded(tl.math.div_rn(x.to(tl.float32), scale), to_ptrs.dtype.element_ty)
     tl.store(to_ptrs, x, mask)
 
 
@@ -36,6 +39,7 @@ def write_heads(
     num_heads,
     head_size,
     scale_ptr,  # None, or what to divide by on the way into fp8
+    scale_step,  # None, or the stride of a scale for each head
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
 ):
@@ -49,6 +53,9 @@ def write_heads(
                 from_ptr + heads * from_strides[-2] + dims * from_strides[-1],
                 (heads < num_heads) & (dims < head_size),
                 scale_ptr,
+                scale_step,
+                heads,
+                num_heads,
             )
 
 
@@ -64,6 +71,8 @@ def _reshape_and_cache_flash_kernel(
     slots_ptr,  # [tokens]; negative skips the token
     k_scale_ptr,  # None unless the cache is fp8
     v_scale_ptr,
+    k_scale_step,  # None unless each head has a scale
+    v_scale_step,
     num_slots,
     block_size,
     num_heads,
@@ -87,13 +96,13 @@ def _reshape_and_cache_flash_kernel(
             write_heads(
                 key_cache_ptr + block * key_cache_strides[0] + offset * key_cache_strides[1],
                 key_cache_strides, key_ptr + token * key_strides[0], key_strides,
-                num_heads, key_size, k_scale_ptr, BLOCK_HEADS, BLOCK_DIMS,
+                num_heads, key_size, k_scale_ptr, k_scale_step, BLOCK_HEADS, BLOCK_DIMS,
             )  # fmt: skip
         if part == PARTS - 1:
             write_heads(
                 value_cache_ptr + block * value_cache_strides[0] + offset * value_cache_strides[1],
                 value_cache_strides, value_ptr + token * value_strides[0], value_strides,
-                num_heads, value_size, v_scale_ptr, BLOCK_HEADS, BLOCK_DIMS,
+                num_heads, value_size, v_scale_ptr, v_scale_step, BLOCK_HEADS, BLOCK_DIMS,
             )  # fmt: skip
 
 
@@ -107,13 +116,13 @@ def _check_tokens(key: TensorSpec, value: TensorSpec, slot_mapping: TensorSpec) 
     return tokens
 
 
-def _scale(scale: TensorSpec, cache: TensorSpec, heads: int) -> TensorSpec | None:
+def _scale(name: str, scale: TensorSpec, cache: TensorSpec, heads: int) -> dict[str, Any]:
     if cache.dtype not in FP8:
-        return None
-    if scale.shape == (heads,) and heads > 1:
-        raise UnsupportedError(f"{scale.name}: expected one scale, got one per head")
-    scale.expect_scalar()
-    return scale
+        return {name: None, f"{name}_step": None}
+    scale.expect(torch.float32)
+    if scale.numel != 1 and scale.shape != (heads,):
+        raise scale.error(f"one element, or one for each of {heads} heads", f"shape {scale.shape}")
+    return {name: scale, f"{name}_step": scale.strides[0] if scale.numel != 1 else None}
 
 
 def _parts(target: Target) -> int:
@@ -149,11 +158,12 @@ def reshape_and_cache_flash(
         key_cache.dtype, "blocks", "block_size", *key.shape[1:]
     )
     value_cache.expect(key_cache.dtype, blocks, block_size, *value.shape[1:])
-    scales = _scale(k_scale, key_cache, heads), _scale(v_scale, value_cache, heads)
+    scales = _scale("k_scale", k_scale, key_cache, heads)
+    scales |= _scale("v_scale", v_scale, value_cache, heads)
     # Where a token's heads are adjacent on both sides, they are copied as one long head.
     tensors = (key, value, key_cache, value_cache)
     merged = [x.try_view(*x.shape[:-2], 1, heads * x.shape[-1]) for x in tensors]
-    if all(merged):
+    if all(merged) and scales["k_scale_step"] is scales["v_scale_step"] is None:
         key, value, key_cache, value_cache = filter(None, merged)
     yield from require_below(target, slot_mapping, blocks * block_size, padded=True)
     parts = _parts(target)
@@ -167,8 +177,7 @@ def reshape_and_cache_flash(
         key_cache=key_cache,
         value_cache=value_cache,
         slots=slot_mapping,
-        k_scale=scales[0],
-        v_scale=scales[1],
+        **scales,
         num_slots=blocks * block_size,
         block_size=block_size,
         num_heads=key.shape[1],
@@ -190,6 +199,7 @@ def write_slots_ref(
     if (slots < 0).any():
         x, slots = x[slots >= 0], slots[slots >= 0]
     if kv_cache_dtype in FP8_FORMATS:
+        scale = scale.reshape(-1, *[1] * (x.ndim - 2))  # perhaps one for each head
         x = to_fp8_ref(x.float() / scale, FP8_FORMATS[kv_cache_dtype]).view(cache.dtype)
     cache[slots // cache.shape[1], slots % cache.shape[1]] = x
 
@@ -220,6 +230,8 @@ def _reshape_and_cache_kernel(
     slots_ptr,  # [tokens]; negative skips the token
     k_scale_ptr,  # None unless the cache is fp8
     v_scale_ptr,
+    k_scale_step,  # None unless each head has a scale
+    v_scale_step,
     num_slots,
     block_size,
     num_heads,
@@ -253,12 +265,15 @@ def _reshape_and_cache_kernel(
                         key_ptr + token * key_strides[0] + plain,
                         (heads < num_heads) & (packs < head_size // X),
                         k_scale_ptr,
+                        k_scale_step,
+                        heads,
+                        num_heads,
                     )
         if part == PARTS - 1:
             write_heads(
                 value_cache_ptr + block * value_cache_strides[0] + offset * value_cache_strides[3],
                 value_cache_strides[1:3], value_ptr + token * value_strides[0], value_strides,
-                num_heads, head_size, v_scale_ptr, BLOCK_HEADS, BLOCK_DIMS,
+                num_heads, head_size, v_scale_ptr, v_scale_step, BLOCK_HEADS, BLOCK_DIMS,
             )  # fmt: skip
 
 
@@ -284,7 +299,8 @@ def reshape_and_cache(
             f"{head_size} dimensions in packs of a power of two", f"{packs} packs of {x}"
         )
     value_cache.expect(key_cache.dtype, blocks, heads, head_size, block_size)
-    scales = _scale(k_scale, key_cache, heads), _scale(v_scale, value_cache, heads)
+    scales = _scale("k_scale", k_scale, key_cache, heads)
+    scales |= _scale("v_scale", v_scale, value_cache, heads)
     yield from require_below(target, slot_mapping, blocks * block_size, padded=True)
     parts = _parts(target)
     yield Launch(
@@ -297,8 +313,7 @@ def reshape_and_cache(
         key_cache=key_cache,
         value_cache=value_cache,
         slots=slot_mapping,
-        k_scale=scales[0],
-        v_scale=scales[1],
+        **scales,
         num_slots=blocks * block_size,
         block_size=block_size,
         num_heads=heads,

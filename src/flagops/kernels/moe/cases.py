@@ -10,15 +10,28 @@ _DEEPSEEK = {"DeepSeek-V3": (32, 1, 4096)}
 
 
 def _route(
-    inputs: Inputs, tokens: int, experts: int, k: int, renormalize: bool = False
+    inputs: Inputs,
+    tokens: int,
+    experts: int,
+    k: int,
+    renormalize: bool = False,
+    padding: bool = False,
 ) -> Arguments:
     dtypes = (torch.float32, torch.int64 if renormalize else torch.int32, torch.int32)
     outputs = (inputs.output(tokens, k, dtype=dtype) for dtype in dtypes)
-    return *outputs, inputs.normal(tokens, experts, std=2), renormalize
+    arguments = *outputs, inputs.normal(tokens, experts, std=2), renormalize
+    return (*arguments, inputs.place(torch.arange(tokens) % 3 == 1)) if padding else arguments
 
 
 def _open_routes(
-    weights: torch.Tensor, ids: Any, sources: Any, logits: torch.Tensor, *_: Any, ties: bool
+    weights: torch.Tensor,
+    ids: Any,
+    sources: Any,
+    logits: torch.Tensor,
+    renormalize: bool = False,
+    is_padding: Any = None,
+    *,
+    ties: bool,
 ) -> dict[str, torch.Tensor]:
     """Others rank the rounded probabilities, and route uninitialised rows anywhere."""
     if not ties:
@@ -26,6 +39,9 @@ def _open_routes(
     best = logits.float().softmax(1).sort(descending=True).values[:, : weights.shape[1] + 1]
     tied = (best[:, 1:] >= best[:, :-1] * (1 - 1e-6)).any(1, keepdim=True)
     garbage = ~logits.isfinite().all(1, keepdim=True)
+    if is_padding is not None:  # its weights are never used
+        garbage = garbage | is_padding[:, None]
+        return {"topk_weights": garbage, "topk_indices": (garbage | tied) & ~is_padding[:, None]}
     return {"topk_weights": garbage, "topk_indices": garbage | tied}
 
 
@@ -34,6 +50,7 @@ topk_softmax = Cases(
     accuracy=[
         {"tokens": 5, "experts": 128, "k": 8},
         {"tokens": 19, "experts": 60, "k": 6, "renormalize": True},
+        {"tokens": 7, "experts": 8, "k": 2, "padding": True},
     ],
     benchmark={
         f"Qwen3-30B-A3B, {tokens} token{'s' * (tokens > 1)}": {
@@ -48,13 +65,26 @@ topk_softmax = Cases(
 )
 
 
-def _sum(inputs: Inputs, tokens: int, k: int, hidden: int) -> Arguments:
-    return inputs.normal(tokens, k, hidden), inputs.output(tokens, hidden)
+def _expert_map(inputs: Inputs, experts: int) -> torch.Tensor:
+    """This rank holds every other expert."""
+    ids = torch.arange(experts, dtype=torch.int32)
+    return inputs.place((ids // 2).masked_fill(ids % 2 == 0, -1))
+
+
+def _sum(inputs: Inputs, tokens: int, k: int, hidden: int, mapped: bool = False) -> Arguments:
+    arguments = inputs.normal(tokens, k, hidden), inputs.output(tokens, hidden)
+    if not mapped:
+        return arguments
+    return *arguments, inputs.integers(-1, 9, tokens, k, dtype=torch.int32), _expert_map(inputs, 8)
 
 
 moe_sum = Cases(
     make=_sum,
-    accuracy=[{"tokens": 3, "k": 2, "hidden": 576}, {"tokens": 2, "k": 7, "hidden": 5003}],
+    accuracy=[
+        {"tokens": 3, "k": 2, "hidden": 576},
+        {"tokens": 2, "k": 7, "hidden": 5003},
+        {"tokens": 5, "k": 4, "hidden": 576, "mapped": True},
+    ],
     benchmark=at_sizes(
         lambda model: {"k": 8, "hidden": model.hidden}, {"DeepSeek-V3": (32, 1, 512)}
     ),
@@ -63,13 +93,20 @@ moe_sum = Cases(
 
 
 def _align(
-    inputs: Inputs, tokens: int, experts: int, k: int, block_size: int = 16, strays: int = 0
+    inputs: Inputs,
+    tokens: int,
+    experts: int,
+    k: int,
+    block_size: int = 16,
+    strays: int = 0,
+    mapped: bool = False,
 ) -> Arguments:
     """With `strays`, so many ids on either side name no expert."""
     capacity = tokens * k + experts * (block_size - 1)
     sizes = (capacity, -(-capacity // block_size), 1)
     ids = inputs.integers(-strays, experts + strays, tokens, k, dtype=torch.int32)
-    return ids, experts, block_size, *(inputs.output(size, dtype=torch.int32) for size in sizes)
+    outputs = [inputs.output(size, dtype=torch.int32) for size in sizes]
+    return ids, experts, block_size, *outputs, *([_expert_map(inputs, experts)] if mapped else ())
 
 
 def _by_expert(
@@ -79,6 +116,7 @@ def _by_expert(
     places: torch.Tensor,
     owners: torch.Tensor,
     total: torch.Tensor,
+    *_: Any,
 ) -> dict[str, torch.Tensor]:
     """An expert's tokens come in any order, and nothing reads past `total`."""
     at = torch.arange(max(len(places), len(owners)), device=places.device)
@@ -96,6 +134,7 @@ moe_align_block_size = Cases(
     accuracy=[
         {"tokens": 9, "experts": 8, "k": 2},
         {"tokens": 700, "experts": 60, "k": 6, "block_size": 48, "strays": 3},
+        {"tokens": 40, "experts": 8, "k": 2, "strays": 1, "mapped": True},
     ],
     benchmark=at_sizes(lambda model: {"experts": 256, "k": 8, "block_size": 64}, _DEEPSEEK),
     ranges={

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from flagops.checks import expected
 from flagops.kernels.common import rows_for_wide_loads, warps_for
+from flagops.kernels.moe.expert_map import local_ids, local_ids_ref
 from flagops.kernels.rows import load_tile, own_place, store_tile
 from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
@@ -30,12 +31,14 @@ def _topk_softmax_kernel(
     indices_ptr,  # [num_tokens, k], overwritten
     sources_ptr,  # [num_tokens, k], overwritten
     logits_ptr,  # [num_tokens, NUM_EXPERTS]
+    padding_ptr,  # [num_tokens] bool or None; such a token gets expert -1
     num_tokens,
     k,
     weights_strides,
     indices_strides,
     sources_strides,
     logits_strides,
+    padding_strides,
     RENORMALISE: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -65,6 +68,10 @@ def _topk_softmax_kernel(
     if RENORMALISE:
         total = tl.sum(weights, 1)[:, None]
     mask = (tokens < num_tokens) & (ranks < k)
+    if padding_ptr is not None:
+        ids = tl.where(
+            tl.load(padding_ptr + tokens * padding_strides[0], tokens < num_tokens), -1, ids
+        )
     tl.store(
         weights_ptr + tokens * weights_strides[0] + ranks * weights_strides[1],
         weights / total,
@@ -82,6 +89,7 @@ def topk_softmax(
     token_expert_indices: TensorSpec,
     gating_output: TensorSpec,
     renormalize: bool,
+    is_padding: TensorSpec | None = None,
 ) -> Steps:
     tokens, experts = gating_output.expect(FLOATS, "tokens", "experts")
     _, k = topk_weights.expect(torch.float32, tokens, "k")
@@ -89,6 +97,8 @@ def topk_softmax(
         raise topk_weights.error(f"1 to {experts} experts per token", k)
     topk_indices.expect((*INDICES, torch.uint32), tokens, k)
     token_expert_indices.expect(INDICES, tokens, k)
+    if is_padding:
+        is_padding.expect(torch.bool, tokens)
     padded = power_of_two(experts)
     rows = rows_for_wide_loads(
         target, 1 if target.gpu_tiles else 4, padded * gating_output.dtype.itemsize
@@ -102,6 +112,7 @@ def topk_softmax(
         indices=topk_indices,
         sources=token_expert_indices,
         logits=gating_output,
+        padding=is_padding,
         num_tokens=tokens,
         k=k,
         RENORMALISE=renormalize,
@@ -118,37 +129,57 @@ def topk_softmax_ref(
     token_expert_indices: torch.Tensor,
     gating_output: torch.Tensor,
     renormalize: bool = False,
+    is_padding: torch.Tensor | None = None,
 ) -> None:
     (tokens, k), x = topk_weights.shape, gating_output.float()
     ids = x.sort(dim=1, descending=True, stable=True).indices[:, :k]
     weights = x.softmax(1).gather(1, ids)
     topk_weights.copy_(weights / weights.sum(1, keepdim=True) if renormalize else weights)
-    topk_indices.copy_(ids)
+    topk_indices.copy_(ids if is_padding is None else ids.masked_fill(is_padding[:, None], -1))
     token_expert_indices.copy_(torch.arange(k * tokens, device=x.device).view(k, tokens).T)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["map_size"])
 def _moe_sum_kernel(
     out_ptr,  # [tokens, hidden], overwritten
     x_ptr,  # [tokens, K, hidden]
+    ids_ptr,  # [tokens, K] or None; a negative expert's row is not read
+    map_ptr,  # [map_size] or None; likewise for an expert that it makes negative
     hidden,
+    map_size,
     out_strides,
     x_strides,
+    ids_strides,
+    map_strides,
     K: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """One program covers BLOCK values of one token."""
     token, start = own_place(hidden, BLOCK)
     row_ptr, total = x_ptr + token * x_strides[0], tl.zeros((BLOCK,), tl.float32)
-    for _ in tl.static_range(K):
-        total += load_tile((row_ptr, x_strides[2], hidden), start, BLOCK)
+    for rank in tl.static_range(K):
+        width = hidden
+        if ids_ptr is not None:
+            expert = tl.load(ids_ptr + token * ids_strides[0] + rank * ids_strides[1])
+            width = tl.where(local_ids(expert, map_ptr, map_strides, map_size) < 0, 0, hidden)
+        total += load_tile((row_ptr, x_strides[2], width), start, BLOCK)
         row_ptr += x_strides[1]
     store_tile((out_ptr + token * out_strides[0], out_strides[1], hidden), start, total)
 
 
-def moe_sum(target: Target, input: TensorSpec, output: TensorSpec) -> Steps:
+def moe_sum(
+    target: Target,
+    input: TensorSpec,
+    output: TensorSpec,
+    topk_ids: TensorSpec | None = None,
+    expert_map: TensorSpec | None = None,
+) -> Steps:
     tokens, k, hidden = input.expect(FLOATS, "tokens", "k", "hidden")
     output.expect(input.dtype, tokens, hidden)
+    if topk_ids:
+        topk_ids.expect(INDICES, tokens, k)
+    elif expert_map:
+        raise expert_map.error("topk_ids with it", "none")
     block = target.tile("BLOCK", cpu=(4096, 1024), gpu=(1024, 2048))
     yield Launch(
         _moe_sum_kernel,
@@ -157,22 +188,33 @@ def moe_sum(target: Target, input: TensorSpec, output: TensorSpec) -> Steps:
         num_warps=warps_for(target, block * input.dtype.itemsize),
         out=output,
         x=input,
+        ids=topk_ids,
+        map=expert_map,
+        map_size=expert_map.expect(INDICES, "experts")[0] if expert_map else 0,
         hidden=hidden,
         K=k,
         BLOCK=block,
     )
 
 
-def moe_sum_ref(input: torch.Tensor, output: torch.Tensor) -> None:
+def moe_sum_ref(
+    input: torch.Tensor,
+    output: torch.Tensor,
+    topk_ids: torch.Tensor | None = None,
+    expert_map: torch.Tensor | None = None,
+) -> None:
+    if topk_ids is not None:
+        input = input.masked_fill(local_ids_ref(topk_ids, expert_map)[:, :, None] < 0, 0)
     output.copy_(input.sum(1, dtype=torch.float32))
 
 
 @triton.jit
-def _choices(ids, start, end, num_experts, IDS: tl.constexpr):
+def _choices(ids, map_ptr, map_strides, start, end, num_experts, IDS: tl.constexpr):
     """IDS of the (pointer, strides, k) choices, their flat places, and which name an expert."""
     places = start + tl.arange(0, IDS)
     at = (places // ids[2]).to(tl.int64) * ids[1][0] + (places % ids[2]).to(tl.int64) * ids[1][1]
     experts = tl.load(ids[0] + at, places < end, -1)
+    experts = local_ids(experts, map_ptr, map_strides, num_experts)
     return experts.to(tl.int32), places, (experts >= 0) & (experts < num_experts)
 
 
@@ -192,6 +234,7 @@ def _count_experts_kernel(
     sorted_ptr,  # [capacity], filled with padding
     blocks_ptr,  # [num_blocks], filled with -1
     ids_ptr,  # [tokens, k]
+    map_ptr,  # [num_experts] or None: the id that each is grouped by
     count,
     chunk,
     k,
@@ -201,6 +244,7 @@ def _count_experts_kernel(
     sorted_strides,
     blocks_strides,
     ids_strides,
+    map_strides,
     EXPERTS: tl.constexpr,
     IDS: tl.constexpr,
 ):
@@ -212,7 +256,9 @@ def _count_experts_kernel(
     tl.debug_barrier()
     end = tl.minimum((tl.program_id(0) + 1) * chunk, count)
     for start in range(tl.program_id(0) * chunk, end, IDS):
-        experts, _, real = _choices((ids_ptr, ids_strides, k), start, end, num_experts, IDS)
+        experts, _, real = _choices(
+            (ids_ptr, ids_strides, k), map_ptr, map_strides, start, end, num_experts, IDS
+        )
         tl.atomic_add(counts_ptr + experts, 1, real, sem="relaxed", scope="cta")
 
 
@@ -227,6 +273,7 @@ def _place_choices_kernel(
     counts_ptr,  # [programs, EXPERTS]
     cursors_ptr,  # [programs, EXPERTS] scratch
     ids_ptr,
+    map_ptr,
     count,
     chunk,
     k,
@@ -235,6 +282,7 @@ def _place_choices_kernel(
     sorted_strides,
     blocks_strides,
     ids_strides,
+    map_strides,
     EXPERTS: tl.constexpr,
     IDS: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -253,7 +301,9 @@ def _place_choices_kernel(
     tl.store(cursors_ptr + lanes, tl.cumsum(padded) - padded + earlier)
     end = tl.minimum((tl.program_id(0) + 1) * chunk, count)
     for start in range(tl.program_id(0) * chunk, end, IDS):
-        experts, places, real = _choices((ids_ptr, ids_strides, k), start, end, num_experts, IDS)
+        experts, places, real = _choices(
+            (ids_ptr, ids_strides, k), map_ptr, map_strides, start, end, num_experts, IDS
+        )
         tl.debug_barrier()
         to = tl.load(cursors_ptr + experts, real, 0)
         if IDS > 1:
@@ -274,11 +324,14 @@ def moe_align_block_size(
     sorted_token_ids: TensorSpec,
     experts_ids: TensorSpec,
     num_tokens_post_pad: TensorSpec,
+    expert_map: TensorSpec | None = None,
 ) -> Steps:
     _, k = topk_ids.expect(INDICES, "tokens", "k")
     for name, size in (("num_experts", num_experts), ("block_size", block_size)):
         if size < 1:
             raise expected(name, "a positive size", size)
+    if expert_map:
+        expert_map.expect(INDICES, num_experts)
     count = topk_ids.numel
     most_blocks = (count + min(count, num_experts) * (block_size - 1)) // block_size
     for out, needed in ((sorted_token_ids, most_blocks * block_size), (experts_ids, most_blocks)):
@@ -298,6 +351,7 @@ def moe_align_block_size(
         "blocks": experts_ids,
         "counts": Scratch(torch.int32, (counters, experts)),
         "ids": topk_ids,
+        "map": expert_map,
         "count": count,
         "chunk": ceil_div(count, programs),
         "k": k,
@@ -325,8 +379,9 @@ def moe_align_block_size_ref(
     sorted_token_ids: torch.Tensor,
     experts_ids: torch.Tensor,
     num_tokens_post_pad: torch.Tensor,
+    expert_map: torch.Tensor | None = None,
 ) -> None:
-    ids = topk_ids.flatten().long()
+    ids = local_ids_ref(topk_ids.flatten(), expert_map).long()
     places = ((ids >= 0) & (ids < num_experts)).nonzero()[:, 0]
     experts, order = ids[places].sort(stable=True)
     counts = experts.bincount(minlength=num_experts)

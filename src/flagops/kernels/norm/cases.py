@@ -14,15 +14,24 @@ ROW_RANGES = {"tokens": range(6), "hidden": range(1100, 1500)}
 
 
 def _plain(
-    inputs: Inputs, tokens: int, hidden: int, heads: int = 0, weighted: bool = True
+    inputs: Inputs,
+    tokens: int,
+    hidden: int,
+    heads: int = 0,
+    weighted: bool = True,
+    grouped: bool = False,
 ) -> Arguments:
-    """With `heads`, the input is some heads of a wider tensor, as in a norm of queries."""
+    """With `heads`, the input is some heads of a wider tensor, as in a norm of queries.
+
+    With `grouped`, each token has a weight of its own.
+    """
     x = (
         inputs.normal(tokens, heads + 2, hidden)[:, :heads]
         if heads
         else inputs.normal(tokens, hidden)
     )
-    return inputs.output(*x.shape), x, inputs.normal(hidden) if weighted else None, 1e-5
+    weight = inputs.normal(*[tokens] * grouped, hidden) if weighted else None
+    return inputs.output(*x.shape), x, weight, 1e-5
 
 
 def _fused(
@@ -41,17 +50,21 @@ def _quantised(inputs: Inputs, tokens: int, hidden: int, format: str = "fp8") ->
     return out, inputs.normal(tokens, hidden), inputs.normal(hidden), inputs.scalar(0.01), 1e-5
 
 
-def _cases(make: Any, other: dict[str, Any], **more: Any) -> Cases:
+def _cases(make: Any, other: dict[str, Any], *further: dict[str, Any], **more: Any) -> Cases:
     return Cases(
         make=make,
-        accuracy=[{"tokens": 3, "hidden": 576}, {"tokens": 2, "hidden": 5003, **other}],
+        accuracy=[{"tokens": 3, "hidden": 576}, {"tokens": 2, "hidden": 5003, **other}, *further],
         benchmark=at_sizes(lambda model: {"hidden": model.hidden}, ROW_SIZES),
         ranges=ROW_RANGES,
         **more,
     )
 
 
-rms_norm = _cases(_plain, {"heads": 3, "weighted": False})
+rms_norm = _cases(
+    _plain,
+    {"heads": 3, "weighted": False},
+    {"tokens": 4, "hidden": 64, "heads": 3, "grouped": True},
+)
 fused_add_rms_norm = _cases(
     _fused, {"heads": 3, "weighted": False}, traffic=lambda x, *_: 4 * x.nbytes
 )

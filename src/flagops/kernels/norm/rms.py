@@ -1,5 +1,7 @@
 """RMS norms. All round once, at the end, and normalise a residual sum before it is rounded."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -32,9 +34,10 @@ def _rms_norm_kernel(
     out_ptr,  # [outer, inner, hidden], overwritten; it may be x
     x_ptr,  # [outer, inner, hidden]
     residual_ptr,  # None, or like x: added to x, and overwritten with the sum
-    weight_ptr,  # [hidden] or None
+    weight_ptr,  # [hidden], [groups, hidden] or None
     scale_ptr,  # None, or what to divide by on the way into fp8
     inner,
+    group_rows,  # None, or how many rows share a row of the weight
     hidden,
     epsilon,
     out_strides,
@@ -52,7 +55,9 @@ def _rms_norm_kernel(
     if residual_ptr is not None:
         residual = row_of(residual_ptr, residual_strides, tl.program_id(0), inner, hidden)
     if weight_ptr is not None:
-        weight = (weight_ptr, weight_strides[0], hidden)
+        if group_rows is not None:
+            weight_ptr += (tl.program_id(0) // group_rows).to(tl.int64) * weight_strides[0]
+        weight = (weight_ptr, weight_strides[-1], hidden)
     if scale_ptr is not None:
         scale = tl.load(scale_ptr)
     if WHOLE:
@@ -94,8 +99,9 @@ def _norm(
     out.expect(FP8 if scale else x.dtype, *x.shape)
     if residual:
         residual.expect(x.dtype, *x.shape)
+    grouped = weight and weight.ndim == 2 and x.ndim > 1  # a row for each index of x's first axis
     if weight:
-        weight.expect((x.dtype, torch.float32), hidden)
+        weight.expect((x.dtype, torch.float32), *x.shape[: bool(grouped)], hidden)
     if scale:
         scale.expect_scalar()
     check_epsilon("epsilon", epsilon)
@@ -107,6 +113,7 @@ def _norm(
         work=x.numel * (2 if residual or scale else 1),
         weight=weight,
         scale=scale,
+        group_rows=math.prod(x.shape[1:-1]) if grouped else None,
         hidden=hidden,
         epsilon=epsilon,
         PLUS_ONE=plus_one,
@@ -119,6 +126,8 @@ def _norm(
 def norm_ref(x: torch.Tensor, weight: torch.Tensor | None, epsilon: float) -> torch.Tensor:
     x = x.float()
     x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
+    if weight is not None and weight.ndim == 2:
+        weight = weight[:, *[None] * (x.ndim - 2)]
     return x if weight is None else x * weight.float()
 
 
