@@ -84,6 +84,9 @@ ops:
     targets:
       - dispatcher: _C_cache_ops::reshape_and_cache_flash
         define: true
+      - hook: vllm.v1.attention.selector:_cached_get_attn_backend
+        adapter: flagops.vllm.attention:serve
+        default: {gpu: false}
     peers:
       vLLM: torch:ops._C_cache_ops.reshape_and_cache_flash
       FlagGems: flagops.bench.peers.gpu_libraries:gems_reshape_and_cache_flash
@@ -146,6 +149,8 @@ ops:
         default: {cpu: false}  # it only ties with vLLM's C++ on small shapes
       - layer: vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding
         adapter: flagops.vllm.layer_adapters:rotary_embedding
+      - hook: vllm.model_executor.models.transformers.base:Base
+        adapter: flagops.vllm.decoder:reach
     peers:
       vLLM: torch:ops._C.rotary_embedding
       FlagGems: flagops.bench.peers.gpu_libraries:gems_rotary_embedding
@@ -173,6 +178,11 @@ ops:
     implementation: flagops.kernels.attention.paged:paged_attention
     reference: flagops.kernels.attention.paged:paged_attention_ref
     cases: flagops.kernels.attention.cases:paged_attention
+    targets:
+      - hook: vllm.v1.attention.selector:_cached_get_attn_backend
+        adapter: flagops.vllm.attention:offer
+        warm_up: flagops.vllm.attention:warm_up
+        default: {gpu: false}
     peers:
       SDPA: flagops.bench.peers.sdpa:contiguous_sdpa
 
@@ -631,7 +641,7 @@ ops:
     summary: Choose each token's experts and their weights.
     schema: >-
       (Tensor(a!) topk_weights, Tensor(b!) topk_indices, Tensor(c!) token_expert_indices, Tensor
-      gating_output, bool renormalize=False) -> ()
+      gating_output, bool renormalize=False, Tensor? is_padding=None) -> ()
     implementation: flagops.kernels.moe.routing:topk_softmax
     reference: flagops.kernels.moe.routing:topk_softmax_ref
     cases: flagops.kernels.moe.cases:topk_softmax
@@ -639,7 +649,10 @@ ops:
     default: {gpu: false}  # not shown to beat vLLM's CUDA on small batches
     targets:
       - dispatcher: _moe_C::topk_softmax
-        extras: {bias: null, is_padding: null}
+        schema: >-
+          (Tensor(a!) topk_weights, Tensor(b!) topk_indices, Tensor(c!) token_expert_indices, Tensor
+          gating_output, bool renormalize=False, Tensor? bias=None, Tensor? is_padding=None) -> ()
+        adapter: flagops.vllm.adapters:unbiased_routing
         define: true
     peers:
       vLLM: torch:ops._moe_C.topk_softmax
@@ -648,7 +661,8 @@ ops:
   moe_sum:
     family: moe
     summary: Sum each token's expert outputs.
-    schema: (Tensor input, Tensor(a!) output) -> ()
+    schema: >-
+      (Tensor input, Tensor(a!) output, Tensor? topk_ids=None, Tensor? expert_map=None) -> ()
     implementation: flagops.kernels.moe.routing:moe_sum
     reference: flagops.kernels.moe.routing:moe_sum_ref
     cases: flagops.kernels.moe.cases:moe_sum
@@ -656,7 +670,6 @@ ops:
     batch_invariant: true
     targets:
       - dispatcher: _moe_C::moe_sum
-        extras: {topk_ids: null, expert_map: null}
         define: true
     peers:
       vLLM: torch:ops._moe_C.moe_sum
@@ -667,14 +680,14 @@ ops:
     summary: Group tokens by expert, in padded blocks.
     schema: >-
       (Tensor topk_ids, int num_experts, int block_size, Tensor(a!) sorted_token_ids, Tensor(b!)
-      experts_ids, Tensor(c!) num_tokens_post_pad) -> ()
+      experts_ids, Tensor(c!) num_tokens_post_pad, Tensor? expert_map=None) -> ()
     implementation: flagops.kernels.moe.routing:moe_align_block_size
     reference: flagops.kernels.moe.routing:moe_align_block_size_ref
     cases: flagops.kernels.moe.cases:moe_align_block_size
     dtypes: [float32]
     targets:
       - dispatcher: _moe_C::moe_align_block_size
-        extras: {maybe_expert_map: null, "Tensor!? scatter_idx": null}
+        extras: {"Tensor!? scatter_idx": null}
         define: true
     peers:
       vLLM: torch:ops._moe_C.moe_align_block_size

@@ -33,12 +33,13 @@ _TARGET_KEYS = {
     "dispatcher": ("schema", "extras", "adapter", "define", "warm_up"),
     "function": ("adapter", "warm_up"),
     "layer": ("adapter", "compiled"),
+    "hook": ("adapter", "warm_up"),
 }
 _BOUNDS = ("rtol", "atol")
 _CODE = r"[\w.]+:[\w.]+", "module:attribute"
 _NAME = r"[a-z][a-z0-9_]*", "a lower-case identifier"
 _EXTRA = r"((Tensor!?|int|int\[\]|float|bool)\?? )?\w+", "a name, or a type and a name"
-_TARGET_NAMES = {"dispatcher": (r"\w+::\w+", "namespace::op"), "function": _CODE, "layer": _CODE}
+_TARGET_NAMES = dict.fromkeys(_TARGET_KEYS, _CODE) | {"dispatcher": (r"\w+::\w+", "namespace::op")}
 
 
 def _text(field: Field, pattern: str, wanted: str) -> str:

@@ -37,7 +37,7 @@ class Code:
 class PatchTarget:
     """Something that an op can replace. Targets of one name are its alternative signatures."""
 
-    kind: str  # "dispatcher", "function" or "layer"
+    kind: str  # "dispatcher", "function", "layer" or "hook"
     name: str
     schema: Schema | None = None  # a dispatcher op's arguments, where they are not the op's own
     extras: Mapping[str, Any] = field(default_factory=dict)  # trailing arguments and neutral values

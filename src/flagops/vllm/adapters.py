@@ -195,6 +195,13 @@ def group_quant_by_strides(run: Run, *arguments: object) -> None:
     run(*arguments[:-2])
 
 
+def unbiased_routing(run: Run, *arguments: object) -> None:
+    """vLLM's sixth argument is a bias on the choice of experts."""
+    if len(arguments) > 5 and arguments[5] is not None:
+        raise UnsupportedError("topk_softmax: bias: expected None, got a tensor")
+    run(*arguments[:5], *arguments[6:])
+
+
 def gather_mapped_tokens(
     run: Run,
     src_cache: Tensor,

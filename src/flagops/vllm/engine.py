@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
+from typing import Any
 
 import torch
 
@@ -40,6 +41,21 @@ def load_extension() -> None:
 
 def has_extension() -> bool:
     return _has_extension
+
+
+def _platform() -> Any:
+    from vllm.platforms import current_platform
+
+    return current_platform
+
+
+def runs_on_cpu() -> bool:
+    return _platform().is_cpu()
+
+
+def has_our_platform() -> bool:
+    """Whether this is the GPU wheel, on a CPU."""
+    return type(_platform()).__module__ == "flagops.vllm.cpu_platform"
 
 
 def allows_plugin() -> bool:

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from flagops import patch
-from flagops.patch.calls import logger
+from flagops.patch.calls import NotInstalled, Request, logger
 from flagops.patch.host import Host
 from flagops.patch.report import Status
 from flagops.vllm import engine, layers, worker
@@ -15,6 +15,15 @@ def _attach(status: Status, undo: ExitStack) -> None:
         logger.warning("flagops: VLLM_PLUGINS leaves flagops out, so workers stay unpatched")
 
 
+def _hook(request: Request, undo: ExitStack) -> None:
+    """A hook gives vLLM a new place to call the op from, so its adapter does the patching."""
+    if not engine.is_installed():
+        raise NotInstalled("vllm")
+    install = request.variants[0].adapter
+    assert install
+    install.value(request, undo)
+
+
 def join() -> None:
     """Patches nothing: it tells `enable()` where to."""
     facts = (
@@ -23,4 +32,4 @@ def join() -> None:
         engine.has_extension,
         engine.wants_invariance,
     )
-    patch.serve(Host("vLLM", "vllm", *facts, _attach), layer=layers.patch)
+    patch.serve(Host("vLLM", "vllm", *facts, _attach), layer=layers.patch, hook=_hook)

@@ -55,24 +55,40 @@ def _start(worker: Any, status: Status) -> None:
         )
 
 
-def hook(status: Status, undo: ExitStack) -> None:
-    """Run `_start` in each worker once its model and cache exist, before vLLM's own warm-up."""
+def _wrapper() -> Any:
     for name in _WRAPPERS:
         with suppress(Skip):
-            wrapper = getattr(*functions.find(name))
-            break
-    else:
+            return getattr(*functions.find(name))
+    return None
+
+
+def _original(wrapper: type, method: str) -> Callable[..., Any]:
+    """The wrapper passes on to its worker whatever it does not define."""
+    return getattr(wrapper, method, None) or (
+        lambda self, *arguments, **keywords: getattr(self.worker, method)(*arguments, **keywords)
+    )
+
+
+def after(method: str, action: Callable[[], None], undo: ExitStack) -> None:
+    """Run `action` in each worker, when its `method` has returned."""
+    if (wrapper := _wrapper()) is None:
+        raise Skip("this release's workers are unknown")
+    original = _original(wrapper, method)
+
+    def call_and_act(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = original(self, *arguments, **keywords)
+        action()
+        return result
+
+    functions.replace(wrapper, method, call_and_act, undo)
+
+
+def hook(status: Status, undo: ExitStack) -> None:
+    """Run `_start` in each worker once its model and cache exist, before vLLM's own warm-up."""
+    if (wrapper := _wrapper()) is None:
         return
-
-    def original(method: str) -> Callable[..., Any]:
-        """The wrapper passes on to its worker whatever it does not define."""
-        return getattr(wrapper, method, None) or (
-            lambda self, *arguments, **keywords: getattr(self.worker, method)(
-                *arguments, **keywords
-            )
-        )
-
-    its_warm_up, shutdown = original("compile_or_warm_up_model"), original("shutdown")
+    its_warm_up = _original(wrapper, "compile_or_warm_up_model")
+    shutdown = _original(wrapper, "shutdown")
 
     def start_and_warm_up(self: Any, *arguments: Any, **keywords: Any) -> Any:
         _start(self.worker, status)

@@ -1,0 +1,205 @@
+"""An attention back end for vLLM on a CPU, on `paged_attention` and `reshape_and_cache_flash`.
+
+It extends the back end that vLLM would have chosen, which keeps the layers that ours cannot serve.
+It has the cache layout of vLLM's Triton attention, which can therefore take over any call. The
+C++ of vLLM's CPU builds has another, so there the ops' references stand in for the original.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagops import registry
+from flagops.errors import UnsupportedError
+from flagops.kernels.pages import LARGEST_HEAD
+from flagops.patch import functions
+from flagops.patch.calls import Request, Skip
+from flagops.runtime.plan import ceil_div, power_of_two
+from flagops.vllm import engine
+from flagops.vllm.adapters import Run
+
+_TRITON, _CPP = "TRITON_ATTN", "CPU_ATTN"
+_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")  # vLLM's Triton attention stores no e5m2
+_FOREIGN_FEATURES = (
+    "has_sink",
+    "use_mm_prefix",
+    "use_non_causal",
+    "use_rswa",
+    "use_dcp",
+    "use_per_head_quant_scales",
+)
+
+
+def _write(
+    run: Run, impl: Any, layer: Any, key: Tensor, value: Tensor, cache: Tensor, slots: Tensor
+) -> None:
+    run(key, value, *impl.halves(cache), slots, impl.kv_cache_dtype, *_scales(layer))
+
+
+def _scales(layer: Any) -> tuple[Tensor, Tensor]:
+    return layer._k_scale, layer._v_scale  # noqa: SLF001 (every back end reads them)
+
+
+def _table(batch: Any, block_size: int) -> Tensor:
+    """The blocks in use, since the op shares out its work by the table's width."""
+    if (table := getattr(batch, "flagops_table", None)) is None:
+        width = power_of_two(ceil_div(batch.max_seq_len, block_size))  # few widths, few plans
+        table = batch.flagops_table = batch.block_table[:, :width]
+    return table
+
+
+def _attend(
+    run: Run,
+    impl: Any,
+    layer: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: Tensor,
+    batch: Any,
+    output: Tensor,
+) -> Tensor:
+    keys, values = impl.halves(cache)
+    pages = _table(batch, keys.shape[1]), batch.seq_lens, batch.query_start_loc
+    scales = () if impl.kv_cache_dtype == "auto" else _scales(layer)
+    run(output, query, keys, values, *pages, *impl.settings, *scales)
+    return output
+
+
+def _stock(name: str, adapter: Callable[..., Any], method: str) -> Callable[..., Any]:
+    def call(impl: Any, *arguments: Any) -> Any:
+        if impl.shares_layout:
+            return getattr(super(_Impl, impl), method)(*arguments)
+        return adapter(registry.OPS[name].reference, impl, *arguments)
+
+    return call
+
+
+_ADAPTERS: dict[str, tuple[Callable[..., Any], str]] = {
+    "reshape_and_cache_flash": (_write, "do_kv_cache_update"),
+    "paged_attention": (_attend, "forward"),
+}
+_calls = {name: _stock(name, *entry) for name, entry in _ADAPTERS.items()}
+
+
+class _Impl:
+    """Comes before the `AttentionImpl` of the back end that is extended."""
+
+    shares_layout: bool
+    kv_cache_dtype: str
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        _, head_size, scale, _, alibi_slopes, window, _, soft_cap, *_ = arguments
+        self.serves = alibi_slopes is None and keywords.get("chunk_lookback", -1) < 0
+        self.settings = float(scale), None, None, window or 0, float(soft_cap or 0)
+        self._head_size, self._cache = head_size, torch.empty(0)
+        self._halves: tuple[Tensor, ...] = ()
+
+    def halves(self, cache: Tensor) -> tuple[Tensor, ...]:
+        """The keys and values of a [blocks, heads, block_size, 2 * head_size] cache."""
+        if cache is not self._cache:
+            stored = cache if self.kv_cache_dtype == "auto" else cache.view(torch.float8_e4m3fn)
+            self._cache, self._halves = cache, stored.transpose(1, 2).split(self._head_size, -1)
+        return self._halves
+
+    def do_kv_cache_update(self, *arguments: Any) -> None:
+        if self.serves:
+            _calls["reshape_and_cache_flash"](self, *arguments)
+        else:
+            super().do_kv_cache_update(*arguments)  # type: ignore[misc]
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Any,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        call = layer, query, key, value, kv_cache, attn_metadata, output
+        if self.serves and attn_metadata is not None:
+            if attn_metadata.causal is True and output_scale is None:
+                return _calls["paged_attention"](self, *call)
+            if not self.shares_layout:
+                raise UnsupportedError(
+                    "paged_attention: expected causal attention with a plain output; exclude "
+                    "this op for this model"
+                )
+        return super().forward(*call, output_scale, output_block_scale)  # type: ignore[misc]
+
+
+@functools.cache
+def _extended(stock: Any) -> type:
+    facts = {"shares_layout": stock.get_name() == _TRITON}
+    impl = type("FlagopsAttentionImpl", (_Impl, stock.get_impl_cls()), facts)
+    layouts = getattr(*functions.find("vllm.v1.kv_cache_interface:KVCacheLayout"))
+    # A head's keys are read fastest where they lie together.
+    preferred = stock.supported_kv_cache_layouts() or tuple(
+        sorted(layouts, key=lambda layout: layout is not layouts.LBHNC)
+    )
+    methods = {
+        "get_impl_cls": staticmethod(lambda: impl),
+        "supported_kv_cache_layouts": staticmethod(lambda: preferred),
+    }
+    return type("FlagopsAttentionBackend", (stock,), methods)
+
+
+def _can_serve(config: Any) -> bool:
+    return (
+        config.attn_type == "decoder"
+        and config.head_size <= LARGEST_HEAD
+        and config.kv_cache_dtype in _CACHE_DTYPES
+        and not any(getattr(config, feature, False) for feature in _FOREIGN_FEATURES)
+    )
+
+
+def serve(request: Request, undo: ExitStack) -> None:
+    """Gives the back end one of its two ops."""
+    functions.find(request.variants[0].name)
+    if "cpu" not in request.devices or not engine.runs_on_cpu():
+        raise Skip("this back end is for engines on a CPU")
+    name = registry.origin(request.op.name)
+    undo.callback(_calls.__setitem__, name, _calls[name])
+    _calls[name] = request.wrap(request.op, _ADAPTERS[name][0], _calls[name])
+
+
+def offer(request: Request, undo: ExitStack) -> None:
+    """Layers built from now on get the back end, unless the user has named one."""
+    place = functions.find(request.variants[0].name)
+    if not (request.compiled or engine.has_our_platform()):
+        raise Skip("off by default: this build has attention of its own")
+    serve(request, undo)
+    original = getattr(*place)
+
+    @functools.wraps(original)
+    def choose(backend: Any, attn_selector_config: Any, *more: Any, **keywords: Any) -> Any:
+        stock = original(backend, attn_selector_config, *more, **keywords)
+        is_free = backend is None and stock.get_name() in (_TRITON, _CPP)
+        return _extended(stock) if is_free and _can_serve(attn_selector_config) else stock
+
+    functions.replace(*place, choose, undo)
+
+
+def warm_up(run: Run, worker: Any) -> None:
+    """Not every release's dummy run attends, and none does at a length that is split."""
+    dtype = worker.vllm_config.model_config.dtype
+    for layer in worker.vllm_config.compilation_config.static_forward_context.values():
+        if isinstance(impl := getattr(layer, "impl", None), _Impl) and impl.serves:
+            keys, values = impl.halves(layer.kv_cache)
+            scales = () if impl.kv_cache_dtype == "auto" else _scales(layer)
+            numbers = torch.zeros(2, 4096, dtype=torch.int32)
+            for tokens in (1, 2):
+                out, query = torch.zeros(2, tokens, layer.num_heads, layer.head_size, dtype=dtype)
+                pages = numbers[:1], numbers[1, :1], numbers[1, :2]
+                run(out, query, keys, values, *pages, *impl.settings, *scales)

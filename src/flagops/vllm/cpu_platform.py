@@ -1,0 +1,124 @@
+"""Runs vLLM's GPU wheel on a CPU: its CPU platform, with Triton kernels in place of its C++.
+
+vLLM loads this under FLAGOPS_TRITON. A process keeps its platform, so nothing here is undone.
+"""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from flagops.errors import UnsupportedError
+from flagops.patch import functions
+from flagops.patch.calls import Skip
+from flagops.vllm import linear
+
+_BASE = "vllm.platforms.cpu:CpuPlatform"
+_WRITER = "vllm.v1.attention.ops.triton_reshape_and_cache_flash"
+_MOE = "vllm.model_executor.layers.fused_moe"
+
+
+def _find(name: str) -> tuple[Any, str]:
+    try:
+        return functions.find(name)
+    except Skip as reason:
+        raise UnsupportedError(
+            f"FLAGOPS_TRITON: expected a vLLM that has {name}, as 0.35 does, got one without "
+            f"({reason})"
+        ) from None
+
+
+def _value(name: str) -> Any:
+    return getattr(*_find(name))
+
+
+def _replace(name: str, new: Any) -> None:
+    functions.replace(*_find(name), new, ExitStack())
+
+
+@functools.cache
+def _define_ops() -> torch.library.Library:
+    """The worker calls this one to bind its memory to a NUMA node, which is left to Linux."""
+    library = torch.library.Library("_C", "FRAGMENT")
+    library.define("init_cpu_memory_env(int[] nodes) -> ()")
+    library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+    return library
+
+
+class _Overlay:
+    """An object as one module of vLLM's is to see it."""
+
+    def __init__(self, original: Any, **changes: Any) -> None:
+        vars(self).update(changes, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+def _overlay(name: str, **changes: Any) -> None:
+    setattr(*_find(name), _Overlay(_value(name), **changes))
+
+
+@functools.cache
+def _open_gpu_paths() -> None:
+    """Where vLLM asks for a GPU, or turns to its C++ on a CPU, it is to launch its kernels."""
+    _overlay(f"{_WRITER}:torch", cuda=_Overlay(torch.cuda, get_device_capability=lambda _: (9, 0)))
+    _overlay(f"{_WRITER}:current_platform", has_device_capability=lambda _: True)
+    _overlay(f"{_MOE}.router.router_factory:current_platform", is_cpu=lambda: False)
+    triton = _value(f"{_MOE}.oracle.unquantized:UnquantizedMoeBackend.TRITON")
+    _replace(f"{_MOE}.oracle.unquantized:_get_priority_backends", lambda _: [triton])
+    experts = f"{_MOE}.experts.triton_moe:TritonExperts"
+    _replace(f"{experts}._supports_current_device", staticmethod(lambda: True))
+    # On a CPU with AMX, small weights would go to the C++.
+    _replace("vllm.model_executor.layers.utils:check_cpu_sgl_kernel", lambda *_: False)
+    dispatch = "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm"
+    _replace(dispatch, functools.partial(linear.pack, _value(dispatch)))
+
+
+class Platform(_value(_BASE)):  # type: ignore[misc]
+    @classmethod
+    def import_kernels(cls) -> None:
+        _define_ops()
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        for feature in ("use_sparse", "use_per_head_quant_scales"):
+            if getattr(attn_selector_config, feature):
+                raise UnsupportedError(f"FLAGOPS_TRITON: no attention on a CPU has {feature}")
+        name = "TRITON_MLA" if attn_selector_config.use_mla else "TRITON_ATTN"
+        backend = _value(f"vllm.v1.attention.backends.registry:AttentionBackendEnum.{name}")
+        if selected_backend not in (None, backend):
+            raise UnsupportedError(
+                f"FLAGOPS_TRITON: attention backend: expected {name} or none, "
+                f"got {selected_backend.name}"
+            )
+        return backend.get_path()
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        super().check_and_update_config(vllm_config)
+        ops = vllm_config.compilation_config.custom_ops
+        if not {"+rotary_embedding", "-rotary_embedding"} & set(ops):
+            ops.append("-rotary_embedding")  # its forward_cpu is C++
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        """Only a graph needs attention wrapped as an op, which costs two dispatches a layer."""
+        config = _value("vllm.config:get_current_vllm_config_or_none")()
+        return not (config and config.model_config and config.model_config.enforce_eager)
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """Each worker calls this before it loads the model."""
+        super().register_triton_kernel_overrides()
+        _open_gpu_paths()
+
+
+for _name in vars(Platform):  # vLLM would never call the override of a method that has moved
+    if not _name.startswith("_"):
+        _find(f"{_BASE}.{_name}")

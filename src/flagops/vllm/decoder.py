@@ -1,0 +1,98 @@
+"""Llama and Qwen2 where vLLM runs them through transformers' modelling code.
+
+vLLM swaps its own norms, projections and activation into those models, but they rotate and add
+residuals in plain torch. In eager mode their decoder layers get a `forward` that calls our rotary
+embedding, and hands the residual to the norm. Models outside vLLM are left alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagops.patch import functions
+from flagops.patch.calls import Request, Skip
+from flagops.vllm import worker
+
+_ROUTED = "vllm.model_executor.models.registry:_TRANSFORMERS_SUPPORTED_MODELS"
+_LAYERS = {
+    "transformers.models.llama.modeling_llama": "LlamaDecoderLayer",
+    "transformers.models.qwen2.modeling_qwen2": "Qwen2DecoderLayer",
+}
+_PARTS = {"self_attn", "mlp", "input_layernorm", "post_attention_layernorm"}
+_ATTENTION_PARTS = {"qkv_proj", "attn", "o_proj"}
+
+
+def _is_known(layer: Any) -> bool:
+    """Whether vLLM has rebuilt the layer from the parts that `_step` calls, and no others."""
+    if (known := vars(layer).get("flagops_known")) is None:
+        parts = dict(layer.named_children())
+        known = layer.flagops_known = (
+            parts.keys() == _PARTS
+            and dict(layer.self_attn.named_children()).keys() == _ATTENTION_PARTS
+            and hasattr(layer.post_attention_layernorm, "forward_native")
+        )
+    return known
+
+
+def _table(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Positions, and a table for them. transformers gives each token's angles twice over."""
+    if (found := getattr(cos, "flagops_table", None)) is None:
+        _, tokens, width = cos.shape
+        table = torch.cat([cos[0, :, : width // 2], sin[0, :, : width // 2]], 1)
+        found = vars(cos)["flagops_table"] = torch.arange(tokens, device=cos.device), table
+    return found
+
+
+def _step(rotate: Callable[..., Any], layer: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    block, x = layer.self_attn, x[0]
+    attention = block.attn
+    size = attention.head_size
+    widths = attention.num_heads * size, *[attention.num_kv_heads * size] * 2
+    query, key, value = block.qkv_proj(layer.input_layernorm(x)).split_with_sizes(widths, -1)
+    positions, table = _table(cos, sin)
+    rotate(positions, query, key, size, table, True)
+    attended = block.o_proj(attention(query, key, value))
+    # The norm overwrites both, and the caller may keep `x`.
+    normed, residual = layer.post_attention_layernorm(attended, x.clone())
+    return residual.add_(layer.mlp(normed))[None]
+
+
+def _forward(original: Callable[..., Any], request: Request) -> Callable[..., Any]:
+    rotate = request.wrap(request.op, None, request.op.reference)
+
+    @functools.wraps(original)
+    def forward(self: Any, hidden_states: Any, *more: Any, **keywords: Any) -> Any:
+        if (
+            not torch.compiler.is_compiling()
+            and functions.device_type((hidden_states,), {}) in request.devices
+            and (angles := keywords.get("position_embeddings"))
+            and hidden_states.shape[0] == 1
+            and _is_known(self)
+        ):
+            return _step(rotate, self, hidden_states, *angles)
+        return original(self, hidden_states, *more, **keywords)
+
+    return forward
+
+
+def reach(request: Request, undo: ExitStack) -> None:
+    """Patches the layers that vLLM has loaded, now or later: importing them takes seconds."""
+    if "LlamaForCausalLM" not in getattr(*functions.find(_ROUTED)):
+        raise Skip("this release has a Llama of its own")
+    waiting = dict(_LAYERS)
+
+    def patch_loaded() -> None:
+        if request.variants[0].name.partition(":")[0] in sys.modules:
+            for module in waiting.keys() & sys.modules.keys():
+                if layer := getattr(sys.modules[module], waiting.pop(module), None):
+                    functions.replace(layer, "forward", _forward(layer.forward, request), undo)
+
+    patch_loaded()
+    worker.after("load_model", patch_loaded, undo)
