@@ -12,6 +12,7 @@ import torch
 
 from flagops.cases import Cases
 from flagops.errors import FileFormatError
+from flagops.registry.appended import fitted
 from flagops.runtime.runner import Runner
 from flagops.runtime.schema import Schema
 
@@ -68,7 +69,10 @@ class Op:
 
     def __post_init__(self) -> None:
         self.runner = Runner(
-            self.name, self.schema, lambda: self.implementation.value, self.mixed_devices
+            self.name,
+            self.schema,
+            lambda: fitted(self.implementation.value, self.schema),
+            self.mixed_devices,
         )
 
     def is_on(self, device_type: str, target: PatchTarget) -> bool:
@@ -82,7 +86,7 @@ class Op:
 
     @property
     def reference(self) -> Callable[..., Any]:
-        return self.reference_code.value
+        return fitted(self.reference_code.value, self.schema)
 
     @property
     def cases(self) -> Cases:
