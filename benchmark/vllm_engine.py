@@ -35,14 +35,20 @@ def _patches(options, patched):
     return flagops.enabled(options.include) if patched else nullcontext()
 
 
+def model_folder(model):
+    """vLLM's own download fails with some mirrors of the hub."""
+    from huggingface_hub import snapshot_download
+
+    if Path(model).is_dir():
+        return model
+    return snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+
+
 def _build(options, patched):
     global _llm
-    from huggingface_hub import snapshot_download
     from vllm import LLM
 
-    folder = options.model
-    if not Path(folder).is_dir():  # vLLM's own download fails with some mirrors of the hub
-        folder = snapshot_download(folder, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    folder = model_folder(options.model)
     with _patches(options, patched):
         _llm = LLM(
             folder,
