@@ -176,6 +176,8 @@ class Pages:
         if not target.gpu_tiles:
             if self.decoding:
                 keys = target.tile("DECODE_KEYS", cpu=(256, 128, 64), gpu=())
+                if self.slots <= 256:  # most of a large tile would be empty
+                    keys = min(keys, 64)
                 return min(power_of_two(self.group), 8), keys, dims
             rows = target.tile("ROWS", cpu=(128, 64, 256), gpu=())
             return rows, target.tile("KEYS", cpu=(64, 128), gpu=()), dims

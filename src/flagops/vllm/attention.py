@@ -8,6 +8,7 @@ C++ of vLLM's CPU builds has another, so there the ops' references stand in for 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -192,14 +193,14 @@ def offer(request: Request, undo: ExitStack) -> None:
 
 
 def warm_up(run: Run, worker: Any) -> None:
-    """Not every release's dummy run attends, and none does at a length that is split."""
+    """Not every release's dummy run attends, and none does at a great length."""
     dtype = worker.vllm_config.model_config.dtype
     for layer in worker.vllm_config.compilation_config.static_forward_context.values():
         if isinstance(impl := getattr(layer, "impl", None), _Impl) and impl.serves:
             keys, values = impl.halves(layer.kv_cache)
             scales = () if impl.kv_cache_dtype == "auto" else _scales(layer)
             numbers = torch.zeros(2, 4096, dtype=torch.int32)
-            for tokens in (1, 2):
+            for tokens, width in itertools.product((1, 2), (1, 4096)):
                 out, query = torch.zeros(2, tokens, layer.num_heads, layer.head_size, dtype=dtype)
-                pages = numbers[:1], numbers[1, :1], numbers[1, :2]
+                pages = numbers[:1, :width], numbers[1, :1], numbers[1, :2]
                 run(out, query, keys, values, *pages, *impl.settings, *scales)
