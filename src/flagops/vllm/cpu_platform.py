@@ -5,6 +5,7 @@ vLLM loads this under FLAGOPS_TRITON. A process keeps its platform, so nothing h
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from contextlib import ExitStack
 from typing import Any
@@ -19,6 +20,7 @@ from flagops.vllm import linear
 _BASE = "vllm.platforms.cpu:CpuPlatform"
 _WRITER = "vllm.v1.attention.ops.triton_reshape_and_cache_flash"
 _MOE = "vllm.model_executor.layers.fused_moe"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _find(name: str) -> tuple[Any, str]:
@@ -78,6 +80,13 @@ def _open_gpu_paths() -> None:
     _replace(dispatch, functools.partial(linear.pack, _value(dispatch)))
 
 
+def _keep_freed_memory() -> None:
+    """Or else each layer's large tensors are fresh pages. vLLM's CPU builds preload tcmalloc."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc takes
+        mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+
 class Platform(_value(_BASE)):  # type: ignore[misc]
     @classmethod
     def import_kernels(cls) -> None:
@@ -105,6 +114,9 @@ class Platform(_value(_BASE)):  # type: ignore[misc]
         ops = vllm_config.compilation_config.custom_ops
         if not {"+rotary_embedding", "-rotary_embedding"} & set(ops):
             ops.append("-rotary_embedding")  # its forward_cpu is C++
+        if vllm_config.model_config and vllm_config.model_config.enforce_eager:
+            # Eager mode turns it off, and the first request would wait for a C compiler.
+            vllm_config.kernel_config.enable_jit_warmup = True
 
     @classmethod
     def opaque_attention_op(cls) -> bool:
@@ -117,6 +129,7 @@ class Platform(_value(_BASE)):  # type: ignore[misc]
         """Each worker calls this before it loads the model."""
         super().register_triton_kernel_overrides()
         _open_gpu_paths()
+        _keep_freed_memory()
 
 
 for _name in vars(Platform):  # vLLM would never call the override of a method that has moved

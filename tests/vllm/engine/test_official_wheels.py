@@ -82,7 +82,7 @@ def test_target_has_a_known_signature_wherever_it_exists(op, name):
         if variants[0].kind == "dispatcher":
             for schema in release(version).schemas(name):
                 assert any(dispatcher.accepts(op, v, schema) for v in variants), (version, schema)
-        else:
+        elif variants[0].kind != "hook":  # those run, in tests/vllm/official
             is_layer = variants[0].kind == "layer"
             found = release(version).definition(name + f".{layers.SIGNATURE}" * is_layer).args
             names = [a.arg for a in (*found.posonlyargs, *found.args, *found.kwonlyargs)]

@@ -1,0 +1,99 @@
+"""Tiny random models in a vLLM engine, beside the same models in transformers."""
+
+import tempfile
+from collections import Counter
+
+import torch
+import transformers
+
+import flagops
+
+LAYERS, TOKENS, VOCABULARY = 2, 12, 512
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_ENGINE = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_model_len": 128,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 128,
+    "block_size": 32,
+    "enable_prefix_caching": False,
+    "skip_tokenizer_init": True,
+}
+
+
+def random_model(kind, **changes):
+    """A size of None is left out. Norms and biases are random too, or they would prove nothing."""
+    torch.manual_seed(0)
+    sizes = {name: size for name, size in (SIZES | changes).items() if size is not None}
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    for parameter in model.eval().requires_grad_(False).parameters():
+        if parameter.ndim == 1:
+            parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def prompts():
+    """Together they take two steps' worth of tokens. The last repeats itself."""
+    draw = torch.Generator().manual_seed(1)
+    made = [torch.randint(3, VOCABULARY, (n,), generator=draw).tolist() for n in (5, 90, 17)]
+    return [*made, made[0] * 6]
+
+
+def logits_along(model, prompt, reply):
+    return model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+
+
+def _libraries():
+    with open("/proc/self/maps") as maps:
+        return {line.split()[-1] for line in maps if ".so" in line}
+
+
+class Engine:
+    def __init__(self, kind, sizes=None, **settings):
+        from vllm import LLM
+
+        self.model = random_model(kind, **(sizes or {}))
+        with tempfile.TemporaryDirectory() as folder:
+            self.model.save_pretrained(folder)
+            self.llm = LLM(folder, **_ENGINE | settings)
+
+    def generate(self, **sampling):
+        """The replies, and our ops' calls for them. No call has ever fallen back."""
+        from vllm import SamplingParams
+
+        sampling = {"temperature": 0, "logprobs": 0} | sampling
+        settings = SamplingParams(max_tokens=TOKENS, ignore_eos=True, detokenize=False, **sampling)
+        before, loaded = flagops.status(), _libraries()
+        asked = [{"prompt_token_ids": prompt} for prompt in prompts()]
+        answers = self.llm.generate(asked, settings, use_tqdm=False)
+        after = flagops.status()
+        assert not {name: op.fallbacks for name, op in after.items() if op.fallbacks}
+        self.newly_loaded = {path.rpartition("/")[2] for path in _libraries() - loaded}
+        calls = Counter({name: op.calls - before[name].calls for name, op in after.items()})
+        return [answer.outputs[0] for answer in answers], dict(+calls)
+
+    def error(self, replies):
+        """How far the tokens' log-probabilities lie from transformers', and from its best."""
+        errors = []
+        for prompt, reply in zip(prompts(), replies, strict=True):
+            tokens = list(reply.token_ids)
+            assert len(tokens) == TOKENS
+            rows = logits_along(self.model, prompt, tokens).log_softmax(-1)
+            for row, token, given in zip(rows, tokens, reply.logprobs, strict=True):
+                errors += [abs(row[token] - given[token].logprob), row.max() - row[token]]
+        return torch.stack(errors).max().item()

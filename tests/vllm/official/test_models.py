@@ -1,0 +1,136 @@
+"""Tiny random models, against transformers' log-probabilities. Each has an engine to itself."""
+
+import pytest
+import torch
+from tiny_engines import LAYERS, TOKENS, Engine, logits_along, prompts
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
+from transformers.models.qwen3.modeling_qwen3 import eager_attention_forward
+
+import flagops
+from flagops.patch import verification
+
+CLOSE = 1e-4
+STEPS = TOKENS + 1  # the prompts take two
+ATTENTION = dict.fromkeys(("reshape_and_cache_flash", "paged_attention"), LAYERS)
+BLOCKS = dict.fromkeys(("rotary_embedding", "silu_and_mul"), LAYERS)
+LLAMA = ATTENTION | BLOCKS | {"rms_norm": LAYERS + 1, "fused_add_rms_norm": LAYERS}
+QWEN3 = ATTENTION | BLOCKS | {"rms_norm": 2 * LAYERS + 1, "fused_add_rms_norm": 2 * LAYERS}
+
+
+def check(engine, each_step, steps=STEPS, close=CLOSE):
+    replies, calls = engine.generate()
+    assert engine.error(replies) < close
+    assert calls == {name: count * steps for name, count in each_step.items()}
+
+
+def without(calls, names):
+    return {name: count for name, count in calls.items() if name not in names}
+
+
+def test_llama_with_penalties_and_switched_on_and_off(forked):
+    @forked
+    def _():
+        engine = Engine("llama")
+        engine.generate(logprobs=None)
+        assert not engine.newly_loaded  # every kernel was ready, vLLM's own too
+        check(engine, LLAMA)
+
+        penalties = {"repetition_penalty": 1.5, "frequency_penalty": 0.4, "presence_penalty": 0.3}
+        replies, calls = engine.generate(**penalties)
+        assert calls["apply_packed_penalties"] == STEPS
+        for prompt, reply in zip(prompts(), replies, strict=True):
+            made = list(reply.token_ids)
+            for step, row in enumerate(logits_along(engine.model, prompt, made)):
+                for token in {*prompt, *made[:step]}:
+                    row[token] *= 1 / 1.5 if row[token] > 0 else 1.5
+                for token in set(made[:step]):
+                    row[token] -= 0.3 + 0.4 * made[:step].count(token)
+                assert row.argmax() == made[step]
+
+        flagops.enable(verify=True)
+        _, calls = engine.generate(temperature=0.8, top_k=40, min_p=0.01, seed=1, **penalties)
+        assert {"apply_top_k_top_p", "apply_min_p", *LLAMA} <= calls.keys()
+        assert not verification.retired
+
+        flagops.disable()
+        check(engine, {})
+        flagops.enable(exclude="paged_attention")
+        check(engine, without(LLAMA, ["paged_attention"]))
+
+
+def test_qwen2_with_ngram_speculation(forked):
+    @forked
+    def _():
+        drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+        drafts["prompt_lookup_max"] = 2
+        engine = Engine("qwen2", speculative_config=drafts, disable_log_stats=False)
+        replies, calls = engine.generate()
+        assert engine.error(replies) < CLOSE
+        steps = calls["paged_attention"] // LAYERS
+        assert calls == {name: count * steps for name, count in LLAMA.items()}
+        metrics = {metric.name: metric for metric in engine.llm.get_metrics()}
+        assert metrics["vllm:spec_decode_num_draft_tokens"].value > 0
+
+
+def test_qwen3(forked):
+    forked(lambda: check(Engine("qwen3"), QWEN3))
+
+
+def test_an_fp8_cache(forked):
+    def rounding(module, query, key, value, *more, **keywords):
+        key, value = (x.to(torch.float8_e4m3fn).float() for x in (key, value))
+        return eager_attention_forward(module, query, key, value, *more, **keywords)
+
+    @forked
+    def _():
+        engine = Engine("qwen3", kv_cache_dtype="fp8")
+        AttentionInterface.register("rounding", rounding)
+        AttentionMaskInterface.register("rounding", eager_mask)
+        engine.model.set_attn_implementation("rounding")
+        # A value next to a tie may round the other way. Not rounding at all is off by 0.18.
+        check(engine, QWEN3, close=0.02)
+
+
+def test_gemma2_with_its_window_and_soft_cap(forked):
+    sizes = {"sliding_window": 32, "query_pre_attn_scalar": 32, "attn_logit_softcapping": 2.0}
+    each_step = ATTENTION | {"gemma_rms_norm": 4 * LAYERS + 1}
+    each_step |= dict.fromkeys(("rotary_embedding", "gelu_tanh_and_mul"), LAYERS)
+    forked(lambda: check(Engine("gemma2", sizes), each_step))
+
+
+def test_qwen3_moe(forked):
+    @forked
+    def _():
+        sizes = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+        engine = Engine("qwen3_moe", sizes)
+        replies, calls = engine.generate()
+        assert engine.error(replies) < CLOSE
+        assert calls.pop("moe_align_block_size") >= LAYERS  # vLLM groups no lone token
+        each_step = QWEN3 | dict.fromkeys(("topk_softmax", "moe_sum"), LAYERS)
+        assert calls == {name: count * STEPS for name, count in each_step.items()}
+
+
+def test_deepseeks_latent_attention(forked):
+    sizes = {"head_dim": None, "num_key_value_heads": 4, "first_k_dense_replace": LAYERS}
+    sizes |= {"q_lora_rank": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+    sizes |= {"qk_nope_head_dim": 128, "v_head_dim": 128}
+    each_step = without(QWEN3, ATTENTION) | {"concat_and_cache_mla": LAYERS}
+    # On a CPU, vLLM takes such a model's prompts in one step.
+    forked(lambda: check(Engine("deepseek_v3", sizes), each_step, steps=TOKENS))
+
+
+def test_the_users_choice_of_attention_wins(forked):
+    choice = {"attention_backend": "TRITON_ATTN"}
+    forked(lambda: check(Engine("llama", **choice), without(LLAMA, ATTENTION)))
+
+
+def test_a_compiled_model(forked):
+    forked(lambda: check(Engine("llama", enforce_eager=False), ATTENTION))
+
+
+def test_attention_that_needs_a_gpu_is_refused(forked):
+    @forked
+    def _():
+        with pytest.raises(NotImplementedError, match="expected TRITON_ATTN or none, got FLASH_"):
+            Engine("llama", attention_backend="FLASH_ATTN")

@@ -1,0 +1,117 @@
+"""The platform: when it is chosen, what it refuses, and a server on it."""
+
+import importlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from tiny_engines import Engine
+
+from flagops.errors import UnsupportedError
+from flagops_triton import vllm_platform
+
+PATIENCE = 900  # seconds
+TOKENS, LAYERS = 24, 30
+PROMPTS = ["The capital of France is", "Bread is made from flour, water and"]
+
+
+def test_it_is_offered_only_on_request_and_to_the_gpu_wheel(monkeypatch):
+    assert vllm_platform.find()
+    with monkeypatch.context() as patch:
+        patch.delenv("FLAGOPS_TRITON")
+        assert vllm_platform.find() is None
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0.32.0+cpu")
+    assert vllm_platform.find() is None
+
+
+def test_a_moved_method_of_the_platform_is_named(forked):
+    @forked
+    def _():
+        from vllm.platforms.cpu import CpuPlatform
+
+        for base in CpuPlatform.__mro__:
+            with suppress(AttributeError, TypeError):
+                del base.register_triton_kernel_overrides
+        with pytest.raises(UnsupportedError, match=r"CpuPlatform\.register_triton_kernel_overr"):
+            importlib.reload(sys.modules["flagops.vllm.cpu_platform"])
+
+
+def test_a_moved_function_is_named_at_start(forked):
+    @forked
+    def _():
+        from vllm.model_executor.layers.fused_moe.oracle import unquantized
+
+        del unquantized._get_priority_backends
+        with pytest.raises(UnsupportedError, match="unquantized:_get_priority_backends"):
+            Engine("llama")
+
+
+def greedy_tokens(folder):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    for prompt in PROMPTS:
+        ids = AutoTokenizer.from_pretrained(folder)(prompt, return_tensors="pt")
+        made = model.generate(**ids, max_new_tokens=TOKENS, do_sample=False, eos_token_id=None)
+        yield made[0, -TOKENS:].tolist()
+
+
+def test_serve_gives_transformers_tokens_without_a_library_of_vllms(smollm, tmp_path):
+    import psutil
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [Path(sys.executable).with_name("vllm"), "serve", smollm, "--host=127.0.0.1"]
+    command += [f"--port={port}", "--dtype=float32", "--enforce-eager", "--max-model-len=128"]
+    # By default the server kills its workers at once, which races with their last line.
+    command += ["--max-num-seqs=8", f"--shutdown-timeout={PATIENCE}"]
+    body = {"prompt": PROMPTS, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}/v1/completions",
+        json.dumps(body | {"return_token_ids": True}).encode(),
+        {"Content-Type": "application/json"},
+    )
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    log, variables = tmp_path / "log", os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    with log.open("w") as out:
+        server = subprocess.Popen(
+            command, env=variables, stdout=out, stderr=out, start_new_session=True
+        )
+    try:
+        wanted, deadline = list(greedy_tokens(smollm)), time.monotonic() + PATIENCE
+        while "Application startup complete" not in log.read_text():
+            assert server.poll() is None and time.monotonic() < deadline
+            time.sleep(0.5)
+        with direct.open(request, timeout=PATIENCE) as response:
+            assert [choice["token_ids"] for choice in json.load(response)["choices"]] == wanted
+        family = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
+        mapped = {region.path for process in family for region in process.memory_maps()}
+        assert any("paged_attention" in path for path in mapped)
+        assert not [path for path in mapped if "/site-packages/vllm/" in path]
+        server.terminate()
+        server.wait(PATIENCE)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+        print(log.read_text())  # shown on failure
+
+    text = log.read_text()
+    assert "to the original" not in text and "warm-up failed" not in text
+    (called,) = re.findall(r"flagops worker \d+ called: ([^;]*)", text)
+    calls = {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", called)}
+    for name in (
+        *("rms_norm", "fused_add_rms_norm", "rotary_embedding", "silu_and_mul"),
+        *("reshape_and_cache_flash", "paged_attention"),
+    ):
+        assert calls[name] >= LAYERS * TOKENS
