@@ -25,20 +25,22 @@ _LAYERS = {
     "transformers.models.llama.modeling_llama": "LlamaDecoderLayer",
     "transformers.models.qwen2.modeling_qwen2": "Qwen2DecoderLayer",
 }
-_PARTS = {"self_attn", "mlp", "input_layernorm", "post_attention_layernorm"}
-_ATTENTION_PARTS = {"qkv_proj", "attn", "o_proj"}
+_PARTS = ("input_layernorm", "post_attention_layernorm", "mlp")
+_ATTENTION_PARTS = ("qkv_proj", "attn", "o_proj")
 
 
-def _is_known(layer: Any) -> bool:
-    """Whether vLLM has rebuilt the layer from the parts that `_step` calls, and no others."""
-    if (known := vars(layer).get("flagops_known")) is None:
-        parts = dict(layer.named_children())
-        known = layer.flagops_known = (
-            parts.keys() == _PARTS
-            and dict(layer.self_attn.named_children()).keys() == _ATTENTION_PARTS
+def _parts(layer: Any) -> tuple[Any, ...]:
+    """What `_step` calls, if vLLM has rebuilt the layer from those and no others."""
+    if (parts := vars(layer).get("flagops_parts")) is None:
+        outer, inner = dict(layer.named_children()), dict(layer.self_attn.named_children())
+        is_known = (
+            outer.keys() == {"self_attn", *_PARTS}
+            and inner.keys() == set(_ATTENTION_PARTS)
             and hasattr(layer.post_attention_layernorm, "forward_native")
         )
-    return known
+        parts = (*map(outer.get, _PARTS), *map(inner.get, _ATTENTION_PARTS)) if is_known else ()
+        layer.flagops_parts = parts
+    return parts
 
 
 def _table(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,18 +52,17 @@ def _table(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return found
 
 
-def _step(rotate: Callable[..., Any], layer: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    block, x = layer.self_attn, x[0]
-    attention = block.attn
-    size = attention.head_size
+def _step(rotate: Callable[..., Any], parts: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first_norm, second_norm, mlp, project_in, attention, project_out = parts
+    x, size = x[0], attention.head_size
     widths = attention.num_heads * size, *[attention.num_kv_heads * size] * 2
-    query, key, value = block.qkv_proj(layer.input_layernorm(x)).split_with_sizes(widths, -1)
+    query, key, value = project_in(first_norm(x)).split_with_sizes(widths, -1)
     positions, table = _table(cos, sin)
     rotate(positions, query, key, size, table, True)
-    attended = block.o_proj(attention(query, key, value))
+    attended = project_out(attention(query, key, value))
     # The norm overwrites both, and the caller may keep `x`.
-    normed, residual = layer.post_attention_layernorm(attended, x.clone())
-    return residual.add_(layer.mlp(normed))[None]
+    normed, residual = second_norm(attended, x.clone())
+    return residual.add_(mlp(normed))[None]
 
 
 def _forward(original: Callable[..., Any], request: Request) -> Callable[..., Any]:
@@ -74,9 +75,9 @@ def _forward(original: Callable[..., Any], request: Request) -> Callable[..., An
             and functions.device_type((hidden_states,), {}) in request.devices
             and (angles := keywords.get("position_embeddings"))
             and hidden_states.shape[0] == 1
-            and _is_known(self)
+            and (parts := _parts(self))
         ):
-            return _step(rotate, self, hidden_states, *angles)
+            return _step(rotate, parts, hidden_states, *angles)
         return original(self, hidden_states, *more, **keywords)
 
     return forward

@@ -87,16 +87,17 @@ def patch(request: Request, undo: ExitStack) -> None:
         """One that overrides a method computes something else."""
         return all(getattr(subclass, name) is method for name, method in methods)
 
+    was_plain = functools.cache(lambda subclass: subclass is layer or is_plain(subclass))
+
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        if type(self) is layer or is_plain(type(self)):
-            device = functions.device_type(arguments, keywords)
-            if not is_compiling():
-                if device in live:
-                    return ours(self, *arguments, **keywords)
-            elif device in traced:
-                result = adapter(in_graph, self, *arguments, **keywords)
-                if result is not NotImplemented:
-                    return result
+        device = functions.device_type(arguments, keywords)
+        if not is_compiling():
+            if device in live and was_plain(type(self)):
+                return ours(self, *arguments, **keywords)
+        elif device in traced and (type(self) is layer or is_plain(type(self))):
+            result = adapter(in_graph, self, *arguments, **keywords)
+            if result is not NotImplemented:
+                return result
         return original(self, *arguments, **keywords)
 
     functions.replace(layer, "forward", forward, undo)
