@@ -87,7 +87,7 @@ def patch(request: Request, undo: ExitStack) -> None:
         """One that overrides a method computes something else."""
         return all(getattr(subclass, name) is method for name, method in methods)
 
-    was_plain = functools.cache(lambda subclass: subclass is layer or is_plain(subclass))
+    was_plain: Callable[[type], bool] = functools.cache(lambda x: x is layer or is_plain(x))
 
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         device = functions.device_type(arguments, keywords)
