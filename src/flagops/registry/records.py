@@ -12,6 +12,7 @@ import torch
 
 from flagops.cases import Cases
 from flagops.errors import FileFormatError
+from flagops.registry.appended import fitted
 from flagops.runtime.runner import Runner
 from flagops.runtime.schema import Schema
 
@@ -37,7 +38,7 @@ class Code:
 class PatchTarget:
     """Something that an op can replace. Targets of one name are its alternative signatures."""
 
-    kind: str  # "dispatcher", "function" or "layer"
+    kind: str  # "dispatcher", "function", "layer" or "hook"
     name: str
     schema: Schema | None = None  # a dispatcher op's arguments, where they are not the op's own
     extras: Mapping[str, Any] = field(default_factory=dict)  # trailing arguments and neutral values
@@ -63,11 +64,15 @@ class Op:
     targets: tuple[PatchTarget, ...]
     peers: Mapping[str, Code]
     mixed_devices: bool = False
+    tolerance: Mapping[torch.dtype, tuple[float, float]] = field(default_factory=dict)  # rtol, atol
     batch_invariant: bool = False  # a row's bits do not depend on the rest of its batch
 
     def __post_init__(self) -> None:
         self.runner = Runner(
-            self.name, self.schema, lambda: self.implementation.value, self.mixed_devices
+            self.name,
+            self.schema,
+            lambda: fitted(self.implementation.value, self.schema),
+            self.mixed_devices,
         )
 
     def is_on(self, device_type: str, target: PatchTarget) -> bool:
@@ -80,8 +85,8 @@ class Op:
         return self.is_on(device_type, native[0]) if native else device_type in self.default
 
     @property
-    def reference(self) -> Callable[..., None]:
-        return self.reference_code.value
+    def reference(self) -> Callable[..., Any]:
+        return fitted(self.reference_code.value, self.schema)
 
     @property
     def cases(self) -> Cases:

@@ -6,10 +6,12 @@ from flagops.lowering.emit import weave
 from flagops.lowering.emit.forms import Affine, Scalar, byte_size, c_type
 from flagops.lowering.emit.loops import LONG_ROW, Row, Writer
 from flagops.lowering.ir import Op, Value
-from flagops.lowering.pointers import is_one_row
+from flagops.lowering.rewrite import NARROW_FLOATS
+from flagops.lowering.schedule import load_of
 
 # For each op that touches memory: its kind in checker.c, and which operand is its mask.
-ACCESSES = {"tt.load": (0, 1), "tt.store": (1, 2), "tt.atomic_rmw": (2, 2)}
+ACCESSES = {"tt.load": (0, 1), "tt.store": (1, 2), "tt.atomic_rmw": (2, 2), "tt.atomic_cas": (2, 3)}
+_SYNCHRONISES = 3
 
 _UPDATES = {
     **{"exch": "{new}", "add": "{old} + {new}", "fadd": "{old} + {new}"},
@@ -30,7 +32,7 @@ def _selected(row: Row, op: Op) -> str:
     return row.scalar(mask) if mask else "1"
 
 
-def _copy(row: Row, store: Op, may_overlap: bool) -> bool:
+def _copy(row: Row, store: Op) -> bool:
     """Write a store of a load as a plain copy, if it is one."""
     pointer, value = store.operands[:2]
     if not (load := row.writer.pending(value, "tt.load")):
@@ -44,8 +46,6 @@ def _copy(row: Row, store: Op, may_overlap: bool) -> bool:
     if {to.step, source.step} == {str(size)}:
         sizes = f"{count} * {size}, {row.length * size}"
         row.writer.line(f"copy_row({to.base}, {source.base}, {sizes});")
-    elif may_overlap:
-        return False
     else:
         left, right = (f"*(i{8 * size} *)({x.base} + j * {x.step})" for x in (to, source))
         row.writer.line(
@@ -68,7 +68,8 @@ def _list_busy_vectors(row: Row, store: Op) -> None:
 def _unrounded(row: Row, value: Value) -> Value | None:
     """The float32 that `value` is rounded from, if it is bfloat16 and yet to be computed."""
     rounding = row.writer.pending(value, "arith.truncf")
-    return rounding.operands[0] if rounding and value.type.element == "bf16" else None
+    is_nearest = rounding and value.type.element == "bf16" and "rtz" not in rounding.text
+    return rounding.operands[0] if rounding and is_nearest else None
 
 
 def _store_woven(row: Row, op: Op) -> None:
@@ -99,13 +100,30 @@ def store(writer: Writer, op: Op) -> None:
             f"if ({_selected(row, op)}) *({element} *){row.scalar(pointer)} = {row.scalar(value)};"
         )
         return
-    endangered = writer.read_first.get(op, [])
-    moved = [value] if endangered == [value] and is_one_row(value) else []  # memmove may do
-    with writer.holding([] if moved else endangered):
+    with writer.holding(writer.schedule.read_first[op]):
         for row in writer.each_row(value.type.shape):
-            if not (row.detour and _copy(row, op, bool(moved))):
-                with writer.holding(moved):
-                    (_store_row if row.detour else _scatter_row)(row, op)
+            if row.detour:
+                _require_apart(row, op)
+                if not _copy(row, op):
+                    _store_row(row, op)
+            else:
+                with writer.holding(writer.schedule.may_meet[op]):
+                    _scatter_row(row, op)
+
+
+def _require_apart(row: Row, store: Op) -> None:
+    """Takes the detour if the store meets what it reads, other than each lane its own element."""
+
+    def span(pointer: Value) -> str:
+        form, size = row.form(pointer), byte_size(pointer.type.pointee)
+        return f"{form.base}, {form.step}, {size}" if isinstance(form, Affine) else ""
+
+    for tile in row.writer.schedule.may_meet[store]:
+        load = tile.op and load_of(tile.op)
+        assert load
+        spans = span(store.operands[0]), span(load.operands[0])
+        count = row.limit(_mask(store)) or row.length
+        row.unless(f"meet({', '.join(spans)}, {count})" if all(spans) else "1")
 
 
 def _scatter_row(row: Row, op: Op) -> None:
@@ -149,29 +167,40 @@ def _store_row(row: Row, op: Op) -> None:
 def atomic(writer: Writer, op: Op) -> None:
     pointer, value = op.operands[:2]
     element, name, shape = value.type.element, op.result.name, value.type.shape
-    if element not in ("i32", "i64", "f32", "f64"):
-        raise op.unsupported(f"on {element}")
+    narrow, element = element if element in NARROW_FLOATS else "", c_type(element)
+    if narrow and op.name == "tt.atomic_rmw" and op.keyword not in ("fadd", "exch"):
+        raise op.unsupported(f"{op.keyword} on {narrow}")
     buffer = writer.buffer(name, value.type)
-    with writer.holding(writer.read_first.get(op, [])), writer.each_element(shape) as row:
-        update = _UPDATES[op.keyword].format(old="old", new=row.scalar(value), bits=element[1:])
-        place = f"({element} *){row.scalar(pointer)}"
-        writer.line(f"{element} old = 0, updated;")
-        with writer.braces(f"if ({_selected(row, op)})"):
-            writer.line(f"old = *{place};")
-            if ", cta," in op.text:  # one thread runs the whole program
-                writer.line(f"*{place} = {update};")
-            else:
-                swap = f"__atomic_compare_exchange({place}, &old, &updated, 0, 5, 5)"
-                writer.line(f"do updated = {update}; while (!{swap});")
+    with writer.holding(writer.schedule.read_first[op]), writer.each_element(shape) as row:
+        place, new = f"({element} *){row.scalar(pointer)}", row.scalar(value)
+        swap = f"__atomic_compare_exchange({place}, &old, &updated, 0, 5, 5)"
+        if op.name == "tt.atomic_cas":
+            writer.line(
+                f"{element} old = {new}, updated = {row.scalar(op.operands[2])};", f"{swap};"
+            )
+        else:
+            update = _UPDATES[op.keyword].format(old="old", new=new, bits=element[1:])
+            if narrow and op.keyword == "fadd":
+                terms = (f"from_{narrow}(splat_{element}({x}))" for x in ("old", new))
+                update = f"to_{narrow}({' + '.join(terms)})[0]"
+            writer.line(f"{element} old = 0, updated;")
+            with writer.braces(f"if ({_selected(row, op)})"):
+                writer.line(f"old = *{place};")
+                if ", cta," in op.text:  # one thread runs the whole program
+                    writer.line(f"*{place} = {update};")
+                else:
+                    writer.line(f"do updated = {update}; while (!{swap});")
         writer.line(f"*({buffer.at(row.index or ('0',))}) = old;")
     writer.homes[op.result] = buffer if shape else Scalar(f"{name}[0]")
 
 
-def inspect(writer: Writer, op: Op, argument: int, status: int) -> None:
+def inspect(writer: Writer, op: Op, argument: int, status: int, is_used: bool) -> None:
     """Show the checker each address that `op` selects, and return `status` if it objects."""
-    pointer = op.operands[0]
+    pointer, kind = op.operands[0], ACCESSES[op.name][0]
+    if "atomic" in op.name and is_used and not pointer.type.shape and ", cta," not in op.text:
+        kind = _SYNCHRONISES  # as a lock or a count of finished programs does
     writer.line("flagops_check_next_store();")
     with writer.each_element(pointer.type.shape) as row:
         size = byte_size(pointer.type.pointee)
-        access = f"{ACCESSES[op.name][0]}, program, {argument}, {row.scalar(pointer)}, {size}"
+        access = f"{kind}, program, {argument}, {row.scalar(pointer)}, {size}"
         writer.line(f"if ({_selected(row, op)} && flagops_check_access({access})) return {status};")
