@@ -12,6 +12,7 @@ demo: .venv/.ready
 
 test: lint $(OLDEST_TRITON)
 	OMP_WAIT_POLICY=passive .venv/bin/pytest -q -n 2 tests --ignore tests/vllm/engine --ignore tests/vllm/official
+	PYTHONPATH=$(OLDEST_TRITON) .venv/bin/pytest -q tests/backend -k 'older_tritons or descriptors or autotuning'
 	PYTHONPATH=$(OLDEST_TRITON) .venv/bin/flagops check --device cpu --dtype bfloat16
 	PYTHONPATH=$(OLDEST_TRITON) .venv/bin/python tools/gpu_compile.py --arch gfx942 --dtype bfloat16
 
