@@ -103,8 +103,11 @@ class Compiler(BaseBackend):
     # Alignment is of no use to the lowering, so one build serves every address and size.
 
     @staticmethod
-    def get_int_specialization(argument: int, **_: Any) -> str:
+    def parse_attr(description: str) -> list[Any]:
+        return []
+
+    @staticmethod
+    def get_tensor_specialization(argument: Any, **_: Any) -> str:
         return ""
 
-    get_tensor_specialization = get_int_specialization
     supports_native_tensor_specialization = False

@@ -25,6 +25,7 @@ UNUSUAL_KEYS = ~_bits(
     *("CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA"),
     *("AutocastCPU", "AutocastCUDA"),
 )
+CUDA_KEY = _bits("CUDA") & ~_bits("CPU")
 TRACING_KEYS = _bits("Python", "PreDispatch", "Tracer")  # of a thread
 _LAZY, _SUBCLASS = _bits("Negative", "Conjugate", "ZeroTensor"), _bits("Python")
 _TRANSFORMED = _bits("Functionalize", "FuncTorchBatched", "FuncTorchGradWrapper", "Batched")

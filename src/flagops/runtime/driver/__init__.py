@@ -83,7 +83,13 @@ def _replay_factory() -> Callable[[object], Callable[..., None]] | None:
     if None in offsets or not hasattr(library(), _THREAD_KEYS):
         return None
     objects = (None, True, torch.Tensor, torch.nn.Parameter, bool, int, float, str, list)
-    words: list[Any] = [*map(id, objects), *offsets, tensors.UNUSUAL_KEYS, tensors.TRACING_KEYS]
+    words: list[Any] = [
+        *map(id, objects),
+        *offsets,
+        tensors.UNUSUAL_KEYS,
+        tensors.TRACING_KEYS,
+        tensors.CUDA_KEY,
+    ]
     (ctypes.c_int64 * len(words)).in_dll(library(), "python")[:] = words
     return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("make_replay", library()))
 

@@ -44,7 +44,6 @@ int aoti_torch_get_sizes(void *, int64_t **);
 int aoti_torch_get_strides(void *, int64_t **);
 int aoti_torch_get_dtype(void *, int32_t *);
 int aoti_torch_get_storage_size(void *, int64_t *);
-int aoti_torch_get_device_type(void *, int32_t *);
 int aoti_torch_get_device_index(void *, int32_t *);
 
 size_t aoti_torch_dtype_element_size(int32_t);
@@ -57,9 +56,10 @@ extern __thread int64_t thread_keys[2] __asm__("_ZN3c104impl26raw_local_dispatch
 struct {
     PyObject *none, *truth, *tensor_type, *parameter_type, *bool_type, *int_type, *float_type,
         *str_type, *list_type;
-    int64_t handle_offset, keys_offset, unusual_keys, tracing_keys;
+    int64_t handle_offset, keys_offset, unusual_keys, tracing_keys, cuda_key;
 } python;
 
+#define LOW_ADDRESSES ((int64_t)1 << 40)
 enum { MAX_WORDS = 4096, MAX_TENSORS = 512 };
 enum { IS_NONE = -1, IS_BOOL = -2, IS_INT = -3, IS_FLOAT = -4, IS_STR = -5, IS_LIST = -6 };
 enum { OVERLAPS = -7 };
@@ -71,27 +71,37 @@ static int append(Signature *signature, const void *words, int64_t count) {
     return 1;
 }
 
+static int64_t element_size(int32_t dtype) {
+    static uint8_t sizes[256];
+    uint8_t *size = &sizes[(uint8_t)dtype];
+    return *size ? *size : (*size = aoti_torch_dtype_element_size(dtype));
+}
+
 static int describe_tensor(Signature *signature, void *tensor) {
-    int32_t device, index = 0, dtype;
-    int64_t rank, *sizes, *strides, stored, last = 0;
-    if (*(int64_t *)(*(char **)tensor + python.keys_offset) & python.unusual_keys) return 0;
-    if (aoti_torch_get_device_type(tensor, &device) || device > CUDA) return 0;
+    int64_t keys = *(int64_t *)(*(char **)tensor + python.keys_offset);
+    int64_t device = keys & python.cuda_key ? CUDA : 0, rank, *sizes, *strides, address, stored;
+    int32_t index = 0, dtype;
+    if (keys & python.unusual_keys || signature->count == MAX_TENSORS) return 0;
     if (device == CUDA && aoti_torch_get_device_index(tensor, &index)) return 0;
-    if (signature->count == MAX_TENSORS || aoti_torch_get_dtype(tensor, &dtype) ||
-        aoti_torch_get_dim(tensor, &rank) || aoti_torch_get_sizes(tensor, &sizes) ||
-        aoti_torch_get_strides(tensor, &strides) || aoti_torch_get_storage_size(tensor, &stored) ||
-        aoti_torch_get_data_ptr(tensor, &signature->tensors[signature->count++]))
+    if (aoti_torch_get_dtype(tensor, &dtype) || aoti_torch_get_dim(tensor, &rank) ||
+        aoti_torch_get_sizes(tensor, &sizes) || aoti_torch_get_strides(tensor, &strides) ||
+        aoti_torch_get_data_ptr(tensor, &address) || signature->size + 2 * rank >= MAX_WORDS)
         return 0;
-    for (int64_t axis = 0; axis < rank && last >= 0; axis++)
-        last = sizes[axis] ? last + (sizes[axis] - 1) * strides[axis] : -1;
-    int64_t bytes = (last + 1) * aoti_torch_dtype_element_size(dtype);
-    if (stored < bytes) return 0; /* its storage was freed */
-    signature->ends[signature->count - 1] = signature->tensors[signature->count - 1] + bytes;
     /* Triton specialises a GPU's kernels on their pointers' alignment. */
-    int64_t aligned = device == CUDA && signature->tensors[signature->count - 1] % 16 == 0;
-    int64_t header = rank << 32 | aligned << 25 | device << 24 | index << 8 | dtype;
-    return append(signature, &header, 1) && append(signature, sizes, rank) &&
-           append(signature, strides, rank);
+    int64_t aligned = device == CUDA && address % 16 == 0, elements = 1, is_empty = 0;
+    int64_t *words = signature->words + signature->size;
+    *words++ = rank << 32 | aligned << 25 | device << 24 | index << 8 | dtype;
+    for (int64_t axis = 0; axis < rank; axis++) {
+        int64_t size = *words++ = sizes[axis], stride = *words++ = strides[axis];
+        elements += (size - 1) * stride, is_empty |= !size;
+    }
+    int64_t bytes = is_empty ? 0 : elements * element_size(dtype);
+    /* A tensor whose storage was freed has only its offset for an address. */
+    if (address < LOW_ADDRESSES && (aoti_torch_get_storage_size(tensor, &stored) || stored < bytes))
+        return 0;
+    signature->size += 1 + 2 * rank;
+    signature->tensors[signature->count] = address, signature->ends[signature->count++] = address + bytes;
+    return 1;
 }
 
 /* Returns 0 for a value that only the Python path understands. */
