@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from lowered import run
+from triton.language.extra import libdevice
 
 
 @pytest.fixture(scope="module")
@@ -45,12 +46,12 @@ def test_threads_run_each_program_once():
 
 
 @triton.jit
-def _gather(x_ptr):
+def _bessel(x_ptr):
     i = tl.arange(0, 8)
-    tl.store(x_ptr + i, tl.gather(tl.load(x_ptr + i), 7 - i, 0))
+    tl.store(x_ptr + i, libdevice.cyl_bessel_i0(tl.load(x_ptr + i)))
 
 
 def test_an_unsupported_construct_is_named_with_its_line():
-    line = inspect.getsourcelines(_gather.fn)[1] + 3
-    with pytest.raises(NotImplementedError, match=rf"test_tiles.py:{line}: .*tt\.gather"):
-        run(_gather, (1,), torch.zeros(8, dtype=torch.int32))
+    line = inspect.getsourcelines(_bessel.fn)[1] + 3
+    with pytest.raises(NotImplementedError, match=rf"test_tiles.py:{line}: .*cyl_bessel_i0"):
+        run(_bessel, (1,), torch.zeros(8))

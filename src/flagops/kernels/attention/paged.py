@@ -37,7 +37,11 @@ LOG2_E = tl.constexpr(1.4426950408889634)
         "table_width",
         "table_row",
         "positions_row",
-    ]
+    ],
+    do_not_specialize_on_alignment=[
+        *("table_ptr", "lengths_ptr", "starts_ptr", "query_positions_ptr"),
+        *("k_scale_ptr", "v_scale_ptr"),
+    ],
 )
 def _paged_attention_kernel(
     out_ptr,  # [num_tokens, heads, head_size], overwritten
@@ -150,7 +154,7 @@ def _paged_attention_kernel(
                 tl.store(lse_ptr + tokens * lse_strides[0] + heads * lse_strides[1], lse, real)
 
 
-@triton.jit(do_not_specialize=["num_seqs", "splits"])
+@triton.jit(do_not_specialize=["num_seqs", "splits"], do_not_specialize_on_alignment=["starts_ptr"])
 def _join_splits_kernel(
     out_ptr,
     lse_ptr,

@@ -25,7 +25,7 @@ def _flipped(bits):
     return tl.where(bits < 0, -(2**31) - bits, bits)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["padding_ptr"])
 def _topk_softmax_kernel(
     weights_ptr,  # [num_tokens, k] float32, overwritten
     indices_ptr,  # [num_tokens, k], overwritten
@@ -139,7 +139,7 @@ def topk_softmax_ref(
     token_expert_indices.copy_(torch.arange(k * tokens, device=x.device).view(k, tokens).T)
 
 
-@triton.jit(do_not_specialize=["map_size"])
+@triton.jit(do_not_specialize=["map_size"], do_not_specialize_on_alignment=["ids_ptr", "map_ptr"])
 def _moe_sum_kernel(
     out_ptr,  # [tokens, hidden], overwritten
     x_ptr,  # [tokens, K, hidden]
@@ -227,7 +227,7 @@ def _fill_share(row, value):
 
 @triton.jit(
     do_not_specialize=["count", "chunk", "capacity", "num_blocks"],
-    do_not_specialize_on_alignment=["ids_ptr"],
+    do_not_specialize_on_alignment=["ids_ptr", "map_ptr"],
 )
 def _count_experts_kernel(
     counts_ptr,  # [programs, EXPERTS] scratch, overwritten
@@ -264,7 +264,7 @@ def _count_experts_kernel(
 
 @triton.jit(
     do_not_specialize=["count", "chunk", "block_size"],
-    do_not_specialize_on_alignment=["ids_ptr", "total_ptr"],
+    do_not_specialize_on_alignment=["ids_ptr", "map_ptr", "total_ptr"],
 )
 def _place_choices_kernel(
     sorted_ptr,  # overwritten, as are the next two
