@@ -2,7 +2,7 @@
 
 from flagops.eviction._evictor import CacheEvictor, Evictor
 from flagops.eviction._foreign import choose_survivors
-from flagops.eviction._policies import H2O, RKV, Policy, Recent, RKVPaper, SnapKV, Traits
+from flagops.eviction._policies import H2O, RKV, Policy, Random, Recent, RKVPaper, SnapKV, Traits
 from flagops.eviction._tokens import Tokens
 from flagops.eviction.settings import Eviction
 
@@ -14,6 +14,7 @@ __all__ = [
     "Evictor",
     "Policy",
     "RKVPaper",
+    "Random",
     "Recent",
     "SnapKV",
     "Tokens",

@@ -50,7 +50,8 @@ class Evictor:
         self._scale = None if scale is None else positive("Evictor: scale", scale)
         self._history = History()
         self._totals: torch.Tensor | None = None
-        self._held = 0
+        self._origins = torch.arange(0)  # of the tokens that the last eviction left
+        self._held = self._seen = 0
 
     @torch.no_grad()
     def step(
@@ -73,8 +74,13 @@ class Evictor:
         totals, held = self._totals, held if keep is None else keep.shape[-1]
         if tokens is not None and (summed := tokens.internal.totals) is not None:
             totals = summed if keep is None else summed[:, keep[0]]
+        origins, seen = self._origins, self._seen + (added if self._held else keys.shape[1])
+        if tokens and keep is not None and keep.ndim == 2 and tokens.internal.origins is not None:
+            origins = tokens.internal.origins[0, keep[0]]
         # In one statement without a call, where no interrupt can arrive.
-        self._history, self._held, self._totals = history, held, totals
+        self._history, self._held, self._totals, self._origins, self._seen = (
+            history, held, totals, origins, seen,
+        )  # fmt: skip
         return None if keep is None else keep[0]
 
     def _look(self, queries: torch.Tensor, keys: torch.Tensor) -> Tokens:
@@ -85,7 +91,9 @@ class Evictor:
         totals = self._totals
         if totals is not None:
             totals = torch.nn.functional.pad(totals, (0, 0, 0, keys.shape[1] - totals.shape[1]))
-        return Tokens((0,), queries, Basis(pages, tuning_of(self.eviction), totals))
+        origins = order + self._seen - self._held
+        origins[0, : len(self._origins)] = self._origins
+        return Tokens((0,), queries, Basis(pages, tuning_of(self.eviction), totals, origins))
 
     def _check(self, queries: torch.Tensor, keys: torch.Tensor) -> None:
         for name, x in (("queries", queries), ("keys", keys)):

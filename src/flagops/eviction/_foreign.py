@@ -11,7 +11,7 @@ from flagops.checks import expected, positive, whole
 from flagops.eviction._schedule import add_to_totals
 from flagops.eviction._selection import survivors
 from flagops.eviction._tokens import Basis, Pages, Tokens
-from flagops.eviction.settings import Eviction, check_eviction, policy_of, tuning_of
+from flagops.eviction.settings import Eviction, check_eviction, leaving, policy_of, tuning_of
 
 _CALL = "choose_survivors"
 _INDICES = (torch.int32, torch.int64)
@@ -47,7 +47,9 @@ def choose_survivors(
             to in place. Give a new token zeros, and move a token's row with it.
         prompt: Whether the queries are a prompt's, rather than those of decode steps.
     """
-    check_eviction(_CALL, eviction)
+    if check_eviction(_CALL, eviction).keep_prompt:
+        wanted = "False, since only the caller knows the prompt; put its length in start_tokens"
+        raise expected(f"{_CALL}: eviction.keep_prompt", wanted, True)
     rows, count = _shape("positions", positions, _INDICES, "rows", "entries")
     _, size, kv_heads, head_size = _shape(
         "key_cache", key_cache, None, "blocks", "block_size", "kv_heads", "head_size"
@@ -106,8 +108,7 @@ def _keeping(eviction: Eviction, keep: int, count: int) -> Eviction:
     if policy_of(eviction).traits.per_head:
         return replace(eviction, budget=keep)
     size, ends = eviction.group_size, eviction.start_tokens + eviction.recent_tokens
-    middle = -(-keep // size) * size - ends
-    if middle < 0 or (count - keep) % size:
+    if keep + -keep % size < ends or (count - keep) % size:
         wanted = f"the {count} entries less whole groups of {size}, and the {ends} at both ends"
         raise expected(f"{_CALL}: keep", wanted, keep)
-    return replace(eviction, intermediate_tokens=middle)
+    return leaving(eviction, keep)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from flagops import ops
-from flagops.eviction._tokens import Tokens, pooled
+from flagops.eviction._tokens import Tokens, pooled, uploaded
 
 _RADIUS = 3  # of the max-pooling, which keeps a token's neighbours with it
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -60,7 +60,36 @@ class Recent(Policy):
 
     @_trust
     def scores(self, tokens: Tokens) -> torch.Tensor:
-        return tokens.internal.pages.floats(len(tokens)).copy_(torch.arange(len(tokens)))
+        scores = tokens.internal.pages.floats(len(tokens))
+        return scores.copy_(torch.arange(len(tokens), device=scores.device))
+
+
+class Random(Policy):
+    """The baseline that a score must beat: an even draw from all that the sequence has seen.
+
+    A token's lot follows from the seed, the layer and its first position, and never changes.
+    """
+
+    traits = Traits(window=0)
+
+    @_trust
+    def scores(self, tokens: Tokens) -> torch.Tensor:
+        basis = tokens.internal
+        origins = tokens.positions if basis.origins is None else basis.origins
+        layers = uploaded(tokens.layers, origins.device)[:, None]
+        lots = _scrambled(_scrambled(_scrambled(layers) ^ basis.tuning.seed) + origins)
+        return (lots & 0xFFFFFF) / 2**24
+
+
+def _scrambled(x: torch.Tensor) -> torch.Tensor:
+    """The finaliser of SplitMix64, in signed integers that wrap."""
+    for shift, factor in (
+        (30, 0xBF58476D1CE4E5B9 - 2**64),
+        (27, 0x94D049BB133111EB - 2**64),
+        (31, 1),
+    ):
+        x = (x ^ (x >> shift) & (1 << 64 - shift) - 1) * factor
+    return x
 
 
 class H2O(Policy):
@@ -113,7 +142,7 @@ class RKVPaper(Policy):
     def scores(self, tokens: Tokens) -> torch.Tensor:
         """[layers, kv_heads, tokens before the window]"""
         pages, count = tokens.internal.pages, len(tokens)
-        window, _, mix, threshold = tokens.internal.tuning
+        window, _, mix, threshold, _ = tokens.internal.tuning
         assert window
         heads, older = pages.keys.shape[2], count - window
         mass = pages.mass(tokens.queries, hidden=window, shared=True).flatten(0, 1)[:, None]
@@ -131,4 +160,5 @@ BY_NAME: dict[str, Policy] = {
     "rkv": RKV(),
     "rkv_paper": RKVPaper(),
     "recent": Recent(),
+    "random": Random(),
 }

@@ -14,7 +14,7 @@ import torch
 
 from flagops.eviction._selection import survivors
 from flagops.eviction._tokens import Tokens, pooled
-from flagops.eviction.settings import Eviction, policy_of, tuning_of
+from flagops.eviction.settings import Eviction, policy_of, protected, tuning_of
 
 _MOST_WAITING = 32  # decode queries whose attention is not in the totals yet
 
@@ -25,6 +25,7 @@ class History(NamedTuple):
     queries: torch.Tensor | None = None  # [layers, count, heads, head_size], of its newest tokens
     in_prompt: bool = True
     steps: int = 0  # of decode, since the last prompt
+    prompt: int = 0  # the tokens that were held when that ended
 
 
 class Outcome(NamedTuple):
@@ -61,7 +62,9 @@ def advance(
     prompt = added > 1 or more or history.in_prompt
     steps = 0 if prompt else history.steps + 1
     waits = more and not eviction.during_prefill
-    due = held > eviction.max_tokens and not waits
+    prompted = held if prompt else min(history.prompt, held - added)
+    spared = protected(eviction, prompted)
+    due = held > eviction.max_tokens + spared and not waits
     due &= not traits.per_head or steps % eviction.buffer == 0
 
     tokens = None
@@ -75,9 +78,13 @@ def advance(
 
     ripe = (not waits or window is None) if prompt else queries.shape[1] >= _MOST_WAITING
     if not due and not (ripe and traits.totals):
-        return Outcome(History(queries if queries.shape[1] else None, more, steps), tokens)
+        return Outcome(
+            History(queries if queries.shape[1] else None, more, steps, prompted), tokens
+        )
     tokens = look(queries) if tokens is None else replace(tokens, queries=queries)
     if traits.totals:
         add_to_totals(tokens, traits.prompt_radius if prompt else 0)
-    keep = survivors(eviction, tokens) if due else None
-    return Outcome(History(queries if traits.per_head else None, more, steps), tokens, keep)
+    keep = survivors(eviction, tokens, spared) if due else None
+    return Outcome(
+        History(queries if traits.per_head else None, more, steps, prompted), tokens, keep
+    )

@@ -1,4 +1,7 @@
-"""From scores to survivors: the best groups first, then a refiner's choice among the others."""
+"""From scores to survivors: the best groups first, then a refiner's choice among the others.
+
+Shapes follow from the settings and the number of tokens, so nothing here waits for a GPU.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import torch
 from flagops import ops
 from flagops.checks import expected
 from flagops.eviction._policies import is_trusted
-from flagops.eviction._tokens import Tokens, ranked
+from flagops.eviction._tokens import Tokens, ranked, uploaded
 from flagops.eviction.settings import Eviction, policy_of
 
 
@@ -18,91 +21,85 @@ class _Candidates(NamedTuple):
 
     scores: torch.Tensor  # [layers, groups, group_size]
     ranking: torch.Tensor  # [layers, groups], best first
-    primary: list[int]  # how many of the best each layer keeps for their scores
+    primary: torch.Tensor  # [layers, 1]: how many of the best each keeps for their scores
     places: int  # how many it keeps in all
+    start: int  # the first of their tokens
 
 
-class DiverseKV:
-    """The groups whose keys are least like the primary ones.
+def _diverse_kv(tokens: Tokens, candidates: _Candidates) -> torch.Tensor:
+    """DiverseKV: the groups whose keys are least like the primary ones.
 
     It is the reference's form of R-KV's redundancy term (arXiv 2505.24133), and has no paper of
     its own. Departures: each sequence has its own similarities, and a zero key is like no other.
     """
-
-    def __init__(self, eviction: Eviction) -> None:
-        self.start = eviction.start_tokens
-
-    def choose(self, tokens: Tokens, candidates: _Candidates) -> torch.Tensor:
-        scores, ranking, primary, places = candidates
-        (layers, groups, size), pages = scores.shape, tokens.internal.pages
-        keys = pages.keys
-        slots, thresholds = pages.slots()[:, self.start :], pages.floats(keys.shape[2])
-        ops.mean_key_similarity(thresholds, keys, slots)
-        slots = slots[:, : groups * size].unflatten(1, (groups, size))
-        slots = slots.gather(1, ranking[..., None].expand(-1, -1, size))
-        counts = ranking.new_tensor(primary)[:, None]
-        is_primary = torch.arange(groups, device=keys.device) < counts
-        # Layers differ in their splits. The kernel skips the padding that evens them out.
-        left = slots.masked_fill(is_primary[..., None], -1)
-        others = slots.masked_fill(~(is_primary & (counts < places))[..., None], -1)
-        first, last = min(primary), max(count for count in primary if count < places)
-        sums = pages.floats(keys.shape[2], (groups - first) * size)
-        ops.key_similarity(
-            sums, keys, left[:, first:].flatten(1), others[:, :last].flatten(1), thresholds
-        )
-        diversity = pages.floats(groups)
-        diversity[:, first:] = -sums.view(layers, -1, groups - first, size).sum((1, 3))
-        diversity.masked_fill_(is_primary, torch.inf)
-        return ranked(torch.empty_like(diversity).scatter_(1, ranking, diversity))[:, :places]
+    scores, ranking, primary, places, start = candidates
+    (layers, groups, size), pages = scores.shape, tokens.internal.pages
+    keys = pages.keys
+    # Layers differ in their splits, and some have no place to fill. The kernels skip padding.
+    slots = pages.slots()[:, start:].masked_fill(primary == places, -1)
+    thresholds = pages.floats(keys.shape[2])
+    ops.mean_key_similarity(thresholds, keys, slots)
+    slots = slots[:, : groups * size].unflatten(1, (groups, size))
+    slots = slots.gather(1, ranking[..., None].expand(-1, -1, size))
+    is_primary = torch.arange(groups, device=keys.device) < primary
+    left = slots.masked_fill(is_primary[..., None], -1).flatten(1)
+    others = slots.masked_fill(~is_primary[..., None], -1)[:, :places].flatten(1)
+    sums = pages.floats(keys.shape[2], groups * size)
+    ops.key_similarity(sums, keys, left, others, thresholds)
+    diversity = -tokens.internal.of_all_heads(sums.view(layers, -1, groups, size).sum((1, 3)))
+    diversity.masked_fill_(is_primary, torch.inf)
+    return ranked(torch.empty_like(diversity).scatter_(1, ranking, diversity))[:, :places]
 
 
-class KVCrush:
+def _kvcrush(eviction: Eviction, candidates: _Candidates) -> torch.Tensor:
     """KVCrush (arXiv 2503.00022): groups spread evenly by their bits' distance from an anchor.
 
     Departure, as in the reference: a bit belongs to a token, not to a head. Unlike it, ranks are
     spaced in integers, and a group may be one token.
     """
-
-    def __init__(self, eviction: Eviction) -> None:
-        self.anchor, self.seed = eviction.kvcrush_anchor, eviction.seed
-
-    def choose(self, tokens: Tokens, candidates: _Candidates) -> torch.Tensor:
-        scores, ranking, primary, places = candidates
-        chosen = ranking[:, :places].clone()
-        for layer, count in enumerate(primary):
-            if free := places - count:
-                left = ranking[layer, count:].sort().values
-                ranks = scores[layer, left].flatten().argsort(stable=True).argsort()
-                bits = (ranks >= len(ranks) // 2).view(len(left), -1)
-                distances = (bits != self._anchors(bits, left, ranking.shape[1])[:, None]).sum(1)
-                picks = torch.arange(free, device=left.device) * (len(left) - 1) // max(free - 1, 1)
-                chosen[layer, count:] = left[ranked(distances)[picks]]
-        return chosen
-
-    def _anchors(self, bits: torch.Tensor, left: torch.Tensor, groups: int) -> torch.Tensor:
-        if self.anchor == "alternate":
-            return left % 2 == 1
-        if self.anchor == "mean":
-            return bits.sum(1) * 2 > bits.shape[1]
-        if self.anchor == "random":
-            # A generator of its own, so that neither sampling nor other rows affect the coins.
-            coins = torch.rand(groups, generator=torch.Generator().manual_seed(self.seed)) < 0.5
-            return coins.to(left.device)[left]
-        return bits.new_full(left.shape, self.anchor == "ones")
+    scores, ranking, primary, places, _ = candidates
+    _, groups, size = scores.shape
+    is_left, left = ranking.argsort() >= primary, groups - primary
+    # A token's bit says whether it is in the better half of those that are left.
+    worst_first = scores.flatten(1).argsort(stable=True)
+    counted = is_left.repeat_interleave(size, 1).gather(1, worst_first).cumsum(1)
+    ranks = torch.empty_like(counted).scatter_(1, worst_first, counted - 1)
+    bits = (ranks >= left * size // 2).view(scores.shape)
+    distances = (bits != _anchors(eviction, bits)[..., None]).sum(2).masked_fill(~is_left, -1)
+    turns = torch.arange(places, device=bits.device) - primary
+    picks = turns.clamp(min=0) * (left - 1) // (places - primary - 1).clamp(min=1)
+    return torch.where(turns < 0, ranking[:, :places], ranked(distances).gather(1, picks))
 
 
-def survivors(eviction: Eviction, tokens: Tokens) -> torch.Tensor:
-    """Sorted indices: [layers, kept], or for rkv_paper [layers, kv_heads, kept]."""
-    scores, count = _scores(eviction, tokens), len(tokens)
+def _anchors(eviction: Eviction, bits: torch.Tensor) -> torch.Tensor:
+    anchor, (_, groups, size) = eviction.kvcrush_anchor, bits.shape
+    if anchor == "alternate":
+        return torch.arange(groups, device=bits.device) % 2 == 1
+    if anchor == "mean":
+        return bits.sum(2) * 2 > size
+    if anchor == "random":
+        # A generator of its own, so that neither sampling nor other rows affect the coins.
+        coins = torch.rand(groups, generator=torch.Generator().manual_seed(eviction.seed)) < 0.5
+        return uploaded(coins, bits.device)
+    return bits.new_full((groups,), anchor == "ones")
+
+
+def survivors(eviction: Eviction, tokens: Tokens, spared: int = 0) -> torch.Tensor:
+    """Sorted indices: [layers, kept], or for rkv_paper [layers, kv_heads, kept].
+
+    The first `spared` tokens stay besides the budget.
+    """
+    scores, count = tokens.internal.of_all_heads(_scores(eviction, tokens)), len(tokens)
     everything = torch.arange(count, device=scores.device)
     if policy_of(eviction).traits.per_head:
-        start, end = 0, scores.shape[2]
-        middle = ranked(scores)[..., : eviction.max_tokens - (count - end)].sort().values
+        start, end = spared, scores.shape[2]
+        best = ranked(scores[..., start:])[..., : eviction.max_tokens - (count - end)]
+        middle = start + best.sort().values
     else:
-        size, start = eviction.group_size, eviction.start_tokens
+        size, start = eviction.group_size, spared + eviction.start_tokens
         end = -(-count // size) * size - eviction.recent_tokens
         scores = scores[:, start:end].unflatten(1, (-1, size))
-        groups = _choose(eviction, tokens, scores).sort().values
+        groups = _choose(eviction, tokens, scores, start).sort().values
         middle = (start + groups[..., None] * size + everything[:size]).flatten(1)
     first, last = (x.expand(*middle.shape[:-1], -1) for x in (everything[:start], everything[end:]))
     return torch.cat([first, middle, last], -1)
@@ -121,6 +118,8 @@ def _scores(eviction: Eviction, tokens: Tokens) -> torch.Tensor:
         got = tuple(scores.shape) if isinstance(scores, torch.Tensor) else type(scores).__name__
         raise expected(name, f"a tensor of shape {shape}", got)
     scores = scores.detach().to(keys.device, torch.float32)
+    if not tokens.internal.may_wait:
+        return scores.masked_fill(scores.isnan(), -torch.inf)
     if scores.isnan().any():
         raise expected(name, "numbers", "NaN")
     if eviction.refined_algorithm and not eviction.refined_tokens and scores.min() < 0:
@@ -129,19 +128,20 @@ def _scores(eviction: Eviction, tokens: Tokens) -> torch.Tensor:
     return scores
 
 
-def _choose(eviction: Eviction, tokens: Tokens, scores: torch.Tensor) -> torch.Tensor:
+def _choose(eviction: Eviction, tokens: Tokens, scores: torch.Tensor, start: int) -> torch.Tensor:
     """[layers, places]: the surviving candidates, in any order."""
     sums, places = scores.sum(2), eviction.intermediate_tokens // eviction.group_size
     ranking = ranked(sums)
-    if not eviction.refined_algorithm:
+    if not eviction.refined_algorithm or not places:
         return ranking[:, :places]
     if eviction.refined_tokens:
-        primary = [places - eviction.refined_tokens // eviction.group_size] * len(sums)
+        refined = eviction.refined_tokens // eviction.group_size
+        primary = ranking.new_full((len(sums), 1), places - refined)
     else:
         reached = sums.gather(1, ranking).double().cumsum(1)
-        short = (reached < eviction.attention_mass * reached[:, -1:]).sum(1)
-        primary = (short + 1).clamp(max=places).tolist()
-    if min(primary) == places:
-        return ranking[:, :places]
-    refiner = DiverseKV if eviction.refined_algorithm == "diversekv" else KVCrush
-    return refiner(eviction).choose(tokens, _Candidates(scores, ranking, primary, places))
+        short = (reached < eviction.attention_mass * reached[:, -1:]).sum(1, keepdim=True)
+        primary = (short + 1).clamp(max=places)
+    candidates = _Candidates(scores, ranking, primary, places, start)
+    if eviction.refined_algorithm == "diversekv":
+        return _diverse_kv(tokens, candidates)
+    return _kvcrush(eviction, candidates)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -68,6 +69,7 @@ class Tuning(NamedTuple):
     normalize: bool
     mix: float
     threshold: float
+    seed: int
 
 
 @dataclass
@@ -77,6 +79,14 @@ class Basis:
     pages: Pages
     tuning: Tuning
     totals: torch.Tensor | None = None  # [layers, tokens, 2]: summed attention, and its queries
+    origins: torch.Tensor | None = None  # [layers, tokens]: first positions, if they have changed
+    # Where other processes hold other heads: the mean of a tensor over all of them.
+    mean_over_ranks: Callable[[torch.Tensor], torch.Tensor] | None = None
+    # Whether a policy's values may be checked, which waits for a GPU. If not, they are mended.
+    may_wait: bool = True
+
+    def of_all_heads(self, values: torch.Tensor) -> torch.Tensor:
+        return self.mean_over_ranks(values.contiguous()) if self.mean_over_ranks else values
 
 
 @dataclass
@@ -116,6 +126,12 @@ def pooled(mass: torch.Tensor, order: torch.Tensor, radius: int) -> torch.Tensor
     scores = mass.new_empty(order.shape)
     ops.pooled_scores(scores, mass, order, radius, 1)
     return scores
+
+
+def uploaded(values: Sequence[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """On `device`, without waiting for the work that is queued there."""
+    tensor = torch.as_tensor(values)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def ranked(scores: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -19,6 +19,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "snapkv": {"algorithm": "snapkv"},
     "rkv-paper": {"algorithm": "rkv_paper"},
     "recent": {"algorithm": "recent"},
+    "random": {"algorithm": "random"},
 }
 _REGIONS = ("start_tokens", "intermediate_tokens", "recent_tokens")
 
@@ -61,9 +62,10 @@ class Eviction:
     refined_tokens: int = 0  # 0: the places that `attention_mass` leaves
     attention_mass: float = 0.9
     kvcrush_anchor: str = "alternate"
-    seed: int = 0  # of the anchor "random"
+    seed: int = 0  # of the algorithm and the anchor "random"
     rerotate: bool = False
     during_prefill: bool = False
+    keep_prompt: bool = False  # the budget is then the reply's
     # Of rkv_paper alone.
     budget: int | None = None  # None: the sum of the three regions
     mix_lambda: float = 0.1
@@ -133,7 +135,7 @@ class Eviction:
             _one_of("refined_algorithm", self.refined_algorithm, ("diversekv", "kvcrush"), ", None")
         anchors = ("alternate", "zeros", "ones", "mean", "random")
         _one_of("kvcrush_anchor", self.kvcrush_anchor, anchors)
-        for name in ("normalize_scores", "rerotate", "during_prefill"):
+        for name in ("normalize_scores", "rerotate", "during_prefill", "keep_prompt"):
             if not isinstance(value := getattr(self, name), bool):
                 raise expected(f"Eviction: {name}", "True or False", repr(value))
         for name, least in (("attention_mass", 0), ("mix_lambda", 0), ("similarity_threshold", -1)):
@@ -169,9 +171,25 @@ def policy_of(eviction: Eviction) -> Policy:
 
 def tuning_of(eviction: Eviction) -> Tuning:
     window = eviction.window_size or policy_of(eviction).traits.window
-    return Tuning(
-        window, eviction.normalize_scores, eviction.mix_lambda, eviction.similarity_threshold
-    )
+    paper = eviction.mix_lambda, eviction.similarity_threshold
+    return Tuning(window, eviction.normalize_scores, *paper, eviction.seed)
+
+
+def protected(eviction: Eviction, prompt: int) -> int:
+    """How many tokens stay besides the budget, after a prompt that left `prompt` in the cache.
+
+    The regions follow them, so the start tokens hold the prompt's partial group if there are any.
+    """
+    if not eviction.keep_prompt:
+        return 0
+    size = eviction.group_size
+    return (prompt if eviction.start_tokens else prompt + size - 1) // size * size
+
+
+def leaving(eviction: Eviction, keep: int) -> Eviction:
+    """The settings whose budget leaves `keep` tokens, the last group being as full as it is."""
+    size, ends = eviction.group_size, eviction.start_tokens + eviction.recent_tokens
+    return replace(eviction, intermediate_tokens=-(-keep // size) * size - ends)
 
 
 def check_eviction(call: str, eviction: Any) -> Eviction:

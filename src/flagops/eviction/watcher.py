@@ -23,7 +23,7 @@ from flagops.kv.layers import Held, Layers
 
 _VERSION = 1
 _MARKS, _QUERIES, _SKIPPED = "eviction.marks", "eviction.queries", "eviction.skipped"
-_TOTALS, _ORIGINS = "eviction.totals", "eviction.origins"
+_TOTALS, _ORIGINS, _PROMPT = "eviction.totals", "eviction.origins", "eviction.prompt"
 
 
 class _Kind(NamedTuple):
@@ -146,6 +146,9 @@ class Watcher:
             for row, view in zip(totals, views, strict=True):
                 row[: len(view.columns[_TOTALS])] = view.columns[_TOTALS]
             basis.totals = pages.by_token(totals)
+        if self.eviction.rerotate:
+            origins = [_origins(self._kv, view)[:, 0] for view in views]
+            basis.origins = torch.stack([own[i] for own, i in zip(origins, order, strict=True)])
         return Tokens(tuple(layers), queries, basis)
 
     def schedule(self, ubatch: UBatch, decisions: list[Decision]) -> None:
@@ -176,6 +179,10 @@ class Watcher:
             evict(seq, layers, tokens.internal.pages.order, keep)
         (view,) = self._views(seq, layers[:1])
         view.notes[_MARKS] = torch.tensor([_VERSION, view.next, history.in_prompt, history.steps])
+        if self.eviction.keep_prompt:
+            view.notes[_PROMPT] = torch.tensor([history.prompt])
+        else:
+            view.notes.pop(_PROMPT, None)
         if history.queries is None:
             view.notes.pop(_QUERIES, None)
         else:
@@ -215,7 +222,9 @@ def _history(view: Held, like: torch.Tensor, added: int) -> History:
             queries = None
         elif removed or end > older:
             queries = queries[:, max(end - older, 0) : end]
-    return History(queries, bool(in_prompt), steps)
+    # Where no prompt's end was noted, all that came before counts as one.
+    prompt = int(view.notes.get(_PROMPT, view.count - added))
+    return History(queries, bool(in_prompt), steps, prompt)
 
 
 def _skipped(view: Held) -> int:

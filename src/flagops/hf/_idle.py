@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from flagops.eviction import Eviction
+from flagops.eviction import Eviction, Random
 from flagops.eviction.settings import policy_of
 from flagops.files import PathLike
 from flagops.hf import models
@@ -39,7 +39,8 @@ def _unread(eviction: Eviction) -> Iterator[str]:
         yield "attention_mass"
     if refiner != "kvcrush":
         yield "kvcrush_anchor"
-    if refiner != "kvcrush" or eviction.kvcrush_anchor != "random":
+    draws = refiner == "kvcrush" and eviction.kvcrush_anchor == "random"
+    if not draws and not isinstance(policy_of(eviction), Random):
         yield "seed"
 
 
