@@ -740,3 +740,11 @@ ops:
         warm_up: flagops.vllm.adapters:warm_packed_penalties
     peers:
       vLLM: flagops.bench.peers.vllm:packed_penalties
+
+  copy_slots:
+    family: cache
+    summary: Copy tokens' keys and values to other slots of a paged cache.
+    schema: (Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor src_slots, Tensor dst_slots) -> ()
+    implementation: flagops.kernels.cache.slot_copy:copy_slots
+    reference: flagops.kernels.cache.slot_copy:copy_slots_ref
+    cases: flagops.kernels.cache.cases:copy_slots

@@ -251,3 +251,41 @@ def test_convert_fp8_takes_a_cache_in_any_order(device, wide_order, narrow_order
     ops.convert_fp8(narrow, wide, 0.5, "fp8")
     ops.convert_fp8(back, narrow, 0.5, "fp8")
     assert torch.equal(narrow, wanted.view(torch.uint8)) and torch.equal(back, wanted.float() / 2)
+
+
+def engine_views(memory, transposed):
+    """The keys and values in vLLM's [blocks, heads, block_size, 2 * head_size]."""
+    blocks, heads, size, width = memory.shape
+    if not transposed:
+        return memory.transpose(1, 2).split(width // 2, -1)
+    keys, values = memory.view(blocks, heads, 2, -1).unbind(2)
+    keys, values = keys.unflatten(2, (-1, size)), values.unflatten(2, (size, -1))
+    return keys.permute(0, 3, 1, 2), values.transpose(1, 2)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_copy_slots_moves_any_bits_within_one_allocation(device, dtype, transposed):
+    bits = torch.int16 if dtype == torch.bfloat16 else torch.int8
+    memory = torch.randint(2**16, (3, 3, 32, 128), generator=torch.Generator().manual_seed(0))
+    memory = memory.to(device, bits)
+    wanted = memory.clone()
+    for cache in engine_views(wanted, transposed):
+        cache[0, 0] = cache[1, 8] = cache[2, 31]
+    sources = torch.tensor([95, -1, 7, 95], dtype=torch.int32, device=device)
+    destinations = torch.tensor([0, 3, -1, 40], device=device)
+    ops.copy_slots(*engine_views(memory.view(dtype), transposed), sources, destinations)
+    assert torch.equal(memory, wanted)
+
+
+@pytest.mark.parametrize(
+    ("sources", "destinations", "message"),
+    [
+        ([0, 32], [1, 2], "src_slots.*below 32, got 32"),
+        ([0, 1], [2, 32], "dst_slots.*below 32, got 32"),
+        ([0, 1], [2], "dst_slots.*shape"),
+    ],
+)
+def test_copy_slots_refuses_wrong_slots(sources, destinations, message, refused):
+    caches = torch.rand(2, 2, 16, 3, 64).bfloat16()
+    refused("copy_slots", [*caches, torch.tensor(sources), torch.tensor(destinations)], message)

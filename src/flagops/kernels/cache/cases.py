@@ -148,6 +148,42 @@ swap_blocks = Cases(
 )
 
 
+def _move(
+    inputs: Inputs,
+    tokens: int,
+    kv_heads: int,
+    head_size: int,
+    block_size: int = 16,
+    cache: str = "auto",
+    padding: bool = False,
+) -> Arguments:
+    shape = (2 * tokens // block_size + 3, block_size, kv_heads, head_size)
+    sources, destinations = inputs.distinct(shape[0] * block_size, 2 * tokens).view(2, tokens)
+    if padding:
+        sources[1::3], destinations[1::4] = -1, -1
+    caches = (_filled(inputs, cache, *shape) for _ in range(2))
+    return *caches, inputs.place(sources), inputs.place(destinations)
+
+
+def _moved(keys: Any, values: Any, sources: Any, destinations: Any) -> Any:
+    index = slot_index(destinations[sources >= 0], keys.shape[1])
+    return {"key_cache": index, "value_cache": index}
+
+
+copy_slots = Cases(
+    make=_move,
+    accuracy=[
+        {"tokens": 20, "kv_heads": 3, "head_size": 64, "padding": True},
+        {"tokens": 50, "kv_heads": 9, "head_size": 300, "block_size": 5, "cache": "fp8"},
+    ],
+    benchmark=at_sizes(_heads, {"SmolLM2-135M": (960, 32), "Llama-3-8B": (16384,)}),
+    ranges={**_COPY_RANGES, "padding": (True, False)},
+    traffic=lambda keys, values, sources, _: 4 * len(sources) * keys[0, 0].nbytes,
+    exact=True,
+    touched=_moved,
+)
+
+
 def _at(*tokens: int, note: str = "", **shape: Any) -> dict[str, Shape]:
     return at_sizes(lambda model: shape, {"DeepSeek-V3": tokens}, note)
 
