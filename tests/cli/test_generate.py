@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from flagops.cli import main
+from flagops.eviction import Eviction
 
 
 def words(tokens):
@@ -202,11 +203,35 @@ def test_passkey_example_reports_a_miss(folder):
         (["--evict=rkv-paper", "--budget=50"], 230, 51),
         (["--evict=h2o"], 230, 231),
         (["--budget=160", "--rerotate", "--evict-during-prefill"], 400, 145),
+        (["--evict=random", "--budget=192"], 230, 167),
+        (["--budget=160", "--keep-prompt"], 230, 231),
     ],
 )
 def test_eviction(run, flags, length, cached):
     status, out, _ = run("--prompt", words(range(length)), "--max-new-tokens=2", "--json", *flags)
     assert (status, json.loads(out)["cached_tokens"]) == (0, cached)
+
+
+def test_the_seed_draws_the_survivors_of_random_alone(run, monkeypatch):
+    seeds, preset = [], Eviction.preset
+
+    def noting(**settings):
+        seeds.append((eviction := preset(**settings)).seed)
+        return eviction
+
+    monkeypatch.setattr(Eviction, "preset", noting)
+    for flags in (["--evict=random", "--seed=5"], ["--evict=random"], ["--seed=5"]):
+        assert run("--prompt=w1", "--max-new-tokens=1", "--budget=192", *flags)[::2] == (0, "")
+    assert seeds == [5, 0, 0]
+
+
+@pytest.mark.parametrize(("context", "new", "cached"), [(193, 170, 177), (192, 153, 192)])
+def test_rerotation_goes_on_only_if_the_kept_prompt_leaves_room(run, context, new, cached):
+    flags = ["--budget=160", "--keep-prompt", "--rerotate", "--max-new-tokens=170", "--json"]
+    status, out, err = run("--prompt", words(range(40)), f"--context={context}", *flags)
+    report = json.loads(out)
+    assert (status, report["new_tokens"], report["cached_tokens"]) == (0, new, cached)
+    assert ("the kept prompt and the budget come to 192 tokens" in err) == (new < 170)
 
 
 @pytest.mark.parametrize(
@@ -217,6 +242,8 @@ def test_eviction(run, flags, length, cached):
         (["--budget=192", "--overflow=shift"], "cannot be combined"),
         (["--budget=192"], "use --rerotate"),
         (["--budget=192", "--rerotate"], "add --evict-during-prefill"),
+        (["--keep-prompt"], "need --evict or --budget"),
+        (["--budget=160", "--keep-prompt", "--rerotate", "--evict-during-prefill"], "that fits"),
     ],
 )
 def test_bad_eviction(run, flags, message):

@@ -200,3 +200,19 @@ def test_a_layer_with_a_window_is_skipped(data):
     assert [len(kept) for kept in paged.kept()] == [140, 60]
     with pytest.raises(NotImplementedError, match="sliding window"):
         CacheEvictor(paged.cache, small(rerotate=True))
+
+
+@pytest.mark.parametrize("name", [*NAMES, "random"])
+def test_each_fork_keeps_a_prompt_of_its_own(name, data):
+    paged = Paged(data, small(name, keep_prompt=True, granularity="per_token"), 40)
+    paged.feed(0, 0, 70)
+    paged.cache.seq_cp(0, 1, 0, 20)
+    for seq, prompt in ((1, 20), (0, 70)):
+        for t in range(prompt, prompt + 80):
+            paged.feed(seq, t, t + 1)
+        kept = torch.tensor(paged.kept(seq))
+        assert kept.shape[-1] == prompt + 64 and (kept[..., :prompt] == torch.arange(prompt)).all()
+    paged.cache.seq_rm(0)
+    for t in range(81):
+        paged.feed(0, t, t + 1)
+    assert torch.tensor(paged.kept()).shape[-1] == 1 + 64

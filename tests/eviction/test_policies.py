@@ -4,9 +4,26 @@ import pytest
 import torch
 
 from flagops.errors import ArgumentError
-from flagops.eviction import H2O, RKV, Eviction, Evictor, Recent, RKVPaper, SnapKV, choose_survivors
+from flagops.eviction import (
+    H2O,
+    RKV,
+    Eviction,
+    Evictor,
+    Random,
+    Recent,
+    RKVPaper,
+    SnapKV,
+    choose_survivors,
+)
 
-POLICIES = {"h2o": H2O, "snapkv": SnapKV, "rkv": RKV, "rkv_paper": RKVPaper, "recent": Recent}
+POLICIES = {
+    "h2o": H2O,
+    "snapkv": SnapKV,
+    "rkv": RKV,
+    "rkv_paper": RKVPaper,
+    "recent": Recent,
+    "random": Random,
+}
 HEADS, KV_HEADS, SIZE = 4, 2, 16
 
 

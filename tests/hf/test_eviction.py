@@ -23,6 +23,7 @@ EVICTIONS = {
     "snapkv per token": small("snapkv", granularity="per_token"),
     "rkv-paper": small("rkv-paper"),
     "rerotate": small(rerotate=True, during_prefill=True),
+    "random, rerotated": small("random", seed=3, rerotate=True),
 }
 each = pytest.mark.parametrize("eviction", EVICTIONS.values(), ids=EVICTIONS)
 
@@ -57,7 +58,7 @@ def test_padded_rows_equal_their_solo_runs(eviction, model, device):
         assert cache.kv.seq_pos_max(row) + 1 == wanted
 
 
-@pytest.mark.parametrize("name", ["adaptive-rkv", "snapkv"])
+@pytest.mark.parametrize("name", ["adaptive-rkv", "snapkv", "random"])
 def test_chunks_change_nothing(name, model, device):
     inputs, results = batch([121], device), []
     for ours, theirs in ((None, None), (40, None), (None, 40)):

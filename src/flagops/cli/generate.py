@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 from flagops.cli import options as shared
 from flagops.errors import ArgumentError, FileFormatError, UnsupportedError
 from flagops.eviction import Eviction
-from flagops.eviction.settings import PRESETS
+from flagops.eviction.settings import PRESETS, protected
 from flagops.files import expanded, read_text
 
 # A checkpoint's generation config may say otherwise.
@@ -70,16 +70,24 @@ def _prompt_tokens(options: argparse.Namespace, tokenizer: Any, text: str) -> li
 
 
 def _eviction(options: argparse.Namespace) -> Eviction | None:
-    switches = {"rerotate": options.rerotate, "during_prefill": options.evict_during_prefill}
+    switches = {
+        "rerotate": options.rerotate,
+        "during_prefill": options.evict_during_prefill,
+        "keep_prompt": options.keep_prompt,
+    }
     if options.evict is None and options.budget is None:
         if any(switches.values()):
-            raise ArgumentError("--rerotate and --evict-during-prefill need --evict or --budget")
+            raise ArgumentError(
+                "--keep-prompt, --rerotate and --evict-during-prefill need --evict or --budget"
+            )
         return None
     if options.overflow != "error":
         raise ArgumentError(
             f"--overflow {options.overflow} cannot be combined with eviction; use --rerotate"
         )
     given = {"name": options.evict, "budget": options.budget}
+    if options.evict == "random":
+        given["seed"] = options.seed
     return Eviction.preset(**{k: v for k, v in given.items() if v is not None}, **switches)
 
 
@@ -95,10 +103,21 @@ def _fit(
         _note(f"--context {context} is beyond the {trained:,} positions that the model knows")
     chosen: dict[str, Any] = {"context": context, "eviction": eviction}
     new = options.max_new_tokens
-    if eviction and eviction.rerotate and eviction.max_tokens < context:
-        # Positions stay below the budget plus what one step adds.
+    most = eviction.max_tokens + protected(eviction, prompt) if eviction else 0
+    if eviction and eviction.keep_prompt and prompt > context:
+        raise ArgumentError(
+            f"the prompt has {prompt:,} tokens, but the context holds {context:,}; --keep-prompt "
+            "needs a prompt that fits"
+        )
+    if eviction and eviction.max_tokens < context <= most:
+        _note(
+            f"eviction has no effect: the kept prompt and the budget come to {most:,} tokens, "
+            f"which is not below the context of {context:,}"
+        )
+    if eviction and eviction.rerotate and most < context:
+        # Positions stay below what eviction leaves plus what one step adds.
         if eviction.during_prefill and prompt > context:
-            chosen["chunk_size"] = min(context - eviction.max_tokens, 512)
+            chosen["chunk_size"] = min(context - most, 512)
         elif prompt > context:
             raise ArgumentError(
                 f"the prompt has {prompt:,} tokens, but the context holds {context:,}; add "
@@ -213,9 +232,11 @@ def _run(options: argparse.Namespace) -> int:
     )[0, len(prompt) :]
     if len(new) == limit < options.max_new_tokens:
         ways = "--overflow shift or --overflow self-extend"
-        _note(
-            f"the context is full; {'--rerotate within a budget' if eviction else ways} would go on"
-        )
+        if eviction:
+            ways = (
+                "--rerotate within a budget" + " that fits beside the prompt" * options.keep_prompt
+            )
+        _note(f"the context is full; {ways} would go on")
     if options.json:
         report = {
             "text": tokenizer.decode(new, skip_special_tokens=True),
@@ -266,6 +287,7 @@ def add_command(commands: Any) -> None:
     add("--keep", type=natural, default=4, metavar="N", help="first tokens that a shift keeps (4)")
     add("--evict", choices=PRESETS, help="evict with this policy (with --budget: adaptive-rkv)")
     add("--budget", type=count, metavar="N", help="tokens that eviction keeps (with --evict: 672)")
+    add("--keep-prompt", action="store_true", help="keep the whole prompt besides the budget")
     add("--rerotate", action="store_true", help="move the kept tokens to consecutive positions")
     add("--evict-during-prefill", action="store_true", help="evict after each chunk of the prompt")
     add(
@@ -281,5 +303,5 @@ def add_command(commands: Any) -> None:
         help="sample from the likeliest tokens that hold this much probability",
     )
     add("--top-k", type=count, metavar="K", help="sample from this many of the likeliest tokens")
-    add("--seed", type=natural, metavar="N", help="makes sampling repeatable")
+    add("--seed", type=natural, metavar="N", help="makes sampling repeatable; seeds --evict random")
     add("--json", action="store_true", help="print one object with the text, times and memory")

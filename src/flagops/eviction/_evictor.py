@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -42,16 +43,35 @@ class CacheEvictor:
         return self._watcher.kept_positions(seq, layer)
 
 
+class _State(NamedTuple):
+    """All that an `Evictor` remembers. A step replaces it whole, so no interrupt can tear it."""
+
+    history: History
+    origins: torch.Tensor  # the first positions of the tokens that the last eviction left
+    held: int = 0
+    evicted: int = 0
+    totals: torch.Tensor | None = None
+
+    def first_positions(self, count: int, device: torch.device) -> torch.Tensor:
+        newer = torch.arange(len(self.origins), count, device=device) + self.evicted
+        return torch.cat([self.origins.to(device), newer])
+
+    def keeping(self, kept: torch.Tensor) -> _State:
+        return self._replace(
+            origins=self.first_positions(self.held, kept.device)[kept],
+            held=len(kept),
+            evicted=self.evicted + self.held - len(kept),
+            totals=None if self.totals is None else self.totals[:, kept],
+        )
+
+
 class Evictor:
     """Decides for one sequence and layer. `scale` defaults to `head_size ** -0.5`."""
 
     def __init__(self, eviction: Eviction, scale: float | None = None) -> None:
         self.eviction = check_eviction("Evictor", eviction)
         self._scale = None if scale is None else positive("Evictor: scale", scale)
-        self._history = History()
-        self._totals: torch.Tensor | None = None
-        self._origins = torch.arange(0)  # of the tokens that the last eviction left
-        self._held = self._seen = 0
+        self._state = _State(History(), torch.arange(0))
 
     @torch.no_grad()
     def step(
@@ -68,19 +88,14 @@ class Evictor:
             return None
         last = queries[:, 0 if window is None else max(added - window, 0) :].transpose(0, 1)
         last = last.clone(memory_format=torch.contiguous_format)[None]
+        state = self._state
         history, tokens, keep = advance(
-            self.eviction, self._history, last, added, held, more, lambda q: self._look(q, keys)
+            self.eviction, state.history, last, added, held, more, lambda q: self._look(q, keys)
         )
-        totals, held = self._totals, held if keep is None else keep.shape[-1]
-        if tokens is not None and (summed := tokens.internal.totals) is not None:
-            totals = summed if keep is None else summed[:, keep[0]]
-        origins, seen = self._origins, self._seen + (added if self._held else keys.shape[1])
-        if tokens and keep is not None and keep.ndim == 2 and tokens.internal.origins is not None:
-            origins = tokens.internal.origins[0, keep[0]]
-        # In one statement without a call, where no interrupt can arrive.
-        self._history, self._held, self._totals, self._origins, self._seen = (
-            history, held, totals, origins, seen,
-        )  # fmt: skip
+        totals = state.totals if tokens is None else tokens.internal.totals
+        state = state._replace(history=history, held=held, totals=totals)
+        # Where heads keep different tokens, the first stands for all.
+        self._state = state if keep is None else state.keeping(keep.flatten(0, -2)[0])
         return None if keep is None else keep[0]
 
     def _look(self, queries: torch.Tensor, keys: torch.Tensor) -> Tokens:
@@ -88,11 +103,10 @@ class Evictor:
         order = torch.arange(keys.shape[1], device=keys.device)[None]
         numbers, scale = order.int(), self._scale or keys.shape[2] ** -0.5
         pages = Pages(keys.transpose(0, 1)[:, None], numbers, numbers, order, scale)
-        totals = self._totals
+        totals = self._state.totals
         if totals is not None:
             totals = torch.nn.functional.pad(totals, (0, 0, 0, keys.shape[1] - totals.shape[1]))
-        origins = order + self._seen - self._held
-        origins[0, : len(self._origins)] = self._origins
+        origins = self._state.first_positions(keys.shape[1], keys.device)[None]
         return Tokens((0,), queries, Basis(pages, tuning_of(self.eviction), totals, origins))
 
     def _check(self, queries: torch.Tensor, keys: torch.Tensor) -> None:
@@ -109,9 +123,10 @@ class Evictor:
         if heads % kv_heads or size != key_size:
             wanted = f"a multiple of {kv_heads} heads of size {key_size}"
             raise expected("step: queries", wanted, f"shape {tuple(queries.shape)}")
-        if (earlier := self._history.queries) is not None and earlier.shape[2:] != (heads, size):
+        earlier, kept = self._state.history.queries, self._state.held
+        if earlier is not None and earlier.shape[2:] != (heads, size):
             wanted = f"{earlier.shape[2]} heads of size {earlier.shape[3]}, as before"
             raise expected("step: queries", wanted, f"shape {tuple(queries.shape)}")
-        if held < added or (self._held and held != self._held + added):
-            wanted = f"the {self._held} tokens kept so far and {added} new ones"
+        if held < added or (kept and held != kept + added):
+            wanted = f"the {kept} tokens kept so far and {added} new ones"
             raise expected("step: keys", wanted, f"{held} tokens")

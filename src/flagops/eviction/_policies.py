@@ -78,7 +78,7 @@ class Random(Policy):
         origins = tokens.positions if basis.origins is None else basis.origins
         layers = uploaded(tokens.layers, origins.device)[:, None]
         lots = _scrambled(_scrambled(_scrambled(layers) ^ basis.tuning.seed) + origins)
-        return (lots & 0xFFFFFF) / 2**24
+        return (lots & 0xFFFFFF).float() / 2**24
 
 
 def _scrambled(x: torch.Tensor) -> torch.Tensor:

@@ -77,14 +77,11 @@ def advance(
         queries = queries[:, max(queries.shape[1] - window, 0) :]
 
     ripe = (not waits or window is None) if prompt else queries.shape[1] >= _MOST_WAITING
+    history = History(None, more, steps, prompted)
     if not due and not (ripe and traits.totals):
-        return Outcome(
-            History(queries if queries.shape[1] else None, more, steps, prompted), tokens
-        )
+        return Outcome(history._replace(queries=queries if queries.shape[1] else None), tokens)
     tokens = look(queries) if tokens is None else replace(tokens, queries=queries)
     if traits.totals:
         add_to_totals(tokens, traits.prompt_radius if prompt else 0)
     keep = survivors(eviction, tokens, spared) if due else None
-    return Outcome(
-        History(queries if traits.per_head else None, more, steps, prompted), tokens, keep
-    )
+    return Outcome(history._replace(queries=queries if traits.per_head else None), tokens, keep)

@@ -33,6 +33,8 @@ def _unread(eviction: Eviction) -> Iterator[str]:
         yield from regions
     if not traits.totals:
         yield "normalize_scores"
+    if eviction.keep_prompt:
+        yield "during_prefill"
     if not refiner:
         yield "refined_tokens"
     if not refiner or eviction.refined_tokens:

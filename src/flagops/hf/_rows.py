@@ -77,7 +77,12 @@ class Rows:
             advice = "use overflow='shift' or overflow='self-extend', or a larger context"
             if eviction := self.options.eviction:
                 advice = "use a larger context, or eviction with rerotate and during_prefill"
-                if eviction.rerotate and eviction.during_prefill:
+                if eviction.keep_prompt:  # no prompt is evicted from, however it is chunked
+                    advice = (
+                        "keep_prompt needs a context that holds the prompts and the reply, or with "
+                        "rerotate more than the prompts and the budget"
+                    )
+                elif eviction.rerotate and eviction.during_prefill:
                     start = max(self.next_position(row), eviction.max_tokens)
                     needed = min(needed, start + self.chunk_size)
                     advice = "use a smaller budget or chunk_size"
