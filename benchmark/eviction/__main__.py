@@ -26,6 +26,7 @@ ROOT = Path(__file__).resolve().parents[2]
 MEASURES = {
     "replay": replay.check,
     "passkey": sweep.passkey,
+    "late-question": sweep.late_question,
     "perplexity": sweep.perplexity,
     "speed": sweep.speed,
     "long-passkey": targets.passkey,
@@ -33,10 +34,11 @@ MEASURES = {
     "generation": targets.generation,
     "single": single.run,
 }
+UNTIMED = ("replay", "passkey", "late-question", "perplexity", "long-passkey")
 
 
 def measure(store, name, options):
-    store.begin(inputs.setup())
+    store.begin(inputs.setup(), any_device=name in UNTIMED)
     if options.again:
         store.forget(name)
         if name == "passkey":

@@ -16,13 +16,14 @@ from flagops.runtime import hardware
 
 # "Special method names" from the Python Language Reference, (c) Python Software Foundation.
 TEXT = topics["specialnames"]
-_make_prompt = runpy.run_path(Path(__file__).parents[2] / "examples/passkey.py")["make_prompt"]
+_EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples/passkey.py")
 
 
 class Passkey(NamedTuple):
     ids: list[int]
     key: str
     span: list[int]  # the first token of the key's first copy, and the one after its last copy
+    question: int  # its first token
 
     def judged(self, answer_ids):
         answer = tokenizer().decode(answer_ids)
@@ -61,11 +62,26 @@ def text(tokens):
     return ids[:tokens]
 
 
-def passkey(tokens, depth):
-    """The prompt and key of examples/passkey.py."""
+def _in_prose(tokens, depth, key):
+    """The key is a paragraph of its own, after the one that lies at `depth`."""
+    opening, needle, question = (_EXAMPLE[name] for name in ("OPENING", "KEY", "QUESTION"))
+    needle = "\n\n" + needle.format(key=key).strip()
+    prose = tokenizer().decode(
+        text(tokens - len(tokenizer()(opening + needle + question).input_ids))
+    )
+    cut = prose.index("\n\n", round(len(prose) * depth))
+    return opening + prose[:cut] + needle + prose[cut:] + question
+
+
+def passkey(tokens, depth, haystack="filler"):
+    """The prompt and key of examples/passkey.py, or the same with prose for its filler."""
     key = str(random.Random(depth).randint(10000, 50000))
-    prompt = _make_prompt(tokenizer(), tokens, depth, key)
+    if haystack == "prose":
+        prompt = _in_prose(tokens, depth, key)
+    else:
+        prompt = _EXAMPLE["make_prompt"](tokenizer(), tokens, depth, key)
     encoded = tokenizer()(prompt)
     first, last = prompt.index(key), prompt.rindex(key) + len(key) - 1
     span = [encoded.char_to_token(first), encoded.char_to_token(last) + 1]
-    return Passkey(encoded.input_ids, key, span)
+    question = encoded.char_to_token(prompt.rindex(_EXAMPLE["QUESTION"].strip()))
+    return Passkey(encoded.input_ids, key, span, question)

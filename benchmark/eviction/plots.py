@@ -31,6 +31,7 @@ STYLES = {
     "snapkv+diversekv": {"color": "#8c510a", "marker": "v"},
     "snapkv+kvcrush": {"color": "#cc79a7", "marker": "X"},
     "recent": {"color": "#888888", "marker": "<"},
+    "random": {"color": "#444444", "marker": "x", "linestyle": "-."},
     PROMPT_ONLY: {"color": "#e69f00", "marker": "^", "linestyle": ":", "fillstyle": "none"},
     KVPRESS: {"color": RED, "marker": "*", "linestyle": ":", "markersize": 9},
     KVPRESS_LIKE_OURS: {"color": RED, "marker": "o", "linestyle": ":", "fillstyle": "none"},
@@ -99,8 +100,8 @@ def passkey(store):
 
 def kept(store):
     title = f"the tokens that each layer kept of a passkey prompt, budget {PICTURED_BUDGET}"
-    figure = _figure(store, title, (11, 8))
-    panels = figure.subplots(math.ceil(len(POLICIES) / 2), 2, sharex=True, sharey=True)
+    figure = _figure(store, title, (12, 7))
+    panels = figure.subplots(math.ceil(len(POLICIES) / 3), 3, sharex=True, sharey=True)
     for axes, policy in zip(panels.flat, POLICIES, strict=False):
         for row in store.rows("kept", policy=policy):
             held = np.zeros((len(row["runs"]), row["tokens"]))

@@ -19,13 +19,13 @@ from flagops.eviction import Eviction
 from flagops.kv import UBatch
 
 
-def new_cache(policy, budget=None):
+def new_cache(policy, budget=None, seed=0):
     model = inputs.model()
     flagops.hf.enable(model)
     if policy == FULL:
         return flagops.hf.PagedCache(model)
     preset, _, refiner = ("snapkv" if policy == PROMPT_ONLY else policy).partition("+")
-    eviction = Eviction.preset(preset, budget)
+    eviction = Eviction.preset(preset, budget, seed=seed if preset == "random" else 0)
     if refiner:  # a fixed share: an adaptive split seldom leaves it a place at these budgets
         groups = max(eviction.intermediate_tokens // GROUP // 4, 1)
         eviction = replace(eviction, refined_algorithm=refiner, refined_tokens=groups * GROUP)
@@ -60,9 +60,9 @@ class Prompt:
         with mock.patch.object(UBatch, "attend", record):
             self.logits = extend(new_cache(FULL), ids)
 
-    def cache(self, policy, budget):
+    def cache(self, policy, budget, seed=0):
         """A cache that has been given the prompt, and has evicted."""
-        cache, decoder = new_cache(policy, budget), inputs.model().model
+        cache, decoder = new_cache(policy, budget, seed), inputs.model().model
         layers = decoder.layers
         decoder.layers = torch.nn.ModuleList(map(_RecordedLayer, self._calls.values()))
         try:

@@ -12,6 +12,10 @@ TIMED_STEPS = GROUP
 TARGET_POLICY, TARGET_BUDGET = "adaptive-rkv", 672
 TARGET_PASSKEY_TOKENS = 4000
 
+# Where the question comes after the eviction: every preset, with the key in two kinds of text.
+LATE_BUDGETS = BUDGETS[1:]
+HAYSTACKS = ("filler", "prose")
+
 # A name is a preset of `Eviction`, and after a plus a refiner.
 POLICIES = {
     "adaptive-rkv": "Adaptive R-KV",
@@ -22,6 +26,7 @@ POLICIES = {
     "snapkv+diversekv": "SnapKV + DiverseKV",
     "snapkv+kvcrush": "SnapKV + KVCrush",
     "recent": "Start + recent",
+    "random": "Random",
 }
 FULL, KVPRESS, KVPRESS_LIKE_OURS = "full", "kvpress", "kvpress, window 8"
 PRESSES = {KVPRESS: {}, KVPRESS_LIKE_OURS: {"window_size": 8, "kernel_size": 7}}

@@ -14,7 +14,7 @@ class Store:
 
     def __init__(self, path):
         self.path = writable(path)
-        self.setup, self.results = None, {}
+        self.setup, self.results, self._elsewhere = None, {}, {}
         if not Path(path).exists():
             return
         try:
@@ -25,7 +25,12 @@ class Store:
         record.field("version").version(VERSION)
         self.setup, self.results = record.field("setup").of(dict), record.field("results").of(dict)
 
-    def begin(self, setup):
+    def begin(self, setup, any_device=False):
+        """With `any_device`, rows from another processor are taken, and name it."""
+        self._elsewhere = {}
+        if any_device and self.setup and self.setup.get("device") != setup["device"]:
+            self._elsewhere = {"device": setup["device"]}
+            setup = setup | {"device": self.setup.get("device")}
         for name, value in setup.items():
             if self.setup and self.setup.get(name) != value:
                 raise FileFormatError(
@@ -38,7 +43,7 @@ class Store:
         return [row for row in self.results.get(measure, []) if wanted.items() <= row.items()]
 
     def add(self, measure, *rows):
-        self._replace(measure, [*self.rows(measure), *rows])
+        self._replace(measure, [*self.rows(measure), *(r | self._elsewhere for r in rows)])
         for row in rows:
             brief = {name: value for name, value in row.items() if not isinstance(value, list)}
             print(measure, json.dumps(brief), flush=True)

@@ -1,5 +1,6 @@
 """Every policy at every budget. Each job measures only the rows that the results file lacks."""
 
+import itertools
 import time
 
 import inputs
@@ -11,6 +12,8 @@ from settings import (
     DEPTHS,
     FULL,
     GROUP,
+    HAYSTACKS,
+    LATE_BUDGETS,
     PICTURED_BUDGET,
     PICTURED_DEPTH,
     POLICIES,
@@ -21,17 +24,18 @@ from settings import (
 )
 
 from flagops.eviction import Eviction
+from flagops.eviction.settings import PRESETS
 
 
-def _missing(store, measure, policies, **fields):
-    cases = [(FULL, None), *((policy, budget) for budget in BUDGETS for policy in policies)]
+def _missing(store, measure, policies, budgets=BUDGETS, **fields):
+    cases = [(FULL, None), *((policy, budget) for budget in budgets for policy in policies)]
     rows = [{"policy": policy, "budget": budget, **fields} for policy, budget in cases]
     return [row for row in rows if not store.rows(measure, **row)]
 
 
-def answer(prompt, cache):
+def answer(logits, cache):
     """Greedy decoding."""
-    ids = [int(prompt.logits.argmax())]
+    ids = [int(logits.argmax())]
     while len(ids) < ANSWER_TOKENS:
         ids.append(int(extend(cache, ids[-1:]).argmax()))
     return ids
@@ -61,7 +65,21 @@ def passkey(store):
                 runs = [_kept_runs(cache, layer) for layer in range(len(cache))]
                 drawn = {"tokens": len(hidden.ids), "key_span": hidden.span, "runs": runs}
                 store.add("kept", row | drawn)
-            store.add("passkey", row | hidden.judged(answer(prompt, cache)))
+            store.add("passkey", row | hidden.judged(answer(prompt.logits, cache)))
+
+
+def late_question(store):
+    """The text is cut to the budget before its question is read. Each prompt has its own seed."""
+    for seed, (haystack, depth) in enumerate(itertools.product(HAYSTACKS, DEPTHS)):
+        fields = {"haystack": haystack, "depth": depth}
+        if not (missing := _missing(store, "late-question", PRESETS, LATE_BUDGETS, **fields)):
+            continue
+        hidden = inputs.passkey(PROMPT_TOKENS, depth, haystack)
+        prompt = Prompt(hidden.ids[: hidden.question])
+        for row in missing:
+            cache = prompt.cache(row["policy"], row["budget"], seed)
+            logits = extend(cache, hidden.ids[hidden.question :])
+            store.add("late-question", row | hidden.judged(answer(logits, cache)))
 
 
 def perplexity(store):

@@ -3,7 +3,7 @@
 import math
 import re
 
-from settings import BUDGETS, DEPTHS, FULL, LABELS, TARGET_POLICY
+from settings import BUDGETS, DEPTHS, FULL, HAYSTACKS, LABELS, LATE_BUDGETS, TARGET_POLICY
 
 from flagops.bench.reports.text import duration, markdown_table
 from flagops.errors import FileFormatError
@@ -22,11 +22,25 @@ def _by_budget(store, measure, cell):
     return table
 
 
-def passkey(store):
-    def cell(rows):
-        return f"{sum(row['found'] for row in rows)} of {len(rows)}"
+def _found(rows):
+    return f"{sum(row['found'] for row in rows)} of {len(rows)}"
 
-    return _by_budget(store, "passkey", cell)
+
+def passkey(store):
+    return _by_budget(store, "passkey", _found)
+
+
+def late_question(store):
+    columns = [(haystack, budget) for haystack in HAYSTACKS for budget in LATE_BUDGETS]
+    table = [["Text, budget", *(f"{text.capitalize()}, {size:,}" for text, size in columns)]]
+    for policy, label in LABELS.items():
+        if rows := store.rows("late-question", policy=policy):
+            cells = (
+                [row for row in rows if row["haystack"] == text and row["budget"] in (size, None)]
+                for text, size in columns
+            )
+            table.append([label, *map(_found, cells)])
+    return table
 
 
 def perplexity(store):
@@ -100,7 +114,8 @@ def single(store):
 
 def write(store, path):
     page = read_text(path)
-    for table in (passkey, perplexity, memory, speed, long_passkey, decode, generation, single):
+    sweeps = (passkey, late_question, perplexity, memory, speed)
+    for table in (*sweeps, long_passkey, decode, generation, single):
         start, end = f"<!-- {table.__name__} -->", "<!-- end -->"
         if not (found := re.search(f"{start}.*?{end}", page, re.DOTALL)):
             raise FileFormatError(f"{path}: expected the marks {start} and {end}")

@@ -33,7 +33,7 @@ def passkey(store):
         prompt, rows = Prompt(hidden.ids), []
         for policy in (TARGET_POLICY, "recent", FULL):
             budget = None if policy == FULL else TARGET_BUDGET
-            verdict = hidden.judged(answer(prompt, prompt.cache(policy, budget)))
+            verdict = hidden.judged(answer(prompt.logits, prompt.cache(policy, budget)))
             rows.append({"policy": policy, "budget": budget, "depth": depth} | verdict)
         store.add("long-passkey", *rows)
 
