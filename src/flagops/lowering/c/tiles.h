@@ -32,6 +32,8 @@ INLINE v_f32 in_register(v_f32 x) {
 
 #if X86 == 512 && defined(__AVX512BF16__)
 #define NATIVE_BF16 1
+#else
+#define NATIVE_BF16 0
 #endif
 
 /* With `pairs`, each lane of the factors holds two bfloat16, and both products are added. */
@@ -53,12 +55,15 @@ INLINE void pair_rows(int K, int N, const i16 *from, f32 *to) {
                                           widen_u16(AT(u16, from + (k + 1) * N + n)) << 16;
 }
 
-/* c[M, N] = start[M, N] + a[M, K] @ b[K, N], in blocks of sums that fit the registers. */
-INLINE void dot(int M, int N, int K, int pairs, const f32 *a, const f32 *b, const f32 *start, f32 *c) {
+/* c[M, N] = start[M, N] + a[M, K] @ b[K, N], in blocks of sums that fit the registers. A null
+ * `start` is zero. If `turned`, a is stored as [K, M]. */
+INLINE void dot(int M, int N, int K, int pairs, int turned, const f32 *a, const f32 *b,
+                const f32 *start, f32 *c) {
+    const int down = turned ? 1 : K, along = turned ? M : 1;
     if (N < LANES) {
         for (int i = 0; i < M * N; i++) {
-            f32 sum = start[i];
-            for (int k = 0; k < K; k++) sum += a[i / N * K + k] * b[k * N + i % N];
+            f32 sum = start ? start[i] : 0;
+            for (int k = 0; k < K; k++) sum += a[i / N * down + k * along] * b[k * N + i % N];
             c[i] = sum;
         }
         return;
@@ -69,12 +74,19 @@ INLINE void dot(int M, int N, int K, int pairs, const f32 *a, const f32 *b, cons
             v_f32 sum[4][4];
             UNROLL for (int i = 0; i < rows; i++)
                 UNROLL for (int v = 0; v < vectors; v++)
-                    sum[i][v] = AT(f32, start + (m + i) * N + n + v * LANES);
-            _Pragma("GCC unroll 2") for (int k = 0; k < K; k++)
-                UNROLL for (int i = 0; i < rows; i++)
+                    sum[i][v] = start ? AT(f32, start + (m + i) * N + n + v * LANES) : F32(0);
+            _Pragma("GCC unroll 2") for (int k = 0; k < K; k++) {
+                v_f32 right[4];
+                UNROLL for (int v = 0; v < vectors; v++) {
+                    right[v] = AT(f32, b + k * N + n + v * LANES);
+                    if (pairs) right[v] = in_register(right[v]);
+                }
+                UNROLL for (int i = 0; i < rows; i++) {
+                    v_f32 left = splat_f32(a[(m + i) * down + k * along]);
                     UNROLL for (int v = 0; v < vectors; v++)
-                        sum[i][v] = multiply_add(pairs, sum[i][v], splat_f32(a[(m + i) * K + k]),
-                                                 AT(f32, b + k * N + n + v * LANES));
+                        sum[i][v] = multiply_add(pairs, sum[i][v], left, right[v]);
+                }
+            }
             UNROLL for (int i = 0; i < rows; i++)
                 UNROLL for (int v = 0; v < vectors; v++)
                     AT(f32, c + (m + i) * N + n + v * LANES) = sum[i][v];

@@ -10,10 +10,11 @@ from flagops.lowering import LoweringError
 from flagops.lowering.emit.across import result_buffers
 from flagops.lowering.emit.forms import Affine, Buffer, byte_size, c_type
 from flagops.lowering.emit.loops import Writer
-from flagops.lowering.ir import Op, Type, Value
+from flagops.lowering.ir import Op, Type, Value, walk
 from flagops.lowering.rewrite import NARROW_FLOATS
 
 _THIN_ROWS = 8
+_TURNED_ROWS = 64  # with more, a column of the left factor falls in too few cache sets
 
 
 def _untransposed(value: Value) -> Value | None:
@@ -73,28 +74,86 @@ def _wide_dot(writer: Writer, op: Op, result: Buffer) -> None:
             writer.line(f"*({total}) += factor * *({other});")
 
 
-def _in_pairs(writer: Writer, op: Op, start: str, result: str) -> None:
-    """On the CPU's own bfloat16 product, which takes two steps of the depth at once."""
+def _is_matrix(op: Op) -> bool:
+    return len(op.result.type.shape) == 2 and min(op.operands[1].type.shape) >= 16
+
+
+def _is_thin(op: Op) -> bool:
+    return _is_matrix(op) and op.result.type.shape[0] <= _THIN_ROWS
+
+
+def _may_pair(op: Op) -> bool:
+    """Whether it suits the CPU's own bfloat16 product, which takes two steps of depth at once."""
     a, b, _ = op.operands
-    (rows, depth), columns, turned = a.type.shape, b.type.shape[1], _untransposed(b)
+    return _is_matrix(op) and b.type.shape[0] >= 32 and a.type.element == b.type.element == "bf16"
+
+
+def _turned_left(op: Op) -> Value | None:
+    """The left factor's transpose, if it is read as that. Its elements are taken one by one."""
+    rows = op.result.type.shape[-2]
+    return _untransposed(op.operands[0]) if 16 <= rows <= _TURNED_ROWS else None
+
+
+def _in_pairs(writer: Writer, matrix: Value, is_left: bool) -> str:
+    """With two steps of the depth in each 32 bits. But for a left factor, the depth runs down."""
+    if is_left:
+        return f"(f32 *)({writer.dense(matrix).address})"
+    (depth, columns), turned = matrix.type.shape, _untransposed(matrix)
     pairs = writer.buffer(writer.fresh("pairs"), Type("f32", (depth // 2, columns))).address
-    left, right = writer.dense(a).address, writer.dense(turned or b).address
+    held = writer.dense(turned or matrix).address
     if turned:
-        writer.line(f"transpose({columns}, {depth // 2}, (f32 *)({right}), {pairs});")
+        writer.line(f"transpose({columns}, {depth // 2}, (f32 *)({held}), {pairs});")
     else:
-        writer.line(f"pair_rows({depth}, {columns}, {right}, {pairs});")
-    sizes = f"{rows}, {columns}, {depth // 2}"
-    writer.line(f"dot({sizes}, 1, (f32 *)({left}), {pairs}, {start}, {result});")
+        writer.line(f"pair_rows({depth}, {columns}, {held}, {pairs});")
+    return pairs
 
 
-def _in_float32(writer: Writer, op: Op, start: str, result: str) -> None:
+def _factor(writer: Writer, op: Op, side: int) -> str:
+    """The address of a factor in the form that `dot` of tiles.h reads."""
+    turned = None if side else _turned_left(op)
+    matrix = turned or op.operands[side]
+    if not _may_pair(op):
+        return _float32(writer, op, matrix)
+    name = writer.fresh("factor")
+    writer.line("#if NATIVE_BF16")
+    writer.line(f"const f32 *{name} = {_in_pairs(writer, matrix, not side and not turned)};")
+    writer.line("#else")
+    writer.line(f"const f32 *{name} = {_float32(writer, op, matrix)};")
+    writer.line("#endif")
+    return name
+
+
+def prepare_factors(writer: Writer, loop: Op) -> None:
+    """Before a loop, converts and transposes the factors that are the same on every trip."""
+    inside = list(walk(loop))
+    varying = {x for op in (loop, *inside) for block in op.blocks for x in block.arguments}
+    varying.update(result for op in inside for result in op.results)
+    for op in inside:
+        is_own_dot = op.name == "tt.dot" and writer.schedule.loops[op][-1] is loop
+        if is_own_dot and op.result.type.element == "f32" and not _is_thin(op):
+            for side, factor in enumerate(op.operands[:2]):
+                if (_untransposed(factor) or factor) not in varying:
+                    writer.factors[op, side] = _factor(writer, op, side)
+
+
+def _full_dot(writer: Writer, op: Op, result: Buffer) -> None:
     (*batch, rows, depth), columns = op.operands[0].type.shape, op.result.type.shape[-1]
-    left, right = (_float32(writer, op, factor) for factor in op.operands[:2])
+    start = op.operands[2]
+    constant = writer.pending(start, "arith.constant")
+    if constant and not batch and "dense<0.000000e+00>" in constant.text:
+        first = "0"
+    elif isinstance(writer.homes.get(start), Buffer):
+        first = writer.dense(start).address
+    else:
+        first = writer.fill(result, start).address
+    factors = [writer.factors.get((op, side)) or _factor(writer, op, side) for side in (0, 1)]
+    pairs = "NATIVE_BF16" if _may_pair(op) else "0"
+    form = f"{rows}, {columns}, {depth} >> {pairs}, {pairs}, {int(bool(_turned_left(op)))}"
     sizes = (rows * depth, depth * columns, rows * columns, rows * columns)
     with writer.each_index((math.prod(batch),)) as (n,):
-        parts = zip((left, right, start, result), sizes, strict=True)
-        places = ", ".join(f"{address} + {n} * {size}" for address, size in parts)
-        writer.line(f"dot({rows}, {columns}, {depth}, 0, {places});")
+        parts = zip((*factors, first, result.address), sizes, strict=True)
+        places = (f"{address} + {n} * {size}" if batch else address for address, size in parts)
+        writer.line(f"dot({form}, {', '.join(places)});")
 
 
 def _thin_dot(writer: Writer, op: Op, result: str) -> None:
@@ -106,27 +165,14 @@ def _thin_dot(writer: Writer, op: Op, result: str) -> None:
 
 
 def dot(writer: Writer, op: Op) -> None:
-    a, b, start = op.operands
-    (*batch, rows, depth), columns = a.type.shape, b.type.shape[-1]
-    is_matrix = not batch and min(columns, depth) >= 16
-    (result,) = result_buffers(writer, op)
+    start, (result,) = op.operands[2], result_buffers(writer, op)
     with writer.braces():
-        is_held = isinstance(writer.homes.get(start), Buffer)
         if start.type.element != "f32":
-            return _wide_dot(writer, op, writer.fill(result, start))
-        if is_matrix and rows <= _THIN_ROWS:
-            return _thin_dot(writer, op, writer.fill(result, start).address)
-        sums = (
-            (writer.dense(start) if is_held else writer.fill(result, start)).address,
-            result.address,
-        )
-        if not (is_matrix and depth >= 32 and a.type.element == b.type.element == "bf16"):
-            return _in_float32(writer, op, *sums)
-        writer.line("#if NATIVE_BF16")
-        _in_pairs(writer, op, *sums)
-        writer.line("#else")
-        _in_float32(writer, op, *sums)
-        writer.line("#endif")
+            _wide_dot(writer, op, writer.fill(result, start))
+        elif _is_thin(op):
+            _thin_dot(writer, op, writer.fill(result, start).address)
+        else:
+            _full_dot(writer, op, result)
 
 
 def _decoded(
@@ -166,4 +212,4 @@ def scaled_dot(writer: Writer, op: Op) -> None:
         left = _decoded(writer, op, "lhs", a, a_scale, (rows, depth))
         right = _decoded(writer, op, "rhs", b, b_scale, (depth, columns))
         places = ", ".join([left, right, result.address, result.address])
-        writer.line(f"dot({rows}, {columns}, {depth}, 0, {places});")
+        writer.line(f"dot({rows}, {columns}, {depth}, 0, 0, {places});")

@@ -190,6 +190,7 @@ class _Emitter:
     def for_loop(self, op: Op) -> None:
         counter, *carried = op.blocks[0].arguments
         start, stop, step = map(self.scalar, op.operands[:3])
+        dots.prepare_factors(self.writer, op)
         variables = self.declare(carried)
         self.assign(variables, op.operands[3:])
         for variable, source in zip(

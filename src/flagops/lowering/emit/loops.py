@@ -38,6 +38,7 @@ class Writer:
         self.lines: list[str] = []
         self.homes: dict[Value, Scalar | Buffer] = {}
         self.destinations: dict[Value, Buffer] = {}  # for results that have a place waiting
+        self.factors: dict[tuple[Op, int], str] = {}  # of dots, made ready before their loops
         self.stack_bytes = 0
         self._depth = 1
         self._numbers = itertools.count()
