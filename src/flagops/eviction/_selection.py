@@ -36,19 +36,26 @@ def _diverse_kv(tokens: Tokens, candidates: _Candidates) -> torch.Tensor:
     (layers, groups, size), pages = scores.shape, tokens.internal.pages
     keys = pages.keys
     # Layers differ in their splits, and some have no place to fill. The kernels skip padding.
-    slots = pages.slots()[:, start:].masked_fill(primary == places, -1)
+    slots = pages.slots()[:, start:].int().masked_fill(primary == places, -1)
     thresholds = pages.floats(keys.shape[2])
     ops.mean_key_similarity(thresholds, keys, slots)
     slots = slots[:, : groups * size].unflatten(1, (groups, size))
-    slots = slots.gather(1, ranking[..., None].expand(-1, -1, size))
-    is_primary = torch.arange(groups, device=keys.device) < primary
-    left = slots.masked_fill(is_primary[..., None], -1).flatten(1)
-    others = slots.masked_fill(~is_primary[..., None], -1)[:, :places].flatten(1)
+    # Both lists end in their padding, so that at most one tile of each is partly wasted.
+    worst_first, ranks = ranking.flip(1), torch.arange(groups, device=keys.device)
+    is_left = ranks < groups - primary
+    left = _listed(slots, worst_first, is_left)
+    others = _listed(slots, ranking[:, :places], ranks[:places] < primary)
     sums = pages.floats(keys.shape[2], groups * size)
     ops.key_similarity(sums, keys, left, others, thresholds)
     diversity = -tokens.internal.of_all_heads(sums.view(layers, -1, groups, size).sum((1, 3)))
-    diversity.masked_fill_(is_primary, torch.inf)
-    return ranked(torch.empty_like(diversity).scatter_(1, ranking, diversity))[:, :places]
+    diversity = diversity.where(is_left, torch.inf)
+    return ranked(torch.empty_like(diversity).scatter_(1, worst_first, diversity))[:, :places]
+
+
+def _listed(slots: torch.Tensor, groups: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    """The slots of some `groups`, in their order, with padding for those that are not `wanted`."""
+    chosen = slots.gather(1, groups[..., None].expand(-1, -1, slots.shape[2]))
+    return chosen.masked_fill_(~wanted[..., None], -1).flatten(1)
 
 
 def _kvcrush(eviction: Eviction, candidates: _Candidates) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """How much attention cached tokens get, without ever holding a queries-by-keys matrix.
 
-A tile's rows are TOKENS tokens by HEADS query heads of one KV head, so that they can be summed by
-head. One pass finds each query's normaliser, unless attention has supplied it; another adds up.
+One pass finds each query's normaliser, unless attention has supplied it; another adds up. On a CPU,
+a few queries go to `window_mass` instead.
 """
 
 from typing import Any
@@ -18,44 +18,15 @@ from flagops.kernels.pages import (
     row_positions,
     sequence_span,
     sequences_ref,
-    soft_capped,
     visible,
 )
+from flagops.kernels.scoring.logits import INF, VARYING, load_queries, masked_logits, query_rows
+from flagops.kernels.scoring.window import MOST_LOGITS, window_mass
 from flagops.runtime.plan import Launch, Scratch, Steps, Target, power_of_two
 from flagops.runtime.spec import TensorSpec
 
-INF = tl.constexpr(float("inf"))
-_VARYING = ["num_tokens", "num_seqs", "table_width", "table_row", "positions_row"]
 
-
-@triton.jit
-def _rows(first, end, kv_head, GROUP: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr):
-    """Each row's token and head, and whether the token exists. Spare heads repeat the last."""
-    rows = tl.arange(0, ROWS)
-    tokens = first + (rows // HEADS).to(tl.int64)
-    return tokens, kv_head * GROUP + tl.minimum(rows % HEADS, GROUP - 1), tokens < end
-
-
-@triton.jit
-def _queries(query_ptr, strides, rows, HEAD_SIZE: tl.constexpr, DIMS: tl.constexpr):
-    tokens, heads, real = rows
-    dims = tl.arange(0, DIMS).to(tl.int64)[None, :]
-    at = (tokens * strides[0] + heads * strides[1])[:, None] + dims * strides[2]
-    return tl.load(query_ptr + at, real[:, None] & (dims < HEAD_SIZE), 0.0)
-
-
-@triton.jit
-def _logits(query, keys, scale, soft_cap, seen, HEADS: tl.constexpr, SHARED: tl.constexpr):
-    logits = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
-    logits = tl.where(seen, soft_capped(logits, soft_cap), -INF)
-    if SHARED:
-        by_head = tl.reshape(logits, (seen.shape[0] // HEADS, HEADS, seen.shape[1]))
-        best = tl.broadcast_to(tl.max(by_head, 1)[:, None, :], by_head.shape)
-        logits = tl.reshape(best, seen.shape)
-    return logits
-
-
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=VARYING)
 def _normalisers_kernel(
     lse_ptr,  # [num_tokens, heads], overwritten; the rest is as for paged attention
     query_ptr,
@@ -99,8 +70,8 @@ def _normalisers_kernel(
         starts_ptr, starts_strides[0], num_seqs, num_tokens, HEADS, ROWS
     )
     if row < count * HEADS:
-        rows = _rows(first + row // HEADS, first + count, kv_head, GROUP, HEADS, ROWS)
-        query = _queries(query_ptr, query_strides, rows, HEAD_SIZE, DIMS).to(DOT)
+        rows = query_rows(first + row // HEADS, first + count, kv_head, GROUP, HEADS, ROWS)
+        query = load_queries(query_ptr, query_strides, rows, HEAD_SIZE, DIMS).to(DOT)
         length = tl.load(lengths_ptr + seq * lengths_strides[0])
         length = tl.minimum(length, table_width * BLOCK_SIZE).to(tl.int32)
         positions, lowest, highest = row_positions(
@@ -119,7 +90,9 @@ def _normalisers_kernel(
                 slots = (blocks, offsets, stored >= 0)
                 keys = load_slots(key_cache_ptr, key_cache_strides, slots, kv_head, HEAD_SIZE, DIMS)
                 seen = visible(positions, stored, window)
-                logits = _logits(query, keys.to(DOT), scale, soft_cap, seen, HEADS, SHARED)
+                logits = masked_logits(
+                    query, tl.trans(keys.to(DOT)), scale, soft_cap, seen, HEADS, SHARED
+                )
                 new_best = tl.maximum(best, tl.max(logits, 1))
                 anchor = tl.where(new_best == -INF, 0.0, new_best)
                 total = total * tl.exp(best - anchor) + tl.sum(tl.exp(logits - anchor[:, None]), 1)
@@ -129,7 +102,7 @@ def _normalisers_kernel(
         tl.store(lse_ptr + at, best + tl.log(total), own)
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "mass_row", "mass_head"])
+@triton.jit(do_not_specialize=[*VARYING, "mass_row", "mass_head"])
 def _attention_mass_kernel(
     mass_ptr,  # [num_seqs, heads or, if SHARED, kv_heads, slots] float32, added to
     lse_ptr,  # [num_tokens, heads]; the rest is as for paged attention
@@ -189,15 +162,15 @@ def _attention_mass_kernel(
             scale *= tl.load(k_scale_ptr)
         mass = tl.zeros((HEADS, KEYS), tl.float32)
         for token in range(first, first + count, ROWS // HEADS):
-            rows = _rows(token, first + count, kv_head, GROUP, HEADS, ROWS)
+            rows = query_rows(token, first + count, kv_head, GROUP, HEADS, ROWS)
             positions, _, highest = row_positions(
                 query_positions_ptr, query_positions_strides, rows[0], rows[2],
                 length - count - first,
             )  # fmt: skip
             if highest >= oldest:
-                query = _queries(query_ptr, query_strides, rows, HEAD_SIZE, DIMS).to(DOT)
+                query = load_queries(query_ptr, query_strides, rows, HEAD_SIZE, DIMS).to(DOT)
                 seen = visible(positions, stored, window)
-                logits = _logits(query, keys, scale, soft_cap, seen, HEADS, SHARED)
+                logits = masked_logits(query, tl.trans(keys), scale, soft_cap, seen, HEADS, SHARED)
                 at = rows[0] * lse_strides[0] + rows[1] * lse_strides[1]
                 lse = tl.load(lse_ptr + at, rows[2], 0.0)
                 weights = tl.exp(logits - tl.where(lse == -INF, 0.0, lse)[:, None])
@@ -242,23 +215,20 @@ def attention_mass(
     yield from pages.checks()
     padded = power_of_two(pages.group)
     # A window of queries is a small tile, and a whole prompt takes many of the usual ones.
-    rows = max(
-        padded, min(pages.rows, 32 if target.gpu_tiles or tokens <= 32 * pages.seqs else 128)
-    )
+    is_window = tokens <= 32 * pages.seqs
+    rows = max(padded, min(pages.rows, 32 if target.gpu_tiles or is_window else 128))
     arguments: dict[str, Any] = pages.arguments | {"SHARED": shared, "HEADS": padded, "ROWS": rows}
+    added: dict[str, Any] = {"mass": mass}
+    added |= zip(("mass_row", "mass_head", "mass_step"), mass.strides, strict=True)
+    if is_window and not (lse or target.gpu_tiles) and rows * pages.slots <= MOST_LOGITS:
+        yield window_mass(pages, arguments | added)
+        return
     arguments |= {"lse": lse or Scratch(torch.float32, (tokens, heads)), "num_warps": 4}
     if not lse:
         grid = (tokens * padded // rows + pages.seqs, pages.kv_heads)
         yield Launch(_normalisers_kernel, grid, **arguments)
-    yield Launch(
-        _attention_mass_kernel,
-        (pages.seqs * pages.key_tiles, pages.kv_heads),
-        mass=mass,
-        mass_row=mass.strides[0],
-        mass_head=mass.strides[1],
-        mass_step=mass.strides[2],
-        **arguments,
-    )
+    grid = (pages.seqs * pages.key_tiles, pages.kv_heads)
+    yield Launch(_attention_mass_kernel, grid, **added, **arguments)
 
 
 def attention_mass_ref(

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from flagops.errors import UnsupportedError
 from flagops.kernels.common import require_below, warps_for
-from flagops.kernels.pages import LARGEST_HEAD, dot_type, load_slots
+from flagops.kernels.pages import LARGEST_HEAD, is_turned, load_columns, load_slots, score_type
 from flagops.kernels.rows import own_place
 from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
@@ -29,11 +29,27 @@ def _slot_tile(listed, start, COUNT: tl.constexpr):
 
 
 @triton.jit
-def _keys(cache, slots, HEAD_SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr, DIMS: tl.constexpr):
-    """Keys of the (pointer, strides, head) cache, and the reciprocals of their norms."""
+def _keys(
+    cache,
+    slots,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+    DOT: tl.constexpr,
+    TURNED: tl.constexpr,
+):
+    """Keys of the (pointer, strides, head) cache, and the reciprocals of their norms.
+
+    The keys are rows or, if TURNED, columns.
+    """
     places = (slots // BLOCK_SIZE, slots % BLOCK_SIZE, slots >= 0)
-    keys = load_slots(cache[0], cache[1], places, cache[2], HEAD_SIZE, DIMS).to(tl.float32)
-    return keys, tl.math.div_rn(1.0, tl.sqrt_rn(tl.sum(keys * keys, 1)) + EPSILON)
+    if not TURNED:
+        keys = load_slots(cache[0], cache[1], places, cache[2], HEAD_SIZE, DIMS)
+    else:
+        keys = load_columns(cache[0], cache[1], places, cache[2], HEAD_SIZE, DIMS)
+    wide = keys.to(tl.float32)
+    norms = tl.sqrt_rn(tl.sum(wide * wide, 0 if TURNED else 1))
+    return keys.to(DOT), tl.math.div_rn(1.0, norms + EPSILON)
 
 
 @triton.jit(do_not_specialize=["count", "slots_row"])
@@ -51,17 +67,23 @@ def _mean_similarity_kernel(
     BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
+    TURNED: tl.constexpr,
 ):
     """One program covers one head of one sequence. All pairs sum to the squared sum of the keys."""
     seq, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    cache = (cache_ptr, cache_strides, head)
     total, diagonal, real = tl.zeros((DIMS,), tl.float32), 0.0, 0.0
     for start in range(0, count, KEYS):
         slots = _slot_tile((slots_ptr + seq * slots_row, slots_step, count, num_slots), start, KEYS)
-        keys, inverse = _keys((cache_ptr, cache_strides, head), slots, HEAD_SIZE, BLOCK_SIZE, DIMS)
-        total += tl.sum(keys * inverse[:, None], 0)
-        length = 1 - EPSILON * inverse
-        diagonal += tl.sum(length * length)
-        real += tl.sum((slots >= 0).to(tl.float32))
+        if tl.max(slots) >= 0:
+            keys, inverse = _keys(cache, slots, HEAD_SIZE, BLOCK_SIZE, DIMS, tl.float32, TURNED)
+            if TURNED:
+                total += tl.sum(keys * inverse[None, :], 1)
+            else:
+                total += tl.sum(keys * inverse[:, None], 0)
+            length = 1 - EPSILON * inverse
+            diagonal += tl.sum(length * length)
+            real += tl.sum((slots >= 0).to(tl.float32))
     mean = (tl.sum(total * total) - diagonal) / tl.maximum(real * real, 1.0)
     tl.store(means_ptr + seq * means_strides[0] + head * means_strides[1], mean)
 
@@ -96,38 +118,41 @@ def _similarity_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
+    TURNED: tl.constexpr,
 ):
     """One program covers ROWS keys of one head, against all the others."""
     head = tl.program_id(1).to(tl.int64)
     seq, first = own_place(count, ROWS)
     cache = (cache_ptr, cache_strides, head)
     slots = _slot_tile((slots_ptr + seq * slots_row, slots_step, count, num_slots), first, ROWS)
-    keys, inverse = _keys(cache, slots, HEAD_SIZE, BLOCK_SIZE, DIMS)
     if thresholds_ptr is not None:
         threshold = tl.load(
             thresholds_ptr + seq * thresholds_strides[0] + head * thresholds_strides[1]
         )
-    # This program's keys lie along the last axis, so that sums over the others need no shuffles.
-    columns = tl.trans(keys.to(DOT))
     sums, last_value = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
     last = tl.zeros((ROWS,), tl.int32)
-    for start in range(0, tl.where(tl.max(slots) >= 0, other_count, 0), KEYS):
+    if tl.max(slots) >= 0:
+        keys, inverse = _keys(cache, slots, HEAD_SIZE, BLOCK_SIZE, DIMS, DOT, TURNED)
+        # These keys lie along the last axis, so that sums over the others need no shuffles.
+        columns = keys if TURNED else tl.trans(keys)
         listed = (others_ptr + seq * others_row, others_step, other_count, num_slots)
-        others = _slot_tile(listed, start, KEYS)
-        if tl.max(others) >= 0:
-            other_keys, other_inverse = _keys(cache, others, HEAD_SIZE, BLOCK_SIZE, DIMS)
-            cosines = tl.dot(other_keys.to(DOT), columns, input_precision="ieee")
-            cosines *= other_inverse[:, None] * inverse[None, :]
-            cosines = tl.where(others[:, None] == slots[None, :], 0.0, cosines)
-            if last_ptr is None:
-                sums += tl.sum(tl.where(cosines >= threshold, cosines, 0.0), 0)
-            else:
-                places = start + tl.arange(0, KEYS)[:, None]
-                above = (cosines > threshold) & (others >= 0)[:, None]
-                last = tl.maximum(last, tl.max(tl.where(above, places, 0), 0))
-                found = tl.sum(tl.where(places == last[None, :], cosines, 0.0), 0)
-                last_value = tl.where(last >= start, found, last_value)
-                sums += tl.sum(cosines, 0)
+        for start in range(0, other_count, KEYS):
+            others = _slot_tile(listed, start, KEYS)
+            if tl.max(others) >= 0:
+                left, scales = _keys(cache, others, HEAD_SIZE, BLOCK_SIZE, DIMS, DOT, TURNED)
+                left = tl.trans(left) if TURNED else left
+                cosines = tl.dot(left, columns, input_precision="ieee")
+                cosines *= scales[:, None] * inverse[None, :]
+                cosines = tl.where(others[:, None] == slots[None, :], 0.0, cosines)
+                if last_ptr is None:
+                    sums += tl.sum(tl.where(cosines >= threshold, cosines, 0.0), 0)
+                else:
+                    places = start + tl.arange(0, KEYS)[:, None]
+                    above = (cosines > threshold) & (others >= 0)[:, None]
+                    last = tl.maximum(last, tl.max(tl.where(above, places, 0), 0))
+                    found = tl.sum(tl.where(places == last[None, :], cosines, 0.0), 0)
+                    last_value = tl.where(last >= start, found, last_value)
+                    sums += tl.sum(cosines, 0)
     rows = first + tl.arange(0, ROWS)
     at = seq * sums_row + head * sums_head + rows.to(tl.int64) * sums_step
     tl.store(sums_ptr + at, sums, rows < count)
@@ -191,6 +216,7 @@ def _cache_arguments(target: Target, cache: TensorSpec, slots: TensorSpec) -> di
         "BLOCK_SIZE": max(block_size, 1),
         "KEYS": target.tile("KEYS", cpu=(32, 64), gpu=(64, 32)) // _shrink(target, cache),
         "DIMS": max(power_of_two(head_size), 16),
+        "TURNED": is_turned(target, cache),
     }
 
 
@@ -205,7 +231,8 @@ def _pairs(
     target: Target, sums: TensorSpec, others: TensorSpec, shared: dict[str, Any], **mode: Any
 ) -> Launch:
     seqs, heads, count = sums.shape
-    rows = target.tile("ROWS", cpu=(128, 64), gpu=(64, 32)) // _shrink(target, shared["cache"])
+    cache = shared["cache"]
+    rows = target.tile("ROWS", cpu=(64, 128), gpu=(64, 32)) // _shrink(target, cache)
     if count <= 16 and not target.gpu_tiles:
         rows = 16  # a CPU pays for a tile's padding
     return Launch(
@@ -213,15 +240,13 @@ def _pairs(
         (seqs * ceil_div(count, rows), heads),
         work=sums.numel * others.shape[1] * shared["HEAD_SIZE"],
         uneven=True,
-        num_warps=warps_for(target, rows * shared["DIMS"] * shared["cache"].dtype.itemsize, 8),
+        num_warps=warps_for(target, rows * shared["DIMS"] * cache.dtype.itemsize, 8),
         num_stages=2,
         others=others,
         other_count=others.shape[1],
         others_row=others.strides[0],
         others_step=others.strides[1],
-        DOT=dot_type(
-            target, torch.float16 if shared["cache"].dtype in FP8 else shared["cache"].dtype
-        ),
+        DOT=score_type(target, torch.float16 if cache.dtype in FP8 else cache.dtype, cache),
         ROWS=rows,
         **_sums_arguments(sums),
         **shared,
