@@ -5,13 +5,14 @@ PIP = -m pip install --quiet --disable-pip-version-check --constraint constraint
 LOCAL_ONLY = VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
 OLDEST_TRITON = .venv/oldest-triton
 
-.PHONY: demo test lint vllm-demo vllm-test
+.PHONY: demo test lint vllm-demo vllm-test vllm-test-cpu-build vllm-test-official
 
 demo: .venv/.ready
 	.venv/bin/python examples/demo.py
 
 test: lint $(OLDEST_TRITON)
-	OMP_WAIT_POLICY=passive .venv/bin/pytest -q -n 2 tests --ignore tests/vllm/engine --ignore tests/vllm/official
+	OMP_WAIT_POLICY=passive .venv/bin/pytest -q -n 2 tests --ignore tests/vllm/engine --ignore tests/vllm/official \
+		--ignore tests/vllm/eviction
 	PYTHONPATH=$(OLDEST_TRITON) .venv/bin/pytest -q tests/backend -k 'older_tritons or descriptors or autotuning'
 	PYTHONPATH=$(OLDEST_TRITON) .venv/bin/flagops check --device cpu --dtype bfloat16
 	PYTHONPATH=$(OLDEST_TRITON) .venv/bin/python tools/gpu_compile.py --arch gfx942 --dtype bfloat16
@@ -28,8 +29,15 @@ vllm-demo: .venv-vllm/.ready .venv-official/.ready
 	$(LOCAL_ONLY) .venv-official/bin/python benchmark/vllm_releases.py --rounds 2
 
 vllm-test: .venv-vllm/.ready .venv-official/.ready
-	$(LOCAL_ONLY) .venv-vllm/bin/pytest -q tests/vllm/engine
-	$(LOCAL_ONLY) .venv-official/bin/pytest -q -n 2 tests/vllm/official
+	$(MAKE) --jobs 2 --output-sync vllm-test-cpu-build vllm-test-official
+
+vllm-test-cpu-build: .venv-vllm/.ready
+	$(LOCAL_ONLY) .venv-vllm/bin/pytest -q tests/vllm/eviction
+	$(LOCAL_ONLY) OMP_NUM_THREADS=1 .venv-vllm/bin/pytest -q tests/vllm/engine
+
+vllm-test-official: .venv-official/.ready
+	$(LOCAL_ONLY) .venv-official/bin/pytest -q tests/vllm/official
+	$(LOCAL_ONLY) .venv-official/bin/pytest -q tests/vllm/eviction
 	.venv-official/bin/flagops check --device cpu --dtype bfloat16
 
 .venv/.ready: pyproject.toml constraints.txt

@@ -19,6 +19,9 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--soak", type=int, default=2000, help="requests in the soak of vLLM's eviction"
+    )
     parser.addoption("--device", default="cpu", help="where the ops run: cpu, cuda or cuda:N")
 
 

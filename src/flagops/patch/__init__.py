@@ -5,18 +5,18 @@ from __future__ import annotations
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from flagops import registry
 from flagops.files import PathLike
-from flagops.patch import calls, dispatcher, functions, verification
+from flagops.patch import calls, dispatcher, functions, host, verification
 from flagops.patch.calls import NotInstalled, Request, Skip, logger
 from flagops.patch.config import Names, Selection, choose, device_types
-from flagops.patch.host import Host
 from flagops.patch.report import OpStatus
 from flagops.runtime import hardware, runner
 
@@ -37,13 +37,11 @@ class _State:
 
 _state = _State()
 _lock = threading.RLock()
-_host: Host
 
 
-def serve(host: Host, **patchers: Patcher) -> None:
+def serve(served: host.Host, **patchers: Patcher) -> None:
     """Name the host, and the kinds of target that only it knows how to patch."""
-    global _host
-    _host = host
+    host.current = served
     _PATCHERS.update(patchers)
 
 
@@ -52,6 +50,7 @@ def enable(
     exclude: Names = None,
     config: PathLike | None = None,
     verify: bool = False,
+    eviction: Mapping[str, Any] | bool | None = None,
 ) -> None:
     """Patch ops into torch and its host, vLLM, in place of whatever an earlier call patched.
 
@@ -60,8 +59,9 @@ def enable(
         exclude: Op or family names to leave out.
         config: A YAML file with the same settings, such as `flagops tune` writes.
         verify: Compare each op's first calls with the original, and retire it if they differ.
+        eviction: How the engines built from now on evict, in place of the config's settings.
     """
-    apply(choose(include, exclude, config, verify))
+    apply(choose(include, exclude, config, verify, eviction))
 
 
 def disable() -> None:
@@ -82,10 +82,11 @@ def enabled(
     exclude: Names = None,
     config: PathLike | None = None,
     verify: bool = False,
+    eviction: Mapping[str, Any] | bool | None = None,
 ) -> Iterator[None]:
     """`enable()` for the length of a block; afterwards what was patched before is patched again."""
     before = _state.selection
-    enable(include, exclude, config, verify)
+    enable(include, exclude, config, verify, eviction)
     try:
         yield
     finally:
@@ -105,7 +106,7 @@ def status() -> dict[str, OpStatus]:
 
 def apply(selection: Selection) -> None:
     with _lock:
-        invariance = _host.wants_invariance()
+        invariance = host.current.wants_invariance()
         if (selection, invariance) == (_state.selection, _state.invariance):
             return
         disable()
@@ -138,7 +139,7 @@ def _use_tuning(selection: Selection) -> None:
 
 
 def _patch(selection: Selection) -> None:
-    _host.load_extension()
+    host.current.load_extension()
     _use_tuning(selection)
     verification.retired.clear()
     verification.checked.clear()
@@ -161,12 +162,16 @@ def _patch(selection: Selection) -> None:
                 if not devices:
                     is_on = fills_gap or "cpu" in wanted
                     raise Skip(no_cpu if is_on else "off by default on this device")
-                request = Request(op, variants, devices, wrap, _host, selection.named)
+                request = Request(op, variants, devices, wrap, host.current, selection.named)
                 _PATCHERS[variants[0].kind](request, _state.undo)
                 _state.patched[name].append(target)
             except NotInstalled as package:
-                _state.skipped[name][target] = _host.absence(str(package))
+                _state.skipped[name][target] = host.current.absence(str(package))
             except Skip as reason:
                 _state.skipped[name][target] = str(reason)
-    if _host.is_installed():
-        _host.attach(status, _state.undo)
+    if host.current.is_installed():
+        host.current.attach(status, _state.undo)
+        if selection.eviction is not None:
+            host.current.evict(selection.eviction, _state.undo)
+    elif selection.eviction is not None:
+        logger.warning("flagops: eviction has no effect without %s", host.current.name)

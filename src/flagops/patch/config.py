@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ from flagops import registry
 from flagops.checks import shortened
 from flagops.errors import ArgumentError
 from flagops.files import Field, PathLike, expanded, read_yaml
+from flagops.patch import host
 from flagops.registry.records import PatchTarget
 
 Names = str | Iterable[str] | None
@@ -28,6 +30,7 @@ class Selection:
     tuned_for: str = ""  # the device that `tiles` and the choice of ops were measured on
     files: list[str] = field(default_factory=list)  # users' registry files, for workers to load
     named: bool = False  # a person listed the ops, so all their targets are on, in graphs too
+    eviction: dict[str, Any] | None = None  # as the host has checked it
 
     def devices_for(self, op_name: str, target: PatchTarget) -> list[str]:
         wanted = self.devices[op_name]
@@ -65,6 +68,17 @@ def _tiles(by_op: Field) -> dict[str, dict[str, int]]:
     }
 
 
+def _eviction(section: Field) -> dict[str, Any] | None:
+    try:
+        return _checked_eviction(section.value)
+    except ArgumentError as error:
+        section.fail(str(error).removeprefix("eviction: "))
+
+
+def _checked_eviction(given: Any) -> dict[str, Any] | None:
+    return None if given is None or given is False else host.current.check_eviction(given)
+
+
 @dataclass(frozen=True)
 class Config:
     """What a config file says, with families spelled out."""
@@ -76,13 +90,14 @@ class Config:
     device: str = ""
     tiles: dict[str, dict[str, int]] = field(default_factory=dict)
     named: bool = False
+    eviction: dict[str, Any] | None = None
 
 
 @registry.all_or_nothing()
 def read_config(path: PathLike) -> Config:
     """Checks the file, and registers the ops that it brings."""
     keys = ("version", "register", "include", "exclude", "verify", "device", "tiles", "named")
-    file = read_yaml(path).record(keys)
+    file = read_yaml(path).record((*keys, "eviction"))
     file.field("version", CONFIG_VERSION).version(CONFIG_VERSION)
     register = []
     for item in file.field("register", None).items():
@@ -105,13 +120,17 @@ def read_config(path: PathLike) -> Config:
         _tiles(file.field("tiles", None)),
         # `flagops tune` lists ops too, but it has timed no compiled model.
         file.field("named", not device).of(bool) and include is not None,
+        _eviction(file.field("eviction", None)),
     )
 
 
 @registry.all_or_nothing()
-def choose(include: Names, exclude: Names, config: PathLike | None, verify: bool) -> Selection:
-    """An `include` argument replaces the file's; exclusions add up."""
+def choose(
+    include: Names, exclude: Names, config: PathLike | None, verify: bool, eviction: Any = None
+) -> Selection:
+    """`include` and `eviction` replace the file's; exclusions add up."""
     file = Config() if config is None else read_config(config)
+    eviction = file.eviction if eviction is None else _checked_eviction(eviction)
     named = include is not None or file.named
     include = file.include if include is None else include
     excluded = registry.select(file.exclude) + registry.select(exclude or ())
@@ -128,6 +147,7 @@ def choose(include: Names, exclude: Names, config: PathLike | None, verify: bool
         taken.update((registry.origin(name), kind) for kind in kinds)
         if kinds and not devices[name]:
             del devices[name]
+    files = list(registry.FILES)
     return Selection(
-        devices, file.verify or verify, file.tiles, file.device, list(registry.FILES), named
+        devices, file.verify or verify, file.tiles, file.device, files, named, eviction
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 from flagops.patch.report import Status
 
@@ -18,6 +19,11 @@ class Host:
     has_extension: Callable[[], bool]
     wants_invariance: Callable[[], str]  # the setting that asks for batch-invariant ops, or ""
     attach: Callable[[Status, ExitStack], None]  # its own hooks, once the ops are patched
+    check_eviction: Callable[[Any], dict[str, Any]]  # the settings as plain data, or ArgumentError
+    evict: Callable[[dict[str, Any], ExitStack], None]  # has the engines that it builds evict
 
     def absence(self, package: str) -> str:
         return f"{self.name if package == self.package else package} is not installed"
+
+
+current: Host  # set when `flagops` is imported

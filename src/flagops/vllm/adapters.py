@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from flagops.errors import UnsupportedError
+from flagops.vllm.engine import attention_layers
 
 Run = Callable[..., None]
 
@@ -216,15 +217,10 @@ def gather_mapped_tokens(
     run(src_cache, dst[:num_tokens], block_table, cu_seq_lens, len(cu_seq_lens) - 1, *rest)
 
 
-def _attention_layers(worker: Any) -> list[Any]:
-    layers = worker.vllm_config.compilation_config.static_forward_context.values()
-    return [layer for layer in layers if hasattr(getattr(layer, "impl", None), "head_size")]
-
-
 def warm_gather(run: Run, worker: Any) -> None:
     """Only a prefill that continues a cached context gathers it, and no dummy run is one."""
     integers = torch.zeros(2, 2, dtype=torch.int32, device=worker.device)
-    for layer in _attention_layers(worker):
+    for layer in attention_layers(worker.vllm_config):
         if hasattr(layer.impl, "kv_lora_rank"):
             cache = layer.kv_cache[0] if isinstance(layer.kv_cache, list) else layer.kv_cache
             to = cache.new_empty(2, cache.shape[-1], dtype=worker.vllm_config.model_config.dtype)
@@ -236,7 +232,7 @@ def warm_merge(run: Run, worker: Any) -> None:
     """Likewise for merging a context's attention, or that of a prefix which requests share."""
     dtype, kinds = (
         worker.vllm_config.model_config.dtype,
-        [x.impl for x in _attention_layers(worker)],
+        [x.impl for x in attention_layers(worker.vllm_config)],
     )
     for heads, size in {(x.num_heads, getattr(x, "v_head_dim", x.head_size)) for x in kinds}:
         out, a, b = (

@@ -68,8 +68,7 @@ def _attend(
 ) -> Tensor:
     keys, values = impl.halves(cache)
     pages = _table(batch, keys.shape[1]), batch.seq_lens, batch.query_start_loc
-    scales = () if impl.kv_cache_dtype == "auto" else _scales(layer)
-    run(output, query, keys, values, *pages, *impl.settings, *scales)
+    run(output, query, keys, values, *pages, *impl.settings, *_scales(layer))
     return output
 
 
@@ -195,12 +194,11 @@ def offer(request: Request, undo: ExitStack) -> None:
 def warm_up(run: Run, worker: Any) -> None:
     """Not every release's dummy run attends, and none does at a great length."""
     dtype = worker.vllm_config.model_config.dtype
-    for layer in worker.vllm_config.compilation_config.static_forward_context.values():
-        if isinstance(impl := getattr(layer, "impl", None), _Impl) and impl.serves:
+    for layer in engine.attention_layers(worker.vllm_config):
+        if isinstance(impl := layer.impl, _Impl) and impl.serves:
             keys, values = impl.halves(layer.kv_cache)
-            scales = () if impl.kv_cache_dtype == "auto" else _scales(layer)
             numbers = torch.zeros(2, 4096, dtype=torch.int32)
             for tokens, width in itertools.product((1, 2), (1, 4096)):
                 out, query = torch.zeros(2, tokens, layer.num_heads, layer.head_size, dtype=dtype)
                 pages = numbers[:1, :width], numbers[1, :1], numbers[1, :2]
-                run(out, query, keys, values, *pages, *impl.settings, *scales)
+                run(out, query, keys, values, *pages, *impl.settings, *_scales(layer))

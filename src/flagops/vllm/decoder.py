@@ -89,7 +89,7 @@ def reach(request: Request, undo: ExitStack) -> None:
         raise Skip("this release has a Llama of its own")
     waiting = dict(_LAYERS)
 
-    def patch_loaded() -> None:
+    def patch_loaded(_: Any = None) -> None:
         if request.variants[0].name.partition(":")[0] in sys.modules:
             for module in waiting.keys() & sys.modules.keys():
                 if layer := getattr(sys.modules[module], waiting.pop(module), None):

@@ -58,6 +58,12 @@ def has_our_platform() -> bool:
     return type(_platform()).__module__ == "flagops.vllm.cpu_platform"
 
 
+def attention_layers(config: Any) -> list[Any]:
+    """Those of a worker's loaded model."""
+    layers = config.compilation_config.static_forward_context.values()
+    return [layer for layer in layers if hasattr(getattr(layer, "impl", None), "head_size")]
+
+
 def allows_plugin() -> bool:
     """Whether vLLM's processes will load our plugin."""
     allowed = os.environ.get("VLLM_PLUGINS")

@@ -1,6 +1,7 @@
 """vLLM as the host of `flagops.patch`."""
 
 from contextlib import ExitStack
+from typing import Any
 
 from flagops import patch
 from flagops.patch.calls import NotInstalled, Request, logger
@@ -13,6 +14,18 @@ def _attach(status: Status, undo: ExitStack) -> None:
     worker.hook(status, undo)
     if not engine.allows_plugin():
         logger.warning("flagops: VLLM_PLUGINS leaves flagops out, so workers stay unpatched")
+
+
+def _check_eviction(given: Any) -> dict[str, Any]:
+    from flagops.vllm.eviction import settings  # here, since most programs do without it
+
+    return settings.check(given)
+
+
+def _evict(checked: dict[str, Any], undo: ExitStack) -> None:
+    from flagops.vllm import eviction
+
+    eviction.install(checked, undo)
 
 
 def _hook(request: Request, undo: ExitStack) -> None:
@@ -32,4 +45,5 @@ def join() -> None:
         engine.has_extension,
         engine.wants_invariance,
     )
-    patch.serve(Host("vLLM", "vllm", *facts, _attach), layer=layers.patch, hook=_hook)
+    host = Host("vLLM", "vllm", *facts, _attach, _check_eviction, _evict)
+    patch.serve(host, layer=layers.patch, hook=_hook)

@@ -69,15 +69,15 @@ def _original(wrapper: type, method: str) -> Callable[..., Any]:
     )
 
 
-def after(method: str, action: Callable[[], None], undo: ExitStack) -> None:
-    """Run `action` in each worker, when its `method` has returned."""
+def after(method: str, action: Callable[[Any], None], undo: ExitStack) -> None:
+    """Run `action` on each worker, in its process, when its `method` has returned."""
     if (wrapper := _wrapper()) is None:
         raise Skip("this release's workers are unknown")
     original = _original(wrapper, method)
 
     def call_and_act(self: Any, *arguments: Any, **keywords: Any) -> Any:
         result = original(self, *arguments, **keywords)
-        action()
+        action(self.worker)
         return result
 
     functions.replace(wrapper, method, call_and_act, undo)

@@ -3,24 +3,19 @@
 import json
 import os
 import re
-import signal
-import socket
-import subprocess
 import sys
-import time
 import urllib.request
-from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
+from local_vllm import PATIENCE, free_port, running, wait_for
 from transformers import LlamaConfig, LlamaForCausalLM
 
 SAMPLED = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
 SAMPLER_OPS = ("apply_penalties", "apply_top_k_top_p")
 LAYER_OPS = ("rms_norm", "fused_add_rms_norm", "silu_and_mul", "rotary_embedding")
 TOKENS = 6
-PATIENCE = 400  # seconds
 
 TENSOR_PARALLEL = f"""
 import sys
@@ -53,25 +48,6 @@ for _ in range(2):
 """
 
 
-@contextmanager
-def running(command, log, **variables):
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            command,
-            env=os.environ | variables,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-    try:
-        yield process
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        print(log.read_text())  # shown on failure
-
-
 def patched_by_worker(log):
     lines = re.findall(r"flagops worker (\d+) patched: (.*)", log)
     return {worker: names.split(", ") for worker, names in lines}
@@ -85,17 +61,8 @@ def calls_by_worker(log):
     }
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.5)
-
-
 def test_serve_answers_through_kernels_compiled_beforehand(smollm, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     log, cache = tmp_path / "log", tmp_path / "kernels"
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -1,0 +1,75 @@
+"""vLLM's attention layers and their caches, as one pool that the ops can address."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagops.eviction.compaction import Pool
+from flagops.kernels.pages import LARGEST_HEAD
+from flagops.vllm.eviction.rules import refuse
+
+# Their caches are [blocks, kv_heads, block_size, 2 * head_size], with the keys before the values.
+_SIDE_BY_SIDE = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
+
+
+def _is_transposed(layer: Any) -> bool:
+    """vLLM's C++ stores a page's keys transposed, and then its values."""
+    return layer.attn_backend.get_name() == "CPU_ATTN" and not hasattr(layer.impl, "halves")
+
+
+def _shape(layer: Any) -> tuple[Any, ...]:
+    cap = getattr(layer.impl, "logits_soft_cap", None) or 0.0
+    return float(layer.impl.scale), float(cap), layer.num_heads, layer.num_kv_heads, layer.head_size
+
+
+def check(layers: Sequence[Any]) -> None:
+    refuse({"models without attention layers": not layers})
+    for layer in layers:
+        backend = layer.attn_backend.get_name()
+        refuse({
+            "a sliding window": layer.sliding_window is not None,
+            "layers that share a KV cache": layer.kv_sharing_target_layer_name,
+            "ALiBi": getattr(layer.impl, "alibi_slopes", None) is not None,
+            "attention sinks": getattr(layer.impl, "sinks", None) is not None,
+            "encoder layers": layer.attn_type != "decoder",
+            "a quantised KV cache": layer.kv_cache_torch_dtype.itemsize < 2,
+            "layers that differ in their heads or scales": _shape(layer) != _shape(layers[0]),
+            "keys and values of different sizes": layer.head_size_v != layer.head_size,
+            f"heads over {LARGEST_HEAD}": layer.head_size > LARGEST_HEAD,
+            f"the back end {backend}, whose cache layout is unknown": backend
+            not in (*_SIDE_BY_SIDE, "CPU_ATTN"),
+        })  # fmt: skip
+
+
+def _halves(layer: Any, block: int) -> tuple[Tensor, ...]:
+    cache, size = layer.kv_cache, layer.head_size
+    is_known = cache.shape[1:] == (layer.num_kv_heads, block, 2 * size)
+    refuse({f"a cache of shape {tuple(cache.shape)} for blocks of {block}": not is_known})
+    if not _is_transposed(layer):
+        return cache.transpose(1, 2).split(size, -1)
+    cure = "use float32, or include paged_attention and reshape_and_cache_flash"
+    refuse(
+        {f"the cache layout of {layer.isa} attention; {cure}": layer.isa not in ("vec", "vec16")}
+    )
+    keys, values = cache.view(*cache.shape[:2], 2, -1).unbind(2)
+    keys, values = keys.unflatten(2, (size, block)), values.unflatten(2, (block, size))
+    return keys.permute(0, 3, 1, 2), values.transpose(1, 2)
+
+
+def pool(layers: Sequence[Any], block: int) -> Pool:
+    pairs = [_halves(layer, block) for layer in layers]
+    places = {(keys.untyped_storage().data_ptr(), keys.stride()) for keys, _ in pairs}
+    refuse({"caches that lie in several allocations": len(places) > 1})
+    lowest = min(pairs, key=lambda pair: pair[0].storage_offset())
+    offsets = [keys.storage_offset() - lowest[0].storage_offset() for keys, _ in pairs]
+    unit = math.gcd(lowest[0].stride(0), *offsets)
+    step = lowest[0].stride(0) // unit
+    count = max(offsets) // unit + (len(lowest[0]) - 1) * step + 1
+    keys, values = (x.as_strided((count, *x.shape[1:]), (unit, *x.stride()[1:])) for x in lowest)
+    firsts = torch.tensor(offsets, device=keys.device)[:, None] // unit
+    return Pool(keys, values, firsts, step, *_shape(layers[0])[:2])

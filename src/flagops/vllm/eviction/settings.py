@@ -1,0 +1,209 @@
+"""An engine's `eviction` mapping, a request's changes to it, and the timetable that follows."""
+
+from __future__ import annotations
+
+import base64
+import inspect
+import math
+import pickle
+import pkgutil
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields
+from typing import Any
+
+from flagops.checks import expected, quoted, suggestion
+from flagops.errors import ArgumentError
+from flagops.eviction import Eviction, Policy
+from flagops.eviction.settings import PRESETS, leaving, policy_of
+from flagops.eviction.timetable import RING, Timetable
+
+Settings = dict[str, Any]
+PREFIX = "flagops_"  # of a request's keys
+_OWN = ("policy", "algorithm")  # the keys that may hold a user's policy
+_NAMES = [*(name for name in PRESETS if name != "rkv-paper"), "shift", "none"]
+_KINDS = {"policy": "str", "stride": "int", "prefill_step": "int"}
+_KINDS |= {field.name: str(field.type).partition(" ")[0] for field in fields(Eviction)}
+_SWITCHES = {"true": True, "false": False, "1": True, "0": False}  # HTTP has no booleans here
+_LARGEST = 2**31 - 1
+_PREFILL_STEP = 512  # for `during_prefill`, as flagops.hf's chunks
+_pickled: dict[str, Policy] = {}  # so that an engine in this process uses the caller's instance
+
+
+def _value(key: str, value: Any) -> Any:
+    """As its field's type, however YAML, JSON or a form has spelt it."""
+    kind, text = _KINDS[key], value.strip().lower() if isinstance(value, str) else None
+    if kind == "str":
+        if text is None:
+            raise expected(key, "a name", quoted(value))
+        return text.replace("_", "-") if key == "policy" else text
+    if kind == "bool":
+        if (word := text or (isinstance(value, int) and str(int(value)))) not in _SWITCHES:
+            raise expected(key, "true or false", quoted(value))
+        return _SWITCHES[word]
+    most = 2**63 - 1 if key == "seed" else _LARGEST
+    with suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, bool):
+            if kind == "float":
+                return float(value)
+            if 0 <= int(value) <= most and (text or int(value) == value):
+                return int(value)
+    wanted = "a number" if kind == "float" else f"a whole number from 0 to {most:,}"
+    raise expected(key, wanted, quoted(value))
+
+
+def _own_policy(key: str, value: Any) -> Policy:
+    try:
+        found = pkgutil.resolve_name(value.strip()) if isinstance(value, str) else value
+        policy = found() if inspect.isclass(found) and issubclass(found, Policy) else found
+    except Exception as error:  # a user's module may raise anything
+        raise expected(key, "a policy that can be loaded", f"{quoted(value)} ({error!r})") from None
+    if not isinstance(policy, Policy):
+        raise expected(key, "a name, or a Policy", quoted(value))
+    return policy
+
+
+def _read(given: Mapping[Any, Any], may_name_code: bool) -> Settings:
+    settings: Settings = {}
+    for written, value in given.items():
+        if (key := str(written).strip().lower()) not in _KINDS:
+            raise ArgumentError(f"{quoted(written)[1:-1]}: unknown key; {suggestion(key, _KINDS)}")
+        if key in settings:
+            raise ArgumentError(f"{key}: appears twice")
+        if key in ("refined_algorithm", "window_size") and str(value).lower() == "none":
+            settings[key] = None
+        elif may_name_code and key in _OWN and value and (type(value) is not str or ":" in value):
+            settings[key] = _own_policy(key, value)
+        elif value is not None:
+            settings[key] = _value(key, value)
+    policy = settings.get("policy", "none")
+    if policy == "rkv-paper":
+        raise expected("policy", "one whose heads keep the same tokens", repr(policy))
+    if isinstance(policy, str) and policy not in _NAMES:
+        hint = suggestion(policy, _NAMES)
+        raise expected("policy", "a policy's name", f"{quoted(policy)}; {hint}")
+    return settings
+
+
+def check(given: Any) -> Settings:
+    """An engine's settings, checked as far as they can be without one, in a form for JSON."""
+    given = {"policy": "adaptive-rkv"} if given is True else given
+    if not isinstance(given, Mapping):
+        raise expected("eviction", "a mapping such as {'budget': 672}", quoted(given))
+    try:
+        settings = _read(given, may_name_code=True)
+        # Without a budget, the other keys wait for a request's. Any block size may come.
+        tried = {"budget": 2**30} if settings.get("policy", "none") == "none" else {}
+        timetable(tried | settings | ({"policy": "adaptive-rkv"} if tried else {}), 1, 1, 2**30)
+    except ArgumentError as error:
+        raise ArgumentError(f"eviction: {error}") from None
+    return {key: _portable(value) for key, value in settings.items()}
+
+
+def _portable(value: Any) -> Any:
+    if not isinstance(value, Policy):
+        return value
+    import cloudpickle  # vLLM's own way to send code to its workers
+
+    text = base64.b64encode(cloudpickle.dumps(value)).decode()
+    if len(text) > 100_000:  # it travels in an environment variable
+        raise expected(
+            "eviction: policy", "one that pickles to under 75 kB", f"{len(text):,} bytes"
+        )
+    _pickled[text] = value
+    return {"pickle": text}
+
+
+def restored(checked: Settings) -> Settings:
+    def load(text: str) -> Policy:
+        return _pickled.get(text) or pickle.loads(base64.b64decode(text))
+
+    return {k: load(v["pickle"]) if isinstance(v, dict) else v for k, v in checked.items()}
+
+
+def request_keys(extra_args: Mapping[Any, Any] | None) -> Settings:
+    items = (extra_args or {}).items()
+    return {k[len(PREFIX) :]: v for k, v in items if str(k).lower().startswith(PREFIX)}
+
+
+def overridden(engine: Settings, changes: Settings) -> Settings:
+    """A request's settings. It may name presets, and never code."""
+    own = _read(changes, may_name_code=False)
+    if own.get("policy", engine.get("policy")) != engine.get("policy"):
+        stale = {"algorithm", "refined_algorithm", "refined_tokens"}
+        if own["policy"] in ("h2o", "recent", "random", "shift"):
+            stale.add("window_size")
+        engine = {key: value for key, value in engine.items() if key not in stale}
+    return engine | own
+
+
+def evicts(settings: Settings) -> bool:
+    return settings.get("policy") != "none" and bool(settings.keys() & {"budget", *_OWN})
+
+
+def rerotates(settings: Settings) -> bool:
+    return settings.get("rerotate", settings.get("policy") == "shift")
+
+
+def timetable(settings: Settings, prompt: int, block: int, trained: int) -> Timetable | None:
+    """None if nothing is to be evicted. An error's message begins with the key at fault."""
+    if not evicts(settings):
+        return None
+    try:
+        return _timetable(dict(settings), prompt, block, trained)
+    except ArgumentError as error:
+        raise ArgumentError(re.sub(r"^Eviction(\.preset)?: ", "", str(error))) from None
+
+
+def _timetable(given: Settings, prompt: int, block: int, trained: int) -> Timetable:
+    name = given.pop("policy", "adaptive-rkv")
+    if isinstance(name, Policy):
+        name, given = "rkv", {"algorithm": name} | given
+    per_token = given.get("granularity") == "per_token"
+    group = 1 if per_token else given.get("group_size", Eviction.group_size) or 1
+    unit = math.lcm(block, group)
+    start = given.setdefault("start_tokens", -(-Eviction.start_tokens // unit) * unit)
+    if start % block:
+        raise expected("start_tokens", f"whole blocks of {block} tokens", start)
+    if name == "shift":
+        # As in llama.cpp: when the context is full, half of what may go does.
+        name, given = "recent", {"rerotate": True, "prefill_step": 1} | given
+        budget = given.setdefault(
+            "budget", (trained - max(given["prefill_step"], 1)) // group * group
+        )
+        given.setdefault("stride", max((budget - start) // 2 // unit, 1) * unit)
+    budget, stride = given.pop("budget", 672), given.pop("stride", unit)
+    step = given.pop("prefill_step", _PREFILL_STEP if given.get("during_prefill") else 0)
+    if not stride or stride % unit:
+        raise expected("stride", f"a positive multiple of {unit}: whole blocks and groups", stride)
+    room = budget - start - (stride - group)
+    if name == "recent" or room < Eviction.recent_tokens:
+        given.setdefault(
+            "recent_tokens", group * (1 if name == "recent" else max(room // 2 // group, 1))
+        )
+    if "intermediate_tokens" in given:
+        raise ArgumentError("intermediate_tokens: it follows from budget; set that")
+    if (
+        given.get("algorithm") == "rkv_paper"
+        or getattr(given.get("algorithm"), "traits", Policy.traits).per_head
+    ):
+        raise expected("algorithm", "one whose heads keep the same tokens", "one that is per head")
+    eviction = Eviction.preset(name, budget, **given)
+    if eviction.intermediate_tokens < stride - group:
+        least = budget + stride - group - eviction.intermediate_tokens
+        raise expected("budget", f"at least {least} with a stride of {stride}", budget)
+    leaving(eviction, budget - stride + 1)  # the fewest that an eviction leaves must be valid too
+    table = Timetable(eviction, prompt, block, stride, step)
+    _check_queries(table)
+    return table
+
+
+def _check_queries(table: Timetable) -> None:
+    if (table.window or 0) > RING:
+        raise expected("window_size", f"at most {RING}", table.window)
+    if table.window is None and (
+        not table.totals or policy_of(table.eviction).traits.prompt_radius
+    ):
+        wanted = f"traits with a window of at most {RING}, or with totals and no prompt_radius"
+        raise expected("policy", wanted, policy_of(table.eviction).traits)
