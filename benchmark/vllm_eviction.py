@@ -99,8 +99,8 @@ def throughput(options):
     }
 
 
-def _share(model, dtype):
-    llm, text, core = engine(model, '{"budget": 672}', dtype, max_model_len=1024)
+def _share(model, dtype, eviction):
+    llm, text, core = engine(model, eviction, dtype, max_model_len=1024)
     worker, spent = core.model_executor.driver_worker.model_runner.flagops_eviction, [0.0]
 
     def timed(method):
@@ -117,7 +117,7 @@ def _share(model, dtype):
         for results in steps(llm, passages(text, 680), 150)
         if len(results) == BATCH
     ]
-    (start, before), (end, after) = marks[-129], marks[-1]  # four evictions of every request
+    (start, before), (end, after) = marks[-129], marks[-1]  # whole strides of every request
     return {
         "percent": round(100 * (after - before) / (end - start), 1),
         "ms a step": round((end - start) / 0.128),
@@ -126,9 +126,17 @@ def _share(model, dtype):
 
 def share(options):
     figures = {}
-    for dtype in ("float32", "bfloat16"):
+    for dtype, changes in [
+        ("float32", {}),
+        ("bfloat16", {}),
+        ("bfloat16", {"stride": 64}),
+        ("bfloat16", {"policy": "rkv"}),
+    ]:
         with apart() as process:
-            figures[dtype] = process.submit(_share, options.model, dtype).result()
+            eviction = json.dumps({"budget": 672} | changes)
+            figures[f"{dtype} {eviction}"] = process.submit(
+                _share, options.model, dtype, eviction
+            ).result()
     return figures
 
 
