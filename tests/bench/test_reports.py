@@ -4,7 +4,8 @@ import re
 from html.parser import HTMLParser
 
 from flagops.bench.reports import html, text
-from flagops.bench.results import Report
+from flagops.bench.results import Report, load
+from flagops.bench.timing import Timing
 
 MARKUP = '"><script>x()</script><img src=x> | $\\frac$ [a](b) 模型'
 
@@ -47,6 +48,7 @@ def test_text_never_becomes_markup(report):
         result.op = result.label = result.dtype = MARKUP
         result.unavailable = {MARKUP: MARKUP}
     report.results[0].timings[MARKUP] = report.results[0].timings.pop("PyTorch")
+    report.results[0].flops = 1
     report.results[1].skipped, report.results[1].wrong = MARKUP, True
     page = Page(html.page(report))
     assert page.tags.count("script") == 1 and "img" not in page.tags and MARKUP in page.words
@@ -54,6 +56,17 @@ def test_text_never_becomes_markup(report):
     assert "<" not in markdown and not re.search(r"(?<!\\)\[", markdown)
     rows = [line for line in markdown.splitlines() if line.startswith("|")]
     assert {len(re.findall(r"(?<!\\)\|", row)) for row in rows} == {len(text.COLUMNS) + 1}
+
+
+def test_flops_are_shown_and_stored_only_for_ops_that_count_them(report, tmp_path):
+    renderers = (html.page, text.markdown, text.terminal)
+    assert not any("FLOP/s" in render(report) for render in renderers)
+    for result, flops in zip(report.results, (250_000_000, 3_000_000_000), strict=False):
+        result.timings["flagops"], result.flops = Timing(1e-3, 0.0), flops
+    (tmp_path / "run.json").write_text(report.to_json())
+    for render in renderers:
+        words = render(load(tmp_path / "run.json"))
+        assert all(part in words for part in ("FLOP/s", "250 G", "3.00 T"))
 
 
 def test_an_empty_report_renders():

@@ -128,6 +128,7 @@ def measure(
         functions |= _working_peers(op, result, expectation, device, left_out or {})
         del expectation
         result.traffic = op.cases.traffic(*arguments)
+        result.flops = op.cases.flops(*arguments) if op.cases.flops else 0
         restore = restorer(op, arguments)
         contenders: dict[str, tuple[timing.Call, timing.Call]] = {
             name: (functools.partial(function, *arguments), restore)

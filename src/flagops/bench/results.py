@@ -8,6 +8,7 @@ import json
 import math
 import platform
 import statistics
+import sys
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -53,6 +54,7 @@ class Result:
     wrong: bool = False  # our result missed the reference
     one_thread: OneThread | None = None
     reads: float = 0  # for large arguments: a call on one thread, over a plain pass through them
+    flops: int = 0  # of one call, if the op counts them
 
     @property
     def key(self) -> tuple[str, str, str, str]:
@@ -77,6 +79,10 @@ class Result:
     def bandwidth_share(self) -> float:
         copy = self.timings.get(COPY)
         return copy.median / self.timings[OURS].median if copy else math.nan
+
+    @property
+    def flops_per_second(self) -> float:
+        return self.flops / self.timings[OURS].median if self.timings else 0.0
 
 
 def geometric_mean(results: Iterable[Result]) -> float:
@@ -134,8 +140,10 @@ def _result(entry: Field) -> Result:
     if (alone := row.field("one_thread", None)).value is not None:
         result.one_thread = OneThread(*_with_spread(alone, "seconds", "yardsticks"))
     result.reads = row.field("reads", 0).of(float, int)
-    if not 0 <= result.reads < math.inf:
-        row["reads"].fail(f"expected 0 or more, got {result.reads}")
+    result.flops = row.field("flops", 0).of(int)
+    for name, amount in (("reads", result.reads), ("flops", result.flops)):
+        if not 0 <= amount <= sys.float_info.max:
+            row[name].fail(f"expected 0 or more, got {quoted(amount)}")
     return result
 
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from flagops.runtime import tensors
+
 Shape = Mapping[str, Any]  # keyword arguments of `Cases.make`
 Arguments = tuple[Any, ...]
 
 
 def tensors_in(arguments: Sequence[Any]) -> list[torch.Tensor]:
-    flat = (item for value in arguments for item in (value if isinstance(value, list) else [value]))
-    return [item for item in flat if isinstance(item, torch.Tensor)]
+    return list(tensors.each(arguments))
 
 
 def each_tensor_once(*arguments: Any) -> int:
@@ -42,3 +43,4 @@ class Cases:
     # {argument name: tensor} of a finished call's results, in the one form that all correct
     # implementations share, where the op leaves an order or some padding open.
     canonical: Callable[..., Mapping[str, torch.Tensor]] | None = None
+    flops: Callable[..., int] | None = None  # multiplications and additions, if they bound the op

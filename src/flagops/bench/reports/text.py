@@ -11,7 +11,7 @@ from flagops.bench.results import COPY, DIRECT, OURS, Report, Result, geometric_
 
 COLUMNS = (
     *("Op", "Shape", "dtype", "Speed-up", "flagops", "Spread", "Direct", "Fastest peer"),
-    *("Its time", "Against vLLM", "Share of copy"),
+    *("Its time", "Against vLLM", "Share of copy", "FLOP/s"),
 )
 LEGEND = (
     "Times are medians of interleaved rounds, through torch's dispatcher; Direct is flagops.ops, "
@@ -41,6 +41,11 @@ def number(value: float) -> str:
 
 def times(ratio: float) -> str:
     return f"{number(ratio)}x"
+
+
+def rate(per_second: float) -> str:
+    scale, unit = (1e12, "T") if per_second >= 1e12 else (1e9, "G")
+    return f"{number(per_second / scale)} {unit}"
 
 
 def verdict(result: Result) -> str:
@@ -75,6 +80,7 @@ def cells(result: Result) -> list[tuple[str, float | None]]:
         time_of(rival),
         (times(vllm), vllm) if vllm else ("", 0),
         (f"{result.bandwidth_share:.0%}", result.bandwidth_share) if COPY in timings else ("", 0),
+        (rate(result.flops_per_second) if result.flops else "", result.flops_per_second),
     ]
 
 
@@ -144,7 +150,10 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _rows(report: Report) -> list[Sequence[str]]:
-    return [COLUMNS, *([words for words, _ in cells(r)] for r in report.results if r.timings)]
+    """The last column is there only if an op fills it."""
+    timed = [result for result in report.results if result.timings]
+    end = None if any(result.flops for result in timed) else -1
+    return [COLUMNS[:end], *([words for words, _ in cells(result)][:end] for result in timed)]
 
 
 def machine(report: Report) -> str:
@@ -152,7 +161,7 @@ def machine(report: Report) -> str:
 
 
 def terminal(report: Report) -> str:
-    narrow = [[row[i] for i in (0, 1, 2, 4, 5, 3, 7, 10)] for row in _rows(report)]
+    narrow = [[*(row[i] for i in (0, 1, 2, 4, 5, 3, 7)), *row[10:]] for row in _rows(report)]
     return "\n".join([machine(report), "", aligned(narrow), "", *notes(report), headline(report)])
 
 
