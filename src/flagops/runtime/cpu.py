@@ -14,7 +14,7 @@ import torch
 from flagops.errors import UnsupportedError
 from flagops.lowering import build, triton_api
 from flagops.runtime import driver
-from flagops.runtime.driver.encoding import MAX_ARGUMENTS, Encoder, word
+from flagops.runtime.driver.encoding import Encoder, check_argument_count, word
 from flagops.runtime.host_kernel import EVEN_SHARES, NO_STACK, ON_DEMAND, SERIAL, HostKernel, extent
 from flagops.runtime.plan import AddressTable, Launch, Scratch
 from flagops.runtime.spec import TensorSpec
@@ -73,8 +73,7 @@ def _specialised(
     launch: Launch, checked: bool, shared: Mapping[int, int]
 ) -> tuple[_Key, list[Any]]:
     specialisation, arguments = triton_api.specialise(launch.kernel, launch.arguments.values())
-    if len(arguments) > MAX_ARGUMENTS:
-        raise UnsupportedError(f"{specialisation.name} has over {MAX_ARGUMENTS} arguments")
+    check_argument_count(specialisation.name, len(arguments))
     return (specialisation, checked, _groups(arguments, shared)), arguments
 
 

@@ -18,7 +18,7 @@ from flagops.checks import expected
 from flagops.errors import UnsupportedError
 from flagops.lowering import triton_api
 from flagops.runtime import driver, runner, tensors
-from flagops.runtime.driver.encoding import MAX_ARGUMENTS, word
+from flagops.runtime.driver.encoding import check_argument_count, word
 from flagops.runtime.host_kernel import EVEN_SHARES, ON_DEMAND, SERIAL, Extent, HostKernel, extent
 
 _THREADED_SECONDS = 20e-6  # a launch that would take less stays on the calling thread
@@ -166,8 +166,7 @@ def launcher(name: str, signature: dict[str, Any]) -> Callable[..., None]:
         for i, (key, kind) in enumerate(signature.items())
         for leaf in _leaves(kind, f"a{i}", key)
     ]
-    if len(leaves) > MAX_ARGUMENTS:
-        raise UnsupportedError(f"{name} has over {MAX_ARGUMENTS} run-time arguments")
+    check_argument_count(name, len(leaves))
     words = [_word(*leaf) for leaf in leaves]
     extents = (
         f"self.extent({code}, {key!r})" if kind.startswith("*") else f"(word({packed}), 0)"

@@ -7,6 +7,7 @@ import functools
 import inspect
 import os
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -28,7 +29,8 @@ if TYPE_CHECKING:
     from flagops.runtime.cpu import CpuProgram
     from flagops.runtime.gpu import GpuProgram
 
-_MAX_PLANS = 512
+# For one op, at about 5 KB each. An engine has a few weight shapes at hundreds of row counts.
+_MAX_PLANS = 4096
 _REHEARSED_MULTIPROCESSORS = 108
 
 
@@ -108,9 +110,23 @@ def _signature(value: Any, found: list[torch.Tensor]) -> Any:
     return type(value), value
 
 
+class _Draft(NamedTuple):
+    """A plan before it is compiled."""
+
+    steps: list[Launch | HostStep]
+    device: torch.device
+    results: list[TensorSpec]
+    groups: Mapping[int, int]  # of the slots that share memory
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+
 class _Plan(NamedTuple):
     programs: list[Any]
     results: list[TensorSpec]
+    native_keys: set[bytes]  # under which the driver replays it
 
 
 class Runner:
@@ -131,7 +147,8 @@ class Runner:
         self._mixed_devices = mixed_devices
         self._function = PlainFunction(schema)
         self._counter = ctypes.c_int64()
-        self._programs: dict[Any, _Plan | frozenset[int]] = {}  # or the slots to copy
+        # By signature, the oldest first: a plan, or the slots to copy.
+        self._programs: OrderedDict[Any, _Plan | frozenset[int]] = OrderedDict()
         self._native_plans: dict[bytes, bytes] = {}
         _runners.add(self)
 
@@ -187,39 +204,46 @@ class Runner:
                 raise spec.error(f"device {specs[0].device}, as for {specs[0].name}", spec.device)
         return next((s.device for s in specs if s.device.type != "cpu"), torch.device("cpu"))
 
-    def _plan(self, arguments: Sequence[Any]) -> _Plan | frozenset[int]:
+    def _draft(self, arguments: Sequence[Any]) -> _Draft | frozenset[int]:
         described, specs = self.schema.describe(arguments)
         given = list(tensors.each(arguments))
         if lazy := frozenset(slot for slot, x in enumerate(given) if tensors.is_lazy(x)):
             return lazy
         self._device(specs)
         copied, groups = overlap.sharing(specs, overlap.placing(given))
-        if copied:
-            return copied
-        steps, device, results = self._steps(described, specs)
-        launches = [step for step in steps if isinstance(step, Launch)]
-        if len(launches) == len(steps):
-            return _Plan([_program(launches, device, groups)], results)
+        return copied or _Draft(*self._steps(described, specs), groups)
+
+    def _plan(self, arguments: Sequence[Any]) -> _Plan | frozenset[int]:
+        if isinstance(draft := self._draft(arguments), frozenset):
+            return draft
+        steps, device, results, groups = draft
+        if len(draft.launches) == len(steps):
+            return _Plan([_program(draft.launches, device, groups)], results, set())
         each = [s.run if isinstance(s, HostStep) else _program([s], device, groups) for s in steps]
-        return _Plan(each, results)
+        return _Plan(each, results, set())
+
+    def _evict_oldest(self) -> None:
+        _, plan = self._programs.popitem(last=False)
+        if isinstance(plan, _Plan):
+            for native_key in tuple(plan.native_keys):
+                self._native_plans.pop(native_key, None)
 
     def prepare(self, pool: Executor, *arguments: Any) -> None:
         if not self.plans:
             return
-        described, specs = self.schema.describe(arguments)
-        given = list(tensors.each(arguments))
-        groups = overlap.sharing(specs, overlap.placing(given)).groups
-        steps, device, results = self._steps(described, specs)
-        launches = [step for step in steps if isinstance(step, Launch)]
+        if isinstance(draft := self._draft(arguments), frozenset):
+            return self.prepare(pool, *_with_copies(arguments, draft))
+        _, device, results, groups = draft
         if device.type == "cuda":
             from flagops.runtime.gpu import GpuProgram
 
             with torch.cuda.device(device):
-                GpuProgram(launches, device).compiled_for(given + _allocated(results))
+                given = [*tensors.each(arguments), *_allocated(results)]
+                GpuProgram(draft.launches, device).compiled_for(given)
             return
         from flagops.runtime import cpu
 
-        cpu.prepare(pool, launches, _settings.checked, groups)
+        cpu.prepare(pool, draft.launches, _settings.checked, groups)
 
     def _call_in_python(self, *arguments: Any) -> Any:
         return self._serve(None, arguments)
@@ -255,12 +279,11 @@ class Runner:
         if plan is None:
             if not self.plans:
                 return self._function(key, self._launcher(), arguments)
-            if len(self._programs) >= _MAX_PLANS:
-                self.forget()
             plan = self._programs[key] = self._plan(arguments)
+            if len(self._programs) > _MAX_PLANS:
+                self._evict_oldest()
         if isinstance(plan, frozenset):
-            copies = {slot: given[slot].detach().clone() for slot in plan}
-            return self._run(None, tensors.replaced(arguments, copies))
+            return self._run(None, _with_copies(arguments, plan))
         programs, results = plan.programs, _allocated(plan.results)
         if failure > 0:  # a replay has written something, so it must not be repeated
             raise programs[0].failure(failure, given)
@@ -270,10 +293,16 @@ class Runner:
             return tuple(results) if len(results) > 1 else results[0]
         if len(programs) == 1 and (encoded := getattr(programs[0], "encoded", None)):
             if native_key:
+                plan.native_keys.add(native_key)
                 self._native_plans[native_key] = encoded
             elif self.call == self._call_in_python:
                 replay = driver.make_replay(self._native_plans, self._serve, self._counter)
                 self.call = replay or self.call
+
+
+def _with_copies(arguments: Sequence[Any], slots: frozenset[int]) -> tuple[Any, ...]:
+    given = list(tensors.each(arguments))
+    return tensors.replaced(arguments, {slot: given[slot].detach().clone() for slot in slots})
 
 
 def _allocated(results: list[TensorSpec]) -> list[torch.Tensor]:

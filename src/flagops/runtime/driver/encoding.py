@@ -6,6 +6,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+from flagops.errors import UnsupportedError
 from flagops.runtime.plan import AddressTable, Scratch
 from flagops.runtime.spec import TensorSpec
 
@@ -15,6 +16,11 @@ _CONSTANT, _TENSOR, _SCRATCH, _TABLE = range(4)
 
 def word(number: int | float) -> int:
     return struct.unpack("q", struct.pack("d", number))[0] if isinstance(number, float) else number
+
+
+def check_argument_count(kernel: str, count: int) -> None:
+    if count > MAX_ARGUMENTS:
+        raise UnsupportedError(f"{kernel} has over {MAX_ARGUMENTS} run-time arguments")
 
 
 class Encoder:
