@@ -748,3 +748,57 @@ ops:
     implementation: flagops.kernels.cache.slot_copy:copy_slots
     reference: flagops.kernels.cache.slot_copy:copy_slots_ref
     cases: flagops.kernels.cache.cases:copy_slots
+
+  linear:
+    family: matmul
+    summary: An input times a weight, plain or packed, plus a bias.
+    schema: (Tensor(a!) out, Tensor input, Tensor weight, Tensor? bias=None) -> ()
+    implementation: flagops.kernels.matmul.linear:linear
+    reference: flagops.kernels.matmul.linear:linear_ref
+    cases: flagops.kernels.matmul.cases:linear
+    default: {gpu: false}  # not measured
+    peers:
+      vLLM: flagops.bench.peers.matmul:vllm_linear
+      torch: flagops.bench.peers.matmul:torch_linear
+
+  weight_only_linear:
+    family: matmul
+    summary: An input times a weight of 8 or 4 bits, with group scales and zero points.
+    schema: >-
+      (Tensor(a!) out, Tensor input, Tensor codes, Tensor scales, Tensor? zeros, int group_size,
+      Tensor? bias=None, bool round_input=False) -> ()
+    implementation: flagops.kernels.matmul.linear:weight_only_linear
+    reference: flagops.kernels.matmul.linear:weight_only_linear_ref
+    cases: flagops.kernels.matmul.cases:weight_only_linear
+    default: {gpu: false}  # not measured
+
+  scaled_mm:
+    family: matmul
+    summary: A product of int8 or fp8 matrices, with scales for rows and columns.
+    schema: >-
+      (Tensor(a!) out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales, Tensor? bias=None,
+      Tensor? azp_adj=None, Tensor? azp=None) -> ()
+    implementation: flagops.kernels.matmul.linear:scaled_mm
+    reference: flagops.kernels.matmul.linear:scaled_mm_ref
+    cases: flagops.kernels.matmul.cases:scaled_mm
+    dtypes: [bfloat16]
+    default: {gpu: false}  # not measured
+    peers:
+      vLLM: flagops.bench.peers.matmul:vllm_scaled_mm
+
+  fused_moe:
+    family: matmul
+    summary: The gated layers of each token's experts, plain or quantised, and their weighted sum.
+    schema: >-
+      (Tensor(a!) out, Tensor input, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk_ids,
+      int intermediate_size=0, Tensor? w13_scales=None, Tensor? w2_scales=None,
+      Tensor? w13_zeros=None, Tensor? w2_zeros=None, int group_size=0, bool round_input=False) -> ()
+    implementation: flagops.kernels.matmul.experts:fused_moe
+    reference: flagops.kernels.matmul.experts:fused_moe_ref
+    cases: flagops.kernels.matmul.cases:fused_moe
+    dtypes: [bfloat16]
+    default: {gpu: false}  # not measured
+    peers:
+      vLLM: flagops.bench.peers.matmul:vllm_moe
+      SGLang: flagops.bench.peers.matmul:sglang_moe
+      torch: flagops.bench.peers.matmul:torch_moe

@@ -26,6 +26,6 @@ def on_cpu(checked: bool = False) -> _AbstractContextManager[None]:
 
 def __getattr__(name: str) -> object:
     """Subpackages load on first use, since transformers is optional."""
-    if name in ("kv", "eviction", "hf"):
+    if name in ("kv", "eviction", "hf", "weights"):
         return _importlib.import_module(f"flagops.{name}")
     raise AttributeError(f"module 'flagops' has no attribute {name!r}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from flagops.lowering import addressing
+from flagops.lowering import addressing, packing
 from flagops.lowering.ir import Op, Value
 
 NARROW_FLOATS = ("f16", "bf16", "f8E4M3FN", "f8E5M2")
@@ -78,3 +78,4 @@ def _rewritten(op: Op, same: dict[Value, Value]) -> list[Op]:
 def rewrite(kernel: Op) -> None:
     """Drop what changes nothing, do narrow-float arithmetic in float32, and improve addresses."""
     _rewritten(kernel, {})
+    packing.take_as_packed(kernel)

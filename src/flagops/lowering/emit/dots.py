@@ -7,6 +7,7 @@ import re
 from dataclasses import replace
 
 from flagops.lowering import LoweringError
+from flagops.lowering.emit import packed
 from flagops.lowering.emit.across import result_buffers
 from flagops.lowering.emit.forms import Affine, Buffer, byte_size, c_type
 from flagops.lowering.emit.loops import Writer
@@ -64,7 +65,7 @@ def _row_addresses(writer: Writer, matrix: Value) -> tuple[str, str]:
 
 
 def _wide_dot(writer: Writer, op: Op, result: Buffer) -> None:
-    """Of integers or of float64."""
+    """Of float64, or of integers in a batch or a small tile."""
     (*batch, rows, depth), element = op.operands[0].type.shape, op.result.type.element
     left, right = map(writer.dense, op.operands[:2])
     with writer.each_index((*batch, rows, depth)) as (*outer, i, k):
@@ -76,6 +77,10 @@ def _wide_dot(writer: Writer, op: Op, result: Buffer) -> None:
 
 def _is_matrix(op: Op) -> bool:
     return len(op.result.type.shape) == 2 and min(op.operands[1].type.shape) >= 16
+
+
+def _is_packed(op: Op) -> bool:
+    return len(op.operands[1].type.shape) == 1
 
 
 def _is_thin(op: Op) -> bool:
@@ -130,22 +135,30 @@ def prepare_factors(writer: Writer, loop: Op) -> None:
     varying.update(result for op in inside for result in op.results)
     for op in inside:
         is_own_dot = op.name == "tt.dot" and writer.schedule.loops[op][-1] is loop
-        if is_own_dot and op.result.type.element == "f32" and not _is_thin(op):
+        if is_own_dot and op.result.type.element == "f32" and not (_is_packed(op) or _is_thin(op)):
             for side, factor in enumerate(op.operands[:2]):
                 if (_untransposed(factor) or factor) not in varying:
                     writer.factors[op, side] = _factor(writer, op, side)
 
 
-def _full_dot(writer: Writer, op: Op, result: Buffer) -> None:
-    (*batch, rows, depth), columns = op.operands[0].type.shape, op.result.type.shape[-1]
+def _start(writer: Writer, op: Op, result: Buffer) -> str:
+    """The address of the sums so far, or null for zeros."""
     start = op.operands[2]
     constant = writer.pending(start, "arith.constant")
-    if constant and not batch and "dense<0.000000e+00>" in constant.text:
-        first = "0"
-    elif isinstance(writer.homes.get(start), Buffer):
-        first = writer.dense(start).address
-    else:
-        first = writer.fill(result, start).address
+    if (
+        constant
+        and len(start.type.shape) == 2
+        and re.search(r"dense<0(\.0+e\+00)?>", constant.text)
+    ):
+        return "0"
+    if isinstance(writer.homes.get(start), Buffer):
+        return writer.dense(start).address
+    return writer.fill(result, start).address
+
+
+def _full_dot(writer: Writer, op: Op, result: Buffer) -> None:
+    (*batch, rows, depth), columns = op.operands[0].type.shape, op.result.type.shape[-1]
+    first = _start(writer, op, result)
     factors = [writer.factors.get((op, side)) or _factor(writer, op, side) for side in (0, 1)]
     pairs = "NATIVE_BF16" if _may_pair(op) else "0"
     form = f"{rows}, {columns}, {depth} >> {pairs}, {pairs}, {int(bool(_turned_left(op)))}"
@@ -167,7 +180,9 @@ def _thin_dot(writer: Writer, op: Op, result: str) -> None:
 def dot(writer: Writer, op: Op) -> None:
     start, (result,) = op.operands[2], result_buffers(writer, op)
     with writer.braces():
-        if start.type.element != "f32":
+        if _is_packed(op) or (_is_matrix(op) and op.operands[1].type.element == "i8"):
+            packed.dot(writer, op, _start(writer, op, result), result)
+        elif start.type.element != "f32":
             _wide_dot(writer, op, writer.fill(result, start))
         elif _is_thin(op):
             _thin_dot(writer, op, writer.fill(result, start).address)

@@ -40,6 +40,7 @@ _FILE = """\
 #include "vector.h"
 #include "floats.h"
 #include "tiles.h"
+#include "packed.h"
 #include "weave.h"
 #include "library.h"
 

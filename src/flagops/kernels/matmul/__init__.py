@@ -1,0 +1,1 @@
+"""Matrix products: plain, quantised, and through experts."""

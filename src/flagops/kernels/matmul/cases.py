@@ -1,0 +1,157 @@
+"""Cases for the matrix products."""
+
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagops.cases import MODELS, Arguments, Cases, Inputs, at_sizes, each_tensor_once
+from flagops.kernels.matmul.packing import pack, pack_codes
+
+_AWKWARD = {"tokens": 3, "outputs": 150, "inputs": 603}
+_RANGES = {"tokens": [1, 2, 5, 9, 17, 70], "outputs": [70, 129], "inputs": [33, 300, 603]}
+_LLAMA = MODELS["Llama-3-8B"]
+
+
+def _shapes(rows: tuple[int, ...], note: str = "", **more: Any) -> dict[str, Any]:
+    layer = {"outputs": _LLAMA.intermediate, "inputs": _LLAMA.hidden}
+    return at_sizes(lambda _: layer | more, {"Llama-3-8B": rows}, note)
+
+
+def _weight(given: Inputs, *shape: int, bits: int = 0, group: int = 32, zeros: bool = False) -> Any:
+    """Packed, with the fields of a `Quantised`. Every code comes up, the extremes too."""
+    dense, (*outer, inputs) = copy(given), shape
+    dense.layout = "contiguous"
+    if not bits:
+        return pack(dense.normal(*shape, std=inputs**-0.5)), None, None, 0
+    low, groups = -128 * (bits == 8), (*outer, -(-inputs // group))
+    codes = dense.integers(low, low + 2**bits, *shape, dtype=torch.int8)
+    scales = dense.uniform(0.5, 1, *groups).mul(inputs**-0.5 / 2 ** (bits - 1)).half()
+    points = dense.integers(low, low + 2**bits, *groups, dtype=torch.int8) if zeros else None
+    return pack_codes(codes, scales, points, bits, group)
+
+
+def _linear(
+    given: Inputs, tokens: int, outputs: int, inputs: int, packed: bool = True, bias: bool = False
+) -> Arguments:
+    weight = (
+        _weight(given, outputs, inputs)[0]
+        if packed
+        else given.normal(outputs, inputs, std=inputs**-0.5)
+    )
+    x = given.normal(tokens, inputs)
+    return given.output(tokens, outputs), x, weight, given.normal(outputs) if bias else None
+
+
+def _flops(out: Tensor, x: Tensor, *_: Any) -> int:
+    return 2 * out.numel() * x.shape[1]
+
+
+linear = Cases(
+    make=_linear,
+    accuracy=[_AWKWARD | {"bias": True}, _AWKWARD | {"tokens": 43, "packed": False}],
+    benchmark=_shapes((32, 1, 512)),
+    ranges=_RANGES,
+    flops=_flops,
+    averages=True,
+    streams=False,
+)
+
+
+def _weight_only(
+    given: Inputs,
+    tokens: int,
+    outputs: int,
+    inputs: int,
+    bias: bool = False,
+    round_input: bool = False,
+    **form: Any,
+) -> Arguments:
+    out, x = given.output(tokens, outputs), given.normal(tokens, inputs)
+    weight = _weight(given, outputs, inputs, **form)
+    return out, x, *weight, given.normal(outputs) if bias else None, round_input
+
+
+weight_only_linear = replace(
+    linear,
+    make=_weight_only,
+    accuracy=[
+        _AWKWARD | {"bits": 4, "group": 64, "zeros": True, "bias": True},
+        _AWKWARD | {"tokens": 21, "bits": 8, "round_input": True},
+    ],
+    benchmark=_shapes((1, 32), "4 bits", bits=4, zeros=True, round_input=True)
+    | _shapes((1, 32), "8 bits", bits=8, round_input=True),
+)
+
+
+def _scaled(
+    given: Inputs, tokens: int, outputs: int, inputs: int, fp8: bool = False, zeros: bool = False
+) -> Arguments:
+    """int8 is packed, with a scale for each row and column. fp8 is plain, with one of each."""
+    out, bias = given.output(tokens, outputs), given.normal(outputs)
+    if fp8:
+        a, b = (given.normal(n, inputs, dtype=torch.float8_e5m2) for n in (tokens, outputs))
+        return out, a, b.T, given.scalar(0.5), given.scalar(0.1), bias, None, None
+    a, b = (given.integers(-128, 128, n, inputs, dtype=torch.int8) for n in (tokens, outputs))
+    scales = given.uniform(0.001, 0.002, tokens, 1), given.uniform(0.001, 0.002, 1, outputs)
+    points = b.sum(1, dtype=torch.int32), given.integers(-128, 128, tokens, dtype=torch.int32)
+    return out, a, pack(b), *scales, bias, *(points if zeros else (None, None))
+
+
+scaled_mm = replace(
+    linear,
+    make=_scaled,
+    accuracy=[_AWKWARD | {"zeros": True}, _AWKWARD | {"tokens": 21, "fp8": True}],
+    benchmark=_shapes((32, 1), "int8"),
+)
+
+
+def _experts(
+    given: Inputs, tokens: int, hidden: int, width: int, experts: int, top_k: int, **form: Any
+) -> Arguments:
+    padding, round_input = form.pop("padding", False), form.pop("round_input", False)
+    ids = given.uniform(0, 1, tokens, experts).topk(top_k).indices
+    if padding:
+        ids[1::3, 0] = -1
+    up, down = (_weight(given, experts, *x, **form) for x in ((2 * width, hidden), (hidden, width)))
+    routes = given.uniform(0, 1, tokens, top_k), given.place(ids)
+    out, x = given.output(tokens, hidden), given.normal(tokens, hidden)
+    return (
+        out,
+        x,
+        up[0],
+        down[0],
+        *routes,
+        width,
+        up[1],
+        down[1],
+        up[2],
+        down[2],
+        up[3],
+        round_input,
+    )
+
+
+def _used_experts(*arguments: Any) -> int:
+    """Only the chosen experts' weights are read."""
+    out, x, w13, w2, shares, ids, _, *more = arguments
+    used = min(ids.numel(), len(w13)) if ids.is_meta else len(ids.unique())
+    return each_tensor_once(out, x, shares, ids) + each_tensor_once(w13, w2, *more) * used // len(
+        w13
+    )
+
+
+_SMALL = {"tokens": 11, "hidden": 100, "width": 72, "experts": 5, "top_k": 3}
+_QWEN = {"hidden": 2048, "width": 768, "experts": 128, "top_k": 8}
+fused_moe = Cases(
+    make=_experts,
+    accuracy=[_SMALL | {"padding": True}, _SMALL | {"bits": 4, "zeros": True, "round_input": True}],
+    benchmark={f"Qwen3-30B-A3B, {n} token{'s' * (n > 1)}": _QWEN | {"tokens": n} for n in (1, 32)},
+    ranges={"tokens": [1, 4, 30, 120]},
+    traffic=_used_experts,
+    flops=lambda _, x, w13, w2, shares, ids, width, *more: 6 * ids.numel() * x.shape[1] * width,
+    averages=True,
+    streams=False,
+)

@@ -1,0 +1,135 @@
+"""An input times a weight: as floats, with the weight quantised, and with both quantised."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from flagops.kernels.matmul.packing import GROUP, Quantised, dequantise, unpack
+from flagops.kernels.matmul.planning import Weight, product
+from flagops.runtime.plan import Steps, Target
+from flagops.runtime.spec import FLOATS, FP8, TensorSpec
+
+
+def _sizes(out: TensorSpec, x: TensorSpec, bias: TensorSpec | None) -> tuple[int, int]:
+    tokens, inputs = x.expect(FLOATS, "tokens", "inputs")
+    _, outputs = out.expect((x.dtype, torch.float32), tokens, "outputs")
+    if bias:
+        bias.expect(FLOATS, outputs)
+    return outputs, inputs
+
+
+def linear(
+    target: Target, out: TensorSpec, input: TensorSpec, weight: TensorSpec, bias: TensorSpec | None
+) -> Steps:
+    yield from product(
+        target, out, input, Weight(weight, input.dtype, *_sizes(out, input, bias)), bias
+    )
+
+
+def plain_ref(weight: Tensor, outputs: int, inputs: int, rank: int = 2) -> Tensor:
+    return weight if weight.ndim == rank else unpack(weight, outputs, inputs)
+
+
+def linear_ref(out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+    weight = plain_ref(weight, out.shape[1], input.shape[1]).float()
+    out.copy_(
+        torch.nn.functional.linear(input.float(), weight, None if bias is None else bias.float())
+    )
+
+
+def weight_only_linear(
+    target: Target,
+    out: TensorSpec,
+    input: TensorSpec,
+    codes: TensorSpec,
+    scales: TensorSpec,
+    zeros: TensorSpec | None,
+    group_size: int,
+    bias: TensorSpec | None,
+    round_input: bool,
+) -> Steps:
+    sizes = _sizes(out, input, bias)
+    weight = Weight(codes, input.dtype, *sizes, (), scales, zeros, group_size, round_input)
+    yield from product(target, out, input, weight, bias)
+
+
+def rounded_ref(x: Tensor) -> Tensor:
+    """float32, with each run of 32 rounded to 127ths of its largest."""
+    runs = torch.nn.functional.pad(x.float(), (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    largest = runs.abs().amax(2, keepdim=True)
+    codes = (torch.where(largest > 0, runs / largest, 0).double() * 127 + 0.5).floor().float()
+    return (codes * (largest / 127)).flatten(1)[:, : x.shape[1]]
+
+
+def weight_only_linear_ref(
+    out: Tensor,
+    input: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    group_size: int,
+    bias: Tensor | None = None,
+    round_input: bool = False,
+) -> None:
+    weight = dequantise(Quantised(codes, scales, zeros, group_size), out.shape[1], input.shape[1])
+    linear_ref(out, rounded_ref(input) if round_input else input, weight, bias)
+
+
+def _step(x: TensorSpec | None, dtype: torch.dtype, count: int) -> int:
+    """The stride of a value for each of `count`, in any shape; 0 where one stands for all."""
+    if not x:
+        return 0
+    x.expect(dtype)
+    if x.numel != 1 and (x.numel != count or x.ndim > 2 or count not in x.shape):
+        raise x.error(f"one value, or {count} along one axis", f"shape {x.shape}")
+    return 0 if x.numel == 1 else x.strides[x.shape.index(count)]
+
+
+def scaled_mm(
+    target: Target,
+    out: TensorSpec,
+    a: TensorSpec,
+    b: TensorSpec,
+    a_scales: TensorSpec,
+    b_scales: TensorSpec,
+    bias: TensorSpec | None,
+    azp_adj: TensorSpec | None,
+    azp: TensorSpec | None,
+) -> Steps:
+    tokens, inputs = a.expect((torch.int8, *FP8), "tokens", "inputs")
+    _, outputs = out.expect(FLOATS, tokens, "outputs")
+    target.require(a.dtype)
+    if b.ndim <= 2:
+        b.expect(a.dtype, inputs, outputs)
+        b = replace(b, shape=b.shape[::-1], strides=b.strides[::-1])
+    if bias:
+        bias.expect(FLOATS, outputs)
+    if azp_adj and a.dtype != torch.int8:
+        raise azp_adj.error("None, since only int8 has zero points", "a tensor")
+    if azp and not azp_adj:
+        raise azp.error("azp_adj with it", "only this one")
+    steps = [_step(a_scales, torch.float32, tokens), _step(azp, torch.int32, tokens)]
+    steps += [_step(b_scales, torch.float32, outputs), _step(azp_adj, torch.int32, outputs)]
+    vectors = {"row_scales": a_scales, "row_sums": azp, "scales": b_scales, "zeros": azp_adj}
+    yield from product(
+        target, out, a, Weight(b, a.dtype, outputs, inputs), bias, None, steps, **vectors
+    )
+
+
+def scaled_mm_ref(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_scales: Tensor,
+    b_scales: Tensor,
+    bias: Tensor | None = None,
+    azp_adj: Tensor | None = None,
+    azp: Tensor | None = None,
+) -> None:
+    sums = a.double() @ (b if b.ndim == 2 else unpack(b, out.shape[1], a.shape[1]).T).double()
+    if azp_adj is not None:
+        sums -= azp_adj.reshape(1, -1) * (1 if azp is None else azp.reshape(-1, 1))
+    out.copy_(
+        sums * a_scales.reshape(-1, 1) * b_scales.reshape(1, -1) + (0 if bias is None else bias)
+    )

@@ -1,0 +1,160 @@
+"""Checks a product's weight, and chooses its launches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from flagops.checks import expected
+from flagops.errors import UnsupportedError
+from flagops.kernels.matmul.packing import GROUP, PANEL, steps_of
+from flagops.kernels.matmul.product import product_kernel, split_kernel
+from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div
+from flagops.runtime.spec import FLOATS, TensorSpec
+
+Matrix = TensorSpec | Scratch
+_MOST_INPUTS = 2**24  # so that offsets within a panel fit 32 bits
+
+
+@dataclass
+class Weight:
+    """[outputs, inputs], plain, packed or quantised. `experts` is the size of a leading axis."""
+
+    tensor: TensorSpec
+    dtype: torch.dtype  # the input's
+    outputs: int
+    inputs: int
+    experts: tuple[int, ...] = ()
+    scales: TensorSpec | None = None
+    zeros: TensorSpec | None = None
+    group_size: int = 0
+    round_input: bool = False
+
+    def __post_init__(self) -> None:
+        if self.inputs > _MOST_INPUTS:
+            raise UnsupportedError(
+                f"input: expected at most {_MOST_INPUTS} columns, got {self.inputs}"
+            )
+        self.is_packed = bool(self.scales) or self.tensor.ndim > 2 + len(self.experts)
+        self.steps = steps_of(self.tensor.dtype) if self.is_packed else 0
+        if self.scales:
+            self._check_quantised(self.scales)
+        elif self.zeros:
+            raise self.zeros.error("None, since there are no scales", "a tensor")
+        elif self.is_packed:
+            self._check_panels(
+                self.tensor, self.dtype, ceil_div(self.inputs, self.steps), PANEL, self.steps
+            )
+        else:
+            self.tensor.expect(self.dtype, *self.experts, self.outputs, self.inputs)
+
+    def _check_quantised(self, scales: TensorSpec) -> None:
+        if self.group_size < 1 or self.group_size % GROUP:
+            raise expected("group_size", f"a positive multiple of {GROUP}", self.group_size)
+        per_word = 8 if self.tensor.dtype == torch.uint8 else 4
+        words = ceil_div(self.inputs, 8 * per_word) * 8
+        self._check_panels(self.tensor, (torch.int8, torch.uint8), words, PANEL, 4)
+        groups = ceil_div(self.inputs, self.group_size)
+        self._check_panels(scales, FLOATS, groups, PANEL)
+        if self.zeros:
+            self._check_panels(self.zeros, torch.int8, groups, PANEL)
+
+    def _check_panels(self, x: TensorSpec, dtypes: Any, *shape: int) -> None:
+        x.expect(dtypes, *self.experts, ceil_div(self.outputs, PANEL), *shape)
+        dense = Scratch(x.dtype, shape).strides
+        if any(
+            n > 1 and a != b for n, a, b in zip(shape, dense, x.strides[-len(shape) :], strict=True)
+        ):
+            raise x.error(
+                "contiguous panels, as flagops.weights packs them", f"strides {x.strides}"
+            )
+
+    def panel_strides(self, x: TensorSpec | None) -> tuple[int, ...]:
+        """Of experts and of panels."""
+        if not x:
+            return 0, 0
+        expert, panel = x.strides[:2] if self.experts else (0, x.strides[0])
+        return expert, panel * self.is_packed
+
+    @property
+    def terms(self) -> int:
+        """Each term has 8 bits, so as many as the input has bytes lose nothing of note."""
+        return 0 if not self.scales else 1 if self.round_input else self.dtype.itemsize
+
+
+def _tiles(target: Target, weight: Weight, rows: int) -> dict[str, Any]:
+    """A GPU's are chosen by the shape. A CPU's kernel holds three sizes, and chooses as it runs."""
+    size = weight.dtype.itemsize
+    if target.gpu_tiles:
+        is_few = rows <= 16 or size == 4 or weight.scales
+        tile = 16 if is_few else target.tile("ROWS", cpu=(), gpu=(64, 32))
+        return {"ROWS": tile, "SIZES": 1, "DEPTH": 128 // size, "num_stages": 2}
+    if weight.scales:
+        return {"ROWS": target.tile("QUANTISED_ROWS", cpu=(16, 32), gpu=()), "SIZES": 3, "DEPTH": 0}
+    if not weight.is_packed:
+        depth = target.tile("PLAIN_DEPTH", cpu=(256, 128, 512), gpu=())
+        return {"ROWS": 32, "SIZES": 3, "DEPTH": depth}
+    depth = target.tile("DEPTH_BYTES", cpu=(512, 256, 1024), gpu=()) // size
+    return {"ROWS": target.tile("ROWS", cpu=(64, 128), gpu=()), "SIZES": 3, "DEPTH": depth}
+
+
+def product(
+    target: Target,
+    out: Matrix,
+    x: Matrix,
+    weight: Weight,
+    bias: TensorSpec | None = None,
+    lists: Scratch | None = None,
+    steps: Sequence[int] = (0, 0, 0, 0),
+    **given: Any,
+) -> Steps:
+    """With `lists`, each row of `out` has its expert. `given` has vectors with these `steps`."""
+    (count, outputs), (tokens, inputs) = out.shape, x.shape
+    if not count or not outputs:
+        return
+    split: dict[str, Any] = {"input": x, "row_scales": None, "row_sums": None}
+    if terms := weight.terms:
+        runs, each = ceil_div(inputs, GROUP), 32
+        codes = Scratch(torch.int8, (tokens * terms, runs * GROUP))
+        scales, sums = (Scratch(torch.float32, (tokens * terms, runs)) for _ in range(2))
+        split = {"input": codes, "row_scales": scales, "row_sums": sums}
+        yield Launch(
+            split_kernel, (tokens, ceil_div(runs, each)), work=tokens * inputs,
+            codes=codes, scales=scales, sums=sums, input=x, inputs=inputs, TERMS=terms, RUNS=each,
+        )  # fmt: skip
+    (experts,) = weight.experts or (1,)
+    tiles, panels = _tiles(target, weight, ceil_div(count, experts)), ceil_div(outputs, PANEL)
+    # A CPU's thread fetches the weights that follow, so it should be the one to use them.
+    busy, is_stream = min(experts, count), lists and not target.gpu_tiles
+    panels_each = min(ceil_div(busy * panels, 8 * target.workers), panels) if is_stream else 1
+    row_programs = 1 if is_stream else ceil_div(count, experts * tiles["ROWS"])
+    own = (0, 0) if weight.is_packed else weight.tensor.strides[-2:]
+    arguments = split | {
+        "scales": weight.scales,
+        "zeros": weight.zeros,
+        "weight_strides": (*own, *weight.panel_strides(weight.tensor)),
+        "scales_strides": weight.panel_strides(weight.scales),
+        "zeros_strides": weight.panel_strides(weight.zeros),
+    }
+    yield Launch(
+        product_kernel,
+        (row_programs, ceil_div(panels, panels_each), experts),
+        work=count * outputs * inputs,
+        uneven=bool(lists),
+        out=out,
+        weight=weight.tensor,
+        bias=bias,
+        lists=lists,
+        count=count,
+        outputs=outputs,
+        inputs=inputs,
+        group_size=weight.group_size,
+        fan=count // tokens,
+        panels_each=panels_each,
+        steps=(*steps, bias.strides[0] if bias else 0),
+        STEPS=weight.steps,
+        TERMS=terms,
+        **tiles,
+        **arguments | given,
+    )

@@ -1,0 +1,176 @@
+/* Products whose right factor is packed: each 32 bits hold one column's next steps of the depth, two
+ * of bfloat16 or four of int8, as the CPU's dot instructions take them. Other formats have one step
+ * in each element. Vectors travel as v_i32, whatever their bits mean. */
+
+enum { FORMAT_i8 = FORMAT_f8E5M2 + 1, FORMAT_low_nibbles, FORMAT_high_nibbles };
+
+#if X86 == 512 && defined(__AVX512VNNI__)
+#define BYTE_DOT "vpdpbusd"
+#elif X86 == 256 && defined(__AVXVNNI__)
+#define BYTE_DOT "%{vex%} vpdpbusd"
+#endif
+#ifdef BYTE_DOT
+#define NATIVE_I8 1
+#else
+#define NATIVE_I8 0
+#endif
+#ifndef FETCH_AHEAD
+#define FETCH_AHEAD 4096
+#endif
+#define TOP_BITS splat_i32((i32)0x80808080)
+
+typedef i16 v_halves __attribute__((vector_size(LANES * 4)));
+
+INLINE int is_integer(int format) { return format >= FORMAT_i8; }
+INLINE int steps_in_word(int format) { return is_integer(format) ? 4 : format == FORMAT_bf16 ? 2 : 1; }
+INLINE int word_bytes(int format) { return steps_in_word(format) > 1 ? 4 : format_bytes(format); }
+
+/* Where no instruction takes a word whole, it is multiplied in parts. */
+INLINE int parts_in_word(int format) {
+    if (!is_integer(format)) return format == FORMAT_bf16 && !NATIVE_BF16 ? 2 : 1;
+    return !X86 ? 4 : format == FORMAT_i8 && !NATIVE_I8 ? 2 : 1;
+}
+
+INLINE v_i32 part_of(int format, v_i32 words, int part) {
+    if (parts_in_word(format) == 1) return words;
+    if (format == FORMAT_bf16) return part ? words & (i32)0xFFFF0000 : words << 16;
+    if (!X86) return words << (24 - 8 * part) >> 24;
+    /* vpmaddubsw would saturate on whole bytes, so they are widened. */
+    return (v_i32)((part ? (v_halves)words : (v_halves)words << 8) >> 8);
+}
+
+/* The instruction wants one factor unsigned. So bytes are raised by 128, and that is taken off later. */
+INLINE int is_raised(int format) { return format == FORMAT_i8 && NATIVE_I8; }
+
+INLINE v_i32 right_words(int format, i64 address) {
+    if (steps_in_word(format) == 1) return (v_i32)row_vector(format, address, 0);
+    v_i32 words = AT(i32, address);
+    if (format > FORMAT_i8) return (format == FORMAT_high_nibbles ? words >> 4 : words) & 0x0F0F0F0F;
+    return is_raised(format) ? words ^ TOP_BITS : words;
+}
+
+INLINE v_i32 add_products(int format, v_i32 sum, v_i32 left, v_i32 right) {
+    if (!is_integer(format))
+        return (v_i32)multiply_add(format == FORMAT_bf16, (v_f32)sum, (v_f32)left, (v_f32)right);
+#if NATIVE_I8
+    __asm__(BYTE_DOT " %2, %1, %0" : "+v"(sum) : "v"(right), "v"(left));
+    return sum;
+#elif X86
+    if (format != FORMAT_i8) {
+        __asm__("vpmaddubsw %2, %1, %0" : "=v"(right) : "v"(right), "v"(left));
+        left = splat_i32(0x00010001);
+    }
+    __asm__("vpmaddwd %2, %1, %0" : "=v"(right) : "v"(right), "v"(left));
+    return sum + right;
+#else
+    return sum + left * right;
+#endif
+}
+
+INLINE v_i32 added(int format, const i32 *start, int at, v_i32 sum) {
+    if (!start) return sum;
+    return is_integer(format) ? AT(i32, start + at) + sum : (v_i32)(AT(f32, start + at) + (v_f32)sum);
+}
+
+/* Lays each four rows of from[K, N] side by side, as to[K / 4, N]. */
+INLINE void pack_bytes(int K, int N, const i8 *from, i32 *to) {
+    for (int k = 0; k < K; k += 4)
+        for (int n = 0; n < N; n += LANES) {
+            v_i32 words = {0};
+            UNROLL for (int i = 0; i < 4; i++) words |= widen_u8(AT(u8, from + (k + i) * N + n)) << 8 * i;
+            AT(i32, to + k / 4 * N + n) = words;
+        }
+}
+
+INLINE int is_spread(int format) { return parts_in_word(format) > 1 || word_bytes(format) < 4; }
+
+/* A left row as the words that are broadcast: part p of word k goes to to[p * width + k]. */
+INLINE void spread_row(int format, int words, i64 row, int width, i32 *to) {
+    for (int k = 0; k < words; k += LANES) {
+        i64 at = row + k * word_bytes(format);
+        u32 lanes = first_lanes(words - k);
+        v_i32 x = word_bytes(format) == 4 ? load_i32(at, 4, lanes, splat_i32(0))
+                  : format == FORMAT_f16  ? (v_i32)from_f16(load_i16(at, 2, lanes, splat_i16(0)))
+                  : format == FORMAT_f8E5M2 ? (v_i32)from_f8E5M2(load_i8(at, 1, lanes, splat_i8(0)))
+                                            : (v_i32)from_f8E4M3FN(load_i8(at, 1, lanes, splat_i8(0)));
+        UNROLL for (int p = 0; p < parts_in_word(format); p++) AT(i32, to + p * width + k) = part_of(format, x, p);
+    }
+}
+
+typedef struct {
+    int format, N, words, width, vectors;
+    i64 b, ahead, pace; /* what follows b in memory is fetched meanwhile, `pace` bytes at a time */
+    const i64 *a;
+    const i32 *start;
+    i32 *c;
+} Product;
+
+/* A block of sums that fits the registers. Its last row's product also goes to the rows up to `end`. */
+INLINE void packed_block(Product *p, int rows, int m, int n, int end) {
+    const int format = p->format, vectors = p->vectors, size = word_bytes(format), N = p->N;
+    v_i32 sum[6][4], raised[6];
+    const i32 *left[6];
+    UNROLL for (int i = 0; i < rows; i++) {
+        left[i] = (const i32 *)p->a[m + i], raised[i] = splat_i32(0);
+        UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = splat_i32(0);
+    }
+    i64 b = p->b + n * size, ahead = p->ahead;
+    for (i64 k = 0; k < p->words; k++, b += N * size) {
+        UNROLL for (int v = 0; v < vectors * LANES * size; v += 64) {
+            __builtin_prefetch((void *)ahead, 0, 2);
+            ahead += p->pace;
+        }
+        UNROLL for (int part = 0; part < parts_in_word(format); part++) {
+            v_i32 right[4];
+            UNROLL for (int v = 0; v < vectors; v++)
+                right[v] = (v_i32)in_register((v_f32)part_of(format, right_words(format, b + v * LANES * size), part));
+            UNROLL for (int i = 0; i < rows; i++) {
+                v_i32 word = splat_i32(left[i][part * p->width + k]);
+                UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = add_products(format, sum[i][v], word, right[v]);
+                if (is_raised(format)) raised[i] = add_products(format, raised[i], word, TOP_BITS);
+            }
+        }
+    }
+    p->ahead = ahead;
+    UNROLL for (int i = 0; i < rows; i++)
+        UNROLL for (int v = 0; v < vectors; v++) {
+            int at = (m + i) * N + n + v * LANES;
+            AT(i32, p->c + at) = added(format, p->start, at, sum[i][v] -= raised[i]);
+        }
+    for (int i = m + rows; i < end; i++)
+        UNROLL for (int v = 0; v < vectors; v++) {
+            int at = i * N + n + v * LANES;
+            AT(i32, p->c + at) = added(format, p->start, at, sum[rows - 1][v]);
+        }
+}
+
+/* c[M, N] = start[M, N] + a[M, depth] @ b[depth, N], where `a` lists the rows' addresses, and a null
+ * `start` is zero. The rows from `live` on repeat the one before. `room` has M * (K + 4 * LANES) words. */
+INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64 *a, i64 b,
+                       const void *start, void *c, i32 *room) {
+    const int steps = steps_in_word(format), width = K / steps + LANES;
+    const int vectors = MIN(N / LANES, X86 == 512 || M == 1 ? 4 : 2);
+    const int most = is_integer(format) ? 4 : X86 ? 6 : 4;
+    Product p = {format, N, depth / steps, width, vectors, b, 0, 0, a, start, c};
+    if (is_spread(format))
+        for (int i = 0; i < MIN(live + 1, M); i++) {
+            i32 *to = room + i * width * parts_in_word(format);
+            spread_row(format, p.words, a[i], width, to);
+            a[i] = (i64)to;
+        }
+    const int passes = (live + most - 1) / most * (N / LANES / vectors);
+    const int each = (vectors * LANES * word_bytes(format) + 63) / 64;
+    const i64 whole = (i64)p.words * N * word_bytes(format);
+    p.pace = (N * word_bytes(format) * (format > FORMAT_i8 ? 1 : 2) / 2 + passes * each - 1) / (passes * each);
+    p.ahead = b + MAX(whole, FETCH_AHEAD) + (format == FORMAT_high_nibbles) * whole / 2;
+    for (int m = 0, rows; m < live; m += rows) {
+        const int left = live - m;
+        rows = most == 6 && left > 4 && left != 8 && m + 6 <= M ? 6 : left > 2 && m + 4 <= M ? 4 : MIN(left, 2);
+        const int end = rows >= left ? M : 0;
+        for (int n = 0; n < N; n += vectors * LANES)
+            if (most == 6 && M > 4 && rows == 6) packed_block(&p, 6, m, n, end);
+            else if (M > 2 && rows == 4) packed_block(&p, 4, m, n, end);
+            else if (M > 1 && rows == 2) packed_block(&p, 2, m, n, end);
+            else packed_block(&p, 1, m, n, end);
+    }
+}

@@ -1,0 +1,52 @@
+"""Finds dots whose right factor a kernel unpacks, so that the CPU can take it as it was packed."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from flagops.lowering.ir import Op, Value, walk
+
+# How many steps of the depth a column has side by side: see c/packed.h.
+STEPS = {"f32": 1, "f16": 1, "f8E4M3FN": 1, "f8E5M2": 1, "bf16": 2, "i8": 4}
+
+
+def _source(value: Value | None, name: str) -> Value | None:
+    if value and value.op and value.op.name == name and "allow_reorder" not in value.op.text:
+        return value.op.operands[0]
+    return None
+
+
+def _unpacking(factor: Value) -> list[Value]:
+    """The tiles from `factor` back to a flat one, if it is [depth / steps, columns, steps] turned."""
+    steps, turned = STEPS.get(factor.type.element), _source(factor, "tt.reshape")
+    if not (steps and turned and len(factor.type.shape) == 2 and factor.type.shape[1] >= 16):
+        return []
+    if steps == 1:
+        return [factor, turned] if len(turned.type.shape) == 1 else []
+    split = _source(turned, "tt.trans")
+    flat = _source(split, "tt.reshape")
+    if not (turned.op and split and flat and len(flat.type.shape) == 1):
+        return []
+    is_packed = (
+        split.type.shape[1:] == (factor.type.shape[1], steps) and "0, 2, 1>" in turned.op.text
+    )
+    return [factor, turned, split, flat] if is_packed else []
+
+
+def take_as_packed(kernel: Op) -> None:
+    """Such a dot gets the flat tile as its right factor, and the unpacking goes."""
+    uses = Counter(operand for op in walk(kernel) for operand in op.operands)
+    gone: set[Op | None] = set()
+    for op in walk(kernel):
+        if op.name == "tt.dot" and op.operands[0].type.element == op.operands[1].type.element:
+            tiles = _unpacking(op.operands[1])
+            if (
+                tiles
+                and op.result.type.element in ("f32", "i32")
+                and all(uses[x] == 1 for x in tiles[:-1])
+            ):
+                op.operands[1] = tiles[-1]
+                gone.update(tile.op for tile in tiles[:-1])
+    for op in (kernel, *walk(kernel)):
+        for block in op.blocks:
+            block.ops = [own for own in block.ops if own not in gone]
