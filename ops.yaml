@@ -156,6 +156,25 @@ ops:
       FlagGems: flagops.bench.peers.gpu_libraries:gems_rotary_embedding
       conch: flagops.bench.peers.gpu_libraries:conch_rotary_embedding
 
+  mrope:
+    family: rotary
+    summary: Rotate queries and keys by positions in time, height and width.
+    schema: >-
+      (Tensor positions, Tensor(a!) query, Tensor(b!) key, Tensor cos_sin_cache, int head_size,
+      int rotary_dim, int mrope_section_t, int mrope_section_h, int mrope_section_w, bool
+      mrope_interleaved, bool is_neox_style) -> ()
+    implementation: flagops.kernels.rotary.multimodal:mrope
+    reference: flagops.kernels.rotary.multimodal:mrope_ref
+    cases: flagops.kernels.rotary.cases:mrope
+    dtypes: [bfloat16]
+    default: {gpu: false}  # not measured on a GPU
+    batch_invariant: true
+    targets:
+      - layer: vllm.model_executor.layers.rotary_embedding.mrope:MRotaryEmbedding
+        adapter: flagops.vllm.layer_adapters:mrope
+    peers:
+      vLLM: flagops.bench.peers.vllm:mrope
+
   rotary_shift:
     family: rotary
     summary: Rotate cached keys to other positions (K-shift).
@@ -418,6 +437,25 @@ ops:
     peers:
       vLLM: torch:ops._C.swigluoai_and_mul
 
+  silu_and_mul_with_clamp:
+    family: activation
+    summary: SwiGLU of a row's two halves, both clamped.
+    schema: >-
+      (Tensor(a!) out, Tensor input, float limit, float alpha=1.0, float beta=0.0) -> ()
+    implementation: flagops.kernels.activation.activations:silu_and_mul_with_clamp
+    reference: flagops.kernels.activation.activations:silu_and_mul_with_clamp_ref
+    cases: flagops.kernels.activation.cases:silu_and_mul_with_clamp
+    dtypes: [bfloat16]
+    default: {gpu: false}  # not measured on a GPU
+    batch_invariant: true
+    targets:
+      - dispatcher: _C::silu_and_mul_with_clamp
+        define: true
+      - layer: vllm.model_executor.layers.activation:SiluAndMulWithClamp
+        adapter: flagops.vllm.layer_adapters:silu_and_mul_with_clamp
+    peers:
+      vLLM: torch:ops._C.silu_and_mul_with_clamp
+
   gelu_new:
     family: activation
     summary: GELU's tanh form.
@@ -563,6 +601,60 @@ ops:
     peers:
       vLLM: torch:ops._C.dynamic_scaled_int8_quant
 
+  rms_norm_dynamic_per_token_quant:
+    family: quantisation
+    summary: An RMS norm, into fp8 or int8 with a scale for each row.
+    schema: >-
+      (Tensor(a!) result, Tensor input, Tensor weight, Tensor(b!) scale, float epsilon, Tensor?
+      scale_ub=None, Tensor(c!)? residual=None) -> ()
+    implementation: flagops.kernels.quantisation.fused:rms_norm_dynamic_per_token_quant
+    reference: flagops.kernels.quantisation.fused:norm_quant_ref
+    cases: flagops.kernels.quantisation.cases:norm_per_token
+    dtypes: [bfloat16]
+    default: {gpu: false}  # not measured on a GPU
+    batch_invariant: true
+    targets:
+      - dispatcher: _C::rms_norm_dynamic_per_token_quant
+        define: true
+    peers:
+      vLLM: torch:ops._C.rms_norm_dynamic_per_token_quant
+
+  rms_norm_per_block_quant:
+    family: quantisation
+    summary: An RMS norm, into fp8 or int8 with a scale for each group of a row.
+    schema: >-
+      (Tensor(a!) result, Tensor input, Tensor weight, Tensor(b!) scale, float epsilon, Tensor?
+      scale_ub, Tensor(c!)? residual, int group_size, bool is_scale_transposed=False) -> ()
+    implementation: flagops.kernels.quantisation.fused:rms_norm_per_block_quant
+    reference: flagops.kernels.quantisation.fused:norm_quant_ref
+    cases: flagops.kernels.quantisation.cases:norm_per_block
+    dtypes: [bfloat16]
+    default: {gpu: false}  # not measured on a GPU
+    batch_invariant: true
+    targets:
+      - dispatcher: _C::rms_norm_per_block_quant
+    peers:
+      vLLM: torch:ops._C.rms_norm_per_block_quant
+
+  silu_and_mul_per_block_quant:
+    family: quantisation
+    summary: SwiGLU, into fp8 or int8 with a scale for each group of a row.
+    schema: >-
+      (Tensor(a!) out, Tensor input, Tensor(b!) scales, int group_size, Tensor? scale_ub=None,
+      bool is_scale_transposed=False) -> ()
+    implementation: flagops.kernels.quantisation.fused:silu_and_mul_per_block_quant
+    reference: flagops.kernels.quantisation.fused:silu_and_mul_per_block_quant_ref
+    cases: flagops.kernels.quantisation.cases:silu_per_block
+    dtypes: [bfloat16]
+    default: {gpu: false}  # not measured on a GPU
+    batch_invariant: true
+    targets:
+      - dispatcher: _C::silu_and_mul_per_block_quant
+        define: true
+        adapter: flagops.vllm.adapters:uncapped_silu_quant
+    peers:
+      vLLM: torch:ops._C.silu_and_mul_per_block_quant
+
   concat_and_cache_mla:
     family: cache
     summary: Write MLA's latent and rotary parts into a paged cache.
@@ -657,6 +749,45 @@ ops:
     peers:
       vLLM: torch:ops._moe_C.topk_softmax
       FlagGems: flagops.bench.peers.gpu_libraries:gems_topk_softmax
+
+  topk_sigmoid:
+    family: moe
+    summary: Choose each token's experts by sigmoid scores and a bias.
+    schema: >-
+      (Tensor(a!) topk_weights, Tensor(b!) topk_indices, Tensor(c!) token_expert_indices, Tensor
+      gating_output, bool renormalize=False, Tensor? bias=None, float routed_scaling_factor=1.0,
+      Tensor? is_padding=None) -> ()
+    implementation: flagops.kernels.moe.scored:topk_sigmoid
+    reference: flagops.kernels.moe.scored:topk_sigmoid_ref
+    cases: flagops.kernels.moe.cases:topk_sigmoid
+    dtypes: [float32]
+    default: {gpu: false}  # not measured on a GPU
+    targets:
+      - dispatcher: _moe_C::topk_sigmoid
+        define: true
+    peers:
+      vLLM: torch:ops._moe_C.topk_sigmoid
+
+  grouped_topk:
+    family: moe
+    summary: Choose each token's experts from its best groups, as DeepSeek does.
+    schema: >-
+      (Tensor(a!) topk_weights, Tensor(b!) topk_indices, Tensor gating_output, bool renormalize,
+      int num_expert_group, int topk_group, str scoring_func="softmax", float
+      routed_scaling_factor=1.0, Tensor? bias=None, Tensor? is_padding=None) -> ()
+    implementation: flagops.kernels.moe.scored:grouped_topk
+    reference: flagops.kernels.moe.scored:grouped_topk_ref
+    cases: flagops.kernels.moe.cases:grouped_topk
+    dtypes: [float32, bfloat16]
+    default: {gpu: false}  # not measured on a GPU
+    batch_invariant: true
+    targets:
+      - function: vllm.model_executor.layers.fused_moe.router.grouped_topk_router:grouped_topk
+        adapter: flagops.vllm.adapters:grouped_topk
+      - function: vllm.model_executor.layers.fused_moe.router.cpu_router:_grouped_topk
+        adapter: flagops.vllm.adapters:cpu_grouped_topk
+    peers:
+      vLLM: flagops.bench.peers.vllm:grouped_topk
 
   moe_sum:
     family: moe

@@ -203,6 +203,50 @@ def unbiased_routing(run: Run, *arguments: object) -> None:
     run(*arguments[:5], *arguments[6:])
 
 
+def uncapped_silu_quant(run: Run, *arguments: object) -> None:
+    """vLLM's CUDA caps the scale with its fifth argument, and its PyTorch form the magnitude."""
+    if len(arguments) > 4 and arguments[4] is not None:
+        raise UnsupportedError(
+            "silu_and_mul_per_block_quant: scale_ub: expected None, got a tensor"
+        )
+    run(*arguments)
+
+
+def grouped_topk(
+    run: Run,
+    hidden_states: Tensor,
+    gating_output: Tensor,
+    topk: int,
+    renormalize: bool,
+    num_expert_group: int = 0,
+    topk_group: int = 0,
+    scoring_func: str = "softmax",
+    routed_scaling_factor: float = 1.0,
+    e_score_correction_bias: Tensor | None = None,
+    is_padding: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    weights = gating_output.new_empty(gating_output.shape[0], topk, dtype=torch.float32)
+    ids = torch.empty_like(weights, dtype=torch.int32)
+    settings = renormalize, num_expert_group, topk_group, scoring_func, routed_scaling_factor
+    run(weights, ids, gating_output, *settings, e_score_correction_bias, is_padding)
+    return weights, ids
+
+
+def cpu_grouped_topk(
+    run: Run,
+    gating_output: Tensor,
+    topk: int,
+    renormalize: bool,
+    num_expert_group: int,
+    topk_group: int,
+    scoring_func: str,
+    routed_scaling_factor: float,
+    e_score_correction_bias: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    settings = renormalize, num_expert_group, topk_group, scoring_func, routed_scaling_factor
+    return grouped_topk(run, gating_output, gating_output, topk, *settings, e_score_correction_bias)
+
+
 def gather_mapped_tokens(
     run: Run,
     src_cache: Tensor,

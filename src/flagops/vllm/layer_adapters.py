@@ -69,6 +69,10 @@ def swigluoai_and_mul(run: Run, self: Any, x: Tensor) -> Tensor:
     return _gated(run, x, self.alpha, self.limit)
 
 
+def silu_and_mul_with_clamp(run: Run, self: Any, x: Tensor) -> Tensor:
+    return _gated(run, x, self.swiglu_limit, self.alpha, self.beta)
+
+
 def ungated(run: Run, self: Any, x: Tensor) -> Tensor:
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
     run(out, x)
@@ -79,4 +83,27 @@ def rotary_embedding(
     run: Run, self: Any, positions: Tensor, query: Tensor, key: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     run(positions, query, key, self.head_size, self.cos_sin_cache, self.is_neox_style)
+    return query, key
+
+
+def _rotary_settings(layer: Any) -> tuple[Tensor, int, int]:
+    """These are the base class's."""
+    return layer.cos_sin_cache, layer.head_size, layer.rotary_dim
+
+
+def mrope(
+    run: Run,
+    self: Any,
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None = None,
+    offsets: Tensor | None = None,
+) -> Any:
+    """In place, as the layer is on a GPU. Text has one position for all three sections."""
+    if key is None or offsets is not None or len(self.mrope_section or ()) != 3:
+        return NotImplemented
+    if positions.ndim == 1:
+        positions = positions.expand(3, -1)
+    sections = *self.mrope_section, self.mrope_interleaved
+    run(positions, query, key, *_rotary_settings(self), *sections, self.is_neox_style)
     return query, key

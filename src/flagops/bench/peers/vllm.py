@@ -1,6 +1,7 @@
 """vLLM's own code, called with our ops' arguments."""
 
 import functools
+import importlib
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,6 +26,14 @@ def _native(namespace: str, name: str) -> tuple[Any, int]:
     if not (packet := getattr(getattr(torch.ops, namespace), name, None)):
         raise UnsupportedError("this build lacks the op")
     return packet, len(schema_of(packet).arguments)
+
+
+def _function(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError):
+        raise UnsupportedError("this build lacks the op") from None
 
 
 def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
@@ -70,3 +79,23 @@ def min_p(logits: Tensor, min_p: Tensor, requests: Tensor | None = None) -> None
     by_row = min_p if requests is None else min_p[requests] * (requests >= 0)
     state = SimpleNamespace(min_p_count=len(logits), min_p=by_row[:, None])
     MinPLogitsProcessor.apply(state, logits)
+
+
+def grouped_topk(weights: Tensor, ids: Tensor, logits: Tensor, *rest: Any) -> None:
+    """Its time includes two small copies, since vLLM returns its results."""
+    *settings, is_padding = rest
+    router = "vllm.model_executor.layers.fused_moe.router"
+    name = "cpu_router:_grouped_topk" if logits.is_cpu else "grouped_topk_router:grouped_topk"
+    if is_padding is not None:
+        raise UnsupportedError("not every release takes a mask of padding")
+    found = _function(f"{router}.{name}")(
+        *[logits] * (1 if logits.is_cpu else 2), ids.shape[1], *settings
+    )
+    weights.copy_(found[0])
+    ids.copy_(found[1])
+
+
+def mrope(positions: Tensor, *rest: Any) -> None:
+    if not positions.is_cuda:
+        raise UnsupportedError("needs a GPU")
+    _function("vllm.model_executor.layers.rotary_embedding.mrope:_mrope_apply")(positions, *rest)

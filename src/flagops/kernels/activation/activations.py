@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch.nn import functional
 
+from flagops.checks import expected
 from flagops.kernels.common import warps_for
 from flagops.kernels.rows import as_rows, check_rows, load_tile, row_of, store_tile
 from flagops.runtime.plan import Launch, Steps, Target, ceil_div
@@ -15,13 +16,13 @@ from flagops.runtime.spec import TensorSpec
 
 
 @triton.jit
-def _times_sigmoid(x, of):
+def times_sigmoid(x, of):
     return x / (1 + tl.exp2(of * -1.4426950408889634))
 
 
 @triton.jit
 def _silu(x, settings):
-    return _times_sigmoid(x, x)
+    return times_sigmoid(x, x)
 
 
 @triton.jit
@@ -32,12 +33,12 @@ def _gelu(x, settings):
 @triton.jit
 def _gelu_tanh(x, settings):
     """(1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for a negative u."""
-    return _times_sigmoid(x, x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+    return times_sigmoid(x, x * (1.5957691216057308 + 0.07135481627260025 * x * x))
 
 
 @triton.jit
 def _gelu_quick(x, settings):
-    return _times_sigmoid(x, 1.702 * x)
+    return times_sigmoid(x, 1.702 * x)
 
 
 @triton.jit
@@ -48,7 +49,12 @@ def _fatrelu(x, settings):
 @triton.jit
 def _clamped_swish(x, settings):
     x = tl.where(x > settings[1], settings[1], x)
-    return _times_sigmoid(x, settings[0] * x)
+    return times_sigmoid(x, settings[0] * x)
+
+
+@triton.jit
+def _clamped_up(x, settings):
+    return tl.clamp(x, -settings[1], settings[1], propagate_nan=tl.PropagateNan.ALL) + settings[2]
 
 
 @triton.jit
@@ -57,11 +63,12 @@ def _activation_kernel(
     x_ptr,  # [outer, inner, width], or twice as wide with a GATE
     inner,
     width,
-    settings,  # two floats for ACTIVATION
+    settings,  # three floats for ACTIVATION; the clamped forms' are alpha, limit and beta
     out_strides,
     x_strides,
     ACTIVATION: tl.constexpr,
     GATE: tl.constexpr,  # what is activated: "all", the "first" or "second" half, or the "even"
+    CLAMPED: tl.constexpr,  # the second half is clamped and shifted, as the odd values are
     BLOCK: tl.constexpr,
 ):
     """One program covers BLOCK results of a row."""
@@ -73,23 +80,28 @@ def _activation_kernel(
     elif GATE == "even":
         both = load_tile((first[0], x_strides[2], 2 * width), 2 * start, 2 * BLOCK)
         gate, up = tl.split(tl.reshape(both, (BLOCK, 2)))
-        up = tl.clamp(up, -settings[1], settings[1], propagate_nan=tl.PropagateNan.ALL)
-        result = ACTIVATION(gate, settings) * (up + 1)
+        result = ACTIVATION(gate, settings) * _clamped_up(up, settings)
     else:
         second = (first[0] + tl.cast(width, tl.int64) * x_strides[2], x_strides[2], width)
         a, b = load_tile(first, start, BLOCK), load_tile(second, start, BLOCK)
+        if CLAMPED:
+            b = _clamped_up(b, settings)
         result = ACTIVATION(a, settings) * b if GATE == "first" else a * ACTIVATION(b, settings)
     store_tile(row_of(out_ptr, out_strides, row, inner, width), start, result)
+
+
+def gated_shape(input: TensorSpec) -> tuple[int, ...]:
+    """That of the result, where one half of a row gates the other."""
+    *leading, width = check_rows(input)
+    if width % 2:
+        raise input.error("an even size of the last axis", width)
+    return *leading, width // 2
 
 
 def _launch(
     target: Target, out: TensorSpec, input: TensorSpec, activation: Any, gate: str, *settings: float
 ) -> Launch:
-    *leading, width = check_rows(input)
-    if gate != "all":
-        if width % 2:
-            raise input.error("an even size of the last axis", width)
-        width //= 2
+    *leading, width = check_rows(input) if gate == "all" else gated_shape(input)
     out.expect(input.dtype, *leading, width)
     cpu = (512, 1024) if gate == "even" else (4096, 1024)  # split tiles are never cut short
     block = target.tile("BLOCK", cpu=cpu, gpu=(1024, 2048))
@@ -99,9 +111,10 @@ def _launch(
         work=3 * out.numel,
         num_warps=warps_for(target, block * out.dtype.itemsize),
         width=width,
-        settings=(*settings, 0.0, 0.0)[:2],
+        settings=(*settings, 0.0, 0.0, 0.0)[:3],
         ACTIVATION=activation,
         GATE=gate,
+        CLAMPED=activation is _clamped_swish,
         BLOCK=block,
         **as_rows(out=out, x=input),
     )
@@ -129,7 +142,15 @@ def fatrelu_and_mul(target: Target, out: TensorSpec, input: TensorSpec, threshol
 def swigluoai_and_mul(
     target: Target, out: TensorSpec, input: TensorSpec, alpha: float, limit: float
 ) -> Steps:
-    yield _launch(target, out, input, _clamped_swish, "even", alpha, limit)
+    yield _launch(target, out, input, _clamped_swish, "even", alpha, limit, 1.0)
+
+
+def silu_and_mul_with_clamp(
+    target: Target, out: TensorSpec, input: TensorSpec, limit: float, alpha: float, beta: float
+) -> Steps:
+    if not limit >= 0:
+        raise expected("limit", "0 or more", limit)
+    yield _launch(target, out, input, _clamped_swish, "first", alpha, limit, beta)
 
 
 def silu_and_mul_ref(out: torch.Tensor, input: torch.Tensor) -> None:
@@ -162,6 +183,14 @@ def swigluoai_and_mul_ref(
 ) -> None:
     gate, up = input[..., 0::2].float().clamp(max=limit), input[..., 1::2].float()
     out.copy_(gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1))
+
+
+def silu_and_mul_with_clamp_ref(
+    out: torch.Tensor, input: torch.Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0
+) -> None:
+    gate, up = input.float().chunk(2, -1)
+    gate = gate.clamp(max=limit)
+    out.copy_(gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta))
 
 
 def gelu_new_ref(out: torch.Tensor, input: torch.Tensor) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from flagops.cases import Arguments, Cases, Inputs, at_sizes
+from flagops.kernels.moe.scored import in_best_groups_ref, scores_ref
 
 _DEEPSEEK = {"DeepSeek-V3": (32, 1, 4096)}
 
@@ -62,6 +63,122 @@ topk_softmax = Cases(
     },
     ranges={"tokens": range(12), "k": range(5, 9)},
     undecided=_open_routes,
+)
+
+
+def _grouped(
+    inputs: Inputs,
+    tokens: int,
+    experts: int,
+    k: int,
+    groups: int = 1,
+    kept: int = 1,
+    scoring: str = "sigmoid",
+    biased: bool = True,
+    renormalize: bool = True,
+    padding: bool = False,
+) -> Arguments:
+    weights, ids = (inputs.output(tokens, k, dtype=x) for x in (torch.float32, torch.int32))
+    return (
+        *(weights, ids, inputs.normal(tokens, experts, std=2)),
+        *(renormalize, groups, kept, scoring, 2.5),
+        inputs.normal(experts, std=0.1, dtype=torch.float32) if biased else None,
+        inputs.place(torch.arange(tokens) % 3 == 1) if padding else None,
+    )
+
+
+def _open_grouped(
+    weights: torch.Tensor,
+    ids: Any,
+    logits: torch.Tensor,
+    renormalize: bool,
+    groups: int,
+    kept: int,
+    scoring: str = "softmax",
+    scaling: float = 1.0,
+    bias: Any = None,
+    is_padding: Any = None,
+    *,
+    ties: bool,
+) -> dict[str, torch.Tensor]:
+    """Rows with scores so close that rounding may reorder them. Others score in their dtype."""
+    if bias is None and not ties:
+        return {}
+    scores = scores_ref(logits, scoring)
+    margin = 4 * torch.finfo(logits.dtype if ties else torch.float32).eps
+    keys = scores if bias is None else scores + bias
+    margins = margin * keys.abs().amax(1, keepdim=True)
+    keys, merits = in_best_groups_ref(keys, groups, kept, bias is not None)
+    best = keys.sort(descending=True).values[:, : weights.shape[1] + 1]
+    edge = merits.sort(descending=True).values[:, kept - 1 : kept + 1]
+    rows = (torch.cat([best.diff(), edge.diff()], 1) >= -margins).any(1, keepdim=True)
+    rows |= ~logits.isfinite().all(1, keepdim=True)
+    if is_padding is None:
+        return {"topk_weights": rows, "topk_indices": rows}
+    padding = is_padding[:, None]  # others may leave its weights, which are never used
+    return {"topk_weights": rows | (padding & ties), "topk_indices": rows & ~padding}
+
+
+def _by_id(
+    weights: torch.Tensor, ids: torch.Tensor, logits: torch.Tensor, *_: Any
+) -> dict[str, torch.Tensor]:
+    """vLLM leaves a token's experts in any order, and may score in the logits' dtype."""
+    ids, order = ids.long().sort(dim=1)
+    return {"topk_weights": weights.gather(1, order).to(logits.dtype), "topk_indices": ids}
+
+
+grouped_topk = Cases(
+    make=_grouped,
+    accuracy=[
+        {"tokens": 5, "experts": 256, "k": 8, "groups": 8, "kept": 4},
+        {"tokens": 7, "experts": 60, "k": 6, "groups": 3, "kept": 2, "scoring": "softmax"}
+        | {"biased": False, "renormalize": False, "padding": True},
+    ],
+    benchmark=at_sizes(lambda model: {"experts": 256, "k": 8, "groups": 8, "kept": 4}, _DEEPSEEK),
+    ranges={"tokens": range(12), "k": range(5, 8), "kept": range(1, 8)},
+    undecided=_open_grouped,
+    streams=False,
+    canonical=_by_id,
+)
+
+
+def _sigmoid(
+    inputs: Inputs, tokens: int, experts: int, k: int, biased: bool = True, padding: bool = False
+) -> Arguments:
+    """With a bias, the weights are renormalised too."""
+    weights, ids, logits, *_, scaling, bias, is_padding = _grouped(
+        inputs, tokens, experts, k, biased=biased, padding=padding
+    )
+    sources = inputs.output(tokens, k, dtype=torch.int32)
+    return weights, ids, sources, logits, biased, bias, scaling, is_padding
+
+
+def _open_sigmoid(
+    weights: torch.Tensor,
+    ids: Any,
+    sources: Any,
+    logits: torch.Tensor,
+    renormalize: bool = False,
+    bias: Any = None,
+    scaling: float = 1.0,
+    is_padding: Any = None,
+    *,
+    ties: bool,
+) -> dict[str, torch.Tensor]:
+    settings = renormalize, 1, 1, "sigmoid", scaling, bias, is_padding
+    return _open_grouped(weights, ids, logits.float(), *settings, ties=ties)
+
+
+topk_sigmoid = Cases(
+    make=_sigmoid,
+    accuracy=[
+        {"tokens": 5, "experts": 256, "k": 8},
+        {"tokens": 7, "experts": 60, "k": 3, "biased": False, "padding": True},
+    ],
+    benchmark=at_sizes(lambda model: {"experts": 256, "k": 8}, _DEEPSEEK, "without groups"),
+    ranges={"tokens": range(12), "k": range(5, 8)},
+    undecided=_open_sigmoid,
+    streams=False,
 )
 
 

@@ -14,7 +14,7 @@ from flagops.runtime.spec import FP8, TensorSpec
 
 
 @triton.jit
-def _summed(x, residual, start, BLOCK: tl.constexpr):
+def summed(x, residual, start, BLOCK: tl.constexpr):
     values = load_tile(x, start, BLOCK)
     if residual is not None:
         values += load_tile(residual, start, BLOCK)
@@ -61,7 +61,7 @@ def _rms_norm_kernel(
     if scale_ptr is not None:
         scale = tl.load(scale_ptr)
     if WHOLE:
-        gain, values = _gain(weight, 0, PLUS_ONE, BLOCK), _summed(x, residual, 0, BLOCK)
+        gain, values = _gain(weight, 0, PLUS_ONE, BLOCK), summed(x, residual, 0, BLOCK)
         if residual_ptr is not None:
             store_tile(residual, 0, values)
         factor = tl.rsqrt(tl.sum(values * values) / hidden + epsilon) / scale
@@ -69,11 +69,11 @@ def _rms_norm_kernel(
     else:
         squares = 0.0
         for start in range(0, hidden, BLOCK):
-            values = _summed(x, residual, start, BLOCK)
+            values = summed(x, residual, start, BLOCK)
             squares += tl.sum(values * values)
         factor = tl.rsqrt(squares / hidden + epsilon) / scale
         for start in range(0, hidden, BLOCK):
-            values = _summed(x, residual, start, BLOCK)
+            values = summed(x, residual, start, BLOCK)
             if residual_ptr is not None:
                 store_tile(residual, start, values)
             values = values * factor * _gain(weight, start, PLUS_ONE, BLOCK)

@@ -1,13 +1,16 @@
 """Cases for quantisation."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.functional import pad
+from torch.nn.functional import pad, silu
 
 from flagops.cases import Arguments, Cases, Inputs, at_sizes
 from flagops.kernels.common import cache_dtype
 from flagops.kernels.norm.cases import ROW_RANGES
+from flagops.kernels.norm.rms import norm_ref
+from flagops.kernels.quantisation.fused import steps_ref
 
 Masks = dict[str, torch.Tensor]
 
@@ -125,4 +128,130 @@ per_token_group_fp8 = Cases(
     ranges={"tokens": range(6), "groups": range(2, 40)},
     exact=True,
     undecided=_open_groups,
+)
+
+
+def _fused_outputs(
+    inputs: Inputs, tokens: int, width: int, groups: int, int8: bool, by_column: bool
+) -> Arguments:
+    codes = inputs.output(tokens, width, dtype=torch.int8 if int8 else torch.float8_e4m3fn)
+    shape = (groups, tokens) if by_column else (tokens, groups)
+    scales = inputs.output(*shape, dtype=torch.float32)
+    return codes, scales.T if by_column else scales
+
+
+def _normed(
+    group_size: int,
+    inputs: Inputs,
+    tokens: int,
+    hidden: int,
+    int8: bool = False,
+    residual: bool = False,
+    capped: bool = False,
+    by_column: bool = False,
+) -> Arguments:
+    groups = hidden // group_size if group_size else 1
+    codes, scales = _fused_outputs(inputs, tokens, hidden, groups, int8, by_column)
+    return (
+        *(codes, inputs.normal(tokens, hidden, std=3), inputs.normal(hidden), scales, 1e-5),
+        inputs.scalar(4.0) if capped else None,
+        inputs.normal(tokens, hidden) if residual else None,
+        *((group_size, by_column) if group_size else ()),
+    )
+
+
+def _gated(
+    inputs: Inputs,
+    tokens: int,
+    width: int,
+    group_size: int = 128,
+    int8: bool = False,
+    capped: bool = False,
+    by_column: bool = False,
+) -> Arguments:
+    codes, scales = _fused_outputs(inputs, tokens, width, width // group_size, int8, by_column)
+    x, cap = inputs.normal(tokens, 2 * width, std=2), inputs.scalar(4.0) if capped else None
+    return codes, x, scales, group_size, cap, by_column
+
+
+def _open_fused(
+    x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, cap: Any, ties: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Of the codes and the scales. An int8 halfway between two steps may go either way."""
+    size = x.shape[-1] // scales.shape[-1]
+    steps, _ = steps_ref(x, codes.dtype, cap, size)
+    halfway = ((steps.abs().frac() - 0.5).abs() < 1e-3) & (codes.dtype == torch.int8)
+    garbage = ~x.isfinite().unflatten(-1, (-1, size)).all(-1) & ties
+    return halfway | garbage.repeat_interleave(size, -1), garbage.view(scales.shape)
+
+
+def _open_normed(
+    codes: torch.Tensor,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scales: torch.Tensor,
+    epsilon: float,
+    cap: Any = None,
+    residual: Any = None,
+    *_: Any,
+    ties: bool,
+) -> Masks:
+    total = x.float() + (0 if residual is None else residual)
+    overflows = ~total.square().sum(-1, keepdim=True).isfinite()
+    values = norm_ref(total, weight, epsilon).masked_fill(overflows, torch.nan)
+    masks = _open_fused(values, codes, scales, cap, ties)
+    return dict(zip(("result", "scale"), masks, strict=True))
+
+
+def _open_gated(
+    codes: torch.Tensor,
+    x: torch.Tensor,
+    scales: torch.Tensor,
+    size: int,
+    cap: Any = None,
+    *_: Any,
+    ties: bool,
+) -> Masks:
+    gate, up = x.float().chunk(2, -1)
+    masks = _open_fused(silu(gate) * up, codes, scales, cap, ties)
+    return dict(zip(("out", "scales"), masks, strict=True))
+
+
+def _as_precise_as_input(
+    codes: torch.Tensor, x: torch.Tensor, weight: Any, scales: torch.Tensor, *_: Any
+) -> dict[str, torch.Tensor]:
+    """vLLM rounds the norm to the input's dtype twice before it quantises."""
+    coarse = codes.dtype == torch.int8 and x.dtype == torch.bfloat16  # both have eight bits
+    forms = {"scale": scales.to(x.dtype, copy=True)}
+    return forms | {"result": codes.to(x.dtype)} if coarse else forms
+
+
+def _norm_cases(group_size: int, model: str, other: dict[str, Any]) -> Cases:
+    return Cases(
+        make=partial(_normed, group_size),
+        accuracy=[
+            {"tokens": 3, "hidden": 1152},
+            {"tokens": 5, "int8": True, "residual": True, "capped": True, **other},
+        ],
+        benchmark=at_sizes(
+            lambda model: {"hidden": model.hidden, "residual": True}, {model: (32, 1, 2048)}
+        ),
+        ranges={"tokens": range(6), "hidden": (1152, 1280, 1408)},
+        undecided=_open_normed,
+        canonical=_as_precise_as_input,
+    )
+
+
+norm_per_token = _norm_cases(0, "Llama-3-8B", {"hidden": 5003})
+norm_per_block = _norm_cases(128, "DeepSeek-V3", {"hidden": 4224, "by_column": True})
+silu_per_block = Cases(
+    make=_gated,
+    accuracy=[
+        {"tokens": 3, "width": 1152},
+        {"tokens": 5, "width": 192, "group_size": 64}
+        | {"int8": True, "capped": True, "by_column": True},
+    ],
+    benchmark=at_sizes(lambda model: {"width": model.intermediate}, {"DeepSeek-V3": (32, 1, 512)}),
+    ranges={"tokens": range(6), "width": (1152, 1280, 1408)},
+    undecided=_open_gated,
 )

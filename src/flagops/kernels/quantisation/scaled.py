@@ -18,7 +18,7 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it rounds to even, into the low b
 
 
 @triton.jit
-def _quantised(x, zero_point, dtype: tl.constexpr):
+def quantised(x, zero_point, dtype: tl.constexpr):
     if dtype == tl.int8:
         x = tl.clamp(x, -128.0 - zero_point, 127.0 - zero_point) + _ROUNDER
         return (x.to(tl.int32, bitcast=True) + zero_point).to(tl.int8)
@@ -81,11 +81,11 @@ def _per_tensor_kernel(
     zero_point = 0 if zero_point_ptr is None else tl.load(zero_point_ptr)
     inverse = tl.math.div_rn(1.0, tl.maximum(scale, TINY))
     if TILED:
-        store_tile(out, start, _quantised(values * inverse, zero_point, out_ptr.dtype.element_ty))
+        store_tile(out, start, quantised(values * inverse, zero_point, out_ptr.dtype.element_ty))
     else:
         for start in range(0, hidden, BLOCK):
             values = load_tile(x, start, BLOCK) * inverse
-            store_tile(out, start, _quantised(values, zero_point, out_ptr.dtype.element_ty))
+            store_tile(out, start, quantised(values, zero_point, out_ptr.dtype.element_ty))
 
 
 @triton.jit(do_not_specialize_on_alignment=["scales_ptr", "zero_points_ptr", "cap_ptr"])
@@ -132,7 +132,7 @@ def _per_token_kernel(
         values = load_tile(x, start, BLOCK, 1.0)  # a GPU divides zero slowly
         # As in vLLM, fp8 divides and int8 multiplies.
         values = values * inverse if LARGEST == 127 else tl.math.div_rn(values, scale)
-        store_tile(out, start, _quantised(values, zero_point, out_ptr.dtype.element_ty))
+        store_tile(out, start, quantised(values, zero_point, out_ptr.dtype.element_ty))
 
 
 def largest_of(dtype: torch.dtype) -> float:

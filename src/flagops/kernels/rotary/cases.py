@@ -125,3 +125,38 @@ rotary_shift = Cases(
     traffic=lambda keys, slots, *_: 2 * len(slots) * keys[0, 0].nbytes,
     touched=_shifted,
 )
+
+
+def _multimodal(
+    inputs: Inputs,
+    tokens: int,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    rotary_dim: int = 0,
+    side: int = 24,
+    interleaved: bool = False,
+    neox: bool = True,
+) -> Arguments:
+    """Height has `side` of the pairs, and width one fewer."""
+    _, query, key, _, table, _ = _embedding(inputs, tokens, heads, kv_heads, head_size, rotary_dim)
+    rotary_dim = table.shape[1]
+    sections = rotary_dim // 2 - 2 * side + 1, side, side - 1
+    positions = inputs.integers(0, len(table), 3, tokens)
+    return positions, query, key, table, head_size, rotary_dim, *sections, interleaved, neox
+
+
+mrope = Cases(
+    make=_multimodal,
+    accuracy=[
+        {"tokens": 5, "heads": 7, "kv_heads": 2, "head_size": 128},
+        {"tokens": 4, "heads": 5, "kv_heads": 3, "head_size": 80, "rotary_dim": 40, "side": 5}
+        | {"interleaved": True, "neox": False},
+    ],
+    benchmark=at_sizes(
+        lambda model: {**_attention(model), "side": 20, "interleaved": True},
+        {"Qwen3-8B": (32, 1, 4096)},
+    ),
+    ranges={"tokens": range(9), "heads": range(5, 9), "kv_heads": range(2, 5)},
+    traffic=lambda positions, query, key, *_: 2 * (query.nbytes + key.nbytes),
+)
