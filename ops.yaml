@@ -608,7 +608,7 @@ ops:
       (Tensor(a!) result, Tensor input, Tensor weight, Tensor(b!) scale, float epsilon, Tensor?
       scale_ub=None, Tensor(c!)? residual=None) -> ()
     implementation: flagops.kernels.quantisation.fused:rms_norm_dynamic_per_token_quant
-    reference: flagops.kernels.quantisation.fused:norm_quant_ref
+    reference: flagops.kernels.quantisation.fused:rms_norm_dynamic_per_token_quant_ref
     cases: flagops.kernels.quantisation.cases:norm_per_token
     dtypes: [bfloat16]
     default: {gpu: false}  # not measured on a GPU
@@ -626,7 +626,7 @@ ops:
       (Tensor(a!) result, Tensor input, Tensor weight, Tensor(b!) scale, float epsilon, Tensor?
       scale_ub, Tensor(c!)? residual, int group_size, bool is_scale_transposed=False) -> ()
     implementation: flagops.kernels.quantisation.fused:rms_norm_per_block_quant
-    reference: flagops.kernels.quantisation.fused:norm_quant_ref
+    reference: flagops.kernels.quantisation.fused:rms_norm_per_block_quant_ref
     cases: flagops.kernels.quantisation.cases:norm_per_block
     dtypes: [bfloat16]
     default: {gpu: false}  # not measured on a GPU

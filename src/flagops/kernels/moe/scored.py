@@ -108,7 +108,7 @@ def _scored_topk_kernel(
         tl.store(sources_ptr + ranks * sources_strides[1], ranks * num_tokens + token, mask)
 
 
-def grouped_topk(
+def _launch(
     target: Target,
     topk_weights: TensorSpec,
     topk_indices: TensorSpec,
@@ -120,8 +120,8 @@ def grouped_topk(
     routed_scaling_factor: float,
     bias: TensorSpec | None,
     is_padding: TensorSpec | None,
-    sources: TensorSpec | None = None,  # for topk_sigmoid
-) -> Steps:
+    sources: TensorSpec | None = None,
+) -> Launch:
     tokens, experts = gating_output.expect(FLOATS, "tokens", "experts")
     if num_expert_group < 1 or experts % num_expert_group:
         raise expected("num_expert_group", f"a divisor of {experts}", num_expert_group)
@@ -142,7 +142,7 @@ def grouped_topk(
         bias.expect(FLOATS, experts)
         if groups == experts > 1:
             raise expected("num_expert_group", "groups of 2 or more, with a bias", groups)
-    yield Launch(
+    return Launch(
         _scored_topk_kernel,
         (tokens,),
         work=gating_output.numel * (k + 4),
@@ -167,6 +167,23 @@ def grouped_topk(
     )
 
 
+def grouped_topk(
+    target: Target,
+    topk_weights: TensorSpec,
+    topk_indices: TensorSpec,
+    gating_output: TensorSpec,
+    renormalize: bool,
+    num_expert_group: int,
+    topk_group: int,
+    scoring_func: str,
+    routed_scaling_factor: float,
+    bias: TensorSpec | None,
+    is_padding: TensorSpec | None,
+) -> Steps:
+    settings = renormalize, num_expert_group, topk_group, scoring_func, routed_scaling_factor
+    yield _launch(target, topk_weights, topk_indices, gating_output, *settings, bias, is_padding)
+
+
 def topk_sigmoid(
     target: Target,
     topk_weights: TensorSpec,
@@ -178,7 +195,7 @@ def topk_sigmoid(
     routed_scaling_factor: float,
     is_padding: TensorSpec | None,
 ) -> Steps:
-    yield from grouped_topk(
+    yield _launch(
         target,
         topk_weights,
         topk_indices,

@@ -181,7 +181,7 @@ def _shared(
     }
 
 
-def _norm(
+def rms_norm_per_block_quant(
     target: Target,
     result: TensorSpec,
     input: TensorSpec,
@@ -190,8 +190,8 @@ def _norm(
     epsilon: float,
     scale_ub: TensorSpec | None,
     residual: TensorSpec | None,
-    group_size: int | None = None,
-    is_scale_transposed: bool = False,  # it only repeats what the strides say
+    group_size: int | None,
+    is_scale_transposed: bool,  # it only repeats what the strides say
 ) -> Steps:
     shape = check_rows(input)
     weight.expect((input.dtype, torch.float32), shape[-1])
@@ -205,7 +205,18 @@ def _norm(
     yield Launch(_norm_quant_kernel, (rows,), weight=weight, epsilon=epsilon, **shared)
 
 
-rms_norm_dynamic_per_token_quant = rms_norm_per_block_quant = _norm
+def rms_norm_dynamic_per_token_quant(
+    target: Target,
+    result: TensorSpec,
+    input: TensorSpec,
+    weight: TensorSpec,
+    scale: TensorSpec,
+    epsilon: float,
+    scale_ub: TensorSpec | None,
+    residual: TensorSpec | None,
+) -> Steps:
+    arguments = result, input, weight, scale, epsilon, scale_ub, residual
+    yield from rms_norm_per_block_quant(target, *arguments, None, False)
 
 
 def silu_and_mul_per_block_quant(
@@ -246,15 +257,15 @@ def _quantise_ref(
     out.copy_(to_fp8_ref(steps, out.dtype) if out.dtype in FP8 else steps.round().clamp(-128, 127))
 
 
-def norm_quant_ref(
+def rms_norm_per_block_quant_ref(
     result: torch.Tensor,
     input: torch.Tensor,
     weight: torch.Tensor,
     scale: torch.Tensor,
     epsilon: float,
-    scale_ub: torch.Tensor | None = None,
-    residual: torch.Tensor | None = None,
-    group_size: int | None = None,
+    scale_ub: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    group_size: int | None,
     is_scale_transposed: bool = False,
 ) -> None:
     total = input.float()
@@ -262,6 +273,18 @@ def norm_quant_ref(
         total = total + residual.float()
         residual.copy_(total)
     _quantise_ref(result, scale, norm_ref(total, weight, epsilon), scale_ub, group_size)
+
+
+def rms_norm_dynamic_per_token_quant_ref(
+    result: torch.Tensor,
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    scale: torch.Tensor,
+    epsilon: float,
+    scale_ub: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+) -> None:
+    rms_norm_per_block_quant_ref(result, input, weight, scale, epsilon, scale_ub, residual, None)
 
 
 def silu_and_mul_per_block_quant_ref(
