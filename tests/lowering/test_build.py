@@ -88,9 +88,8 @@ def narrower_targets():
 
 @pytest.mark.parametrize("flags", narrower_targets())
 def test_the_lowering_on_narrower_vectors(flags):
-    files = [
-        Path(__file__).with_name(f"test_{name}.py") for name in ("arithmetic", "tiles", "weave")
-    ]
+    names = ("arithmetic", "memory", "tiles", "weave")
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     succeeds(python("-m", "pytest", "-qx", *files, FLAGOPS_CFLAGS=flags))
 
 

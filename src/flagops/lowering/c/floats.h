@@ -49,6 +49,23 @@ INLINE ymm_words round_words(ymm_words low, ymm_words high) {
 }
 #endif
 
+#if X86 == 512 && defined(__AVX512BF16__) && !defined(__clang__)
+#define AVX512_BF16 1
+/* The instruction flushes subnormals and has NaNs of its own, so those go the long way. */
+INLINE int converts_natively(v_f32 a, v_f32 b) {
+    int neither;
+    u16 in_a, in_b;
+    __asm__("vfpclassps $0xa1, %3, %1; vfpclassps $0xa1, %4, %2; kortestw %1, %2"
+            : "=@ccz"(neither), "=k"(in_a), "=k"(in_b) : "v"(a), "v"(b));
+    return __builtin_expect(neither, 1);
+}
+INLINE v_u32 convert_two(v_f32 a, v_f32 b) {
+    v_u32 both;
+    __asm__("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(a), "v"(b));
+    return both;
+}
+#endif
+
 INLINE v_f32 from_bf16(v_i16 x) {
 #ifdef AVX2_BF16 /* the broadcast is part of the load, which leaves one instruction */
     return (v_f32)PICK_BYTES(__builtin_ia32_vbroadcastsi256((xmm)x), 0x01008080, 0x03028080,
@@ -66,7 +83,12 @@ INLINE v_i16 to_bf16(v_f32 x) { return high_halves((v_i32)round_high(x)); }
 
 /* Two consecutive vectors. AVX2 rounds them together, on 16-bit lanes, in two thirds of the time. */
 INLINE void store_two_bf16(i64 address, v_f32 a, v_f32 b) {
-#ifdef AVX2_BF16
+#ifdef AVX512_BF16
+    if (converts_natively(a, b)) {
+        AT(u32, address) = convert_two(a, b);
+        return;
+    }
+#elif defined(AVX2_BF16)
     if (__builtin_expect(!either_is_nan(a, b), 1)) {
 #define LOWS_THEN_HIGHS 0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a
         ymm x = (ymm)PICK_BYTES(a, LOWS_THEN_HIGHS, LOWS_THEN_HIGHS);
@@ -106,8 +128,24 @@ INLINE v_i16 to_f16(v_f32 x) {
 
 /* Narrowing to fp8 saturates, as it does on NVIDIA GPUs. */
 INLINE v_i8 to_fp8(v_f32 x, int mantissa, int bias, f32 largest) {
+#if X86 == 512 && !defined(__clang__)
+    /* As `encode_magnitude`, with the rounder looked up by the exponent's low bits. Its own low
+     * byte holds the result's exponent already. */
+    i32 lowest = 128 - bias;
+    v_i32 low = IOTA(i32) - lowest & (bias < 8 ? 15 : 31), high = bias < 8 ? low : low ^ 16;
+#define ROUNDERS(power) (power + lowest + 23 - mantissa << 23 | power << mantissa)
+    v_f32 size = __builtin_ia32_rangeps512_mask(x, F32(largest), 10 /* lesser size */, x, -1, 4);
+    v_u32 place = (v_u32)larger(size, (v_f32)splat_i32(lowest << 23)) >> 23;
+    v_i32 rounder = bias < 8 ? __builtin_shuffle(ROUNDERS(low), place)
+                             : __builtin_shuffle(ROUNDERS(low), ROUNDERS(high), place);
+    u16 is_number = __builtin_ia32_cmpps512_mask(x, x, 7 /* ordered */, -1, 4);
+    v_f32 nan = (v_f32)splat_i32(255);
+    v_f32 code = __builtin_ia32_addps512_mask(size, (v_f32)rounder, nan, is_number, 4);
+    return narrow_i8((v_i32)code | ((v_i32)x >> 24 & 0x80));
+#else
     v_i32 code = encode_magnitude(smaller(abs_f32(x), F32(largest)), mantissa, bias);
     return narrow_i8(code | ((v_i32)x >> 24 & 0x80) | (x != x));
+#endif
 }
 INLINE v_i8 to_f8E4M3FN(v_f32 x) { return to_fp8(x, 3, 7, 448); }
 INLINE v_i8 to_f8E5M2(v_f32 x) { return to_fp8(x, 2, 15, 57344); }

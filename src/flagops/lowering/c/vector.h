@@ -94,7 +94,9 @@ INLINE v_i16 high_halves(v_i32 x) {
 #endif
 }
 INLINE v_i8 narrow_i8(v_i32 x) {
-#if X86 == 256 && !defined(__clang__)
+#if X86 == 512 && !defined(__clang__) /* GCC would move lane by lane */
+    return (v_i8)__builtin_ia32_pmovdb512_mask(x, (char __attribute__((vector_size(16)))){0}, -1);
+#elif X86 == 256 && !defined(__clang__)
     v_i8 narrow;
     __asm__("vextracti128 $1, %1, %0; vpackusdw %0, %x1, %0; vpackuswb %0, %0, %0"
             : "=&x"(narrow) : "x"(x & 255));
@@ -249,6 +251,60 @@ OUTLINE void move_lanes(char *lanes, const i64 *addresses, u32 bits, int size, i
  * reduction that could only wait. */
 #define READ_AHEAD(address, size) \
     if (whole && (j & LANES || size * LANES >= 64)) __builtin_prefetch((void *)(address + 8192), 0, 2)
+
+/* Stores the chosen lanes side by side, touches nothing after them, and gives their number. */
+#if X86 == 512
+#define COMPRESS_LANES(T)                                                                 \
+    __asm__("vpcompressd %0, %0%{%1%}" : "+v"(x) : "Yk"((u16)bits));                      \
+    __asm__("vmovdqu32 %1, %0%{%2%}" : "+m"(AT(T, to)) : "v"(x), "Yk"((u16)((1u << count) - 1)))
+#elif X86 && !defined(__clang__)
+/* For each four bits, the places of those that are set, a byte each. */
+static const u32 set_places[16] = {0, 0, 1, 0x100, 2, 0x200, 0x201, 0x20100,
+                                   3, 0x300, 0x301, 0x30100, 0x302, 0x30200, 0x30201, 0x3020100};
+#define COMPRESS_LANES(T)                                                                 \
+    u64 upper = (u64)(set_places[bits >> 4] + 0x04040404) << 8 * __builtin_popcount(bits & 15); \
+    v_i32 moved = __builtin_shuffle((v_i32)x, widen_u8((v_u8)(set_places[bits & 15] | upper))); \
+    __builtin_ia32_maskstored256((v_i32 *)to, IOTA(i32) < count, moved)
+#else
+#define COMPRESS_LANES(T) for (T *at = (T *)to; bits; bits &= bits - 1) *at++ = x[__builtin_ctz(bits)]
+#endif
+#define COMPRESS(T)                                       \
+    INLINE i32 compress_##T(i64 to, u32 bits, v_##T x) {  \
+        i32 count = __builtin_popcount(bits);             \
+        COMPRESS_LANES(T);                                \
+        return count;                                     \
+    }
+COMPRESS(i32) COMPRESS(f32)
+
+/* Stores that pass the caches by, and so need not read their lines first. Other threads see them
+ * after a locked instruction, as every atomic and the end of a parallel launch has. */
+#define STREAM(T)                                                                   \
+    INLINE void stream_##T(i64 address, i64 step, u32 bits, v_##T x) {              \
+        if (CAN_STREAM(x) && step == sizeof(T) && bits == ALL_LANES && !(address & sizeof x - 1)) \
+            STREAM_VECTOR(*(v_##T *)address, x);                                    \
+        else store_##T(address, step, bits, x);                                     \
+    }
+#if X86 && !defined(__clang__)
+#define CAN_STREAM(x) (sizeof x >= 16)
+#define STREAM_VECTOR(to, x) __asm__("vmovntps %1, %0" : "=m"(to) : "v"(x))
+#else
+#define CAN_STREAM(x) 0
+#define STREAM_VECTOR(to, x) to = x
+#endif
+STREAM(i8) STREAM(i16) STREAM(i32) STREAM(f32)
+INLINE void stream_row(i64 to, i64 from, i64 bytes) {
+    i64 done = 0;
+    if (CAN_STREAM((v_i32){0}) && !(to & 63) && !meet(to, 1, 1, from, 1, 1, bytes))
+        for (; done < (bytes & -64); done += sizeof(v_i32)) {
+            __builtin_prefetch((void *)(from + done + 2048));
+            STREAM_VECTOR(*(v_i32 *)(to + done), (v_i32)AT(i32, from + done));
+        }
+    if (done < bytes) __builtin_memmove((void *)(to + done), (void *)(from + done), bytes - done);
+}
+
+INLINE void fetch_row(i64 address, i64 bytes) {
+    UNROLL for (i64 done = 0; done < bytes; done += 64) __builtin_prefetch((void *)(address + done));
+}
 
 /* A store whose value is a load. Short rows skip the call into libc. */
 INLINE void copy_row(i64 to, i64 from, i64 bytes, i64 tile_bytes) {

@@ -18,7 +18,11 @@ INLINE v_f32 load_woven(i64 address, i64 count, u16 fill, int odd) {
 }
 
 INLINE v_u32 round_woven(v_f32 even, v_f32 odd) {
-#ifdef AVX2_BF16
+#ifdef AVX512_BF16
+    typedef u16 words __attribute__((vector_size(64)));
+    words zip = (words)(IOTA(u32) * 0x10001 + (LANES << 16));
+    if (converts_natively(even, odd)) return (v_u32)__builtin_shuffle((words)convert_two(even, odd), zip);
+#elif defined(AVX2_BF16)
     if (__builtin_expect(!either_is_nan(even, odd), 1)) {
         ymm_words low = __builtin_ia32_pblendw256((ymm_words)even, (ymm_words)((v_u32)odd << 16), 0xaa);
         ymm_words high = __builtin_ia32_pblendw256((ymm_words)((v_u32)even >> 16), (ymm_words)odd, 0xaa);

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from flagops.lowering.emit import elementwise
+from flagops.lowering.emit import compress, elementwise
 from flagops.lowering.emit.forms import LANE, Buffer, Scalar, c_type
-from flagops.lowering.emit.loops import Row, Writer
+from flagops.lowering.emit.loops import LONG_ROW, Row, Writer
 from flagops.lowering.ir import Block, Op, Value
 
 # The total is never NaN, so one instruction does. A row of only NaN gives the identity.
@@ -120,6 +120,8 @@ def reduce(writer: Writer, op: Op) -> None:
         writer.line(f"    AT({element}, {buffer.address} + j) = {identity};")
     for row in writer.each_row(source.type.shape):
         place = buffer.at(row.index[:axis] + row.index[axis + 1 :] or ("0",))
+        # Exponentials take long enough to hide the fetching of the next tile.
+        row.reads_ahead = row.length >= LONG_ROW and bool(writer.pending(source, "math.exp"))
         item = row.temporary(element, row.vector(source)).code
         if axis == len(source.type.shape) - 1:
             _along_row(row, element, identity, item, combine)
@@ -152,6 +154,11 @@ def _along_row(
 
 
 def scan(writer: Writer, op: Op) -> None:
+    if not compress.absorbs(writer, op):
+        write_scan(writer, op)
+
+
+def write_scan(writer: Writer, op: Op) -> None:
     combiner, source = _simple_combiner(op), op.operands[0]
     element = source.type.element
     running_sum = combiner and combiner.name.startswith("arith.add") and element in ("i32", "f32")

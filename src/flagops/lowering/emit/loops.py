@@ -94,7 +94,10 @@ class Writer:
     def fill(self, buffer: Buffer, value: Value, convert: str = "") -> Buffer:
         """Compute `value` into a dense buffer, optionally through a conversion to float32."""
         element = "f32" if convert else c_type(value.type.element)
+        unused_load = None if self.schedule.sinks[value] else self.pending(value, "tt.load")
         for row in self.each_row(value.type.shape):
+            if unused_load and row.fetched(unused_load):
+                continue
             row.reads_ahead = row.woven and row.length >= LONG_ROW
             row.body.append(
                 f"AT({element}, {buffer.at(row.index)}) = {convert}({row.vector(value)});"
@@ -190,6 +193,17 @@ class Row:
             return f"lane_bits({self.vector(mask, index)}) & {self.tile_lanes}"
         self._limits[limit] = None
         return f"whole ? {self.tile_lanes} : first_lanes({limit} - j)"
+
+    def fetched(self, load: Op) -> bool:
+        """Turn a load whose values go unused into a prefetch, if its row is contiguous."""
+        pointer, mask = (*load.operands, None)[:2]
+        assert pointer
+        address, size = self.form(pointer), byte_size(load.result.type.element)
+        if not (isinstance(address, Affine) and address.step == str(size)):
+            return False
+        if limit := self.limit(mask):
+            self.writer.line(f"fetch_row({address.base}, {limit} * {size});")
+        return bool(limit)
 
     def woven_place(self, access: Op, mask: Value | None, index: Index | None = None) -> str:
         """Where the current two vectors of a load or store lie, and how many elements count."""

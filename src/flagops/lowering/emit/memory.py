@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from flagops.lowering.emit import weave
+import re
+
+from flagops.lowering.emit import across, compress, weave
 from flagops.lowering.emit.forms import Affine, Scalar, byte_size, c_type
 from flagops.lowering.emit.loops import LONG_ROW, Row, Writer
 from flagops.lowering.ir import Op, Value
@@ -32,6 +34,12 @@ def _selected(row: Row, op: Op) -> str:
     return row.scalar(mask) if mask else "1"
 
 
+def _streams(store: Op) -> bool:
+    """Whether the kernel says, by `cache_modifier=".cs"`, that this will not be read soon."""
+    asks = re.search(r"cache(Modifier|_modifier) = cs\b", store.text)
+    return bool(asks) and byte_size(store.operands[1].type.element) <= 4
+
+
 def _copy(row: Row, store: Op) -> bool:
     """Write a store of a load as a plain copy, if it is one."""
     pointer, value = store.operands[:2]
@@ -44,8 +52,12 @@ def _copy(row: Row, store: Op) -> bool:
     if _mask(load) not in (None, _mask(store)) or (count := row.limit(_mask(store))) is None:
         return False
     if {to.step, source.step} == {str(size)}:
-        sizes = f"{count} * {size}, {row.length * size}"
-        row.writer.line(f"copy_row({to.base}, {source.base}, {sizes});")
+        places = f"{to.base}, {source.base}"
+        row.writer.line(
+            f"stream_row({places}, {count} * {size});"
+            if _streams(store)
+            else f"copy_row({places}, {count} * {size}, {row.length * size});"
+        )
     else:
         left, right = (f"*(i{8 * size} *)({x.base} + j * {x.step})" for x in (to, source))
         row.writer.line(
@@ -102,7 +114,9 @@ def store(writer: Writer, op: Op) -> None:
         return
     with writer.holding(writer.schedule.read_first[op]):
         for row in writer.each_row(value.type.shape):
-            if row.detour:
+            if packing := compress.packing_of(writer, op):
+                compress.store(row, op, packing)
+            elif row.detour:
                 _require_apart(row, op)
                 if not _copy(row, op):
                     _store_row(row, op)
@@ -151,7 +165,8 @@ def _store_row(row: Row, op: Op) -> None:
         _pair_up_bf16(row, value, address)
     if isinstance(address, Affine):
         place = f"{address.base} + j * {address.step}, {address.step}"
-        row.body.append(f"store_{element}({place}, lanes, {data});")
+        verb = "stream" if _streams(op) else "store"
+        row.body.append(f"{verb}_{element}({place}, lanes, {data});")
     else:
         row.body.append(f"SCATTER({element}, {row.scattered(pointer)}, lanes, {data});")
     if not sparse:
@@ -199,6 +214,8 @@ def inspect(writer: Writer, op: Op, argument: int, status: int, is_used: bool) -
     pointer, kind = op.operands[0], ACCESSES[op.name][0]
     if "atomic" in op.name and is_used and not pointer.type.shape and ", cta," not in op.text:
         kind = _SYNCHRONISES  # as a lock or a count of finished programs does
+    if packing := compress.packing_of(writer, op):
+        across.write_scan(writer, packing.scan)
     writer.line("flagops_check_next_store();")
     with writer.each_element(pointer.type.shape) as row:
         size = byte_size(pointer.type.pointee)
