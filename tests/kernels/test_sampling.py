@@ -94,6 +94,8 @@ UNEVEN_ROWS = {
     "rounded": lambda x: (3 * x).round(),
     "mostly masked": lambda x: x.masked_fill(x < 3, -inf),
     "partly NaN": lambda x: (3 * x).masked_fill(x < 0, nan),
+    "a heavy, level tail": lambda x: (x / 100).index_fill(1, torch.tensor([15000]), 9),
+    "masked at first": lambda x: (3 * x).index_fill(1, torch.arange(9000), -inf),
     "large": lambda x: 3 * x + 4e5,
     "too large for levels": lambda x: 3 * x - 2e6,
 }

@@ -3,7 +3,8 @@
 Both keep the logits above a threshold, which bisection finds: each pass weighs the values above a
 pivot, by count for top-k and by probability for top-p. Once few candidates remain they are copied
 aside, so that later passes are short. Ties at the threshold go to the lower index. NaN is dropped,
-and a row with nothing above -inf is left alone. A GPU searches the row's shortlist, if it has one.
+and a row with nothing above -inf is left alone. Where it can, the search covers only a list of the
+row's top: a GPU's comes from `shortlist`, and a CPU's from `_list_top`.
 """
 
 import torch
@@ -18,6 +19,10 @@ from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 INF = tl.constexpr(float("inf"))
 # Top-k's first pivot: a logit this far below the best has under a thousandth of its probability.
 TOP_K_DEPTH = tl.constexpr(7.0)
+# Top-p's first list stops this far short of the safe depth, at which every dropped logit would lie
+# right at the cut. Most lie far below it.
+TOP_P_DARE = tl.constexpr(2.0)
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 @triton.jit
@@ -30,6 +35,60 @@ def _tile(values, start, BLOCK: tl.constexpr):
 @triton.jit
 def _weight(x, best):
     return tl.where(x == best, 1.0, tl.exp(x - best))  # the best may be +inf
+
+
+@triton.jit
+def _pack(values, low, high, to_ptr, BLOCK: tl.constexpr):
+    """Copy the values from `low` to `high` aside, in order, and count them."""
+    kept = 0
+    for start in range(0, values[2], BLOCK):
+        x = _tile(values, start, BLOCK)
+        inside = x >= low
+        if high is not None:
+            inside &= x <= high
+        count = tl.sum(inside.to(tl.int32))
+        tl.store(to_ptr + (kept + tl.cumsum(inside.to(tl.int32)) - 1), x, inside)
+        kept += count
+    tl.debug_barrier()
+    return kept
+
+
+@triton.jit
+def _mass(values, best, BLOCK: tl.constexpr):
+    total = 0.0
+    for start in range(0, values[2], BLOCK):
+        total += tl.sum(tl.exp(_tile(values, start, BLOCK) - best))
+    return total
+
+
+@triton.jit
+def _list_top(row, k, p, list_ptr, BLOCK: tl.constexpr):
+    """List the row's top, down to where it holds all that the filters keep.
+
+    Returns the list's length, and the row's mass if top-p is to be taken of that.
+    """
+    best, whole, depth = -INF, 0.0, TOP_K_DEPTH
+    by_mass = k >= row[2]
+    for start in range(0, row[2], BLOCK):
+        x = _tile(row, start, BLOCK)
+        earlier, best = best, tl.maximum(best, tl.max(x))
+        if by_mass & (best > -INF):
+            whole = whole * _weight(earlier, best) + tl.sum(tl.exp(x - best))
+    if by_mass:
+        # What lies deeper than this and TOP_P_DARE together is too light to matter.
+        depth = tl.maximum(tl.log(row[2] / ((1 - p) * whole)) - TOP_P_DARE, 1.0)
+    length, short = 0, True
+    tries = tl.where((tl.abs(best) < INF) & (whole < INF), 2, 0)  # a NaN makes the mass NaN
+    while short & (tries > 0):
+        length = _pack(row, best - depth, None, list_ptr, BLOCK)
+        short = length < k
+        if by_mass:
+            short = _mass((list_ptr, 1, length), best, BLOCK) < p * whole
+        depth += tl.where(by_mass, TOP_P_DARE, depth)
+        tries -= 1
+    if short:
+        length, whole = _pack(row, LOWEST, None, list_ptr, BLOCK), 0.0
+    return length, whole
 
 
 @triton.jit
@@ -75,16 +134,10 @@ def _threshold(
     SPARE_BLOCK: tl.constexpr,
 ):
     """The value at which the weight from the top reaches `goal`, and the weight above it."""
-    low, high, above = _narrow(row, bracket, goal, best, SPARE, BY_MASS, BLOCK)
+    enough = SPARE if SPARE_BLOCK == SPARE else tl.minimum(row[2] // 4, SPARE)
+    low, high, above = _narrow(row, bracket, goal, best, enough, BY_MASS, BLOCK)
     if low < high:
-        kept = 0
-        for start in range(0, row[2], BLOCK):
-            x = _tile(row, start, BLOCK)
-            inside = (x >= low) & (x <= high)
-            places = kept + tl.cumsum(inside.to(tl.int32)) - 1
-            tl.store(spare_ptr + places, x, inside)
-            kept += tl.sum(inside.to(tl.int32))
-        tl.debug_barrier()
+        kept = _pack(row, low, high, spare_ptr, BLOCK)
         low, high, above = _narrow(
             (spare_ptr, 1, kept), (low, high, above, kept, INF), goal, best, 0, BY_MASS, SPARE_BLOCK
         )
@@ -101,6 +154,7 @@ def _drop_below(row, threshold, ties_left, BLOCK: tl.constexpr):
         if ties <= ties_left:
             tl.store(row[0] + places * row[1], tl.where(x >= threshold, x, -INF), places < row[2])
         else:
+            x = _tile(row, start, BLOCK)  # again, or a CPU would set every tile aside
             early = tl.cumsum((x == threshold).to(tl.int32)) <= ties_left
             keep = (x > threshold) | ((x == threshold) & early)
             tl.store(row[0] + places * row[1], tl.where(keep, x, -INF), places < row[2])
@@ -109,9 +163,16 @@ def _drop_below(row, threshold, ties_left, BLOCK: tl.constexpr):
 
 @triton.jit
 def _mask_row(
-    row, k, p, whole, spare_ptr, BLOCK: tl.constexpr, SPARE: tl.constexpr, SPARE_BLOCK: tl.constexpr
+    masked,
+    row,  # `masked`, or its top
+    k,
+    p,
+    whole,  # 0, or the mass of the row that `row` is the top of
+    spare_ptr,
+    BLOCK: tl.constexpr,
+    SPARE: tl.constexpr,
+    SPARE_BLOCK: tl.constexpr,
 ):
-    """`whole` is 0, or the mass of the row that this one is the top of."""
     vocab = row[2]
     best, threshold = -INF, INF
     for start in range(0, vocab, BLOCK):
@@ -147,7 +208,7 @@ def _mask_row(
             needed = tl.maximum(tl.ceil(tl.math.div_rn(goal - mass_above, _weight(cut, best))), 1.0)
             ties_kept = tl.minimum(needed, tl.where(cut == threshold, ties_kept, vocab))
             threshold = cut
-        _drop_below(row, threshold, ties_kept.to(tl.int32), BLOCK)
+        _drop_below(masked, threshold, ties_kept.to(tl.int32), BLOCK)
 
 
 @triton.jit(do_not_specialize=["batch"], do_not_specialize_on_alignment=["k_ptr", "p_ptr"])
@@ -156,6 +217,7 @@ def _apply_top_k_top_p_kernel(
     k_ptr,  # [batch] or None; outside [1, vocab) means off
     p_ptr,  # [batch] or None; 1 or more means off
     spare_ptr,  # [programs, SPARE] scratch
+    tops_ptr,  # [programs, vocab] scratch, or None if there are shortlists
     values_ptr,  # the shortlists, as are the next three; or None
     tokens_ptr,
     lengths_ptr,
@@ -186,7 +248,12 @@ def _apply_top_k_top_p_kernel(
                 first = tl.where(listed, own_list.to(tl.int64), row[0].to(tl.int64))
                 first = tl.multiple_of(first.to(logits_ptr.dtype), ALIGNMENT)
                 searched = (first, tl.where(listed, 1, row[1]), tl.where(listed, length, vocab))
-            _mask_row(searched, k, p, whole, spare_ptr, BLOCK, SPARE, SPARE_BLOCK)
+                masked = searched
+            else:
+                top_ptr = tops_ptr + tl.program_id(0).to(tl.int64) * vocab
+                length, whole = _list_top(row, k, p, top_ptr, BLOCK)
+                masked, searched = row, (top_ptr, 1, length)
+            _mask_row(masked, searched, k, p, whole, spare_ptr, BLOCK, SPARE, SPARE_BLOCK)
             if lengths_ptr is not None:
                 tl.debug_barrier()
                 for start in range(0, length, BLOCK):
@@ -222,6 +289,7 @@ def apply_top_k_top_p(
         k=k,
         p=p,
         spare=Scratch(torch.float32, (programs, spare)),
+        tops=None if target.gpu_tiles else Scratch(torch.float32, (programs, vocab)),
         batch=batch,
         vocab=vocab,
         BLOCK=target.tile("BLOCK", cpu=(2048, 1024, 4096), gpu=(4096, 2048)),
