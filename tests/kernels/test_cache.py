@@ -289,3 +289,19 @@ def test_copy_slots_moves_any_bits_within_one_allocation(device, dtype, transpos
 def test_copy_slots_refuses_wrong_slots(sources, destinations, message, refused):
     caches = torch.rand(2, 2, 16, 3, 64).bfloat16()
     refused("copy_slots", [*caches, torch.tensor(sources), torch.tensor(destinations)], message)
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+@pytest.mark.parametrize("size", [64, 40])  # rows that fill whole cache lines, and rows that don't
+def test_a_write_past_the_caches_is_the_same(cache, size, device, monkeypatch):
+    monkeypatch.setattr("flagops.kernels.cache.write._STREAMED_BYTES", 0)
+    runner = OPS["reshape_and_cache_flash"].runner
+    runner.forget()
+    key, value = rows(device, size=size)
+    write = Write("reshape_and_cache_flash", key, value, [5, 6, -1, 31], cache).run()
+    runner.forget()
+    for x, written in zip((key, value), write.caches, strict=True):
+        stored = x if cache == "auto" else x.to(torch.float8_e4m3fn).view(torch.uint8)
+        wanted = torch.zeros_like(written).flatten(0, 1)
+        wanted[[5, 6, 31]] = stored[[0, 1, 3]]
+        assert torch.equal(written.flatten(0, 1), wanted)

@@ -17,9 +17,11 @@ from flagops.kernels.common import (
 from flagops.runtime.plan import Launch, Steps, Target, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, FP8_FORMATS, INDICES, TensorSpec
 
+_STREAMED_BYTES = 16 << 20  # a CPU writes this much past its caches, which it would only flush
+
 
 @triton.jit
-def _store(to_ptrs, from_ptrs, mask, scale_ptr, scale_step, heads, num_heads):
+def _to_store(to_ptrs, from_ptrs, mask, scale_ptr, scale_step, heads, num_heads):
     x = tl.load(from_ptrs, mask, None if scale_ptr is None else 1.0)  # a GPU divides zero slowly
     if scale_ptr is not None:
         if scale_step is None:
@@ -27,7 +29,18 @@ def _store(to_ptrs, from_ptrs, mask, scale_ptr, scale_step, heads, num_heads):
         else:
             scale = tl.load(scale_ptr + heads * scale_step, heads < num_heads, 1.0)
         x = rounded(tl.math.div_rn(x.to(tl.float32), scale), to_ptrs.dtype.element_ty)
-    tl.store(to_ptrs, x, mask)
+    return x
+
+
+@triton.jit
+def _store(to_ptrs, from_ptrs, mask, scale_ptr, scale_step, heads, num_heads, streams=None):
+    # Each branch loads for itself, or a CPU would set the tile aside.
+    if streams is not None and streams != 0:
+        x = _to_store(to_ptrs, from_ptrs, mask, scale_ptr, scale_step, heads, num_heads)
+        tl.store(to_ptrs, x, mask, cache_modifier=".cs")
+    else:
+        x = _to_store(to_ptrs, from_ptrs, mask, scale_ptr, scale_step, heads, num_heads)
+        tl.store(to_ptrs, x, mask)
 
 
 @triton.jit
@@ -42,6 +55,7 @@ def write_heads(
     scale_step,  # None, or the stride of a scale for each head
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
+    streams=None,  # None, or whether to write past the caches
 ):
     """Copy one token's [num_heads, head_size]."""
     for first_head in range(0, num_heads, BLOCK_HEADS):
@@ -56,11 +70,12 @@ def write_heads(
                 scale_step,
                 heads,
                 num_heads,
+                streams,
             )
 
 
 @triton.jit(
-    do_not_specialize=["num_slots"],
+    do_not_specialize=["num_slots", "streams"],
     do_not_specialize_on_alignment=["slots_ptr", "k_scale_ptr", "v_scale_ptr"],
 )
 def _reshape_and_cache_flash_kernel(
@@ -83,6 +98,7 @@ def _reshape_and_cache_flash_kernel(
     key_cache_strides,
     value_cache_strides,
     slots_strides,
+    streams,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
     PARTS: tl.constexpr,
@@ -96,13 +112,13 @@ def _reshape_and_cache_flash_kernel(
             write_heads(
                 key_cache_ptr + block * key_cache_strides[0] + offset * key_cache_strides[1],
                 key_cache_strides, key_ptr + token * key_strides[0], key_strides,
-                num_heads, key_size, k_scale_ptr, k_scale_step, BLOCK_HEADS, BLOCK_DIMS,
+                num_heads, key_size, k_scale_ptr, k_scale_step, BLOCK_HEADS, BLOCK_DIMS, streams,
             )  # fmt: skip
         if part == PARTS - 1:
             write_heads(
                 value_cache_ptr + block * value_cache_strides[0] + offset * value_cache_strides[1],
                 value_cache_strides, value_ptr + token * value_strides[0], value_strides,
-                num_heads, value_size, v_scale_ptr, v_scale_step, BLOCK_HEADS, BLOCK_DIMS,
+                num_heads, value_size, v_scale_ptr, v_scale_step, BLOCK_HEADS, BLOCK_DIMS, streams,
             )  # fmt: skip
 
 
@@ -167,6 +183,7 @@ def reshape_and_cache_flash(
         key, value, key_cache, value_cache = filter(None, merged)
     yield from require_below(target, slot_mapping, blocks * block_size, padded=True)
     parts = _parts(target)
+    written = tokens * key.shape[1] * (key.shape[2] + value.shape[2]) * key_cache.dtype.itemsize
     yield Launch(
         _reshape_and_cache_flash_kernel,
         (tokens * parts,),
@@ -183,6 +200,7 @@ def reshape_and_cache_flash(
         num_heads=key.shape[1],
         key_size=key.shape[2],
         value_size=value.shape[2],
+        streams=None if target.gpu_tiles else int(written >= _STREAMED_BYTES),
         **head_tiles(target, key.shape[1], max(key.shape[2], value.shape[2]), key.dtype.itemsize),
     )
 

@@ -17,6 +17,8 @@ from flagops.kernels.common import (
 from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
 
+_FETCHED_BYTES = 4096  # how far a CPU's shift reads ahead
+
 
 @triton.jit
 def load_pairs(
@@ -71,10 +73,17 @@ def _rotate_heads(
     NUM_PAIRS: tl.constexpr,
     IS_NEOX: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
+    later_ptr=None,  # a token whose turn comes soon
 ):
     for first in range(share[0] * BLOCK_HEADS, num_heads, share[1] * BLOCK_HEADS):
         heads = (first + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
         head_ptrs, real = token_ptr + heads * head_stride, heads < num_heads
+        if BLOCK_HEADS == 1:
+            real = tl.full((1, 1), True, tl.int1)  # with no mask, a CPU keeps the head in registers
+        if later_ptr is not None:  # on a CPU, a volatile load that nothing uses is a prefetch
+            dims = tl.arange(0, 2 * cos.shape[0]).to(tl.int64)[None, :]
+            later_ptrs = later_ptr + heads * head_stride + dims * dim_stride
+            tl.load(later_ptrs, real & (dims < 2 * NUM_PAIRS), volatile=True)
         x, y = load_pairs(head_ptrs, dim_stride, real, NUM_PAIRS, cos.shape[0], IS_NEOX)
         store_turned(head_ptrs, dim_stride, real, x, y, cos, sin, NUM_PAIRS, IS_NEOX)
 
@@ -102,7 +111,7 @@ def table_row(table_ptr, strides, position, NUM_PAIRS: tl.constexpr, BLOCK_PAIRS
 
 
 def block_heads(target: Target, num_heads: int, block_pairs: int, itemsize: int) -> int:
-    pairs = target.tile("PAIRS", cpu=(64, 256, 1024), gpu=(1024, 512))
+    pairs = target.tile("PAIRS", cpu=(32, 64, 256, 1024), gpu=(1024, 512))
     heads = min(power_of_two(num_heads), max(pairs // block_pairs, 1))
     return rows_for_wide_loads(target, heads, block_pairs * itemsize)
 
@@ -233,6 +242,11 @@ def rotary_embedding_ref(
             heads[..., : cos_sin_cache.shape[1]] = rotate_ref(heads, cos, sin, is_neox)
 
 
+@triton.jit
+def _slot_ptr(cache_ptr, strides, slot, block_size):
+    return cache_ptr + (slot // block_size * strides[0] + slot % block_size * strides[1])
+
+
 @triton.jit(do_not_specialize=["count", "entries"])
 def _rotary_shift_kernel(
     cache_ptr,  # [blocks, block_size, num_heads, head_size], overwritten
@@ -242,7 +256,7 @@ def _rotary_shift_kernel(
     count,
     entries,
     num_slots,
-    block_size,
+    BLOCK_SIZE: tl.constexpr,  # a division takes as long as turning a head
     num_heads,
     NUM_PAIRS: tl.constexpr,
     cache_strides,
@@ -252,6 +266,7 @@ def _rotary_shift_kernel(
     IS_NEOX: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
+    AHEAD: tl.constexpr,  # 0, or how many entries early a slot is fetched
 ):
     """One program covers `entries` slots. A run of equal deltas shares its sines and cosines."""
     entry = tl.program_id(0).to(tl.int64) * entries
@@ -266,12 +281,16 @@ def _rotary_shift_kernel(
         while same:
             slot = tl.load(slots_ptr + entry * slots_strides[0]).to(tl.int64)
             if (slot >= 0) & (slot < num_slots) & (delta != 0):
-                offset = (
-                    slot // block_size * cache_strides[0] + slot % block_size * cache_strides[1]
-                )
+                later_ptr = None
+                if AHEAD:
+                    later = tl.minimum(entry + AHEAD, count - 1)
+                    later = tl.load(slots_ptr + later * slots_strides[0]).to(tl.int64)
+                    later = tl.where((later >= 0) & (later < num_slots), later, slot)
+                    later_ptr = _slot_ptr(cache_ptr, cache_strides, later, BLOCK_SIZE)
                 _rotate_heads(
-                    cache_ptr + offset, cache_strides[2], cache_strides[3],
-                    num_heads, (0, 1), cos, sin, NUM_PAIRS, IS_NEOX, BLOCK_HEADS,
+                    _slot_ptr(cache_ptr, cache_strides, slot, BLOCK_SIZE), cache_strides[2],
+                    cache_strides[3], num_heads, (0, 1), cos, sin, NUM_PAIRS, IS_NEOX, BLOCK_HEADS,
+                    later_ptr,
                 )  # fmt: skip
             entry += 1
             following = tl.load(deltas_ptr + entry * deltas_strides[0], entry < end, 0)
@@ -298,10 +317,14 @@ def rotary_shift(
         k_scale.expect_scalar()  # a rotation is linear, so the scale cancels
     target.require(key_cache.dtype)
     yield from require_below(target, slots, blocks * block_size, padded=True)
-    entries = target.tile("ENTRIES", cpu=(32, 128), gpu=(8, 16))
+    entries = target.tile("ENTRIES", cpu=(128, 32), gpu=(8, 16))
     if target.gpu_tiles:  # only once the GPU is full
         entries = max(min(entries, count // (32 * target.workers)), 1)
+    else:
+        entries = min(entries, max(count // (4 * target.workers), 32))
     block_pairs = power_of_two(num_pairs)
+    # Blocks lie anywhere, so a CPU cannot guess what comes next.
+    slot_bytes = max(num_heads, 1) * head_size * key_cache.dtype.itemsize
     yield Launch(
         _rotary_shift_kernel,
         (ceil_div(count, entries),),
@@ -312,11 +335,12 @@ def rotary_shift(
         inv_freq=inv_freq,
         count=count,
         num_slots=blocks * block_size,
-        block_size=block_size,
+        BLOCK_SIZE=block_size,
         num_heads=num_heads,
         NUM_PAIRS=num_pairs,
         IS_NEOX=is_neox,
         entries=entries,
+        AHEAD=0 if target.gpu_tiles else ceil_div(_FETCHED_BYTES, slot_bytes),
         BLOCK_PAIRS=block_pairs,
         **_head_tiles(target, num_heads, block_pairs, key_cache.dtype.itemsize),
     )
