@@ -93,3 +93,8 @@ def test_guards(refused):
         torch.tensor([5]),
     )
     refused("fused_qk_norm_rope", (torch.ones(1, 8), *rope), r"position_ids: .*\[0, 5\), got 5")
+
+
+def test_a_negative_clamp_is_refused(refused):
+    arguments = torch.ones(1, 2), torch.ones(1, 4), -1.0
+    refused("silu_and_mul_with_clamp", arguments, "limit: expected 0 or more, got -1.0")

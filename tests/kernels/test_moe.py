@@ -1,5 +1,6 @@
 """Named cases of expert routing."""
 
+import pytest
 import torch
 
 from flagops import ops
@@ -69,3 +70,41 @@ def test_tokens_are_grouped_by_the_ids_on_this_rank(device):
     local = torch.tensor([1, -1, 0], device=device)
     ops.moe_align_block_size(ids, 3, 2, places, owners, total, local)
     assert (places[:4].tolist(), owners[:2].tolist(), total.item()) == ([2, 4, 0, 3], [0, 1], 4)
+
+
+def grouped(logits, k, *settings, device):
+    logits = torch.tensor(logits, device=device)
+    weights = torch.empty(len(logits), k, device=device)
+    ids = integers(len(logits), k, device=device)
+    ops.grouped_topk(weights, ids, logits, *settings)
+    return weights.tolist(), ids.tolist()
+
+
+def test_a_bias_steers_the_choice_by_each_groups_best_two_but_not_the_weights(tiles, device):
+    bias = torch.tensor([4.0, 0, 0, 2, 3, 0, 1, 1, 1], device=device)
+    found = grouped([[0.0] * 9], 2, False, 3, 1, "sigmoid", 3.0, bias, device=device)
+    assert found == ([[1.5, 1.5]], [[4, 3]])
+
+
+def test_grouped_ids_are_distinct_and_in_range_for_any_logits(tiles, device):
+    nan, inf = torch.nan, torch.inf
+    rows = [[0.0] * 9, [nan] * 9, [-inf] * 9, [nan, 0, 0, 1, 1, 1, -inf, inf, nan]]
+    weights, ids = grouped(rows, 2, True, 3, 1, "sigmoid", device=device)
+    assert ids == [[0, 1]] * 3 + [[7, 6]]
+    assert weights == [[0.5, 0.5], [0, 0], [0, 0], [1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("k", "settings", "message"),
+    [
+        (2, (3, 1), "num_expert_group: expected a divisor of 8, got 3"),
+        (2, (0, 0), "num_expert_group: expected a divisor of 8, got 0"),
+        (2, (4, 5), "topk_group: expected 1 to 4, got 5"),
+        (3, (4, 1), "topk_weights: expected 1 to 2 experts per token, got 3"),
+        (2, (4, 1, "tanh"), "scoring_func: expected softmax or sigmoid, got 'tanh'"),
+        (2, (8, 2, "sigmoid", 1.0, torch.ones(8)), "groups of 2 or more, with a bias, got 8"),
+    ],
+)
+def test_impossible_groups_are_refused(k, settings, message, refused):
+    arguments = torch.ones(1, k), integers(1, k), torch.ones(1, 8), True, *settings
+    refused("grouped_topk", arguments, message)

@@ -7,6 +7,7 @@ import torch
 
 from flagops import ops
 from flagops.cases.compare import TOLERANCES, bits
+from flagops.registry import OPS
 
 pairings = pytest.mark.parametrize("neox", [True, False], ids=["neox", "interleaved"])
 INV_FREQ = 10000 ** -(torch.arange(32) / 32)
@@ -138,3 +139,19 @@ def test_rotary_shift_saturates_in_the_last_fp8_block_past_32_bit_offsets(device
 def test_rotary_shift_refuses(slots, deltas, pairs, message, refused):
     indices = torch.tensor(slots), torch.tensor(deltas)
     refused("rotary_shift", (normal(2, 16, 3, 64), *indices, torch.ones(pairs), True), message)
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "message"),
+    [
+        (0, torch.tensor([[0] * 5, [0] * 5, [4096] * 5]), r"values in \[0, 4096\), got 4096"),
+        (0, torch.zeros(5, dtype=torch.int64), r"positions: expected shape \(3, tokens\)"),
+        (4, 0, "head_size: expected a positive size, got 0"),
+        (5, 130, "rotary_dim: expected an even size from 2 to 128, got 130"),
+        (6, 16, r"counts that add up to 64, got \(16, 24, 23\)"),
+    ],
+)
+def test_mrope_refuses_wrong_positions_and_sizes(place, value, message, sample, refused):
+    arguments = list(sample(OPS["mrope"], device="cpu"))
+    arguments[place] = value
+    refused("mrope", arguments, message)

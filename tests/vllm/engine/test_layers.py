@@ -27,7 +27,9 @@ SETTINGS = {
     "gelu_tanh_and_mul": {"approximate": "tanh"},
     "fatrelu_and_mul": {"threshold": 0.3},
     "swigluoai_and_mul": {"alpha": 1.5, "limit": 1.0},
+    "silu_and_mul_with_clamp": {"swiglu_limit": 1.0, "alpha": 1.5, "beta": 0.25},
     "rotary_embedding": ROTARY,
+    "mrope": ROTARY | {"mrope_section": [8, 12, 12]},
 }
 
 
@@ -56,6 +58,8 @@ def inputs(name):
     x, other = torch.randn(2, 5, WIDTH, generator=torch.Generator().manual_seed(0))
     if name == "rotary_embedding":
         return torch.tensor([3, 0, 31, 7, 7]), x[:, :384], x[:, 384:]
+    if name == "mrope":
+        return torch.arange(15).view(3, 5), x[:, :384], x[:, 384:]
     return (x, other) if name in ("fused_add_rms_norm", "gemma_rms_norm") else (x,)
 
 

@@ -47,12 +47,11 @@ def test_op_agrees_with_vllm(name, dtype):
     PEERS[name](*theirs)
     getattr(flagops.ops, name)(*ours)
     assert op.runner.calls == before + 1
-    regions = (compare.written_regions(op.schema, op.cases, x) for x in (ours, theirs))
-    for mine, wanted in zip(*regions, strict=True):
-        miss = compare.difference(
-            mine.read(), wanted.read(), undecided.get(mine.name), foreign=True
-        )
-        assert miss.passed, f"{mine.name} is off by {miss.error}"
+    regions = [compare.written_regions(op.schema, op.cases, x) for x in (ours, theirs)]
+    values = map(compare.canonical, [op.cases] * 2, regions, (ours, theirs))
+    for region, mine, wanted in zip(regions[0], *values, strict=True):
+        miss = compare.difference(mine, wanted, undecided.get(region.name), foreign=True)
+        assert miss.passed, f"{region.name} is off by {miss.error}"
 
 
 def test_no_target_has_an_unknown_signature_in_this_build():
