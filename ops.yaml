@@ -888,6 +888,10 @@ ops:
     reference: flagops.kernels.matmul.linear:linear_ref
     cases: flagops.kernels.matmul.cases:linear
     default: {gpu: false}  # not measured
+    targets:
+      - hook: vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm
+        adapter: flagops.vllm.linear:offer
+        warm_up: flagops.vllm.linear:warm_up
     peers:
       vLLM: flagops.bench.peers.matmul:vllm_linear
       torch: flagops.bench.peers.matmul:torch_linear

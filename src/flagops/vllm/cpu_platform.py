@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -21,6 +22,7 @@ _BASE = "vllm.platforms.cpu:CpuPlatform"
 _WRITER = "vllm.v1.attention.ops.triton_reshape_and_cache_flash"
 _MOE = "vllm.model_executor.layers.fused_moe"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_TYPICAL_ROWS = 32
 
 
 def _find(name: str) -> tuple[Any, str]:
@@ -64,6 +66,30 @@ def _overlay(name: str, **changes: Any) -> None:
     setattr(*_find(name), _Overlay(_value(name), **changes))
 
 
+def _can_pack(weight: torch.Tensor) -> bool:
+    if weight.is_meta or weight.ndim != 2 or not torch.backends.mkldnn.is_available():
+        return False
+    if weight.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()  # noqa: SLF001 (as Inductor asks)
+    return weight.dtype == torch.float32 and weight.numel() > 0
+
+
+def _use_onednn(original: Callable[..., None], layer: Any, remove_weight: bool) -> None:
+    """Stands in for vLLM's choice of a product, which without its C++ is torch's plain one."""
+    from vllm.config import get_current_vllm_config_or_none
+
+    weight, config = layer.weight.detach(), get_current_vllm_config_or_none()
+    # Inductor takes no packed weights as a graph's inputs.
+    if not (config and config.model_config.enforce_eager and _can_pack(weight)):
+        original(layer, remove_weight)
+        return
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)  # noqa: SLF001
+    product = torch.ops.mkldnn._linear_pointwise.default  # noqa: SLF001 (these are Inductor's)
+    layer.cpu_linear = lambda x, _, bias: product(x, packed, bias, "none", [], "")
+    if remove_weight:
+        layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
+
+
 @functools.cache
 def _open_gpu_paths() -> None:
     """Where vLLM asks for a GPU, or turns to its C++ on a CPU, it is to launch its kernels."""
@@ -77,7 +103,8 @@ def _open_gpu_paths() -> None:
     # On a CPU with AMX, small weights would go to the C++.
     _replace("vllm.model_executor.layers.utils:check_cpu_sgl_kernel", lambda *_: False)
     dispatch = "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm"
-    _replace(dispatch, functools.partial(linear.pack, _value(dispatch)))
+    original = functools.partial(_use_onednn, _value(dispatch))
+    _replace(dispatch, functools.partial(linear.dispatch, original))
 
 
 def _keep_freed_memory() -> None:

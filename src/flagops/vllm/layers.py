@@ -45,7 +45,7 @@ def _graph_op(name: str, schema: str) -> Callable[..., None]:
     return getattr(torch.ops.flagops_patched, name).default
 
 
-def _mark_cache_key(token: str, undo: ExitStack) -> None:
+def mark_cache_key(describe: Callable[[], str], undo: ExitStack) -> None:
     """Or else vLLM could load a graph that was traced with other patches."""
     config = getattr(*functions.find("vllm.config:VllmConfig"))
     method = next((name for name in CACHE_KEYS if hasattr(config, name)), None)
@@ -54,7 +54,7 @@ def _mark_cache_key(token: str, undo: ExitStack) -> None:
     original = getattr(config, method)
 
     def marked(*arguments: Any, **keywords: Any) -> Any:
-        key = original(*arguments, **keywords)
+        key, token = original(*arguments, **keywords), describe()
         if isinstance(key, dict):
             return key | {f"flagops {token}": True}
         return hashlib.sha256((key + token).encode()).hexdigest()[: len(key)]
@@ -64,7 +64,7 @@ def _mark_cache_key(token: str, undo: ExitStack) -> None:
 
 def _enter_graphs(request: Request, target: PatchTarget, undo: ExitStack) -> Callable[..., None]:
     op = request.op
-    _mark_cache_key(f"{target.name} {op.name}{op.schema.text}", undo)
+    mark_cache_key(lambda: f"{target.name} {op.name}{op.schema.text}", undo)
     # Tracing leaves nothing of the layer's own code, so the reference stands in for it.
     reference = functools.partial(_reference, op)
     _in_graphs[op.name] = request.wrap(op, None, reference)

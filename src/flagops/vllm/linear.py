@@ -1,32 +1,190 @@
-"""Linear layers of vLLM's GPU wheel on a CPU, on torch's oneDNN with weights packed at load."""
+"""Linear layers and the output head on a CPU: each gets its product when its weight has loaded.
 
+vLLM then calls `layer.cpu_linear(x, layer.weight, bias)`. A packed weight takes the plain one's
+place as `layer.weight`, so it is held once, is an input of graphs, and is refilled by a reload.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import weakref
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.compiler import is_compiling
 
-_TYPICAL_ROWS = 32
+from flagops import weights
+from flagops.patch import functions, verification
+from flagops.patch.calls import Request, Skip
+from flagops.runtime.spec import FLOATS, dtype_name
+from flagops.vllm import engine, layers, linear_choice, products, worker
+from flagops.vllm.linear_choice import Dispatch
+
+logger = logging.getLogger("vllm.flagops")
 
 
-def _can_pack(weight: torch.Tensor) -> bool:
-    if weight.is_meta or weight.ndim != 2 or not torch.backends.mkldnn.is_available():
-        return False
-    if weight.dtype == torch.bfloat16:
-        return torch.ops.mkldnn._is_mkldnn_bf16_supported()  # noqa: SLF001 (as Inductor asks)
-    return weight.dtype == torch.float32 and weight.numel() > 0
+class _Shape(NamedTuple):
+    outputs: int
+    inputs: int
+    dtype: str
+    packs: bool
 
 
-def pack(original: Callable[..., None], layer: Any, remove_weight: bool) -> None:
-    """Stands in for vLLM's choice of a product, which without its C++ is torch's plain one."""
-    from vllm.config import get_current_vllm_config_or_none
+@dataclass
+class _Serving:
+    """One `enable()`, and whether it took each shape."""
 
-    weight, config = layer.weight.detach(), get_current_vllm_config_or_none()
-    # Inductor takes no packed weights as a graph's inputs.
-    if not (config and config.model_config.enforce_eager and _can_pack(weight)):
+    request: Request
+    taken: dict[_Shape, bool] = field(default_factory=dict)
+
+    def left(self) -> list[_Shape]:
+        return sorted(shape for shape, is_taken in self.taken.items() if not is_taken)
+
+
+_serving: list[_Serving] = []  # one while the op is enabled
+_ours: weakref.WeakKeyDictionary[Any, _Shape] = weakref.WeakKeyDictionary()  # by layer
+
+
+def _config() -> Any:
+    import vllm.config
+
+    return getattr(vllm.config, "get_current_vllm_config_or_none", lambda: None)()
+
+
+def _is_eager(config: Any) -> bool:
+    return bool(config and config.model_config and config.model_config.enforce_eager)
+
+
+def _hold(layer: Any, weight: Tensor) -> None:
+    layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+
+
+def _stand_in(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+    """For the original, which cannot read a packed weight."""
+    plain = weight if weight.ndim == 2 else weights.unpack(weight, out.shape[1], x.shape[1])
+    out.copy_(torch.nn.functional.linear(x, plain, bias))
+
+
+def _hand_back(original: Dispatch, layer: Any, config: Any) -> None:
+    from vllm.config import set_current_vllm_config
+
+    shape = _ours.pop(layer)
+    with torch.inference_mode(False), set_current_vllm_config(config) if config else nullcontext():
+        if shape.packs:
+            _hold(layer, weights.unpack(layer.weight, shape.outputs, shape.inputs).contiguous())
+        original(layer, shape.packs)
+
+
+def _take(original: Dispatch, layer: Any, shape: _Shape, name: str) -> None:
+    multiply, outputs, config = products.product("linear"), shape.outputs, _config()
+    stays = shape.packs and not _is_eager(config)  # a graph may go on reading the packed weight
+    owner, retired = weakref.ref(layer), verification.retired
+
+    def cpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if stays or is_compiling() or (_serving and name not in retired):
+            return multiply(x, outputs, weight, bias)
+        # Only now, since there is no way back, and each `enable()` begins with a `disable()`.
+        layer: Any = owner()
+        _hand_back(original, layer, config)
+        return layer.cpu_linear(x, layer.weight, bias)
+
+    if shape.packs:
+        _hold(layer, weights.pack(layer.weight.detach()))
+    layer.cpu_linear, _ours[layer] = cpu_linear, shape
+
+
+def _is_replicated(layer: Any, config: Any) -> bool:
+    """Whether other ranks must get the same bits from it, as from a router."""
+    whole = getattr(layer, "output_size", None), getattr(layer, "input_size", None)
+    ranks = config.parallel_config.tensor_parallel_size if config else 1
+    return ranks > 1 and layer.weight.shape == whole
+
+
+def _takes(serving: _Serving, original: Dispatch, layer: Any, shape: _Shape) -> bool:
+    request, config = serving.request, _config()
+    if request.compiled or _is_replicated(layer, config):
+        return True
+    if shape not in serving.taken:
+        question = layer.weight.detach(), shape.packs, _is_eager(config)
+        try:
+            is_taken = not linear_choice.original_is_faster(request.op, original, *question)
+        except Exception as error:  # one that escapes kills the engine
+            logger.warning("flagops: linear could not be timed for %s: %r", _named(shape), error)
+            is_taken = False
+        serving.taken[shape] = is_taken
+    return serving.taken[shape]
+
+
+def dispatch(original: Dispatch, layer: Any, remove_weight: bool) -> None:
+    """Stands in for vLLM's choice of a layer's product."""
+    weight = layer.weight
+    if not (weight.is_cpu and weight.ndim == 2 and weight.numel() and weight.dtype in FLOATS):
+        return original(layer, remove_weight)
+    # Embeddings, drafters and some models read a head's weight, so it stays as it is.
+    packs = remove_weight and not hasattr(layer, "embedding_dim")
+    shape = _Shape(weight.shape[0], weight.shape[1], dtype_name(weight.dtype), packs)
+    # A reload copies the new weight into the old tensor, so a layer stays with whoever has it.
+    earlier = getattr(layer, "cpu_linear", None)
+    is_new = earlier in (None, torch.nn.functional.linear)
+    if _ours.pop(layer, None) == shape and not is_new:
+        _ours[layer] = shape
+        if packs:
+            _hold(layer, weights.pack(weight.detach()))
+    elif is_new and _serving and _takes(_serving[0], original, layer, shape):
+        _take(original, layer, shape, _serving[0].request.op.name)
+    else:
         original(layer, remove_weight)
-        return
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)  # noqa: SLF001
-    product = torch.ops.mkldnn._linear_pointwise.default  # noqa: SLF001 (these are Inductor's)
-    layer.cpu_linear = lambda x, _, bias: product(x, packed, bias, "none", [], "")
-    if remove_weight:
-        layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
+
+
+def _named(shape: _Shape) -> str:
+    return f"{shape.outputs} x {shape.inputs} {shape.dtype}"
+
+
+def _log(serving: _Serving, _: Any) -> None:
+    left = ", ".join(map(_named, serving.left())) or "none"
+    logger.info("flagops: linear shapes that stay with the original on this CPU: %s", left)
+
+
+def _choices(serving: _Serving) -> str:
+    held = sorted({(shape, tuple(layer.weight.shape)) for layer, shape in _ours.items()})
+    return f"linear{serving.request.op.schema.text} for {held}, not for {serving.left()}"
+
+
+def _replace(place: tuple[Any, str], undo: ExitStack) -> None:
+    """It outlasts `undo` where there are packed layers, which only it can reload."""
+    if getattr(original := getattr(*place), "func", None) is not dispatch:
+        restore = ExitStack()
+        functions.replace(*place, functools.partial(dispatch, original), restore)
+        undo.callback(lambda: any(shape.packs for shape in _ours.values()) or restore.close())
+
+
+def offer(request: Request, undo: ExitStack) -> None:
+    """Layers whose weights load from now on get our product."""
+    place = functions.find(request.variants[0].name)
+    if "cpu" not in request.devices or not engine.runs_on_cpu():
+        raise Skip("this hook is for engines on a CPU")
+    serving, op = _Serving(request), request.op
+    worker.after("load_model", functools.partial(_log, serving), undo)
+    layers.mark_cache_key(functools.partial(_choices, serving), undo)
+    products.route("linear", _stand_in, ExitStack())  # what remains after `undo`
+    products.route("linear", request.wrap(op, None, _stand_in), undo)
+    if not engine.has_our_platform():  # which calls `dispatch` itself, with another original
+        _replace(place, undo)
+    _serving.append(serving)
+    undo.callback(_serving.clear)
+
+
+def warm_up(run: Callable[..., Any], worker: Any) -> None:
+    """A dummy run leaves out the head."""
+    one_of_each = {
+        (shape, getattr(layer, "bias", None) is None): layer for layer, shape in _ours.items()
+    }
+    for (shape, _), layer in one_of_each.items():
+        for rows in (1, 2):
+            out, x = (layer.weight.new_zeros(rows, size) for size in shape[:2])
+            run(out, x, layer.weight, getattr(layer, "bias", None))

@@ -63,7 +63,10 @@ def _list_model_calls(calls: Calls, worker: Any, ops: Sequence[Op]) -> None:
         """The reference gives the result, since the model may use it as an index."""
         op.runner.steps(arguments)  # declines what the op would
         _note(calls, op, *arguments)
-        op.reference(*op.schema.complete(arguments))
+        if op.family == "matmul":  # never an index, and its reference widens the whole weight
+            arguments[0].zero_()
+        else:
+            op.reference(*op.schema.complete(arguments))
 
     with ExitStack() as undo:
         for op in ops:
