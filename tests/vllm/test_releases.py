@@ -227,7 +227,7 @@ def test_batch_invariance_leaves_the_other_ops_to_vllm(install, monkeypatch):
     usual = patched()
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     plugin.load()  # as in a forked worker, which has its parent's patches
-    left = {"dynamic_scaled_fp8_quant", "topk_softmax", "moe_align_block_size"}
+    left = {"dynamic_scaled_fp8_quant", "topk_softmax", "topk_sigmoid", "moe_align_block_size"}
     assert usual - patched() == left | {"gather_and_maybe_dequant_cache"}
     flagops.enable(left)
     assert not patched()
@@ -241,3 +241,12 @@ def test_another_implementation_does_not_inherit_batch_invariance(tmp_path):
     (tmp_path / "ops.yaml").write_text(f"version: 1\nops:\n  mine: {entry}\n")
     (mine,) = read(tmp_path / "ops.yaml", registry._entries)
     assert registry.OPS["rms_norm"].batch_invariant and not mine.op.batch_invariant
+
+
+def test_a_cap_on_the_fused_activation_is_left_to_vllm(install):
+    name = "silu_and_mul_per_block_quant"
+    vllm = install("0.35", schemas={f"_C::{name}": registry.OPS[name].schema.text})
+    flagops.enable(name)
+    for cap, originals in ((None, 0), (torch.ones(()), 1)):
+        torch.ops._C.silu_and_mul_per_block_quant(*arguments_of(name)[:4], cap)
+        assert vllm.ran[f"_C::{name}"] == originals
