@@ -906,6 +906,9 @@ ops:
     reference: flagops.kernels.matmul.linear:weight_only_linear_ref
     cases: flagops.kernels.matmul.cases:weight_only_linear
     default: {gpu: false}  # not measured
+    targets:
+      - hook: vllm.model_executor.kernels.linear:choose_mp_linear_kernel
+        adapter: flagops.vllm.quantised:weight_only
 
   scaled_mm:
     family: matmul
@@ -918,6 +921,9 @@ ops:
     cases: flagops.kernels.matmul.cases:scaled_mm
     dtypes: [bfloat16]
     default: {gpu: false}  # not measured
+    targets:
+      - hook: vllm.model_executor.kernels.linear:choose_scaled_mm_linear_kernel
+        adapter: flagops.vllm.quantised:scaled
     peers:
       vLLM: flagops.bench.peers.matmul:vllm_scaled_mm
 

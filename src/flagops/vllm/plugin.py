@@ -1,12 +1,14 @@
-"""The entry point that vLLM loads in each of its processes. It does nothing unless asked."""
+"""The entry point that vLLM loads in each of its processes. It patches nothing unless asked."""
 
 import os
 
 from flagops import patch
 from flagops.patch.config import Selection
+from flagops.vllm import quantised
 
 
 def load() -> None:
+    quantised.register_names()
     if (inherited := os.environ.get(patch.INHERITED)) is not None:
         if inherited:
             patch.apply(Selection.from_json(inherited))

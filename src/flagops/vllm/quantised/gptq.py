@@ -1,0 +1,171 @@
+"""GPTQ checkpoints. vLLM's own reader refuses `desc_act` and zero points, so this one extends it."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor import parameter
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
+from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_quant_method
+from vllm.scalar_type import scalar_types
+
+from flagops.errors import FileFormatError, UnsupportedError
+from flagops.kernels.matmul.packing import GROUP
+from flagops.vllm.quantised import formats, held, kernels
+
+_KNOWN = {
+    "checkpoint_format": ("gptq", "gptq_v2"),
+    "format": ("gptq", "gptq_v2"),
+    "pack_dtype": ("int32",),
+    "is_marlin_format": (False,),
+    "bits": (4, 8),
+}
+
+
+def _rules(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """The settings of most layers, and then those of the layers that `dynamic` singles out."""
+    dynamic = (config.get("dynamic") or {}).items()
+    return [config, *(config | rule for name, rule in dynamic if not name.startswith("-:"))]
+
+
+class GptqConfig(AutoGPTQConfig):
+    TYPE_MAP = AutoGPTQConfig.TYPE_MAP | {
+        (4, False): scalar_types.uint4,
+        (8, False): scalar_types.uint8,
+    }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        rules = _rules(config)
+        for rule in rules:
+            for key, known in _KNOWN.items():
+                if rule.get(key) not in (None, *known):
+                    wanted = " or ".join(map(str, known))
+                    raise UnsupportedError(f"GPTQ: {key}: expected {wanted}, got {rule[key]}")
+        is_shuffled = any(r.get("desc_act") and r.get("group_size") != -1 for r in rules)
+        is_plain = not is_shuffled and all(rule.get("sym") for rule in rules)
+        if is_plain and kernels.has_amx_kernels():
+            return AutoGPTQConfig.from_config(config)
+        in_order = copy.deepcopy(config) | {"desc_act": False}
+        for rule in (in_order.get("dynamic") or {}).values():
+            if isinstance(rule, dict):
+                rule.pop("desc_act", None)
+        made = super().from_config(in_order)
+        made.is_shuffled, made.is_plain = is_shuffled, is_plain
+        made.is_first_format = (
+            config.get("checkpoint_format") or config.get("format")
+        ) != "gptq_v2"
+        return made
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    def get_checkpoint_weight_mapper(self) -> Any:
+        drops_g_idx = super().get_checkpoint_weight_mapper()
+        return type(drops_g_idx)() if self.is_shuffled else drops_g_idx
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if not isinstance(layer, RoutedExperts):
+            return get_linear_quant_method(self, layer, prefix, FlagopsGptqMethod)
+        if not self.is_plain:
+            raise UnsupportedError(
+                f"GPTQ: {prefix}: expected experts with sym and without desc_act, got others"
+            )
+        return super().get_quant_method(layer, prefix)
+
+
+@linear.register_weight_loader_v2_supported_method
+class FlagopsGptqMethod(linear.LinearMethodBase):
+    """A rank that has some of a layer's inputs loads all its groups, and then drops the unused."""
+
+    def __init__(self, config: GptqConfig) -> None:
+        self.config = config
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **extra: Any,
+    ) -> None:
+        self.name, self.dtype = getattr(layer, "prefix", ""), params_dtype
+        self.inputs, self.all_inputs = input_size_per_partition, input_size
+        self.outputs, per_word = sum(output_partition_sizes), self.config.pack_factor
+        if any(size % per_word for size in (self.inputs, *output_partition_sizes)):
+            raise UnsupportedError(
+                f"GPTQ: {self.name}: expected sizes on each rank that are multiples of {per_word}, "
+                f"got {self.inputs} inputs and {output_partition_sizes} outputs"
+            )
+        size = self.config.group_size
+        groups = 1 if size == -1 else -(-input_size // size)
+        columns = {"output_dim": 1, "weight_loader": extra["weight_loader"]}
+        words = columns | {"packed_factor": per_word}
+        codes = torch.empty(self.inputs // per_word, self.outputs, dtype=torch.int32)
+        zeros = torch.empty(groups, self.outputs // per_word, dtype=torch.int32)
+        scales = torch.empty(groups, self.outputs, dtype=torch.float32)  # bfloat16 would round them
+        layer.qweight = parameter.PackedvLLMParameter(
+            data=codes, input_dim=0, packed_dim=0, **words
+        )
+        layer.qzeros = parameter.PackedColumnParameter(data=zeros, packed_dim=1, **words)
+        layer.scales = parameter.ChannelQuantScaleParameter(data=scales, **columns)
+        if self.config.is_shuffled:
+            unknown = torch.full((input_size,), -1, dtype=torch.int32)
+            layer.g_idx = parameter.BasevLLMParameter(data=unknown, weight_loader=self._load_groups)
+
+    def _load_groups(self, param: Any, loaded_weight: Tensor, *_: Any, **__: Any) -> None:
+        if loaded_weight.shape != param.shape:
+            raise FileFormatError(
+                f"GPTQ: {self.name}.g_idx: expected shape {tuple(param.shape)}, "
+                f"got {tuple(loaded_weight.shape)}"
+            )
+        if param.data.max() >= 0 and not param.data.equal(loaded_weight.int()):
+            raise UnsupportedError(
+                f"GPTQ: {self.name}.g_idx: expected one order for the layers that vLLM fuses, "
+                "got several"
+            )
+        param.data.copy_(loaded_weight)
+
+    def _groups(self, layer: Any) -> Tensor:
+        """The group of each of this rank's inputs."""
+        if not self.config.is_shuffled:
+            groups = torch.arange(self.all_inputs) // self.config.group_size
+        elif not 0 <= (groups := layer.g_idx.data).min() <= groups.max() < len(layer.scales):
+            raise FileFormatError(
+                f"GPTQ: {self.name}.g_idx: expected a group from 0 to {len(layer.scales) - 1} for "
+                "each input, as desc_act needs, got none or others"
+            )
+        return groups.view(-1, self.inputs)[layer.tp_rank if self.inputs < self.all_inputs else 0]
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        config = self.config
+        bits, size, zeros = config.weight_bits, config.group_size, None
+        if not config.is_sym:
+            zeros = formats.gptq_zeros(layer.qzeros.data, bits, config.is_first_format).T
+        parts = (
+            formats.unpack_words(layer.qweight.data, bits, 0).T,
+            layer.scales.data.T,
+            zeros,
+            bits,
+        )
+        if size == -1:
+            held.hold(layer, formats.packed(*parts, size), self.outputs)
+        else:
+            # A rank that has only parts of groups would fill most of a long run with zeros.
+            is_cut = self.inputs < self.all_inputs and (config.is_shuffled or self.inputs % size)
+            weight, order = formats.regrouped(
+                *parts, self._groups(layer), GROUP if is_cut else size
+            )
+            is_needed = config.is_shuffled or len(order) != self.inputs
+            held.hold(layer, weight, self.outputs, order if is_needed else None)
+        held.release(layer, "qweight", "qzeros", "scales", "g_idx")
+        held.compile_for(layer, held.multiply, self.inputs, self.dtype)
+
+    apply = staticmethod(held.multiply)

@@ -1,0 +1,147 @@
+"""A layer's quantised weight: how the layer holds it, and its product, eager or in a graph."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from flagops import registry
+from flagops.kernels.matmul.packing import Quantised, pack
+from flagops.patch.calls import guarded
+from flagops.vllm import products
+
+_library = torch.library.Library("flagops_patched", "FRAGMENT")
+_QUANTISERS = {  # of activations: with a scale for each token, and with a given one
+    torch.int8: ("dynamic_scaled_int8_quant", "static_scaled_int8_quant"),
+    torch.float8_e4m3fn: ("dynamic_per_token_scaled_fp8_quant", "static_scaled_fp8_quant"),
+}
+_weight_only = products.product("weight_only_linear")
+
+
+def _opaque(schema: str, kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`kernel(x, outputs, ...)` as one step of a graph, which sees no size but the result's."""
+    name = schema.partition("(")[0]
+    _library.define(f"{schema} -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+
+    def fake(x: Tensor, outputs: int, *_: Any) -> Tensor:
+        return x.new_empty((*x.shape[:-1], outputs))
+
+    torch.library.register_fake(f"flagops_patched::{name}", fake, lib=_library)
+    return getattr(torch.ops.flagops_patched, name).default
+
+
+def release(layer: Any, *names: str | None) -> None:
+    """Frees parameters. They stay as empty ones, since models ask for their dtype and device."""
+    for name in names:
+        if name and (old := getattr(layer, name, None)) is not None:
+            empty = torch.empty(0, dtype=old.dtype, device=old.device)
+            setattr(layer, name, torch.nn.Parameter(empty, requires_grad=False))
+
+
+def keep(layer: Any, **tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        layer.register_buffer(f"flagops_{name}", tensor, persistent=False)
+
+
+def compile_for(layer: Any, apply: Callable[..., Tensor], inputs: int, dtype: torch.dtype) -> None:
+    """Builds the layer's kernels now, so that no request waits for a compiler."""
+    bias = getattr(layer, "bias", None)
+    with torch.no_grad():
+        # A layer's bias may be left to its caller, or to another rank.
+        for rows, given in itertools.product((1, 2), {bias, None}):
+            apply(layer, torch.zeros(rows, inputs, dtype=dtype), given)
+
+
+def hold(
+    layer: Any, weight: Quantised, outputs: int, order: Tensor | None = None, rounds: bool = False
+) -> None:
+    """For `multiply`. With `order`, the weight wants those columns of the input."""
+    keep(layer, codes=weight.codes, scales=weight.scales, zeros=weight.zeros, order=order)
+    layer.flagops_settings = outputs, weight.group_size, rounds
+
+
+def _reordered(x: Tensor, outputs: int, order: Tensor, *others: Any) -> Tensor:
+    return _weight_only(x.index_select(-1, order), outputs, *others)
+
+
+_reordered_in_graph = _opaque(
+    "reordered_linear(Tensor x, int outputs, Tensor order, Tensor codes, Tensor scales, "
+    "Tensor? zeros, int group_size, Tensor? bias)",
+    _reordered,
+)
+
+
+def multiply(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    outputs, group_size, rounds = layer.flagops_settings
+    weight = layer.flagops_codes, layer.flagops_scales, layer.flagops_zeros, group_size
+    if (order := layer.flagops_order) is None:
+        return _weight_only(x, outputs, *weight, bias, rounds)
+    return (_reordered_in_graph if is_compiling() else _reordered)(x, outputs, order, *weight, bias)
+
+
+def hold_scaled(
+    layer: Any,
+    weight: Tensor,
+    scales: Tensor,
+    input_scale: Tensor | None,
+    input_zero: Tensor | None,
+    is_symmetric: bool,
+) -> None:
+    """For `multiply_scaled`. Without `input_scale`, each token gets a scale of its own."""
+    scales = scales.float().flatten()
+    if 1 < len(scales) < len(weight):  # one for each part of a fused layer
+        scales = scales.repeat_interleave(torch.tensor(layer.logical_widths))
+    sums = None if is_symmetric else weight.sum(1, dtype=torch.int32)
+    keep(layer, codes=pack(weight), scales=scales, sums=sums)
+    keep(layer, input_scale=input_scale, input_zero=input_zero)
+    layer.flagops_outputs = len(weight)
+
+
+@functools.cache
+def _quantiser(name: str) -> Callable[..., None]:
+    op = registry.OPS[name]
+    return guarded(op, None, op.reference)
+
+
+def _scaled(
+    x: Tensor,
+    outputs: int,
+    weight: Tensor,
+    scales: Tensor,
+    sums: Tensor | None,
+    scale: Tensor | None,
+    zero: Tensor | None,
+    bias: Tensor | None,
+) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1])
+    codes = rows.new_empty(rows.shape, dtype=weight.dtype)
+    dynamic, static = _QUANTISERS[weight.dtype]
+    quantise = _quantiser(dynamic if scale is None else static)
+    if scale is None:
+        scale = rows.new_empty((len(rows), 1), dtype=torch.float32)
+        zero = None if sums is None else torch.empty_like(scale, dtype=torch.int32)
+    quantise(codes, rows, scale) if zero is None else quantise(codes, rows, scale, zero)
+    product = products.product("scaled_mm", x.dtype)
+    out = product(codes, outputs, weight, scale, scales, bias, sums, zero)
+    return out if x.ndim == 2 else out.view(*x.shape[:-1], outputs)
+
+
+_scaled_in_graph = _opaque(
+    "scaled_linear(Tensor x, int outputs, Tensor weight, Tensor scales, Tensor? sums, "
+    "Tensor? scale, Tensor? zero, Tensor? bias)",
+    _scaled,
+)
+
+
+def multiply_scaled(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    weight = layer.flagops_codes, layer.flagops_scales, layer.flagops_sums
+    given = layer.flagops_input_scale, layer.flagops_input_zero, bias
+    run = _scaled_in_graph if is_compiling() else _scaled
+    return run(x, layer.flagops_outputs, *weight, *given)
