@@ -2,11 +2,13 @@
 
 import tempfile
 from collections import Counter
+from unittest import mock
 
 import torch
 import transformers
 
 import flagops
+from flagops.vllm import linear_choice
 
 LAYERS, TOKENS, VOCABULARY = 2, 12, 512
 SIZES = {
@@ -64,13 +66,34 @@ def _libraries():
 
 
 class Engine:
-    def __init__(self, kind, sizes=None, **settings):
+    def __init__(self, kind, sizes=None, slower=(), **settings):
+        """In place of a timing, our `linear` counts as slower for the weight shapes in `slower`."""
         from vllm import LLM
+
+        def verdict(op, original, weight, *_):
+            return weight.shape in slower
 
         self.model = random_model(kind, **(sizes or {}))
         with tempfile.TemporaryDirectory() as folder:
             self.model.save_pretrained(folder)
-            self.llm = LLM(folder, **_ENGINE | settings)
+            with mock.patch.object(linear_choice, "original_is_faster", verdict):
+                self.llm = LLM(folder, **_ENGINE | settings)
+
+    def reload(self):
+        """Gives both sides other weights."""
+        for parameter in self.model.parameters():
+            parameter += 0.02 * torch.randn_like(parameter)
+        self.llm.collective_rpc(
+            "reload_weights", kwargs={"weights_iterator": self.model.named_parameters()}
+        )
+
+    def held(self):
+        """The size of the engine's parameters, over that of transformers'."""
+
+        def size(model):
+            return sum(parameter.numel() for parameter in model.parameters())
+
+        return self.llm.apply_model(size)[0] / size(self.model)
 
     def generate(self, **sampling):
         """The replies, and our ops' calls for them. No call has ever fallen back."""

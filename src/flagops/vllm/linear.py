@@ -48,6 +48,7 @@ class _Serving:
 
 _serving: list[_Serving] = []  # one while the op is enabled
 _ours: weakref.WeakKeyDictionary[Any, _Shape] = weakref.WeakKeyDictionary()  # by layer
+_replacement = ExitStack()  # of vLLM's function by `dispatch`
 
 
 def _config() -> Any:
@@ -157,10 +158,14 @@ def _choices(serving: _Serving) -> str:
 
 def _replace(place: tuple[Any, str], undo: ExitStack) -> None:
     """It outlasts `undo` where there are packed layers, which only it can reload."""
+
+    def restore() -> None:
+        if not any(shape.packs for shape in _ours.values()):
+            _replacement.close()
+
     if getattr(original := getattr(*place), "func", None) is not dispatch:
-        restore = ExitStack()
-        functions.replace(*place, functools.partial(dispatch, original), restore)
-        undo.callback(lambda: any(shape.packs for shape in _ours.values()) or restore.close())
+        functions.replace(*place, functools.partial(dispatch, original), _replacement)
+    undo.callback(restore)
 
 
 def offer(request: Request, undo: ExitStack) -> None:

@@ -1,4 +1,4 @@
-"""Our attention back end in vLLM's CPU build, against transformers."""
+"""Our attention back end and linear layers in vLLM's CPU build, against transformers."""
 
 import subprocess
 import sys
@@ -15,14 +15,17 @@ from vllm.model_executor.models import registry
 
 registry._run_in_subprocess = lambda function: function()  # which would import vLLM again
 OPS = ("paged_attention", "reshape_and_cache_flash")
-flagops.enable(OPS)
+flagops.enable([*OPS, "linear"])
 sizes = {"sliding_window": 32, "query_pre_attn_scalar": 32, "attn_logit_softcapping": 2.0}
 engine = Engine("gemma2", sizes, distributed_executor_backend="uni")
-for wanted in (dict.fromkeys(OPS, LAYERS * (TOKENS + 1)), {}):
+assert engine.held() == 1
+engine.reload()
+each_step = dict.fromkeys(OPS, LAYERS) | {"linear": 4 * LAYERS + 1}
+for wanted in ({name: count * (TOKENS + 1) for name, count in each_step.items()}, {}):
     replies, calls = engine.generate()
     assert engine.error(replies) < 1e-4
     assert calls == wanted, calls
-    assert not [name for name in engine.newly_loaded if "paged_attention" in name]
+    assert not [name for name in engine.newly_loaded if "paged_attention" in name or "product" in name]
     flagops.disable()
 """
 

@@ -15,6 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 SAMPLED = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
 SAMPLER_OPS = ("apply_penalties", "apply_top_k_top_p")
 LAYER_OPS = ("rms_norm", "fused_add_rms_norm", "silu_and_mul", "rotary_embedding")
+GRAPH_OPS = (*LAYER_OPS, "linear")
 TOKENS = 6
 
 TENSOR_PARALLEL = f"""
@@ -33,7 +34,7 @@ llm.llm_engine.engine_core.shutdown(timeout={PATIENCE})
 COMPILED = f"""
 import sys
 import flagops
-flagops.enable({LAYER_OPS}, verify=True)
+flagops.enable({GRAPH_OPS}, verify=True)
 from vllm import LLM, SamplingParams
 
 llm = LLM(sys.argv[1], dtype="float32", max_model_len=64, max_num_batched_tokens=64,
@@ -42,7 +43,7 @@ sampling = SamplingParams(max_tokens={TOKENS}, ignore_eos=True, temperature=0)
 for _ in range(2):
     before = flagops.status()
     answer = llm.generate(dict(prompt_token_ids=[5, 9, 2]), sampling, use_tqdm=False)[0]
-    calls = [flagops.status()[name].calls - before[name].calls for name in {LAYER_OPS}]
+    calls = [flagops.status()[name].calls - before[name].calls for name in {GRAPH_OPS}]
     print("tokens:", list(answer.outputs[0].token_ids), "calls:", calls, flush=True)
     flagops.disable()
 """
@@ -105,6 +106,8 @@ def test_serve_answers_through_kernels_compiled_beforehand(smollm, tmp_path):
     text = log.read_text()
     ((worker, patched),) = patched_by_worker(text).items()
     assert int(worker) != server.pid
+    assert "linear" in patched and text.count("linear shapes that stay with the original") == 1
+    assert len(list(cache.glob("linear-*.verdict"))) == 5  # four in a layer, and the head
     for name in (*SAMPLER_OPS, *LAYER_OPS):
         assert name in patched
         assert calls_by_worker(text)[worker][name] >= 2 * TOKENS
@@ -143,7 +146,7 @@ def test_a_compiled_graph_calls_our_kernels_until_disable(tmp_path):
 
     text = log.read_text()
     assert "saved AOT compiled function" in text
-    for each_step in ((1, 4, 2, 2), (0, 0, 0, 0)):
+    for each_step in ((1, 4, 2, 2, 9), (0, 0, 0, 0, 0)):
         assert f"tokens: {tokens[3:]} calls: {[count * TOKENS for count in each_step]}" in text
     assert "to the original" not in text and "retired" not in text
     assert "warm-up failed" not in text

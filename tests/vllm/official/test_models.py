@@ -13,7 +13,8 @@ from flagops.patch import verification
 CLOSE = 1e-4
 STEPS = TOKENS + 1  # the prompts take two
 ATTENTION = dict.fromkeys(("reshape_and_cache_flash", "paged_attention"), LAYERS)
-BLOCKS = dict.fromkeys(("rotary_embedding", "silu_and_mul"), LAYERS)
+LINEAR = {"linear": 4 * LAYERS + 1}
+BLOCKS = LINEAR | dict.fromkeys(("rotary_embedding", "silu_and_mul"), LAYERS)
 LLAMA = ATTENTION | BLOCKS | {"rms_norm": LAYERS + 1, "fused_add_rms_norm": LAYERS}
 QWEN3 = ATTENTION | BLOCKS | {"rms_norm": 2 * LAYERS + 1, "fused_add_rms_norm": 2 * LAYERS}
 
@@ -34,6 +35,9 @@ def test_llama_with_penalties_and_switched_on_and_off(forked):
         engine = Engine("llama")
         engine.generate(logprobs=None)
         assert not engine.newly_loaded  # every kernel was ready, vLLM's own too
+        check(engine, LLAMA)
+        assert engine.held() == 1
+        engine.reload()
         check(engine, LLAMA)
 
         penalties = {"repetition_penalty": 1.5, "frequency_penalty": 0.4, "presence_penalty": 0.3}
@@ -56,7 +60,7 @@ def test_llama_with_penalties_and_switched_on_and_off(forked):
         flagops.disable()
         check(engine, {})
         flagops.enable(exclude="paged_attention")
-        check(engine, without(LLAMA, ["paged_attention"]))
+        check(engine, without(LLAMA, ["paged_attention", "linear"]))  # its layers have gone back
 
 
 def test_qwen2_with_ngram_speculation(forked):
@@ -73,8 +77,9 @@ def test_qwen2_with_ngram_speculation(forked):
         assert metrics["vllm:spec_decode_num_draft_tokens"].value > 0
 
 
-def test_qwen3(forked):
-    forked(lambda: check(Engine("qwen3"), QWEN3))
+def test_qwen3_with_a_tied_head_and_a_shape_that_stays_with_the_original(forked):
+    sizes, each_step = {"tie_word_embeddings": True}, QWEN3 | {"linear": 3 * LAYERS + 1}
+    forked(lambda: check(Engine("qwen3", sizes, slower=[(128, 256)]), each_step))
 
 
 def test_an_fp8_cache(forked):
@@ -94,7 +99,7 @@ def test_an_fp8_cache(forked):
 
 def test_gemma2_with_its_window_and_soft_cap(forked):
     sizes = {"sliding_window": 32, "query_pre_attn_scalar": 32, "attn_logit_softcapping": 2.0}
-    each_step = ATTENTION | {"gemma_rms_norm": 4 * LAYERS + 1}
+    each_step = ATTENTION | LINEAR | {"gemma_rms_norm": 4 * LAYERS + 1}
     each_step |= dict.fromkeys(("rotary_embedding", "gelu_tanh_and_mul"), LAYERS)
     forked(lambda: check(Engine("gemma2", sizes), each_step))
 
@@ -108,6 +113,7 @@ def test_qwen3_moe(forked):
         assert engine.error(replies) < CLOSE
         assert calls.pop("moe_align_block_size") >= LAYERS  # vLLM groups no lone token
         each_step = QWEN3 | dict.fromkeys(("topk_softmax", "moe_sum"), LAYERS)
+        each_step["linear"] = 3 * LAYERS + 1  # the router's, but not the experts'
         assert calls == {name: count * STEPS for name, count in each_step.items()}
 
 
@@ -116,6 +122,7 @@ def test_deepseeks_latent_attention(forked):
     sizes |= {"q_lora_rank": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
     sizes |= {"qk_nope_head_dim": 128, "v_head_dim": 128}
     each_step = without(QWEN3, ATTENTION) | {"concat_and_cache_mla": LAYERS}
+    each_step["linear"] = 5 * LAYERS + 1
     # On a CPU, vLLM takes such a model's prompts in one step.
     forked(lambda: check(Engine("deepseek_v3", sizes), each_step, steps=TOKENS))
 
@@ -126,7 +133,15 @@ def test_the_users_choice_of_attention_wins(forked):
 
 
 def test_a_compiled_model(forked):
-    forked(lambda: check(Engine("llama", enforce_eager=False), ATTENTION))
+    @forked
+    def _():
+        engine = Engine("llama", enforce_eager=False)
+        check(engine, ATTENTION | LINEAR)
+        assert engine.held() == 1
+        engine.reload()
+        check(engine, ATTENTION | LINEAR)
+        flagops.disable()
+        check(engine, {})
 
 
 def test_attention_that_needs_a_gpu_is_refused(forked):
