@@ -17,7 +17,7 @@ from flagops.kernels.common import (
 from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
 
-_FETCHED_BYTES = 4096  # how far a CPU's shift reads ahead
+_FETCHED_BYTES = 2048  # how far a CPU's shift reads ahead
 
 
 @triton.jit
@@ -283,7 +283,7 @@ def _rotary_shift_kernel(
             if (slot >= 0) & (slot < num_slots) & (delta != 0):
                 later_ptr = None
                 if AHEAD:
-                    later = tl.minimum(entry + AHEAD, count - 1)
+                    later = tl.minimum(entry + AHEAD, end - 1)
                     later = tl.load(slots_ptr + later * slots_strides[0]).to(tl.int64)
                     later = tl.where((later >= 0) & (later < num_slots), later, slot)
                     later_ptr = _slot_ptr(cache_ptr, cache_strides, later, BLOCK_SIZE)
