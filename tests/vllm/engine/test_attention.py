@@ -25,7 +25,8 @@ for wanted in ({name: count * (TOKENS + 1) for name, count in each_step.items()}
     replies, calls = engine.generate()
     assert engine.error(replies) < 1e-4
     assert calls == wanted, calls
-    assert not [name for name in engine.newly_loaded if "paged_attention" in name or "product" in name]
+    for kernel in ("paged_attention", "product"):
+        assert not [name for name in engine.newly_loaded if kernel in name]
     flagops.disable()
 """
 
