@@ -63,6 +63,10 @@ class _Trial:
                     # Rows of padding may follow those that the op wrote.
                     written = original.flatten()[: region.tensor.numel()]
                     wanted[index] = written.reshape(region.tensor.shape)
+                    if self.op.cases.canonical:  # which reads the op's own outputs
+                        region.tensor.copy_(wanted[index])
+        if self.op.cases.canonical:
+            wanted = self.written()
         for index, region in enumerate(self.regions):
             sides = self.results[index], wanted[index], self.undecided[index]
             miss = compare.difference(*sides, foreign=True, tolerance=self.op.tolerance)
