@@ -29,3 +29,36 @@ def test_transposed_factors_in_nested_loops(dtype):
         fixed, fresh, y = x[0], x[1 : trips + 1].sum(0), torch.empty(32, 32)
         run(_products, (1,), x.to(dtype), y, trips)
         assert torch.equal(y.long(), 2 * fresh.T @ fixed.T + (2 * fixed + 1).T @ fresh)
+
+
+@triton.jit
+def _masked(a_ptr, b_ptr, c_ptr, a_depth, b_depth, last, PACKED: tl.constexpr):
+    rows, columns, depth = tl.arange(0, 8), tl.arange(0, 64), tl.arange(0, 64)[None, :]
+    a = tl.load(a_ptr + tl.minimum(rows, last)[:, None] * 64 + depth, depth < a_depth, 0.0)
+    if PACKED:
+        places = tl.arange(0, 64 * 64)
+        b = tl.reshape(tl.load(b_ptr + places, places < b_depth * 64, 0.0), (64, 64))
+    else:
+        b = tl.trans(tl.load(b_ptr + columns[:, None] * 64 + depth, depth < b_depth, 0.0))
+    start = (rows[:, None] + columns[None, :]).to(tl.float32)
+    tl.store(c_ptr + rows[:, None] * 64 + columns[None, :], tl.dot(a, b, start, "ieee"))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_skipping_masked_depth_and_repeated_rows_changes_nothing(packed):
+    """Infinity times a masked zero is still NaN, on either side."""
+    a, b = torch.randint(-4, 5, (8, 64)).float(), torch.randint(-4, 5, (64, 64)).float()
+    a[1, 30], b[30, 2], steps = torch.inf, torch.inf, torch.arange(64)
+    for a_depth, b_depth, last in [
+        (64, 64, 7),
+        (20, 20, 2),
+        (20, 40, 4),
+        (40, 20, 0),
+        (40, 20, 5),
+        (0, -3, 7),
+    ]:
+        left = torch.where(steps < a_depth, a, 0)[steps[:8].clamp(max=last)]
+        right, c = torch.where(steps[:, None] < b_depth, b, 0), torch.empty(8, 64)
+        run(_masked, (1,), a, b if packed else b.T.contiguous(), c, a_depth, b_depth, last, packed)
+        wanted = (left[:, :, None] * right).sum(1) + steps[:8, None] + steps
+        torch.testing.assert_close(c, wanted, rtol=0, atol=0, equal_nan=True)

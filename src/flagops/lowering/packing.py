@@ -17,7 +17,7 @@ def _source(value: Value | None, name: str) -> Value | None:
 
 
 def _unpacking(factor: Value) -> list[Value]:
-    """The tiles from `factor` back to a flat one, if it is [depth / steps, columns, steps] turned."""
+    """The tiles from `factor` back to a flat one, if that is [depth / steps, columns, steps]."""
     steps, turned = STEPS.get(factor.type.element), _source(factor, "tt.reshape")
     if not (steps and turned and len(factor.type.shape) == 2 and factor.type.shape[1] >= 16):
         return []

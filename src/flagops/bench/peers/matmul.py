@@ -1,4 +1,4 @@
-"""Other matrix products, with our ops' arguments. Each packs its weights once, and is not timed then."""
+"""Other matrix products, with our ops' arguments. Each packs its weights once, untimed."""
 
 from collections.abc import Callable
 from typing import Any

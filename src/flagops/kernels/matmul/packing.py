@@ -110,7 +110,7 @@ def _group_size(call: str, bits: int, group_size: int, inputs: int) -> int:
 
 
 def quantise(weight: Tensor, bits: int, group_size: int = GROUP) -> Quantised:
-    """Rounds each group to the nearest of its codes, which span it. Only 4 bits have zero points."""
+    """Rounds each group to the nearest codes, which span it. Only 4 bits have zero points."""
     _check("quantise: weight", weight, FLOATS)
     inputs = weight.shape[-1]
     size = _group_size("quantise", bits, group_size, inputs)

@@ -92,9 +92,6 @@ def _tiles(target: Target, weight: Weight, rows: int) -> dict[str, Any]:
         return {"ROWS": tile, "SIZES": 1, "DEPTH": 128 // size, "num_stages": 2}
     if weight.scales:
         return {"ROWS": target.tile("QUANTISED_ROWS", cpu=(16, 32), gpu=()), "SIZES": 3, "DEPTH": 0}
-    if not weight.is_packed:
-        depth = target.tile("PLAIN_DEPTH", cpu=(256, 128, 512), gpu=())
-        return {"ROWS": 32, "SIZES": 3, "DEPTH": depth}
     depth = target.tile("DEPTH_BYTES", cpu=(512, 256, 1024), gpu=()) // size
     return {"ROWS": target.tile("ROWS", cpu=(64, 128), gpu=()), "SIZES": 3, "DEPTH": depth}
 
@@ -115,7 +112,7 @@ def product(
         return
     split: dict[str, Any] = {"input": x, "row_scales": None, "row_sums": None}
     if terms := weight.terms:
-        runs, each = ceil_div(inputs, GROUP), 32
+        runs, each = 2 * ceil_div(inputs, 2 * GROUP), 32
         codes = Scratch(torch.int8, (tokens * terms, runs * GROUP))
         scales, sums = (Scratch(torch.float32, (tokens * terms, runs)) for _ in range(2))
         split = {"input": codes, "row_scales": scales, "row_sums": sums}

@@ -41,31 +41,30 @@ def _dense(x, rows, weight, columns, outputs, inputs, STEPS: tl.constexpr, DEPTH
 
 
 @triton.jit
-def _grouped(x, rows, codes_ptr, scales_ptr, zeros_ptr, runs, group_size, TERMS: tl.constexpr):
-    """`x` is the (codes, scales, sums) of the input's `runs` of GROUP. Each token has TERMS rows."""
+def _grouped(x, rows, codes_ptr, scales_ptr, zeros_ptr, inputs, group_size, TERMS: tl.constexpr):
+    """`x` is the (codes, scales, sums) of the input's runs of GROUP. Each token has TERMS rows."""
     HALVES: tl.constexpr = 2 if codes_ptr.dtype.element_ty == tl.uint8 else 1
     total = tl.zeros((rows.shape[0], PANEL), tl.float32)
+    runs, last = tl.cdiv(inputs, 2 * GROUP) * 2, (inputs - 1) // group_size
     group, used = 0, 0
-    for first in range(0, runs, HALVES):
-        stored = tl.load(
-            codes_ptr + first * (GROUP * PANEL // HALVES) + tl.arange(0, GROUP * PANEL)
-        )
+    for first in range(0, tl.cdiv(inputs, GROUP), HALVES):
+        start = first * (GROUP * PANEL // HALVES)
+        stored = tl.load(codes_ptr + start + tl.arange(0, GROUP * PANEL))
         for half in tl.static_range(HALVES):
-            if first + half < runs:
-                codes = stored if HALVES == 1 else ((stored >> 4 * half) & 15).to(tl.int8)
-                at = rows * runs + first + half
-                left = tl.load(x[0] + at[:, None] * GROUP + tl.arange(0, GROUP)[None, :])
-                sums = tl.dot(left, _unpacked(codes, 4), out_dtype=tl.int32).to(tl.float32)
-                columns = group * PANEL + tl.arange(0, PANEL)
-                if zeros_ptr is not None:
-                    zeros = tl.load(zeros_ptr + columns).to(tl.float32)
-                    sums -= tl.load(x[2] + at)[:, None] * zeros[None, :]
-                elif HALVES == 2:
-                    sums -= tl.load(x[2] + at)[:, None] * 8.0
-                scales = tl.load(scales_ptr + columns).to(tl.float32)
-                total += sums * tl.load(x[1] + at)[:, None] * scales[None, :]
-                is_done = used + GROUP == group_size
-                group, used = group + is_done.to(tl.int32), tl.where(is_done, 0, used + GROUP)
+            codes = stored if HALVES == 1 else ((stored >> 4 * half) & 15).to(tl.int8)
+            at = rows * runs + first + half
+            left = tl.load(x[0] + at[:, None] * GROUP + tl.arange(0, GROUP)[None, :])
+            sums = tl.dot(left, _unpacked(codes, 4), out_dtype=tl.int32).to(tl.float32)
+            columns = tl.minimum(group, last) * PANEL + tl.arange(0, PANEL)
+            if zeros_ptr is not None:
+                zeros = tl.load(zeros_ptr + columns).to(tl.float32)
+                sums -= tl.load(x[2] + at)[:, None] * zeros[None, :]
+            elif HALVES == 2:
+                sums -= tl.load(x[2] + at)[:, None] * 8.0
+            scales = tl.load(scales_ptr + columns).to(tl.float32)
+            total += sums * tl.load(x[1] + at)[:, None] * scales[None, :]
+            is_done = used + GROUP == group_size
+            group, used = group + is_done.to(tl.int32), tl.where(is_done, 0, used + GROUP)
     if TERMS > 1:
         total = tl.sum(tl.reshape(total, (rows.shape[0] // TERMS, TERMS, PANEL)), 1)
     return total
@@ -100,8 +99,7 @@ def _tile(
         sources = _listed(lists_ptr, first + terms // TERMS, count) // fan * TERMS
         sources += tl.where(first + terms // TERMS < count, terms % TERMS, TERMS - 1)
         split = (x[0], row_scales_ptr, row_sums_ptr)
-        runs = tl.cdiv(inputs, GROUP)
-        sums = _grouped(split, sources, weight[0], scales_ptr, zeros_ptr, runs, group_size, TERMS)
+        sums = _grouped(split, sources, weight[0], scales_ptr, zeros_ptr, inputs, group_size, TERMS)
     else:
         sums = _dense(x, rows // fan, weight, columns, outputs, inputs, STEPS, DEPTH)
         if zeros_ptr is not None:
@@ -131,7 +129,7 @@ def _moved(pointer, strides, expert, panel):
 def product_kernel(
     out_ptr,  # [count, outputs], overwritten
     input_ptr,  # [count / fan, inputs]; with TERMS, as `split_kernel` leaves it
-    weight_ptr,  # packed, or with STEPS of 0 [outputs, inputs]; one for each expert, if there are any
+    weight_ptr,  # packed, or with STEPS of 0 [outputs, inputs]; or one for each expert
     row_scales_ptr,  # None, or a value for each row; with TERMS, for each of its runs
     row_sums_ptr,  # likewise: what the zero points multiply
     scales_ptr,  # None, or a value for each output; with TERMS, for each of its groups
@@ -154,7 +152,7 @@ def product_kernel(
     TERMS: tl.constexpr,  # 0, or how many int8 stand for each input of a quantised weight
     DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
-    SIZES: tl.constexpr,  # of tiles, each a quarter of the one before: the smallest that fits serves
+    SIZES: tl.constexpr,  # of tiles, each a quarter of the last: the smallest that fits serves
 ):
     """One program covers some panels of one expert, for every so many tiles of its rows."""
     expert = tl.program_id(2).to(tl.int64)
@@ -180,7 +178,7 @@ def product_kernel(
 
 @triton.jit(do_not_specialize_on_alignment=["scales_ptr", "sums_ptr"])
 def split_kernel(
-    codes_ptr,  # [tokens, TERMS, runs, GROUP] int8, overwritten
+    codes_ptr,  # [tokens, TERMS, runs, GROUP] int8, overwritten; `runs` is even
     scales_ptr,  # [tokens, TERMS, runs] float32, overwritten
     sums_ptr,  # likewise: the sum of each run's codes
     input_ptr,  # [tokens, inputs]
@@ -190,7 +188,7 @@ def split_kernel(
     RUNS: tl.constexpr,
 ):
     """One program rounds RUNS runs of one token to int8. Each further term takes what is left."""
-    token, runs = tl.program_id(0).to(tl.int64), tl.cdiv(inputs, GROUP)
+    token, runs = tl.program_id(0).to(tl.int64), tl.cdiv(inputs, 2 * GROUP) * 2
     own = tl.program_id(1) * RUNS + tl.arange(0, RUNS)
     columns = own[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     at = token * input_strides[0] + columns.to(tl.int64) * input_strides[1]

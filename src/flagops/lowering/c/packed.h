@@ -1,8 +1,9 @@
 /* Products whose right factor is packed: each 32 bits hold one column's next steps of the depth, two
  * of bfloat16 or four of int8, as the CPU's dot instructions take them. Other formats have one step
- * in each element. Vectors travel as v_i32, whatever their bits mean. */
+ * in each element. */
 
 enum { FORMAT_i8 = FORMAT_f8E5M2 + 1, FORMAT_low_nibbles, FORMAT_high_nibbles };
+enum { LEAST_AHEAD = 4096 }; /* bytes */
 
 #if X86 == 512 && defined(__AVX512VNNI__)
 #define BYTE_DOT "vpdpbusd"
@@ -13,9 +14,6 @@ enum { FORMAT_i8 = FORMAT_f8E5M2 + 1, FORMAT_low_nibbles, FORMAT_high_nibbles };
 #define NATIVE_I8 1
 #else
 #define NATIVE_I8 0
-#endif
-#ifndef FETCH_AHEAD
-#define FETCH_AHEAD 4096
 #endif
 #define TOP_BITS splat_i32((i32)0x80808080)
 
@@ -49,27 +47,27 @@ INLINE v_i32 right_words(int format, i64 address) {
     return is_raised(format) ? words ^ TOP_BITS : words;
 }
 
-INLINE v_i32 add_products(int format, v_i32 sum, v_i32 left, v_i32 right) {
-    if (!is_integer(format))
-        return (v_i32)multiply_add(format == FORMAT_bf16, (v_f32)sum, (v_f32)left, (v_f32)right);
+/* Sums are v_f32 even if they hold integers: a cast in the loop makes GCC keep two of each. */
+INLINE v_f32 add_products(int format, v_f32 sum, v_f32 left, v_f32 right) {
+    if (!is_integer(format)) return multiply_add(format == FORMAT_bf16, sum, left, right);
 #if NATIVE_I8
     __asm__(BYTE_DOT " %2, %1, %0" : "+v"(sum) : "v"(right), "v"(left));
-    return sum;
 #elif X86
     if (format != FORMAT_i8) {
         __asm__("vpmaddubsw %2, %1, %0" : "=v"(right) : "v"(right), "v"(left));
-        left = splat_i32(0x00010001);
+        left = (v_f32)splat_i32(0x00010001);
     }
     __asm__("vpmaddwd %2, %1, %0" : "=v"(right) : "v"(right), "v"(left));
-    return sum + right;
+    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(right));
 #else
-    return sum + left * right;
+    sum = (v_f32)((v_i32)sum + (v_i32)left * (v_i32)right);
 #endif
+    return sum;
 }
 
-INLINE v_i32 added(int format, const i32 *start, int at, v_i32 sum) {
+INLINE v_f32 added(int format, const f32 *start, int at, v_f32 sum) {
     if (!start) return sum;
-    return is_integer(format) ? AT(i32, start + at) + sum : (v_i32)(AT(f32, start + at) + (v_f32)sum);
+    return is_integer(format) ? (v_f32)(AT(i32, start + at) + (v_i32)sum) : AT(f32, start + at) + sum;
 }
 
 /* Lays each four rows of from[K, N] side by side, as to[K / 4, N]. */
@@ -97,37 +95,58 @@ INLINE void spread_row(int format, int words, i64 row, int width, i32 *to) {
     }
 }
 
+/* The weights that come next are fetched meanwhile, `pace` bytes at a time: those that follow b, or
+ * where b was packed from `rows`, the same part of the N rows that follow those. */
 typedef struct {
-    int format, N, words, width, vectors;
-    i64 b, ahead, pace; /* what follows b in memory is fetched meanwhile, `pace` bytes at a time */
-    const i64 *a;
-    const i32 *start;
-    i32 *c;
+    int format, N, words, width, vectors, row_bytes;
+    i64 b, ahead, pace, leap;
+    const i64 *a, *rows;
+    const f32 *start;
+    f32 *c;
 } Product;
+
+INLINE void fetch_next(const Product *p, u64 ahead) {
+    if (p->row_bytes) ahead = p->rows[ahead / p->row_bytes % p->N] + p->leap + ahead % p->row_bytes;
+    __builtin_prefetch((void *)ahead, 0, 2);
+}
+
+/* Fills b from the rows of its transpose. */
+INLINE void pack_rows(Product *p, int pace) {
+    for (int n = 0; n < p->N; n += LANES)
+        for (int k = 0; k < p->words; k += LANES) {
+            v_f32 square[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) {
+                square[i] = load_f32(p->rows[n + i] + 4 * k, 4, first_lanes(p->words - k), F32(0));
+                fetch_next(p, p->ahead), p->ahead += pace;
+            }
+            turn_square(square);
+            UNROLL for (int i = 0; i < LANES; i++) AT(f32, (f32 *)p->b + (k + i) * p->N + n) = square[i];
+        }
+}
 
 /* A block of sums that fits the registers. Its last row's product also goes to the rows up to `end`. */
 INLINE void packed_block(Product *p, int rows, int m, int n, int end) {
     const int format = p->format, vectors = p->vectors, size = word_bytes(format), N = p->N;
-    v_i32 sum[6][4], raised[6];
-    const i32 *left[6];
+    v_f32 sum[6][4], raised[6];
+    const f32 *left[6];
     UNROLL for (int i = 0; i < rows; i++) {
-        left[i] = (const i32 *)p->a[m + i], raised[i] = splat_i32(0);
-        UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = splat_i32(0);
+        left[i] = (const f32 *)p->a[m + i], raised[i] = F32(0);
+        UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = F32(0);
     }
     i64 b = p->b + n * size, ahead = p->ahead;
     for (i64 k = 0; k < p->words; k++, b += N * size) {
         UNROLL for (int v = 0; v < vectors * LANES * size; v += 64) {
-            __builtin_prefetch((void *)ahead, 0, 2);
+            fetch_next(p, ahead);
             ahead += p->pace;
         }
         UNROLL for (int part = 0; part < parts_in_word(format); part++) {
-            v_i32 right[4];
+            v_f32 right[4];
             UNROLL for (int v = 0; v < vectors; v++)
-                right[v] = (v_i32)in_register((v_f32)part_of(format, right_words(format, b + v * LANES * size), part));
+                right[v] = in_register((v_f32)part_of(format, right_words(format, b + v * LANES * size), part));
             UNROLL for (int i = 0; i < rows; i++) {
-                v_i32 word = splat_i32(left[i][part * p->width + k]);
+                v_f32 word = splat_f32(left[i][part * p->width + k]);
                 UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = add_products(format, sum[i][v], word, right[v]);
-                if (is_raised(format)) raised[i] = add_products(format, raised[i], word, TOP_BITS);
+                if (is_raised(format)) raised[i] = add_products(format, raised[i], word, (v_f32)TOP_BITS);
             }
         }
     }
@@ -135,34 +154,43 @@ INLINE void packed_block(Product *p, int rows, int m, int n, int end) {
     UNROLL for (int i = 0; i < rows; i++)
         UNROLL for (int v = 0; v < vectors; v++) {
             int at = (m + i) * N + n + v * LANES;
-            AT(i32, p->c + at) = added(format, p->start, at, sum[i][v] -= raised[i]);
+            sum[i][v] = in_register(sum[i][v]);
+            if (is_raised(format)) sum[i][v] = (v_f32)((v_i32)sum[i][v] - (v_i32)raised[i]);
+            AT(f32, p->c + at) = added(format, p->start, at, sum[i][v]);
         }
     for (int i = m + rows; i < end; i++)
         UNROLL for (int v = 0; v < vectors; v++) {
             int at = i * N + n + v * LANES;
-            AT(i32, p->c + at) = added(format, p->start, at, sum[rows - 1][v]);
+            AT(f32, p->c + at) = added(format, p->start, at, sum[rows - 1][v]);
         }
 }
 
 /* c[M, N] = start[M, N] + a[M, depth] @ b[depth, N], where `a` lists the rows' addresses, and a null
- * `start` is zero. The rows from `live` on repeat the one before. `room` has M * (K + 4 * LANES) words. */
-INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64 *a, i64 b,
-                       const void *start, void *c, i32 *room) {
-    const int steps = steps_in_word(format), width = K / steps + LANES;
-    const int vectors = MIN(N / LANES, X86 == 512 || M == 1 ? 4 : 2);
-    const int most = is_integer(format) ? 4 : X86 ? 6 : 4;
-    Product p = {format, N, depth / steps, width, vectors, b, 0, 0, a, start, c};
+ * `start` is zero. The rows from `live` on repeat the one before. `room` has M * (K + 4 * LANES) words.
+ * If `turned`, b is filled here, from the N rows that `b_rows` lists. */
+INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64 *a, i64 b, int turned,
+                       const i64 *b_rows, const void *start, void *c, i32 *room) {
+    const int steps = steps_in_word(format), width = K / steps + LANES, size = word_bytes(format);
+    const int vectors = MIN(N / LANES, X86 == 512 || M == 1 ? 4 : 2), most = X86 && !is_integer(format) ? 6 : 4;
+    Product p = {format, N, depth / steps, width, vectors, turned * K / steps * 4, b, 0, 0, 0, a, b_rows, start, c};
     if (is_spread(format))
         for (int i = 0; i < MIN(live + 1, M); i++) {
             i32 *to = room + i * width * parts_in_word(format);
             spread_row(format, p.words, a[i], width, to);
             a[i] = (i64)to;
         }
-    const int passes = (live + most - 1) / most * (N / LANES / vectors);
-    const int each = (vectors * LANES * word_bytes(format) + 63) / 64;
-    const i64 whole = (i64)p.words * N * word_bytes(format);
-    p.pace = (N * word_bytes(format) * (format > FORMAT_i8 ? 1 : 2) / 2 + passes * each - 1) / (passes * each);
-    p.ahead = b + MAX(whole, FETCH_AHEAD) + (format == FORMAT_high_nibbles) * whole / 2;
+    /* Each half of a byte has a call of its own, and fetches half of what follows. */
+    const int bytes = p.words * N * size, halves = format > FORMAT_i8 ? 2 : 1;
+    const int fetches = (live + most - 1) / most * (N / LANES / vectors) * ((vectors * LANES * size + 63) / 64);
+    p.pace = (N * size / halves + fetches - 1) / fetches;
+    if (turned) {
+        /* Packing takes about as long as multiplying eight rows, and fetches that share. */
+        const int stretch = 256 * (K / steps) / MAX(p.words, 1), share = (live + 8) * 256;
+        p.leap = N * (b_rows[1] - b_rows[0]), p.pace = (p.pace * stretch * live + share - 1) / share;
+        pack_rows(&p, (LANES * 4 * stretch * 8 + share - 1) / share);
+    } else {
+        p.ahead = b + MAX(bytes, LEAST_AHEAD) + (format == FORMAT_high_nibbles) * bytes / 2;
+    }
     for (int m = 0, rows; m < live; m += rows) {
         const int left = live - m;
         rows = most == 6 && left > 4 && left != 8 && m + 6 <= M ? 6 : left > 2 && m + 4 <= M ? 4 : MIN(left, 2);

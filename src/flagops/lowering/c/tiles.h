@@ -93,19 +93,25 @@ INLINE void dot(int M, int N, int K, int pairs, int turned, const f32 *a, const 
         }
 }
 
-/* to[K, N] = from[N, K]. log2(LANES) perfect shuffles transpose a square of vectors. */
+/* log2(LANES) perfect shuffles transpose a square of vectors. */
+INLINE void turn_square(v_f32 *rows) {
+    v_f32 next[LANES];
+    UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+            next[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_LOW);
+            next[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_HIGH);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) rows[i] = next[i];
+    }
+}
+
+/* to[K, N] = from[N, K] */
 INLINE void transpose(int N, int K, const f32 *from, f32 *to) {
     for (int n = 0; n < N; n += LANES)
         for (int k = 0; k < K; k += LANES) {
-            v_f32 rows[LANES], next[LANES];
+            v_f32 rows[LANES];
             UNROLL for (int i = 0; i < LANES; i++) rows[i] = AT(f32, from + (n + i) * K + k);
-            UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
-                UNROLL for (int i = 0; i < LANES / 2; i++) {
-                    next[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_LOW);
-                    next[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_HIGH);
-                }
-                UNROLL for (int i = 0; i < LANES; i++) rows[i] = next[i];
-            }
+            turn_square(rows);
             UNROLL for (int i = 0; i < LANES; i++) AT(f32, to + (k + i) * N + n) = rows[i];
         }
 }

@@ -180,7 +180,8 @@ def _thin_dot(writer: Writer, op: Op, result: str) -> None:
 def dot(writer: Writer, op: Op) -> None:
     start, (result,) = op.operands[2], result_buffers(writer, op)
     with writer.braces():
-        if _is_packed(op) or (_is_matrix(op) and op.operands[1].type.element == "i8"):
+        is_bytes = _is_matrix(op) and op.operands[1].type.element == "i8"
+        if _is_packed(op) or is_bytes or packed.streamed_rows(writer, op):
             packed.dot(writer, op, _start(writer, op, result), result)
         elif start.type.element != "f32":
             _wide_dot(writer, op, writer.fill(result, start))

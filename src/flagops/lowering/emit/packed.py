@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from flagops.lowering.emit.forms import LANE, Affine, Buffer, byte_size, c_type
 from flagops.lowering.emit.loops import Row, Writer
 from flagops.lowering.ir import Op, Type, Value
@@ -35,7 +33,7 @@ def _plain_load(writer: Writer, value: Value) -> tuple[Op | None, Value | None]:
     is_zero = not other or (
         other.op and other.op.text.strip() in ("dense<0>", "dense<0.000000e+00>")
     )
-    is_shared = spread.type.size == value.type.shape[-1]
+    is_shared = spread.type.size == spread.type.shape[-1] == value.type.shape[-1]
     return (load, mask) if is_zero and is_shared else (None, None)
 
 
@@ -56,15 +54,20 @@ def _copy(row: Row, value: Value, to: Buffer) -> None:
     row.sweep()
 
 
-def _right(writer: Writer, flat: Value, left: Value, name: str) -> None:
-    """Sets its address and the depth, which ends early only where both factors hold zeros."""
-    (_, depth), steps = left.type.shape, STEPS[left.type.element]
-    writer.line(f"i64 {name}, {name}_depth = {depth};")
-    load, mask = _plain_load(writer, left)
-    if load and mask:
+def _depth(writer: Writer, name: str, *matrices: Value) -> None:
+    """Sets `name` to the whole words beyond which all the matrices' rows hold zeros."""
+    depth, steps = matrices[0].type.shape[1], STEPS[matrices[0].type.element]
+    writer.line(f"i64 {name} = 0;")
+    for matrix in matrices:
+        _, mask = _plain_load(writer, matrix)
         for row in writer.each_row((1, depth)):
             limit = row.limit(mask, ("0", LANE)) or depth
-            writer.line(f"{name}_depth = (MAX({limit}, 0) + {steps - 1}) & -{steps};")
+            writer.line(f"{name} = MAX({name}, ({limit} + {steps - 1}) & -{steps});")
+
+
+def _flat(writer: Writer, flat: Value, depth: int, name: str) -> None:
+    """Sets its address. If it does not end with the left factor, the whole depth counts."""
+    writer.line(f"i64 {name};")
     copy = writer.buffer(writer.fresh("copy"), flat.type)
     for row in writer.each_row(flat.type.shape):
         if span := _span(row, *_plain_load(writer, flat)):
@@ -75,7 +78,7 @@ def _right(writer: Writer, flat: Value, left: Value, name: str) -> None:
             _copy(row, flat, copy)
 
 
-def _left(writer: Writer, matrix: Value, name: str, depth: str) -> None:
+def _rows(writer: Writer, matrix: Value, name: str, depth: str) -> None:
     """Lists the rows' addresses. One that repeats the row before is noted, and costs no product."""
     copies, count = writer.buffer(writer.fresh("copies"), matrix.type), matrix.type.shape[0]
     writer.line(f"i64 {name}[{count}], {name}_last = 0, {name}_live = 0;")
@@ -94,22 +97,40 @@ def _left(writer: Writer, matrix: Value, name: str, depth: str) -> None:
             _copy(row, matrix, copies)
 
 
+def streamed_rows(writer: Writer, op: Op) -> Value | None:
+    """The right factor's transpose, if it and the left factor are rows that can be read in place."""
+    left, right, _ = op.operands
+    turning = writer.pending(right, "tt.trans")
+    if not turning or len(right.type.shape) != 2 or left.type.element not in ("f32", "bf16", "i8"):
+        return None
+    rows, inside = turning.operands[0], writer.schedule.loops
+    loads = [_plain_load(writer, x)[0] for x in (left, rows)]
+    is_streamed = all(load and inside[load] == inside[op] for load in loads)
+    return rows if is_streamed and min(right.type.shape) >= 64 else None
+
+
 def dot(writer: Writer, op: Op, start: str, result: Buffer) -> None:
-    """The right factor is flat and packed, or else a matrix of int8."""
+    """The right factor is flat and packed, has streamed rows, or is a matrix of int8."""
     left, right, _ = op.operands
     (rows, depth), columns = left.type.shape, op.result.type.shape[1]
-    a, b, form = writer.fresh("left"), writer.fresh("right"), left.type.element
+    a, b, form, turned = writer.fresh("left"), writer.fresh("right"), left.type.element, "0, 0"
+    words = Type("i32", (depth // STEPS[form], columns))
     if len(right.type.shape) == 1:
         flat, form = _nibbles(writer, right)
-        _right(writer, flat, left, b)
+        _depth(writer, f"{b}_depth", left)
+        _flat(writer, flat, depth, b)
     else:
-        packed = writer.buffer(writer.fresh("packed"), Type("i32", (depth // 4, columns))).address
-        writer.line(f"pack_bytes({depth}, {columns}, {writer.dense(right).address}, {packed});")
-        writer.line(f"i64 {b} = (i64){packed}, {b}_depth = {depth};")
-    _left(writer, left, a, f"{b}_depth")
-    room = writer.buffer(
-        writer.fresh("room"), replace(left.type, element="i32", shape=(rows, depth + 64))
-    )
+        packed = writer.buffer(writer.fresh("packed"), words).address
+        writer.line(f"i64 {b} = (i64){packed};")
+        if source := streamed_rows(writer, op):
+            _depth(writer, f"{b}_depth", left, source)
+            _rows(writer, source, f"{b}_rows", f"{b}_depth")
+            turned = f"1, {b}_rows"
+        else:
+            writer.line(f"i64 {b}_depth = {depth};")
+            writer.line(f"pack_bytes({depth}, {columns}, {writer.dense(right).address}, {packed});")
+    _rows(writer, left, a, f"{b}_depth")
+    room = writer.buffer(writer.fresh("room"), Type("i32", (rows, depth + 64)))
     sizes = f"{rows}, {columns}, {depth}, {a}_live, {b}_depth"
-    places = f"{a}, {b}, {start}, {result.address}, {room.address}"
+    places = f"{a}, {b}, {turned}, {start}, {result.address}, {room.address}"
     writer.line(f"packed_dot(FORMAT_{form}, {sizes}, {places});")

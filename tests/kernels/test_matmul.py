@@ -1,0 +1,105 @@
+"""The products against float64 on the weights as they were before packing."""
+
+import pytest
+import torch
+
+from flagops import ops, weights
+from flagops.errors import ArgumentError
+
+OUTPUTS, INPUTS = 150, 603
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def close(out, wanted, tolerance):
+    assert (out.cpu().double() - wanted).abs().max() <= tolerance * wanted.abs().max()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.int8])
+def test_packing_loses_nothing(dtype):
+    weight = (torch.randn(3, OUTPUTS, INPUTS) * 40).to(dtype)
+    assert torch.equal(weights.unpack(weights.pack(weight), OUTPUTS, INPUTS), weight)
+
+
+@pytest.mark.parametrize("prepare", [weights.pack, torch.clone])
+def test_every_count_of_rows_and_a_rows_bits_do_not_depend_on_it(prepare, device):
+    x, weight = torch.randn(70, INPUTS).bfloat16(), torch.randn(OUTPUTS, INPUTS).bfloat16()
+    bias, whole = (
+        torch.randn(OUTPUTS).bfloat16(),
+        torch.empty(70, OUTPUTS, device=device).bfloat16(),
+    )
+    given = prepare(weight).to(device), bias.to(device)
+    ops.linear(whole, x.to(device), *given)
+    close(whole, x.double() @ weight.double().T + bias, 2**-8)
+    for rows in range(1, 70):
+        out = torch.full_like(whole, 7)
+        ops.linear(out[:rows], x[:rows].to(device), *given)
+        assert (out[rows:] == 7).all()
+        assert torch.equal(out[:rows], whole[:rows]) or device.type != "cpu"
+
+
+@pytest.mark.parametrize(("bits", "group"), [(4, 32), (4, 128), (4, -1), (8, 96)])
+def test_codes_stand_for_their_weight_to_the_inputs_precision(bits, group, device):
+    low, size = -128 * (bits == 8), INPUTS if group < 0 else group
+    shape = OUTPUTS, -(-INPUTS // size)
+    codes, zeros = (torch.randint(low, low + 2**bits, x) for x in ((OUTPUTS, INPUTS), shape))
+    scales, x = torch.rand(shape).half(), torch.randn(5, INPUTS).bfloat16()
+    x[:, ::50] *= 300  # as a model's outliers
+    groups = torch.arange(INPUTS) // size
+    weight = (codes - zeros[:, groups]) * scales[:, groups].double()
+    packed = weights.pack_codes(*(y.to(device) for y in (codes, scales, zeros)), bits, group)
+    close(weights.dequantise(packed, OUTPUTS, INPUTS), weight, 1e-7)
+    out = torch.empty(5, OUTPUTS, device=device)
+    ops.weight_only_linear(out, x.to(device), *packed)
+    close(out, x.double() @ weight.T, 2**-13)
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.01), (4, 0.1)])
+def test_quantising_stays_near_and_keeps_nan_visible(bits, error, device):
+    weight, x = torch.randn(1100, INPUTS), torch.randn(3, INPUTS).bfloat16()
+    weight[5], x[1, 77], x[2] = 0, torch.nan, 0
+    out = torch.empty(3, 1100, device=device).bfloat16()
+    packed = weights.quantise(weight.to(device), bits)
+    ops.weight_only_linear(out, x.to(device), *packed, None, True)
+    wanted = x[0].float() @ weight.T
+    assert (out[0].cpu() - wanted).norm() < error * wanted.norm() and out[0, 5] == 0
+    assert out[1].isnan().all() and not out[2].any()
+
+
+def test_experts_against_a_token_at_a_time(device):
+    x, shares = torch.randn(11, 100).bfloat16(), torch.rand(11, 3)
+    w13, w2 = (torch.randn(5, *shape).div(10).bfloat16() for shape in ((144, 100), (100, 72)))
+    ids = torch.randint(-1, 4, (11, 3))  # some twice, some padding, and one expert idle
+    wanted = torch.zeros(11, 100).double()
+    for token, choice in (ids >= 0).nonzero().tolist():
+        gate, value = (w13[ids[token, choice]].double() @ x[token].double()).chunk(2)
+        hidden = gate.sigmoid() * gate * value
+        wanted[token] += shares[token, choice] * (w2[ids[token, choice]].double() @ hidden)
+    for both, width in (((w13, w2), 0), (map(weights.pack, (w13, w2)), 72)):
+        out = torch.empty_like(x, device=device)
+        ops.fused_moe(out, *(y.to(device) for y in (x, *both, shares, ids)), width)
+        close(out, wanted, 2**-7)
+
+
+def test_what_would_be_misread_is_refused():
+    codes, scales = torch.zeros(4, 64, dtype=torch.int32), torch.ones(4, 2)
+    out, x = torch.empty(1, 200), torch.ones(1, 64)
+    for call, words in [
+        (lambda: weights.pack_codes(codes + 16, scales, None, 4, 32), "codes: expected 0 to 15"),
+        (
+            lambda: weights.pack_codes(codes, scales, codes[:, :2] - 1, 4, 32),
+            "zeros: expected 0 to",
+        ),
+        (lambda: weights.pack_codes(codes, scales, None, 4, 16), "group_size: expected a multiple"),
+        (lambda: weights.pack_codes(codes, scales, None, 4, -1), r"scales: expected shape \(4, 1"),
+        (lambda: weights.quantise(scales, 3), "bits: expected 4 or 8"),
+        (lambda: weights.quantise(scales / 0, 4), "weight: expected finite"),
+        (lambda: weights.pack(scales.double()), "pack: weight: expected float32"),
+        (lambda: ops.linear(out, x, weights.pack(torch.ones(70, 64))), "weight: expected shape"),
+        (lambda: ops.linear(out, x, torch.ones(4, 64, 64, 1).transpose(1, 2)), "contiguous panels"),
+    ]:
+        with pytest.raises(ArgumentError, match=words):
+            call()
