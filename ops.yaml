@@ -932,7 +932,7 @@ ops:
     summary: The gated layers of each token's experts, plain or quantised, and their weighted sum.
     schema: >-
       (Tensor(a!) out, Tensor input, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk_ids,
-      int intermediate_size=0, Tensor? w13_scales=None, Tensor? w2_scales=None,
+      int intermediate_size, Tensor? w13_scales=None, Tensor? w2_scales=None,
       Tensor? w13_zeros=None, Tensor? w2_zeros=None, int group_size=0, bool round_input=False) -> ()
     implementation: flagops.kernels.matmul.experts:fused_moe
     reference: flagops.kernels.matmul.experts:fused_moe_ref

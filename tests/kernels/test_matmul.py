@@ -78,10 +78,14 @@ def test_experts_against_a_token_at_a_time(device):
         gate, value = (w13[ids[token, choice]].double() @ x[token].double()).chunk(2)
         hidden = gate.sigmoid() * gate * value
         wanted[token] += shares[token, choice] * (w2[ids[token, choice]].double() @ hidden)
-    for both, width in (((w13, w2), 0), (map(weights.pack, (w13, w2)), 72)):
+    for both in ((w13, w2), map(weights.pack, (w13, w2))):
         out = torch.empty_like(x, device=device)
-        ops.fused_moe(out, *(y.to(device) for y in (x, *both, shares, ids)), width)
+        ops.fused_moe(out, *(y.to(device) for y in (x, *both, shares, ids)), 72)
         close(out, wanted, 2**-7)
+    up, down = (weights.quantise(y.to(device), 8) for y in (w13, w2))
+    routed = x.to(device), up.codes, down.codes, shares.to(device), ids.to(device)
+    ops.fused_moe(out, *routed, 72, up.scales, down.scales, group_size=32, round_input=True)
+    assert (out.cpu() - wanted).norm() < 0.02 * wanted.norm()  # four roundings to 8 bits
 
 
 def test_what_would_be_misread_is_refused():

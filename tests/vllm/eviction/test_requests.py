@@ -172,7 +172,7 @@ def test_the_buffers_that_a_graph_reads_stay_put(llm, monkeypatch):
 
 
 def test_a_soak(llm, request):
-    """Crowded, aborted and preempted, each request gives what it gave with room in a fresh cache."""
+    """Crowded, aborted and preempted, a request gives what it gave with room in a fresh cache."""
     draw, core, jobs = random.Random(0), llm.llm.llm_engine, []
     for number in range(40):
         keys = {"policy": [*SCORED, "recent", "shift", "none"][number % 8]}

@@ -111,7 +111,7 @@ scaled_mm = replace(
 def _experts(
     given: Inputs, tokens: int, hidden: int, width: int, experts: int, top_k: int, **form: Any
 ) -> Arguments:
-    padding, round_input = form.pop("padding", False), form.pop("round_input", False)
+    padding = form.pop("padding", False)
     ids = given.uniform(0, 1, tokens, experts).topk(top_k).indices
     if padding:
         ids[1::3, 0] = -1
@@ -130,7 +130,7 @@ def _experts(
         up[2],
         down[2],
         up[3],
-        round_input,
+        False,
     )
 
 
@@ -145,9 +145,10 @@ def _used_experts(*arguments: Any) -> int:
 
 _SMALL = {"tokens": 11, "hidden": 100, "width": 72, "experts": 5, "top_k": 3}
 _QWEN = {"hidden": 2048, "width": 768, "experts": 128, "top_k": 8}
+# None rounds its inputs: a last bit of the hidden state would then flip a whole code.
 fused_moe = Cases(
     make=_experts,
-    accuracy=[_SMALL | {"padding": True}, _SMALL | {"bits": 4, "zeros": True, "round_input": True}],
+    accuracy=[_SMALL | {"padding": True}, _SMALL | {"bits": 4, "zeros": True}],
     benchmark={f"Qwen3-30B-A3B, {n} token{'s' * (n > 1)}": _QWEN | {"tokens": n} for n in (1, 32)},
     ranges={"tokens": [1, 4, 30, 120]},
     traffic=_used_experts,

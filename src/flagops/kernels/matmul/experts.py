@@ -115,11 +115,8 @@ def fused_moe(
     topk_weights.expect(FLOATS, tokens, top_k)
     if w13.ndim not in (3, 5):
         raise w13.error("[experts, 2 * intermediate, hidden], or that packed", f"shape {w13.shape}")
-    width = intermediate_size or (w13.shape[1] // 2 if w13.ndim == 3 else 0)
-    if width < 1:
-        raise expected(
-            "intermediate_size", "a positive size, which packing hides", intermediate_size
-        )
+    if (width := intermediate_size) < 1:
+        raise expected("intermediate_size", "a positive size", width)
     experts, choices, settings = w13.shape[0], tokens * top_k, (group_size, round_input)
     up = Weight(w13, input.dtype, 2 * width, size, (experts,), w13_scales, w13_zeros, *settings)
     down = Weight(w2, input.dtype, size, width, (experts,), w2_scales, w2_zeros, *settings)
@@ -160,7 +157,7 @@ def fused_moe_ref(
     w2: Tensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
-    intermediate_size: int = 0,
+    intermediate_size: int,
     w13_scales: Tensor | None = None,
     w2_scales: Tensor | None = None,
     w13_zeros: Tensor | None = None,
@@ -178,7 +175,7 @@ def fused_moe_ref(
 
     total, width = (
         torch.zeros_like(input, dtype=torch.float32),
-        intermediate_size or w13.shape[1] // 2,
+        intermediate_size,
     )
     for expert in topk_ids[topk_ids >= 0].unique().tolist():
         tokens, choices = torch.where(topk_ids == expert)

@@ -83,13 +83,13 @@ class Weight:
         return 0 if not self.scales else 1 if self.round_input else self.dtype.itemsize
 
 
-def _tiles(target: Target, weight: Weight, rows: int) -> dict[str, Any]:
-    """A GPU's are chosen by the shape. A CPU's kernel holds three sizes, and chooses as it runs."""
+def _tiles(target: Target, weight: Weight) -> dict[str, Any]:
+    """A kernel holds several sizes of tile and chooses by the rows, so no batch needs a build."""
     size = weight.dtype.itemsize
     if target.gpu_tiles:
-        is_few = rows <= 16 or size == 4 or weight.scales
-        tile = 16 if is_few else target.tile("ROWS", cpu=(), gpu=(64, 32))
-        return {"ROWS": tile, "SIZES": 1, "DEPTH": 128 // size, "num_stages": 2}
+        is_heavy = size == 4 or weight.scales  # on registers
+        rows = {"ROWS": 16, "SIZES": 1} if is_heavy else {"ROWS": 64, "SIZES": 2}
+        return rows | {"DEPTH": 128 // size, "num_stages": 2}
     if weight.scales:
         return {"ROWS": target.tile("QUANTISED_ROWS", cpu=(16, 32), gpu=()), "SIZES": 3, "DEPTH": 0}
     depth = target.tile("DEPTH_BYTES", cpu=(512, 256, 1024), gpu=()) // size
@@ -121,7 +121,7 @@ def product(
             codes=codes, scales=scales, sums=sums, input=x, inputs=inputs, TERMS=terms, RUNS=each,
         )  # fmt: skip
     (experts,) = weight.experts or (1,)
-    tiles, panels = _tiles(target, weight, ceil_div(count, experts)), ceil_div(outputs, PANEL)
+    tiles, panels = _tiles(target, weight), ceil_div(outputs, PANEL)
     # A CPU's thread fetches the weights that follow, so it should be the one to use them.
     busy, is_stream = min(experts, count), lists and not target.gpu_tiles
     panels_each = min(ceil_div(busy * panels, 8 * target.workers), panels) if is_stream else 1
@@ -149,7 +149,9 @@ def product(
         group_size=weight.group_size,
         fan=count // tokens,
         panels_each=panels_each,
-        steps=(*steps, bias.strides[0] if bias else 0),
+        row_scales_step=steps[0],
+        row_sums_step=steps[1],
+        steps=(*steps[2:], bias.strides[0] if bias else 0),
         STEPS=weight.steps,
         TERMS=terms,
         **tiles,

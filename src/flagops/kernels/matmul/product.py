@@ -123,8 +123,14 @@ def _moved(pointer, strides, expert, panel):
 
 
 @triton.jit(
-    do_not_specialize=["count", "panels_each", "group_size"],
-    do_not_specialize_on_alignment=["row_scales_ptr", "row_sums_ptr"],
+    do_not_specialize=["count", "panels_each", "group_size", "row_scales_step", "row_sums_step"],
+    do_not_specialize_on_alignment=[
+        "row_scales_ptr",
+        "row_sums_ptr",
+        "scales_ptr",
+        "zeros_ptr",
+        "bias_ptr",
+    ],
 )
 def product_kernel(
     out_ptr,  # [count, outputs], overwritten
@@ -142,7 +148,9 @@ def product_kernel(
     group_size,
     fan,  # rows of `out` for each of the input
     panels_each,
-    steps,  # without TERMS, the strides of the five vectors from `row_scales` on
+    row_scales_step,  # without TERMS, the strides of those vectors
+    row_sums_step,
+    steps,  # of `scales`, `zeros` and `bias`
     out_strides,
     input_strides,
     weight_strides,  # of its outputs and inputs if it is not packed; then of experts and panels
@@ -171,7 +179,8 @@ def product_kernel(
                     _tile(
                         (out_ptr, out_strides), (input_ptr, input_strides), weight,
                         row_scales_ptr, row_sums_ptr, scales, zeros, bias_ptr, lists_ptr,
-                        steps, (first, count, fan), panel, (outputs, inputs, group_size),
+                        (row_scales_step, row_sums_step, steps[0], steps[1], steps[2]),
+                        (first, count, fan), panel, (outputs, inputs, group_size),
                         STEPS, TERMS, DEPTH, ROWS >> 2 * i,
                     )  # fmt: skip
 

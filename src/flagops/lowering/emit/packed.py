@@ -98,7 +98,7 @@ def _rows(writer: Writer, matrix: Value, name: str, depth: str) -> None:
 
 
 def streamed_rows(writer: Writer, op: Op) -> Value | None:
-    """The right factor's transpose, if it and the left factor are rows that can be read in place."""
+    """The right factor's transpose, if its rows and the left factor's can be read in place."""
     left, right, _ = op.operands
     turning = writer.pending(right, "tt.trans")
     if not turning or len(right.type.shape) != 2 or left.type.element not in ("f32", "bf16", "i8"):
