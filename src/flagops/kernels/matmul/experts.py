@@ -129,24 +129,25 @@ def fused_moe(
         Scratch(input.dtype, (choices, width)),
     )
     results = Scratch(torch.float32, (choices, size))
-    shared: dict[str, Any] = {"ids": topk_ids, "top_k": top_k, "BLOCK": _BLOCK}
+    shared: dict[str, Any] = {"ids": topk_ids, "top_k": top_k}
     yield Launch(
         _list_kernel,
         (experts,),
         work=experts * choices,
         lists=lists,
         count=choices,
-        **shared | {"BLOCK": 64},
+        BLOCK=64,
+        **shared,
     )
     yield from product(target, both, input, up, lists=lists)
     yield Launch(
         _gate_kernel, (choices * ceil_div(width, _BLOCK),), work=choices * width,
-        hidden=hidden, both=both, width=width, experts=experts, **shared,
+        hidden=hidden, both=both, width=width, experts=experts, BLOCK=_BLOCK, **shared,
     )  # fmt: skip
     yield from product(target, results, hidden, down, lists=lists)
     yield Launch(
         _mix_kernel, (tokens * ceil_div(size, _BLOCK),), work=choices * size,
-        out=out, results=results, shares=topk_weights, width=size, experts=experts, **shared,
+        out=out, results=results, shares=topk_weights, width=size, experts=experts, BLOCK=_BLOCK, **shared,
     )  # fmt: skip
 
 

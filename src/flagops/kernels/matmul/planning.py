@@ -127,7 +127,7 @@ def product(
     panels_each = min(ceil_div(busy * panels, 8 * target.workers), panels) if is_stream else 1
     row_programs = 1 if is_stream else ceil_div(count, experts * tiles["ROWS"])
     own = (0, 0) if weight.is_packed else weight.tensor.strides[-2:]
-    arguments = split | {
+    arguments: dict[str, Any] = split | {
         "scales": weight.scales,
         "zeros": weight.zeros,
         "weight_strides": (*own, *weight.panel_strides(weight.tensor)),
