@@ -1,5 +1,6 @@
 """`tune` updates a config: it changes what it measured, and keeps the rest."""
 
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ import yaml
 
 from flagops import registry
 from flagops.bench import tune, tuned_config
+from flagops.errors import FileFormatError
 from flagops.patch.config import choose
 from flagops.runtime import hardware
 
@@ -60,7 +62,9 @@ def test_a_run_that_finds_nothing_new_changes_no_byte(run, medians, newline):
     medians["PyTorch"] = 5e-3
     FILE.write_text(WRITTEN, newline=newline)
     assert run()[0] == 0
-    assert FILE.read_bytes() == WRITTEN.replace("\n", newline).encode()
+    recorded = FILE.read_bytes()
+    assert recorded.startswith(f"{WRITTEN}known:".replace("\n", newline).encode())
+    assert run()[0] == 0 and FILE.read_bytes() == recorded
 
 
 def test_a_loser_leaves_and_all_else_stays(run, medians):
@@ -68,8 +72,9 @@ def test_a_loser_leaves_and_all_else_stays(run, medians):
     FILE.write_text(WRITTEN, "utf-16")
     assert run()[0] == 0
     left = WRITTEN.replace("  - swap_blocks\n", "")
-    assert yaml.safe_load(FILE.read_text()) == yaml.safe_load(left)
-    assert sorted(FILE.read_text().splitlines()) == sorted(left.splitlines())
+    kept = re.sub(r"(?m)^(known|evidence):\n( .*\n)+", "", FILE.read_text())
+    assert yaml.safe_load(kept) == yaml.safe_load(left)
+    assert sorted(kept.splitlines()) == sorted(left.splitlines())
 
 
 def test_what_could_not_be_measured_stays(run, monkeypatch):
@@ -97,7 +102,8 @@ def test_a_registered_file_is_added_once(run):
 
 def test_a_family_loses_only_its_loser():
     wins = {"sample_tokens": False, "moe_sum": True, "apply_min_p": True}
-    chosen, notes = updated(WRITTEN, wins)
+    registry.register("ops-v1.yaml")
+    chosen, notes = updated(f"{WRITTEN}known: {list(registry.OPS)}\n", wins)
     sampling = {op.name for op in registry.select("sampling")} - {"sample_tokens", "apply_min_p"}
     assert set(chosen.devices) == sampling | {"promised_silu", "swap_blocks", "moe_sum"}
     assert chosen.verify and notes.endswith("leaves them out: apply_min_p")
@@ -131,3 +137,54 @@ def test_tiles_of_another_device_are_kept_and_named():
     chosen, notes = updated("device: Abacus\ntiles: {moe_sum: {A: 1}}", rms_norm={"A": 2})
     assert chosen.tuned_for == HERE and chosen.tiles == {"moe_sum": {"A": 1}, "rms_norm": {"A": 2}}
     assert notes.endswith("tuned for Abacus: moe_sum")
+
+
+def selected(text):
+    FILE.write_text(text)
+    return choose(None, None, FILE, False)
+
+
+def test_a_first_release_file_decides_only_on_the_ops_of_its_time(data):
+    text = (data / "tuned-v1.yaml").read_text().replace("- moe_sum\n", "")
+    text = text.replace("tiles:", "register: ops-v1.yaml\ntiles:")
+    chosen = selected(text)
+    assert "cpu" in chosen.devices["linear"] and not chosen.named
+    assert not {"moe_sum", "promised_silu", "promised_penalties"} & chosen.devices.keys()
+    chosen, _ = updated(text, {"linear": False})
+    assert "mrope" in chosen.devices and not {"linear", "moe_sum"} & chosen.devices.keys()
+    for exact in ("named: true\ndevice: Abacus\nknown: []", "named: false", ""):
+        assert list(selected(f"include: moe_sum\n{exact}").devices) == ["moe_sum"]
+    assert not selected("device: Abacus\ninclude: []").devices
+
+
+def test_an_op_that_comes_after_tuning_keeps_its_default():
+    updated("", {"moe_sum": False})
+    registry.register("ops-v1.yaml")
+    chosen = selected(FILE.read_text().replace("known:\n", "known:\n  - from_the_future\n"))
+    assert chosen.devices["promised_penalties"] == ["cpu"] and not chosen.named
+    assert "moe_sum" not in chosen.devices
+    assert list(choose("rms_norm", None, FILE, False).devices) == ["rms_norm"]
+
+
+def record(**evidence):
+    return " ".join(tuned_config.write(FILE, tune.Findings({}, {}, [], evidence), CPU))
+
+
+@pytest.mark.parametrize("name", ["no", "1.10", "2026-01-01", "a #b: [c", "1:30"])
+def test_evidence_is_replaced_by_op_and_names_stay_text(name):
+    text = "eviction:  # later\nevidence:\n  moe_sum: {date: 2026-01-01}  # old\n"
+    FILE.write_text(text)
+    for model in (name, "other"):
+        record(rms_norm={"setting": {"model": model}})
+        assert FILE.read_text().startswith(text) and FILE.read_text().count("#") == 2 + (
+            "#" in model
+        )
+        assert yaml.safe_load(FILE.read_text())["evidence"]["rms_norm"]["setting"]["model"] == model
+
+
+def test_the_file_stays_within_its_limits():
+    FILE.write_text("evidence: {moe_sum: {mean: 2}}")
+    assert "no room for the evidence of: rms_norm" in record(rms_norm={"note": "x" * 10_001})
+    assert yaml.safe_load(FILE.read_text())["evidence"] == {"moe_sum": {"mean": 2}}
+    with pytest.raises(FileFormatError, match="evidence: expected a mapping"):
+        selected("evidence: 3")

@@ -21,7 +21,7 @@ from flagops import hf, registry
 from flagops.bench import results, shapes
 from flagops.eviction import Eviction
 from flagops.kv import KVCache, Rope
-from flagops.patch.config import choose
+from flagops.patch.config import choose, device_types
 
 DATA = Path(__file__).parents[1] / "data"
 ENCODINGS = {
@@ -56,7 +56,10 @@ def test_a_config(stored):
 def test_a_tuned_config(stored):
     chosen = choose(None, None, stored / "tuned-v1.yaml", False)
     written = yaml.safe_load(text("tuned-v1.yaml"))
-    assert set(chosen.devices) == set(written["include"])
+    # It lists all the ops of its release. Later ones keep their defaults.
+    defaults = choose(None, None, None, False).devices
+    assert chosen.devices == defaults | dict.fromkeys(written["include"], device_types())
+    assert not chosen.named
     assert (chosen.tiles, chosen.tuned_for) == (written["tiles"], written["device"])
 
 

@@ -1,4 +1,4 @@
-"""Which shapes to time: the ops' own, or those of a user's file."""
+"""Which shapes to time: the ops' own, a model's, or those of a user's file."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 from flagops import registry
 from flagops.bench.measure import too_large
-from flagops.cases import Inputs, Shape
+from flagops.cases import Inputs, Model, Shape, Sized
 from flagops.checks import quoted
 from flagops.errors import UnsupportedError
 from flagops.files import Field, PathLike, read_yaml
@@ -29,8 +29,8 @@ def builtin(ops: Iterable[Op], quick: bool = False) -> Shapes:
     return {op.name: dict(list(op.cases.benchmark.items())[: 1 if quick else None]) for op in ops}
 
 
-def _plan(op: Op, shape: Shape, entry: Field) -> None:
-    """Has the launcher check the shape, without allocating it."""
+def _fault(op: Op, shape: Shape) -> str:
+    """What the launcher has against the shape, or nothing. The shape is not allocated."""
     cpu, dtype = torch.device("cpu"), op.dtypes[0]
     try:
         if not too_large(op, shape, dtype, cpu) and op.runner.plans:
@@ -38,7 +38,25 @@ def _plan(op: Op, shape: Shape, entry: Field) -> None:
     except UnsupportedError:
         pass  # valid, but not for this device: the run says so and goes on
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        entry.fail(f"not a valid shape for {op.name}: {error}")
+        return f"not a valid shape for {op.name}: {error}"
+    return ""
+
+
+def of_model(ops: Iterable[Op], model: Model, quick: bool = False) -> Shapes:
+    """The ops' own shapes at the sizes of `model`. An op that it cannot use is absent."""
+    shapes: Shapes = {}
+    for op in ops:
+        for own in op.cases.benchmark.values():
+            for label, shape in (own.for_model(model) if isinstance(own, Sized) else {}).items():
+                if shape not in shapes.get(op.name, {}).values() and not _fault(op, shape):
+                    shapes.setdefault(op.name, {})[label] = shape
+            if quick and op.name in shapes:
+                break
+    return shapes
+
+
+def described(shape: Shape) -> str:
+    return ", ".join(f"{name}={value}" for name, value in shape.items())
 
 
 def _shape(op: Op, entry: Field) -> tuple[str, Shape]:
@@ -65,8 +83,7 @@ def _shape(op: Op, entry: Field) -> tuple[str, Shape]:
             f"expected at most {_BUILT['seqs']:,} without `seqs`, since each is a sequence; "
             f"got {shape['tokens']:,}"
         )
-    label = ", ".join(f"{name}={value}" for name, value in shape.items())
-    return str(fields.field("label", label).of(str, int, float)), shape
+    return str(fields.field("label", described(shape)).of(str, int, float)), shape
 
 
 def load(path: PathLike) -> Shapes:
@@ -81,7 +98,8 @@ def load(path: PathLike) -> Shapes:
     judged = [_shape(op, entry) for op, entry in listed]  # all of them, before any is built
     shapes: Shapes = {}
     for (op, entry), (label, shape) in zip(listed, judged, strict=True):
-        _plan(op, shape, entry)
+        if fault := _fault(op, shape):
+            entry.fail(fault)
         if shapes.setdefault(op.name, {}).setdefault(label, shape) != shape:
             entry.fail(f"label: {quoted(label)} already names another shape")
     return shapes

@@ -6,7 +6,7 @@ import functools
 import statistics
 import sys
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,16 +15,20 @@ from flagops.bench import peers, timing
 from flagops.bench.accuracy import Expectation
 from flagops.bench.measure import measure, restorer, too_large
 from flagops.bench.reports import text
-from flagops.bench.shapes import Shapes
+from flagops.bench.results import describe_machine
+from flagops.bench.shapes import Shapes, described
 from flagops.cases import Arguments, Inputs, Shape
+from flagops.checks import shortened
 from flagops.errors import UnsupportedError
 from flagops.patch.config import Config
 from flagops.registry import Op
 from flagops.runtime import runner
+from flagops.runtime.spec import dtype_name
 
 _SECONDS = 0.15
 _WORTHWHILE = 1.03  # a smaller gain is within the noise, and the default stays
 _TOLERABLE = 0.95  # no shape may be slower than this, against the original
+_RECORDED = 20  # shapes of an op in its evidence; the worst, if there are more
 
 Tiles = dict[str, int]
 
@@ -33,6 +37,8 @@ class _Verdict(NamedTuple):
     wins: bool | None  # None if the measurements do not say
     words: str
     wrong: bool = False
+    original: str = ""
+    ratios: Mapping[str, float] = {}  # its time over ours, by described shape
 
 
 class Findings(NamedTuple):
@@ -41,6 +47,7 @@ class Findings(NamedTuple):
     wins: dict[str, bool]
     tiles: dict[str, dict[str, int | None]]  # None where the default is as good as any
     wrong: list[str]
+    evidence: Mapping[str, Mapping[str, Any]] = {}
 
 
 def _alternatives(op: Op, arguments: Arguments, device: torch.device) -> Iterator[Tiles]:
@@ -113,41 +120,64 @@ def _judge(
     only_layers = device.type in op.default and not op.replaces_native(device.type)
     originals = (peers.EAGER,) if only_layers else (peers.VLLM, peers.EAGER)
     left_out = {name: "not needed" for name in peers.names(op) if name not in originals}
-    ratios, original = [], peers.EAGER
+    ratios, original = dict[str, float](), peers.EAGER
     for label, shape in shapes.items():
         # On a GPU the last result is the graph replay, which is how vLLM decodes.
         result = measure(op, label, shape, dtype, device, seconds=_SECONDS, left_out=left_out)[-1]
         if result.wrong:
             return _Verdict(False, result.skipped, wrong=True)
         original = peers.VLLM if peers.VLLM in result.speedups else original
-        ratios += [result.speedups.get(original, result.speedup)] if result.rival else []
+        if result.rival:
+            ratios[described(shape)] = result.speedups.get(original, result.speedup)
     if not ratios:
         return _Verdict(None, "not measured")
-    mean, worst = statistics.geometric_mean(ratios), min(ratios)
+    mean, worst = statistics.geometric_mean(ratios.values()), min(ratios.values())
     words = f"{text.times(mean)} {original}, at worst {text.times(worst)}"
     wins = mean >= 1 and worst >= _TOLERABLE
     if wins and original != peers.VLLM and device.type not in op.default:
         # It is off because it lost to vLLM, and beating plain PyTorch does not answer that.
-        return _Verdict(None, f"{words}; vLLM did not run")
-    return _Verdict(wins, words)
+        return _Verdict(None, f"{words}; vLLM did not run", False, original, ratios)
+    return _Verdict(wins, words, False, original, ratios)
+
+
+def _evidence(verdict: _Verdict) -> dict[str, Any]:
+    if verdict.wrong:
+        return {}
+    ratios = verdict.ratios
+    worst = sorted(ratios, key=ratios.__getitem__)[:_RECORDED]
+    return {
+        "against": verdict.original,
+        "mean": round(statistics.geometric_mean(ratios.values()), 3),
+        "shapes": len(ratios),
+        "ratios": {shortened(s, 300): round(ratios[s], 3) for s in ratios if s in worst},
+    }
 
 
 def tune(
-    shapes: Shapes, dtype: torch.dtype | None, device: torch.device, before: Config
+    shapes: Shapes, dtype: torch.dtype | None, device: torch.device, before: Config, model: str = ""
 ) -> Findings:
-    found = Findings({}, {}, [])
+    """`dtype` is the model's, and `model` only its name in the evidence."""
+    evidence: dict[str, dict[str, Any]] = {}
+    found, setting = Findings({}, {}, [], evidence), describe_machine(device)
+    if model:
+        setting["model"] = "".join(c if c.isprintable() else "?" for c in shortened(model, 300))
     for number, (name, op_shapes) in enumerate(shapes.items(), 1):
         op = registry.OPS[name]
-        op_dtype = dtype if dtype is not None and dtype in op.dtypes else op.dtypes[0]
+        served = op.cases.served_dtype or dtype
+        op_dtype = served if served is not None and served in op.dtypes else op.dtypes[0]
         print(f"[{number}/{len(shapes)}] {name}", end="", file=sys.stderr, flush=True)
         found.tiles[name] = best_tiles(op, op_shapes, op_dtype, device)
         merged = {**before.tiles.get(name, {}), **found.tiles[name]}
         tiles = {tile: size for tile, size in merged.items() if size is not None}
         with runner.configured(tiles={name: tiles}):
-            wins, words, wrong = _judge(op, op_shapes, op_dtype, device)
-        if wins is not None:
-            found.wins[name] = wins
-        found.wrong.extend([name] * wrong)
-        state = {True: "wins", False: "off", None: "stays as it was"}[wins]
-        print(f": {state} ({words}); tiles: {tiles or 'the defaults'}", file=sys.stderr)
+            verdict = _judge(op, op_shapes, op_dtype, device)
+        if verdict.wins is not None:
+            found.wins[name] = verdict.wins
+        found.wrong.extend([name] * verdict.wrong)
+        state = {True: "wins", False: "off", None: "stays as it was"}[verdict.wins]
+        outcome = f"{state} ({verdict.words})"
+        if verdict.ratios or verdict.wrong:
+            head = {"outcome": outcome, "dtype": dtype_name(op_dtype)}
+            evidence[name] = head | _evidence(verdict) | {"setting": dict(setting)}
+        print(f": {outcome}; tiles: {tiles or 'the defaults'}", file=sys.stderr)
     return found

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import re
 from contextlib import suppress
 from typing import Any
@@ -13,7 +12,8 @@ import yaml
 
 from flagops import registry
 from flagops.bench.tune import Findings
-from flagops.files import PathLike, expanded, read_text, read_yaml, write_text
+from flagops.errors import FileFormatError
+from flagops.files import PathLike, expanded, read_text, read_yaml, replacing
 from flagops.patch.config import CONFIG_VERSION, Config, read_config
 from flagops.runtime import hardware
 
@@ -62,6 +62,9 @@ def _update(values: Any, before: Config, found: Findings, device: torch.device) 
         values[_key(values, "named")] = before.named
     if (names := _include(written, wins)) != written or before.include is None:
         values[key] = names
+    if not before.named and (wins or before.include is None or not before.device):
+        known_ops = registry.OPS if before.known is None else before.known
+        values[_key(values, "known")] = list(dict.fromkeys([*known_ops, *wins]))
     key = _key(values, "tiles")
     by_op = values[key] = values.get(key) or {}
     for name, measured in found.tiles.items():
@@ -71,6 +74,39 @@ def _update(values: Any, before: Config, found: Findings, device: torch.device) 
         by_op[name] = {tile: size for tile, size in tiles.items() if size is not None}
         if not by_op[name]:
             del by_op[name]
+    if found.evidence:
+        key = _key(values, "evidence")
+        by_op = values[key] = values.get(key) or {}
+        by_op |= {_key(by_op, name): entry for name, entry in found.evidence.items()}
+
+
+def _unshared(value: Any) -> Any:
+    """A copy in which a change to an aliased value reaches only one place."""
+    if isinstance(value, dict):
+        return {key: _unshared(item) for key, item in value.items()}
+    return [_unshared(item) for item in value] if isinstance(value, list) else value
+
+
+def _as_text(value: Any) -> Any:
+    """ruamel writes YAML 1.2, and would leave bare what we read as no text, such as `no`."""
+    from ruamel.yaml.scalarstring import SingleQuotedScalarString
+
+    if isinstance(value, dict):
+        return {key: _as_text(item) for key, item in value.items()}
+    if isinstance(value, str) and yaml.safe_dump(value).startswith("'"):
+        return SingleQuotedScalarString(value)
+    return value
+
+
+def _comments(text: str) -> list[str]:
+    """A `#` between quotes starts none."""
+    characters = list(text)
+    with suppress(yaml.YAMLError):
+        for token in yaml.scan(text):
+            if isinstance(token, yaml.ScalarToken) and token.style in ("'", '"'):
+                start, end = token.start_mark.index, token.end_mark.index
+                characters[start:end] = "'" * (end - start)
+    return _COMMENT.findall("".join(characters))
 
 
 def _mend(node: Any, wanted: Any) -> Any:
@@ -90,7 +126,7 @@ def _mend(node: Any, wanted: Any) -> Any:
             if index == len(node) or node[index] != item:
                 node.insert(index, item)
         return node
-    return wanted
+    return _as_text(wanted)
 
 
 def _restyled(old: str, values: Any) -> str:
@@ -104,22 +140,40 @@ def _restyled(old: str, values: Any) -> str:
         editor.dump(_mend(editor.load(old), values), stream)
         if yaml.safe_load(stream.getvalue()) == values:  # not if a changed value has an alias
             text = stream.getvalue()
-    kept = set(_COMMENT.findall(text))
-    return text + "".join(f"{words}\n" for words in _COMMENT.findall(old) if words not in kept)
+    kept = set(_comments(text))
+    return text + "".join(f"{words}\n" for words in _comments(old) if words not in kept)
+
+
+def _replace(path: PathLike, text: str) -> bool:
+    """Unless `text` is past the limits on files, since `enable()` would then refuse it."""
+    with suppress(FileFormatError), replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+        read_yaml(temporary)
+        return True
+    return False
 
 
 def write(path: PathLike, found: Findings, device: torch.device) -> list[str]:
     """Updates the file as it is now, or creates it. Returns notes for the user."""
     before, old = read(path), read_text(path) if expanded(path).exists() else ""
     newline, old = "\r\n" if "\r\n" in old else "\n", old.replace("\r\n", "\n")
-    # Through JSON, so that a change to an aliased value reaches only one place.
-    values = json.loads(json.dumps(read_yaml(path).value if old else {}))
+    values = _unshared(read_yaml(path).value if old else {})
     _update(values, before, found, device)
-    write_text(path, _restyled(old, values).replace("\n", newline))
+    unrecorded = []
+    if not _replace(path, _restyled(old, values).replace("\n", newline)):
+        key, unrecorded = _key(values, "evidence"), list(found.evidence)
+        by_op = values.get(key) or {}
+        for name in unrecorded:
+            del by_op[_key(by_op, name)]
+        if not by_op:
+            values.pop(key, None)
+        if not _replace(path, _restyled(old, values).replace("\n", newline)):
+            raise FileFormatError(f"{path}: the results would take it past the limits on files")
     winners = [name for name, won in found.wins.items() if won]
     listed = (before.include or []) if before.named else winners
     moved = before.device not in ("", hardware.name(device))
     notes = {
+        "the file has no room for the evidence of": unrecorded,
         "these win, but your `include` or `exclude` leaves them out": [
             name for name in winners if name not in listed or name in before.exclude
         ],

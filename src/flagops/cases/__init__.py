@@ -2,7 +2,7 @@
 
 from flagops.cases.description import Arguments, Cases, Shape, each_tensor_once, tensors_in
 from flagops.cases.inputs import LAYOUTS, Inputs, slot_index
-from flagops.cases.models import MODELS, Model, at_sizes
+from flagops.cases.models import MODELS, Model, Sized, at_sizes, sized
 
 __all__ = [
     "LAYOUTS",
@@ -12,8 +12,10 @@ __all__ = [
     "Inputs",
     "Model",
     "Shape",
+    "Sized",
     "at_sizes",
     "each_tensor_once",
+    "sized",
     "slot_index",
     "tensors_in",
 ]

@@ -44,3 +44,4 @@ class Cases:
     # implementations share, where the op leaves an order or some padding open.
     canonical: Callable[..., Mapping[str, torch.Tensor]] | None = None
     flops: Callable[..., int] | None = None  # multiplications and additions, if they bound the op
+    served_dtype: torch.dtype | None = None  # what an engine passes, whatever the model's dtype

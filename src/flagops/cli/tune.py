@@ -7,16 +7,40 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from flagops.bench import tune, tuned_config
+import torch
+
+from flagops.bench import model_config, shapes, tune, tuned_config
 from flagops.cli import options as shared
+from flagops.errors import ArgumentError
 from flagops.files import writable
+
+
+def _for_model(options: argparse.Namespace) -> tuple[shapes.Shapes, torch.dtype | None]:
+    if options.shapes:
+        raise ArgumentError("expected either --model or --shapes, got both")
+    ops = shared.chosen_ops(options)
+    model, dtype = model_config.read(options.model, options.dtype)
+    chosen = shapes.of_model(ops, model, options.quick)
+    unused = ", ".join(op.name for op in ops if op.name not in chosen)
+    if not chosen:
+        raise ArgumentError(f"--model: expected an op that this model can use, got {unused}")
+    if unused:
+        print(
+            f"Note: these have no shape in this model, and stay as they are: {unused}",
+            file=sys.stderr,
+        )
+    return chosen, dtype
 
 
 def _run(options: argparse.Namespace) -> int:
     shared.require_device(options)
-    chosen = shared.chosen_shapes(options)
     writable(options.output)
-    found = tune.tune(chosen, options.dtype, options.device, tuned_config.read(options.output))
+    if options.model is None:
+        chosen, dtype = shared.chosen_shapes(options), options.dtype
+    else:
+        chosen, dtype = _for_model(options)
+    before = tuned_config.read(options.output)
+    found = tune.tune(chosen, dtype, options.device, before, options.model or "")
     for note in tuned_config.write(options.output, found, options.device):
         print(f"Note: {note}", file=sys.stderr)
     print(
@@ -30,7 +54,10 @@ def add_command(commands: Any) -> None:
     parser = shared.command(commands, "tune", _run, purpose)
     shared.add_ops(parser)
     shared.add_shapes(parser)
-    parser.add_argument("--dtype", type=shared.dtype, help="the dtype that you serve")
+    parser.add_argument("--model", help="tune at its sizes: a folder, a config.json or a hub name")
+    parser.add_argument(
+        "--dtype", type=shared.dtype, help="the dtype that you serve (default: the model's)"
+    )
     parser.add_argument(
         "-o",
         "--output",

@@ -20,6 +20,19 @@ from flagops.registry.records import PatchTarget
 
 Names = str | Iterable[str] | None
 CONFIG_VERSION = 1
+# What `tune` knew before its files said so in `known`. This is history: never add to it.
+_FIRST_OPS = """
+    apply_repetition_penalties apply_penalties apply_top_k_top_p reshape_and_cache
+    reshape_and_cache_flash copy_blocks swap_blocks rotary_embedding rotary_shift
+    paged_attention attention_mass pooled_scores mean_key_similarity key_similarity
+    key_redundancy rms_norm fused_add_rms_norm gemma_rms_norm fused_qk_norm_rope
+    rms_norm_static_fp8_quant silu_and_mul mul_and_silu gelu_and_mul gelu_tanh_and_mul
+    fatrelu_and_mul swigluoai_and_mul gelu_new gelu_fast gelu_quick static_scaled_fp8_quant
+    dynamic_scaled_fp8_quant dynamic_per_token_scaled_fp8_quant per_token_group_fp8_quant
+    static_scaled_int8_quant dynamic_scaled_int8_quant concat_and_cache_mla convert_fp8
+    gather_and_maybe_dequant_cache merge_attn_states topk_softmax moe_sum moe_align_block_size
+    apply_min_p sample_tokens apply_packed_penalties
+"""
 
 
 @dataclass(frozen=True)
@@ -91,26 +104,33 @@ class Config:
     tiles: dict[str, dict[str, int]] = field(default_factory=dict)
     named: bool = False
     eviction: dict[str, Any] | None = None
+    known: list[str] | None = None  # the ops that `include` decides on; None for all
 
 
 @registry.all_or_nothing()
 def read_config(path: PathLike) -> Config:
     """Checks the file, and registers the ops that it brings."""
     keys = ("version", "register", "include", "exclude", "verify", "device", "tiles", "named")
-    file = read_yaml(path).record((*keys, "eviction"))
+    file = read_yaml(path).record((*keys, "eviction", "known", "evidence"))
     file.field("version", CONFIG_VERSION).version(CONFIG_VERSION)
-    register = []
+    file.field("evidence", None).entries()
+    register, own = [], []
     for item in file.field("register", None).items():
         if "\0" in item.of(str):
             item.fail("expected a path, got text with a null character")
         register.append(expanded(path).parent / expanded(item.value))
-        registry.register(register[-1])
+        own += registry.register(register[-1])
     listed, device = file.field("include", None), file.field("device", "").of(str)
     if "include" in file and listed.value is None:
         logging.getLogger("flagops").warning(
             "flagops: %s lists nothing, so the defaults apply; write [] for no ops", listed.place
         )
     include = None if listed.value is None else _names(listed)
+    # `flagops tune` lists ops too, but it has timed no compiled model.
+    named = file.field("named", not device).of(bool) and include is not None
+    known = [*_FIRST_OPS.split(), *own] if device and include else None
+    if "known" in file:  # unchecked, since a newer release may have had more ops
+        known = [item.of(str).strip().lower() for item in file["known"].items()]
     return Config(
         register,
         include,
@@ -118,9 +138,9 @@ def read_config(path: PathLike) -> Config:
         file.field("verify", False).of(bool),
         shortened(device, 400),
         _tiles(file.field("tiles", None)),
-        # `flagops tune` lists ops too, but it has timed no compiled model.
-        file.field("named", not device).of(bool) and include is not None,
+        named,
         _eviction(file.field("eviction", None)),
+        None if named or include is None else known,
     )
 
 
@@ -134,11 +154,13 @@ def choose(
     named = include is not None or file.named
     include = file.include if include is None else include
     excluded = registry.select(file.exclude) + registry.select(exclude or ())
-    chosen = registry.OPS.values() if include is None else registry.select(include)
+    listed = registry.select(() if include is None else include)
+    decided = registry.OPS if named or file.known is None else file.known
+    by_default = [op for op in registry.OPS.values() if include is None or op.name not in decided]
     devices = {
-        op.name: [kind for kind in device_types() if include is not None or kind in op.default]
-        for op in chosen
-        if op not in excluded
+        op.name: [kind for kind in device_types() if op in listed or kind in op.default]
+        for op in registry.OPS.values()
+        if (op in listed or op in by_default) and op not in excluded
     }
     # Of one op's implementations, the last to be registered takes a device's targets.
     taken: set[tuple[str, str]] = set()

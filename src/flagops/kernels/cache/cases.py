@@ -184,8 +184,15 @@ copy_slots = Cases(
 )
 
 
-def _at(*tokens: int, note: str = "", **shape: Any) -> dict[str, Shape]:
-    return at_sizes(lambda model: shape, {"DeepSeek-V3": tokens}, note)
+def _at(*tokens: int, note: str = "", split: bool = False, **shape: Any) -> dict[str, Shape]:
+    """For latent attention, whose entries the op takes whole or `split` into their two parts."""
+
+    def entries(model: Model, _: int) -> dict[str, Shape]:
+        parts = {"latent": model.latent, "rotary": model.head_size}
+        return {"": parts if split else {"width": sum(parts.values())}}
+
+    sizes = {"DeepSeek-V3": tokens}
+    return at_sizes(lambda _: shape, sizes, note, needs=lambda model: model.latent, layers=entries)
 
 
 def _filled(inputs: Inputs, cache: str, *shape: int) -> torch.Tensor:
@@ -218,7 +225,7 @@ concat_and_cache_mla = Cases(
         {"tokens": 20, "padding": True},
         {"tokens": 50, "latent": 1100, "rotary": 24, "block_size": 48, "cache": "fp8"},
     ],
-    benchmark=_at(32, 1, 32768) | _at(4096, note="fp8", cache="fp8"),
+    benchmark=_at(32, 1, 32768, split=True) | _at(4096, note="fp8", split=True, cache="fp8"),
     ranges={
         "tokens": range(40),
         "latent": range(257, 513),

@@ -2,22 +2,43 @@
 
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flagops.cases import MODELS, Arguments, Cases, Inputs, at_sizes, each_tensor_once
+from flagops.cases import MODELS, Arguments, Cases, Inputs, Model, Shape, at_sizes, each_tensor_once
 from flagops.kernels.matmul.packing import pack, pack_codes
+from flagops.kernels.moe.cases import has_experts
 
 _AWKWARD = {"tokens": 3, "outputs": 150, "inputs": 603}
 _RANGES = {"tokens": [1, 2, 5, 9, 17, 70], "outputs": [70, 129], "inputs": [33, 300, 603]}
 _LLAMA = MODELS["Llama-3-8B"]
+_MOST_SEQUENCES = 256
 
 
-def _shapes(rows: tuple[int, ...], note: str = "", **more: Any) -> dict[str, Any]:
+def _layers(model: Model, tokens: int, head: bool) -> dict[str, Shape]:
+    """As vLLM merges them. The head sees a token for each sequence, and never a whole prompt."""
+    sizes = {
+        "up": ((1 + model.gated) * model.intermediate, model.hidden),
+        "down": (model.hidden, model.intermediate),
+    }
+    if not model.latent:
+        sizes["qkv"] = (model.heads + 2 * model.kv_heads) * model.head_size, model.hidden
+        sizes["out"] = model.hidden, model.heads * model.head_size
+    if head and tokens <= _MOST_SEQUENCES:
+        sizes["head"] = model.vocab, model.hidden
+    return {name: {"outputs": rows, "inputs": columns} for name, (rows, columns) in sizes.items()}
+
+
+def _shapes(
+    rows: tuple[int, ...], note: str = "", head: bool = False, **more: Any
+) -> dict[str, Any]:
     layer = {"outputs": _LLAMA.intermediate, "inputs": _LLAMA.hidden}
-    return at_sizes(lambda _: layer | more, {"Llama-3-8B": rows}, note)
+    return at_sizes(
+        lambda _: layer | more, {"Llama-3-8B": rows}, note, layers=partial(_layers, head=head)
+    )
 
 
 def _weight(given: Inputs, *shape: int, bits: int = 0, group: int = 32, zeros: bool = False) -> Any:
@@ -52,7 +73,7 @@ def _flops(out: Tensor, x: Tensor, *_: Any) -> int:
 linear = Cases(
     make=_linear,
     accuracy=[_AWKWARD | {"bias": True}, _AWKWARD | {"tokens": 43, "packed": False}],
-    benchmark=_shapes((32, 1, 512)),
+    benchmark=_shapes((32, 1, 512), head=True),
     ranges=_RANGES,
     flops=_flops,
     averages=True,
@@ -143,13 +164,17 @@ def _used_experts(*arguments: Any) -> int:
     )
 
 
+def _expert_sizes(model: Model) -> Shape:
+    sizes = {"hidden": model.hidden, "width": model.expert_width}
+    return sizes | {"experts": model.experts, "top_k": model.top_k}
+
+
 _SMALL = {"tokens": 11, "hidden": 100, "width": 72, "experts": 5, "top_k": 3}
-_QWEN = {"hidden": 2048, "width": 768, "experts": 128, "top_k": 8}
 # None rounds its inputs: a last bit of the hidden state would then flip a whole code.
 fused_moe = Cases(
     make=_experts,
     accuracy=[_SMALL | {"padding": True}, _SMALL | {"bits": 4, "zeros": True}],
-    benchmark={f"Qwen3-30B-A3B, {n} token{'s' * (n > 1)}": _QWEN | {"tokens": n} for n in (1, 32)},
+    benchmark=at_sizes(_expert_sizes, {"Qwen3-30B-A3B": (1, 32)}, needs=has_experts),
     ranges={"tokens": [1, 4, 30, 120]},
     traffic=_used_experts,
     flops=lambda _, x, w13, w2, shares, ids, width, *more: 6 * ids.numel() * x.shape[1] * width,

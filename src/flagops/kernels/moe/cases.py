@@ -4,10 +4,18 @@ from typing import Any
 
 import torch
 
-from flagops.cases import Arguments, Cases, Inputs, at_sizes
+from flagops.cases import Arguments, Cases, Inputs, Model, Shape, at_sizes
 from flagops.kernels.moe.scored import in_best_groups_ref, scores_ref
 
 _DEEPSEEK = {"DeepSeek-V3": (32, 1, 4096)}
+
+
+def has_experts(model: Model) -> bool:
+    return model.experts > 0
+
+
+def _router(model: Model) -> Shape:
+    return {"experts": model.experts, "k": model.top_k}
 
 
 def _route(
@@ -53,14 +61,7 @@ topk_softmax = Cases(
         {"tokens": 19, "experts": 60, "k": 6, "renormalize": True},
         {"tokens": 7, "experts": 8, "k": 2, "padding": True},
     ],
-    benchmark={
-        f"Qwen3-30B-A3B, {tokens} token{'s' * (tokens > 1)}": {
-            "tokens": tokens,
-            "experts": 128,
-            "k": 8,
-        }
-        for tokens in (32, 1, 4096)
-    },
+    benchmark=at_sizes(_router, {"Qwen3-30B-A3B": (32, 1, 4096)}, needs=has_experts),
     ranges={"tokens": range(12), "k": range(5, 9)},
     undecided=_open_routes,
 )
@@ -134,7 +135,11 @@ grouped_topk = Cases(
         {"tokens": 7, "experts": 60, "k": 6, "groups": 3, "kept": 2, "scoring": "softmax"}
         | {"biased": False, "renormalize": False, "padding": True},
     ],
-    benchmark=at_sizes(lambda model: {"experts": 256, "k": 8, "groups": 8, "kept": 4}, _DEEPSEEK),
+    benchmark=at_sizes(
+        lambda model: {**_router(model), "groups": model.expert_groups, "kept": model.kept_groups},
+        _DEEPSEEK,
+        needs=has_experts,
+    ),
     ranges={"tokens": range(12), "k": range(5, 8), "kept": range(1, 8)},
     undecided=_open_grouped,
     streams=False,
@@ -175,7 +180,7 @@ topk_sigmoid = Cases(
         {"tokens": 5, "experts": 256, "k": 8},
         {"tokens": 7, "experts": 60, "k": 3, "biased": False, "padding": True},
     ],
-    benchmark=at_sizes(lambda model: {"experts": 256, "k": 8}, _DEEPSEEK, "without groups"),
+    benchmark=at_sizes(_router, _DEEPSEEK, "without groups", needs=has_experts),
     ranges={"tokens": range(12), "k": range(5, 8)},
     undecided=_open_sigmoid,
     streams=False,
@@ -203,7 +208,9 @@ moe_sum = Cases(
         {"tokens": 5, "k": 4, "hidden": 576, "mapped": True},
     ],
     benchmark=at_sizes(
-        lambda model: {"k": 8, "hidden": model.hidden}, {"DeepSeek-V3": (32, 1, 512)}
+        lambda model: {"k": model.top_k, "hidden": model.hidden},
+        {"DeepSeek-V3": (32, 1, 512)},
+        needs=has_experts,
     ),
     ranges={"tokens": range(6), "hidden": range(2, 9000)},
 )
@@ -253,7 +260,9 @@ moe_align_block_size = Cases(
         {"tokens": 700, "experts": 60, "k": 6, "block_size": 48, "strays": 3},
         {"tokens": 40, "experts": 8, "k": 2, "strays": 1, "mapped": True},
     ],
-    benchmark=at_sizes(lambda model: {"experts": 256, "k": 8, "block_size": 64}, _DEEPSEEK),
+    benchmark=at_sizes(
+        lambda model: {**_router(model), "block_size": 64}, _DEEPSEEK, needs=has_experts
+    ),
     ranges={
         "tokens": range(200),
         "experts": range(5, 9),

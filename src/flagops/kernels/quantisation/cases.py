@@ -123,7 +123,9 @@ per_token_group_fp8 = Cases(
         {"tokens": 5, "groups": 3, "group_size": 48, "by_column": True, "power_of_two": True},
     ],
     benchmark=at_sizes(
-        lambda model: {"groups": model.hidden // 128}, {"DeepSeek-V3": (32, 1, 2048)}
+        lambda model: {"groups": model.hidden // 128},
+        {"DeepSeek-V3": (32, 1, 2048)},
+        needs=lambda model: model.hidden % 128 == 0,
     ),
     ranges={"tokens": range(6), "groups": range(2, 40)},
     exact=True,
@@ -234,7 +236,9 @@ def _norm_cases(group_size: int, model: str, other: dict[str, Any]) -> Cases:
             {"tokens": 5, "int8": True, "residual": True, "capped": True, **other},
         ],
         benchmark=at_sizes(
-            lambda model: {"hidden": model.hidden, "residual": True}, {model: (32, 1, 2048)}
+            lambda model: {"hidden": model.hidden, "residual": True},
+            {model: (32, 1, 2048)},
+            needs=lambda model: model.hidden % (group_size or 1) == 0,
         ),
         ranges={"tokens": range(6), "hidden": (1152, 1280, 1408)},
         undecided=_open_normed,
@@ -251,7 +255,11 @@ silu_per_block = Cases(
         {"tokens": 5, "width": 192, "group_size": 64}
         | {"int8": True, "capped": True, "by_column": True},
     ],
-    benchmark=at_sizes(lambda model: {"width": model.intermediate}, {"DeepSeek-V3": (32, 1, 512)}),
+    benchmark=at_sizes(
+        lambda model: {"width": model.intermediate},
+        {"DeepSeek-V3": (32, 1, 512)},
+        needs=lambda model: model.activation == "silu" and model.intermediate % 128 == 0,
+    ),
     ranges={"tokens": range(6), "width": (1152, 1280, 1408)},
     undecided=_open_gated,
 )

@@ -35,8 +35,13 @@ def _embedding(
     return inputs.integers(0, len(table), tokens), query, key, head_size, table, neox
 
 
+def _keys(model: Model) -> Shape:
+    part = {"rotary_dim": model.rotary_dim} if model.rotary_dim else {}
+    return {"kv_heads": model.kv_heads, "head_size": model.head_size, **part}
+
+
 def _attention(model: Model) -> Shape:
-    return {"heads": model.heads, "kv_heads": model.kv_heads, "head_size": model.head_size}
+    return {"heads": model.heads, **_keys(model)}
 
 
 rotary_embedding = Cases(
@@ -48,7 +53,11 @@ rotary_embedding = Cases(
         | {"float32_table": True},
     ],
     benchmark=at_sizes(_attention, {"Llama-3-8B": (32, 1, 4096), "SmolLM2-135M": (1, 32)})
-    | at_sizes(lambda model: {**_attention(model), "neox": False}, {"DeepSeek-V3": (256,)}),
+    | at_sizes(
+        lambda model: {**_attention(model), "neox": False},
+        {"DeepSeek-V3": (256,)},
+        needs=lambda model: model.latent,
+    ),
     ranges={
         "tokens": range(9),
         "heads": range(5, 9),
@@ -92,10 +101,6 @@ def _shift(
         neox,
         scale,
     )
-
-
-def _keys(model: Model) -> Shape:
-    return {"kv_heads": model.kv_heads, "head_size": model.head_size}
 
 
 def _shifted(keys: torch.Tensor, slots: torch.Tensor, *_: Any) -> dict[str, Any]:
@@ -154,8 +159,13 @@ mrope = Cases(
         | {"interleaved": True, "neox": False},
     ],
     benchmark=at_sizes(
-        lambda model: {**_attention(model), "side": 20, "interleaved": True},
+        lambda model: {
+            **_attention(model),
+            "side": (model.rotary_dim or model.head_size) * 5 // 32,
+            "interleaved": True,
+        },
         {"Qwen3-8B": (32, 1, 4096)},
+        needs=lambda model: model.multimodal_rotary,
     ),
     ranges={"tokens": range(9), "heads": range(5, 9), "kv_heads": range(2, 5)},
     traffic=lambda positions, query, key, *_: 2 * (query.nbytes + key.nbytes),

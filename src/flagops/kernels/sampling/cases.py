@@ -1,5 +1,6 @@
 """Cases for the penalties, the masks and the draw."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from flagops.cases import Arguments, Cases, Inputs, at_sizes
 from flagops.kernels.sampling.draw import draw_ref, min_p_ref
 from flagops.kernels.sampling.top_k_top_p import ranked_ref
 
+_on_logits = partial(Cases, served_dtype=torch.float32)
 _LOGIT_BATCHES = {"Qwen3-8B": (32, 1, 256), "SmolLM2-135M": (32,)}
 
 
@@ -16,7 +18,7 @@ def _masks(inputs: Inputs, tokens: int, vocab: int, seen: float = 0.01) -> Argum
     return inputs.normal(tokens, vocab, std=3), *masks, inputs.uniform(0.8, 2, tokens)
 
 
-apply_repetition_penalties = Cases(
+apply_repetition_penalties = _on_logits(
     make=_masks,
     accuracy=[{"tokens": 3, "vocab": 1000, "seen": 0.3}, {"tokens": 2, "vocab": 20011}],
     benchmark=at_sizes(lambda model: {"vocab": model.vocab}, _LOGIT_BATCHES),
@@ -44,7 +46,7 @@ def _history_traffic(
     return (prompt.numel() + output.numel()) * (prompt.itemsize + 2 * logits.itemsize)
 
 
-apply_penalties = Cases(
+apply_penalties = _on_logits(
     make=_histories,
     accuracy=[
         {"tokens": 3, "vocab": 50, "prompt": 40, "output": 300, "padding": 5},
@@ -81,7 +83,7 @@ def _packed(
     )
 
 
-apply_packed_penalties = Cases(
+apply_packed_penalties = _on_logits(
     make=_packed,
     accuracy=[
         {"tokens": 3, "vocab": 1000, "seen": 0.3},
@@ -130,7 +132,7 @@ def _near_a_cut(
     return {"logits": undecided}
 
 
-apply_top_k_top_p = Cases(
+apply_top_k_top_p = _on_logits(
     make=_filters,
     accuracy=[
         {"tokens": 3, "vocab": 1000, "top_k": 50},
@@ -175,7 +177,7 @@ def _near_min_p(logits: torch.Tensor, min_p: torch.Tensor, requests: Any, ties: 
     return {"logits": gaps.abs() < 1e-5}
 
 
-apply_min_p = Cases(
+apply_min_p = _on_logits(
     make=_min_p,
     accuracy=[{"tokens": 3, "vocab": 1000}, {"tokens": 9, "vocab": 9001, "requests": 4}],
     benchmark=_DRAW_BENCHMARK,
@@ -201,7 +203,7 @@ def _near_a_step(tokens: Any, logits: Any, *rest: Any, ties: bool) -> Any:
     return {"tokens": ((cumulative - uniform).abs().amin(1) < 2e-6) & (uniform[:, 0] > 0)}
 
 
-sample_tokens = Cases(
+sample_tokens = _on_logits(
     make=_draw,
     accuracy=[{"tokens": 5, "vocab": 1000}, {"tokens": 20, "vocab": 9001, "heated": True}],
     benchmark=_DRAW_BENCHMARK,

@@ -1,10 +1,12 @@
 """Cases for the eviction scores."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from flagops.cases import MODELS, Arguments, Cases, Inputs, Shape, at_sizes
+from flagops.cases import MODELS, Arguments, Cases, Inputs, Model, Shape, at_sizes, sized
 from flagops.kernels.attention.cases import heads_of, paged_batch
 from flagops.kernels.common import cache_dtype
 from flagops.kernels.scoring.similarity import cosines_ref
@@ -92,6 +94,12 @@ def _pooling(
     )
 
 
+def _cached(name: str, note: str, shape: Callable[[Model], Shape]) -> dict[str, Shape]:
+    """As `at_sizes`, for ops whose `tokens` count sequences or layers."""
+    made = sized(shape(MODELS[name]), lambda model: {f"model, {note}": shape(model)})
+    return {f"{name}, {note}": made}
+
+
 pooled_scores = Cases(
     make=_pooling,
     accuracy=[
@@ -99,10 +107,14 @@ pooled_scores = Cases(
         {"tokens": 2, "heads": 3, "context": 150, "group_size": 1},
         {"tokens": 2, "heads": 1, "context": 700, "group_size": 200, "radius": 0},
     ],
-    benchmark={
-        "SmolLM2-135M, 30 layers of 704": {"tokens": 30, "heads": 9, "context": 704},
-        "Llama-3-8B, 32,768 cached": {"tokens": 1, "heads": 32, "context": 32768},
-    },
+    benchmark=_cached(
+        "SmolLM2-135M",
+        "30 layers of 704",
+        lambda m: {"tokens": m.layers, "heads": m.heads, "context": 704},
+    )
+    | _cached(
+        "Llama-3-8B", "32,768 cached", lambda m: {"tokens": 1, "heads": m.heads, "context": 32768}
+    ),
     ranges={"tokens": range(5), "context": range(1, 400), "group_size": range(17, 33)},
     streams=False,
 )
@@ -192,10 +204,9 @@ def _near_last(sums: Any, keys: Any, slots: Any, limit: float, ties: bool) -> An
 
 
 def _key_cases(make: Any, contexts: tuple[int, int], undecided: Any = None, **more: int) -> Cases:
-    def shape(name: str, seqs: int, context: int) -> Shape:
-        model = MODELS[name]
+    def shape(context: int, model: Model) -> Shape:
         sizes = {"kv_heads": model.kv_heads, "head_size": model.head_size, "context": context}
-        return {"tokens": seqs, **sizes, **more}
+        return {"tokens": 1, **sizes, **more}
 
     return Cases(
         make=make,
@@ -203,10 +214,8 @@ def _key_cases(make: Any, contexts: tuple[int, int], undecided: Any = None, **mo
             {"tokens": 3, "kv_heads": 2, "head_size": 32, "context": 150, "padding": True},
             {"tokens": 1, "kv_heads": 3, "head_size": 80, "context": 70, "cache": "fp8_e5m2"},
         ],
-        benchmark={
-            f"SmolLM2-135M, {contexts[0]} cached": shape("SmolLM2-135M", 1, contexts[0]),
-            f"Llama-3-8B, {contexts[1]:,} cached": shape("Llama-3-8B", 1, contexts[1]),
-        },
+        benchmark=_cached("SmolLM2-135M", f"{contexts[0]} cached", partial(shape, contexts[0]))
+        | _cached("Llama-3-8B", f"{contexts[1]:,} cached", partial(shape, contexts[1])),
         ranges={"tokens": range(4), "context": range(1, 200), "padding": (True, False)},
         undecided=undecided,
     )
