@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+import flagops_triton
 from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.runtime import driver, overlap, tensors
@@ -41,7 +42,7 @@ class Settings:
     tiles: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # tuned, by op
 
 
-_settings = Settings(checked=os.environ.get("FLAGOPS_TRITON", "").strip().lower() == "checked")
+_settings = Settings(checked=flagops_triton.is_checked())
 _runners: weakref.WeakSet[Runner] = weakref.WeakSet()
 
 
