@@ -49,6 +49,11 @@ def _platform() -> Any:
     return current_platform
 
 
+def device_type() -> str:
+    """What vLLM will run on, or "" if it finds nothing. It raises whatever importing vLLM does."""
+    return _platform().device_type
+
+
 def runs_on_cpu() -> bool:
     return _platform().is_cpu()
 
@@ -56,6 +61,21 @@ def runs_on_cpu() -> bool:
 def has_our_platform() -> bool:
     """Whether this is the GPU wheel, on a CPU."""
     return type(_platform()).__module__ == "flagops.vllm.cpu_platform"
+
+
+def start_once(model: str, *arguments: str) -> None:
+    """Builds the engine that `vllm serve` would with these arguments, and shuts it down."""
+    from vllm import AsyncEngineArgs, LLMEngine
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.usage.usage_lib import UsageContext
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser(prog="vllm")
+    ServeSubcommand().subparser_init(parser.add_subparsers())
+    options = parser.parse_args(["serve", model, *arguments])
+    options.model = model
+    settings = AsyncEngineArgs.from_cli_args(options)
+    LLMEngine.from_engine_args(settings, UsageContext.OPENAI_API_SERVER).engine_core.shutdown()
 
 
 def attention_layers(config: Any) -> list[Any]:

@@ -1,0 +1,137 @@
+"""`flagops doctor` on sound and broken set-ups."""
+
+import os
+import platform
+import sys
+
+import pytest
+import torch
+
+from flagops import ops
+from flagops.bench.doctor import warm
+from flagops.cli import main
+from flagops.lowering import build
+from flagops.runtime import cpu, driver, runner
+from flagops.vllm import engine
+
+pytestmark = [
+    pytest.mark.usefixtures("pristine"),
+    pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning"),
+]
+
+
+@pytest.fixture
+def doctor(capsys, monkeypatch):
+    """Runs it as a new process with these variables would."""
+    memos = (build._command, build.toolchain_digest, build.cache_directory)
+
+    def run(*arguments, **variables):
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(name, str(value))
+            for memo in memos:
+                patch.setattr(build, memo.__name__, memo.__wrapped__)
+            directory = build.cache_directory()
+            patch.setattr(build, "cache_directory", lambda: directory)
+            patch.setattr(driver, "library", driver.library.__wrapped__)
+            status = main(["doctor", *arguments])
+        captured = capsys.readouterr()
+        return status, " ".join((captured.out + captured.err).split())
+
+    return run
+
+
+@pytest.fixture
+def vllm(install, tmp_path):
+    """Installs the mock, with a platform and some more code."""
+
+    def put(code="", device="cpu", **changes):
+        install("0.35", **changes)
+        with (tmp_path / "vllm/platforms.py").open("a") as file:
+            file.write(f"current_platform.device_type = {device!r}\n{code}\n")
+
+    return put
+
+
+def test_no_vllm_and_no_gpu_are_not_broken(doctor):
+    status, text = doctor()
+    assert status == 0 and "BROKEN" not in text and "not installed" in text
+    assert f"torch {torch.__version__}" in text and str(build.cache_directory()) in text
+    if "FLAGOPS_CFLAGS" not in os.environ and platform.machine() == "x86_64":
+        with open("/proc/cpuinfo") as info:
+            assert ("vdpbf16ps" in text) == ("avx512_bf16" in info.read().split())
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        ({"PATH": "/nowhere", "CC": ""}, "was not found Cure: install gcc"),
+        ({"CC": "false"}, "Cure: correct or unset CC=false"),
+        ({"CC": "'cc"}, "cannot read CC="),
+        ({"FLAGOPS_CFLAGS": "-march=abacus"}, "FLAGOPS_CFLAGS=-march=abacus"),
+        ({"FLAGOPS_CACHE_DIR": "/dev/null/x", "CC": "false"}, "/dev/null/x cannot be written"),
+        ({"FLAGOPS_ENABLE": "smapling"}, "stops vLLM at start: unknown op or family 'smapling'"),
+        ({"FLAGOPS_ENABLE": "/nowhere/a.yaml"}, "BROKEN enable FLAGOPS_ENABLE=/nowhere/a.yaml"),
+        ({"FLAGOPS_ENABLE": "1", "VLLM_PLUGINS": "other"}, "Cure: add flagops to VLLM_PLUGINS"),
+        ({"FLAGOPS_TRITON": "chekced"}, "Cure: correct or unset FLAGOPS_TRITON"),
+    ],
+)
+def test_each_fault_comes_with_its_cure(doctor, variables, words):
+    status, text = doctor("--warm", **variables)
+    assert status == 1 and words in text and "not tried" in text
+    assert text.count("Cure:") >= text.count("BROKEN") > 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"code": "raise OSError('libcuda.so.1')"}, "fails to import: OSError('libcuda.so.1')"),
+        ({"code": "import os; os.write(2, b'bad'); os.kill(os.getpid(), 9)"}, "died: Killed. bad"),
+        ({"device": ""}, "finds no device"),
+    ],
+)
+def test_a_broken_vllm(doctor, vllm, changes, words):
+    vllm(**changes)
+    status, text = doctor()
+    assert status == 1 and words in text and "vllm" not in sys.modules
+
+
+def test_targets_are_patched_or_skipped_with_a_reason(doctor, vllm):
+    vllm(top_k_parameters="logits, quota")
+    status, text = doctor("--verbose", FLAGOPS_ENABLE="apply_penalties,apply_top_k_top_p")
+    assert status == 0
+    assert "patched apply_penalties: vllm.model_executor.layers.utils:apply_penalties" in text
+    assert "note skipped unknown signature (logits, quota): apply_top_k_top_p Cure:" in text
+
+
+@pytest.mark.parametrize("arguments", [["--model=m"], ["--warm", "--", "--enforce-eager"]])
+def test_options_that_would_do_nothing_are_refused(doctor, arguments):
+    status, text = doctor(*arguments)
+    assert status == 2 and "expected" in text
+
+
+def test_warming_covers_the_sampler_and_products(monkeypatch):
+    needed = set()
+    monkeypatch.setattr(cpu, "_kernels", {})
+    monkeypatch.setattr(cpu, "_started", set())
+    monkeypatch.setattr(cpu, "_kernel", needed.add)  # building them all takes too long
+    list(warm.common([torch.bfloat16]))
+    warmed = set(needed)
+    out, x, weight = (torch.ones(n, 960, dtype=torch.bfloat16) for n in (7, 7, 960))
+    with runner.preparing():
+        ops.apply_top_k_top_p(torch.ones(5, 32000), p=torch.ones(5))
+        ops.linear(out, x, weight, None)
+    assert needed == warmed
+
+
+@pytest.mark.parametrize("failure", ["", "ValueError: no such model"])
+def test_warming_a_model_starts_an_engine_with_its_arguments(monkeypatch, tmp_path, failure):
+    script = "import os, sys; print(sys.argv[1:], os.environ['FLAGOPS_ENABLE'], file=open(%r, 'w'))"
+    script = script % str(tmp_path / "seen") + f"; sys.exit({failure!r} or None)"
+    monkeypatch.setattr(warm, "_ENGINE", script)
+    monkeypatch.setattr(engine, "is_installed", lambda: True)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    finding = warm.for_model("m", ["--dtype", "float32"])
+    assert (tmp_path / "seen").read_text() == "['m', '--dtype', 'float32'] 1\n"
+    assert finding.level == ("BROKEN" if failure else "ok") and failure in finding.text
+    assert len(list(tmp_path.glob("*.log"))) == bool(failure)
