@@ -37,7 +37,8 @@ def _go_first(request: Request, kernels: dict[str, str], undo: ExitStack) -> Non
         raise Skip("quantised checkpoints are served in engines on a CPU")
     cpu, op = _value("vllm.platforms:PlatformEnum.CPU"), request.op
     ours = {name: _value(f"{__name__}.kernels:{name}") for name in kernels}
-    layers.mark_cache_key(lambda: f"quantised {op.name}{op.schema.text}", undo)
+    has_amx = _value(f"{__name__}.kernels:has_amx_kernels")  # one cache may serve several CPUs
+    layers.mark_cache_key(lambda: f"quantised {op.name}{op.schema.text} {has_amx()}", undo)
     for name, table in tables.items():
         _put(table, cpu, [ours[name], *table.get(cpu, ())], undo)
     products.route(op.name, request.wrap(op, None, op.reference), undo)

@@ -7,7 +7,7 @@ from flagops.kernels.matmul.packing import GROUP, Quantised, pack_codes
 
 
 def unpack_words(words: Tensor, bits: int, axis: int) -> Tensor:
-    """The unsigned codes of a matrix of int32, each of which holds a run along `axis`, low first."""
+    """The unsigned codes of an int32 matrix, whose words each hold a run of `axis`, low first."""
     codes = words.movedim(axis, -1).contiguous().view(torch.uint8)
     if bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)

@@ -1,4 +1,4 @@
-"""GPTQ checkpoints. vLLM's own reader refuses `desc_act` and zero points, so this one extends it."""
+"""GPTQ checkpoints. vLLM's reader refuses `desc_act` and zero points, so this one extends it."""
 
 from __future__ import annotations
 
