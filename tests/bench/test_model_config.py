@@ -49,7 +49,9 @@ def test_every_op_says_how_its_shapes_follow_a_model():
     ],
 )
 def test_a_dense_model(config, layers, activation):
-    found = shapes_of(config, "linear,silu_and_mul,gelu_new,moe,fused_moe,mrope,convert_fp8")
+    found = shapes_of(
+        config, "linear,silu_and_mul,gelu_new,moe,fused_moe,mrope,concat_and_cache_mla"
+    )
     assert set(found) == {"linear", activation}
     assert {(shape["outputs"], shape["inputs"]) for shape in found["linear"]} == layers
 

@@ -41,7 +41,8 @@ class _Config:
 
     def __init__(self, file: Field) -> None:
         file.of(dict)
-        self._file, self._fields = file, {}
+        self._file = file
+        self._fields: dict[str, Field] = {}
         top = file.entries()
         for part in (file, *(top[key] for key in ("llm_config", "text_config") if key in top)):
             self._fields |= {k: v for k, v in part.entries().items() if v.value is not None}

@@ -250,6 +250,13 @@ def _convert(
     return *((wide, narrow) if widen else (narrow, wide)), 0.37, cache
 
 
+def _converted_at(*tokens: int, note: str = "", **shape: Any) -> dict[str, Shape]:
+    def entries(model: Model, _: int) -> dict[str, Shape]:
+        return {"": {"width": model.latent + model.kv_heads * model.head_size}}
+
+    return at_sizes(lambda _: shape, {"DeepSeek-V3": tokens}, note, layers=entries)
+
+
 convert_fp8 = Cases(
     make=_convert,
     accuracy=[
@@ -257,7 +264,7 @@ convert_fp8 = Cases(
         {"tokens": 20, "width": 50, "widen": True},
         {"tokens": 20, "width": 50, "cache": "fp8_e5m2"},
     ],
-    benchmark=_at(512, 32768) | _at(32768, note="from fp8", widen=True),
+    benchmark=_converted_at(512, 32768) | _converted_at(32768, note="from fp8", widen=True),
     ranges={"tokens": range(50), "width": range(2, 600)},
     exact=True,
 )
