@@ -25,7 +25,7 @@ lint: .venv/.ready
 	.venv/bin/mypy
 
 vllm-demo: .venv-vllm/.ready .venv-official/.ready
-	$(LOCAL_ONLY) .venv-vllm/bin/python benchmark/vllm_engine.py --rounds 2
+	$(LOCAL_ONLY) .venv-vllm/bin/flagops bench --model HuggingFaceTB/SmolLM2-135M-Instruct --quick
 	$(LOCAL_ONLY) .venv-official/bin/python benchmark/vllm_releases.py --rounds 2
 
 vllm-test: .venv-vllm/.ready .venv-official/.ready

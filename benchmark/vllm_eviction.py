@@ -23,7 +23,8 @@ from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from vllm_engine import LOCAL_ONLY, model_folder
+from flagops.bench.model.process import LOCAL_ONLY
+from flagops.bench.peers.engine import model_folder
 
 # The Python Language Reference, (c) Python Software Foundation.
 TEXT = "\n\n".join(topics[name] for name in ("specialnames", "compound", "types"))

@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 
 import torch
-from vllm_engine import LOCAL_ONLY
 
 import flagops
+from flagops.bench.model.process import LOCAL_ONLY
 from flagops.bench.reports import text
 from flagops.bench.results import describe_machine
 

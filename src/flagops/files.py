@@ -164,7 +164,16 @@ def read_yaml(path: PathLike) -> Field:
 
 
 def read_json(path: PathLike) -> Field:
-    text, depth, values = read_text(path, _JSON_BYTES), 0, 0
+    return _parsed(path, read_text(path, _JSON_BYTES))
+
+
+def json_lines(path: PathLike, lines: list[str]) -> list[Field]:
+    """The value on each line that is not blank."""
+    return [_parsed(f"{path}: line {n}", line) for n, line in enumerate(lines, 1) if line.strip()]
+
+
+def _parsed(path: PathLike, text: str) -> Field:
+    depth = values = 0
     for match in _JSON_TOKEN.finditer(text):  # before the parser, which recurses
         token = match[0]
         depth += (token in "[{") - (token in "]}")
@@ -180,7 +189,8 @@ def read_json(path: PathLike) -> Field:
     try:
         return Field(json.loads(text), str(path))
     except json.JSONDecodeError as error:
-        _refuse(path, f"line {error.lineno}: not valid JSON: {error.msg}")
+        line = f"line {error.lineno}: " * ("\n" in text or ": line " not in str(path))
+        _refuse(path, f"{line}not valid JSON: {error.msg}")
 
 
 class Field:

@@ -95,10 +95,12 @@ class Report:
     machine: dict[str, str]
     results: list[Result] = field(default_factory=list)
     complete: bool = False
+    engine: dict[str, Any] | None = None  # all that `bench --model` found
 
     def to_json(self) -> str:
         """One result per line, so that a diff can be read."""
-        head = json.dumps({"version": VERSION, "complete": self.complete, "machine": self.machine})
+        top = {"version": VERSION, "complete": self.complete, "machine": self.machine}
+        head = json.dumps(top | ({"engine": self.engine} if self.engine else {}))
         rows = [asdict(result) for result in self.results]
         for row in rows:
             for times in (*row["timings"].values(), row["one_thread"] or {}):
@@ -153,11 +155,12 @@ def load(path: PathLike) -> Report:
         top.fail("expected the results of `flagops bench --json`")
     if "version" in top.entries():
         top.entries()["version"].version(VERSION)  # before keys that a newer format may add
-    file = top.record(("version", "complete", "machine", "results"))
+    file = top.record(("version", "complete", "machine", "engine", "results"))
     file.field("version")
     file.field("results").of(list)
     return Report(
         {name: value.of(str) for name, value in file.field("machine").entries().items()},
         [_result(entry) for entry in file["results"].items()],
         file.field("complete").of(bool),
+        file.field("engine", None).of(dict, type(None)),
     )

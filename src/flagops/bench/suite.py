@@ -35,12 +35,19 @@ def renderer(kind: str) -> Renderer:
     return page
 
 
+def check_outputs(outputs: Mapping[str, Path]) -> None:
+    """Before the long work, and not after it."""
+    if len(set(map(writable, outputs.values()))) < len(outputs):
+        paths = ", ".join(map(str, dict.fromkeys(outputs.values())))
+        raise ArgumentError(f"each report needs its own file, got {paths}")
+
+
 def _partial(path: Path) -> Path:
     return path.with_name(f"{path.stem}.partial{path.suffix}")
 
 
 @contextmanager
-def _terminate_as_interrupt() -> Iterator[None]:
+def terminate_as_interrupt() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -63,8 +70,7 @@ def run(
     An unfinished run is written beside each output as NAME.partial.EXT, never over it.
     """
     renderers = {path: renderer(kind) for kind, path in outputs.items()}
-    if len(set(map(writable, outputs.values()))) < len(outputs):
-        raise ArgumentError(f"each report needs its own file, got {', '.join(map(str, renderers))}")
+    check_outputs(outputs)
     jobs = [
         (op, label, shape, dtype)
         for op in map(registry.OPS.__getitem__, shapes)
@@ -81,7 +87,7 @@ def run(
     )
     try:
         with (
-            _terminate_as_interrupt(),
+            terminate_as_interrupt(),
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
         ):
             for number, job in enumerate(jobs, 1):

@@ -18,7 +18,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (doctor, listing, check, bench, compare, tune, generate):
         module.add_command(commands)
-    options = parser.parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    # With a model, what follows `--` is for vLLM.
+    has_model = words[:1] in (["bench"], ["doctor"]) and any(x.startswith("--model") for x in words)
+    end = words.index("--") if has_model and "--" in words else len(words)
+    options = parser.parse_args(words[:end], argparse.Namespace(passed_on=words[end + 1 :]))
     try:
         return options.run(options)
     except (FlagopsError, OSError) as error:

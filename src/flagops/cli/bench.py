@@ -8,14 +8,20 @@ from typing import Any
 
 from flagops.bench import suite
 from flagops.bench.reports import text
+from flagops.cli import bench_model
 from flagops.cli import options as shared
+from flagops.errors import ArgumentError
 
 _REPORTS = ("json", "markdown", "html")
 
 
 def _run(options: argparse.Namespace) -> int:
-    shared.require_device(options)
     outputs = {kind: getattr(options, kind) for kind in _REPORTS if getattr(options, kind)}
+    if options.model is not None:
+        return bench_model.run(options, outputs)
+    if given := [name for name in bench_model.OPTIONS if getattr(options, name) is not None]:
+        raise ArgumentError(f"--{given[0].replace('_', '-')} needs --model")
+    shared.require_device(options)
     report = suite.run(
         shared.chosen_shapes(options), options.dtype or (), options.device, outputs, options.quick
     )
@@ -24,7 +30,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def add_command(commands: Any) -> None:
-    purpose = "time each op beside its peers"
+    purpose = "time each op beside its peers, or a model in vLLM with and without flagops"
     parser = shared.command(commands, "bench", _run, purpose)
     shared.add_ops(parser)
     shared.add_shapes(parser)
@@ -33,3 +39,4 @@ def add_command(commands: Any) -> None:
         parser.add_argument(
             f"--{kind}", type=Path, metavar="FILE", help=f"write the report as {kind}"
         )
+    bench_model.add_options(parser)

@@ -143,6 +143,7 @@ def _patch(selection: Selection) -> None:
     _use_tuning(selection)
     verification.retired.clear()
     verification.checked.clear()
+    verification.passed.clear()
     wrap = verification.verified if selection.verify else calls.guarded
     if no_cpu := runner.unavailable(torch.device("cpu")):
         logger.warning("flagops: keeping the originals on the CPU: %s", no_cpu)

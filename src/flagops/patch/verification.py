@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,8 @@ from flagops.registry import Op
 
 CHECKED_CALLS = 8
 retired: dict[str, str] = {}  # op name -> why
+passed: set[str] = set()  # the ops that have been logged as verified
+_host_log = logging.getLogger("vllm.flagops")  # a server shows this one's INFO lines
 checked: Counter[object] = Counter()  # by patched callable; clearing it starts the checks again
 
 
@@ -126,6 +129,10 @@ def verified(
             if reason:
                 retired[op.name] = f"retired by verify: {reason}"
                 calls.logger.error("flagops: %s is %s", op.name, retired[op.name])
+            elif checked[call] == CHECKED_CALLS and op.name not in passed:
+                passed.add(op.name)
+                message = "flagops: %s is verified: %d calls matched the original"
+                _host_log.info(message, op.name, CHECKED_CALLS)
         return theirs
 
     return call

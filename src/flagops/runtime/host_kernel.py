@@ -52,8 +52,9 @@ class HostKernel:
         if checked:
             _checker()
         key = f"{identity} {checked} {groups}"
+        options = ("-lm", "-O1") if checked else ("-lm",)  # the checker's calls take the time
         self.path = build.library_path(
-            name, key, lambda: lower(triton_ir(), checked, groups), "-lm"
+            name, key, lambda: lower(triton_ir(), checked, groups), *options
         )
         self._library = library = build.load(self.path)
         sites = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(library, "sites")))

@@ -7,11 +7,12 @@ from flagops import patch
 from flagops.patch.calls import NotInstalled, Request, logger
 from flagops.patch.host import Host
 from flagops.patch.report import Status
-from flagops.vllm import engine, layers, worker
+from flagops.vllm import engine, layers, metrics, worker
 
 
 def _attach(status: Status, undo: ExitStack) -> None:
     worker.hook(status, undo)
+    metrics.hook(status, undo)
     if not engine.allows_plugin():
         logger.warning("flagops: VLLM_PLUGINS leaves flagops out, so workers stay unpatched")
 

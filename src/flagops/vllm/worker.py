@@ -55,40 +55,41 @@ def _start(worker: Any, status: Status) -> None:
         )
 
 
-def _wrapper() -> Any:
+def wrapper() -> Any:
+    """The class through which every call reaches a worker, or None."""
     for name in _WRAPPERS:
         with suppress(Skip):
             return getattr(*functions.find(name))
     return None
 
 
-def _original(wrapper: type, method: str) -> Callable[..., Any]:
+def _original(owner: type, method: str) -> Callable[..., Any]:
     """The wrapper passes on to its worker whatever it does not define."""
-    return getattr(wrapper, method, None) or (
+    return getattr(owner, method, None) or (
         lambda self, *arguments, **keywords: getattr(self.worker, method)(*arguments, **keywords)
     )
 
 
 def after(method: str, action: Callable[[Any], None], undo: ExitStack) -> None:
     """Run `action` on each worker, in its process, when its `method` has returned."""
-    if (wrapper := _wrapper()) is None:
+    if (owner := wrapper()) is None:
         raise Skip("this release's workers are unknown")
-    original = _original(wrapper, method)
+    original = _original(owner, method)
 
     def call_and_act(self: Any, *arguments: Any, **keywords: Any) -> Any:
         result = original(self, *arguments, **keywords)
         action(self.worker)
         return result
 
-    functions.replace(wrapper, method, call_and_act, undo)
+    functions.replace(owner, method, call_and_act, undo)
 
 
 def hook(status: Status, undo: ExitStack) -> None:
     """Run `_start` in each worker once its model and cache exist, before vLLM's own warm-up."""
-    if (wrapper := _wrapper()) is None:
+    if (owner := wrapper()) is None:
         return
-    its_warm_up = _original(wrapper, "compile_or_warm_up_model")
-    shutdown = _original(wrapper, "shutdown")
+    its_warm_up = _original(owner, "compile_or_warm_up_model")
+    shutdown = _original(owner, "shutdown")
 
     def start_and_warm_up(self: Any, *arguments: Any, **keywords: Any) -> Any:
         _start(self.worker, status)
@@ -101,5 +102,5 @@ def hook(status: Status, undo: ExitStack) -> None:
         _exit_logs.pop(os.getpid(), lambda: None)()
         return shutdown(self, *arguments, **keywords)
 
-    functions.replace(wrapper, "compile_or_warm_up_model", start_and_warm_up, undo)
-    functions.replace(wrapper, "shutdown", log_and_shut_down, undo)
+    functions.replace(owner, "compile_or_warm_up_model", start_and_warm_up, undo)
+    functions.replace(owner, "shutdown", log_and_shut_down, undo)

@@ -5,9 +5,13 @@ They come before test_requests.py, since a process that has had an engine cannot
 
 import functools
 import json
+import os
+import re
 import sys
+import time
 import urllib.error
 import urllib.request
+from collections import Counter
 
 import pytest
 from evicting_engine import CLOSE, SIZES, SMALL, asking, engine, prompt
@@ -132,33 +136,41 @@ def test_without_eviction_nothing_of_it_is_patched():
         assert Scheduler.__init__ is stock
 
 
-def test_a_server_with_a_config_file(tmp_path):
+def test_a_server_with_a_config_file_and_its_metrics(tmp_path):
     model, port, log = random_model("llama", **SIZES), free_port(), tmp_path / "log"
     model.save_pretrained(tmp_path / "model")
-    (tmp_path / "flagops.yaml").write_text("eviction:\n  policy: recent\n  budget: 192\n")
+    (config := tmp_path / "flagops.yaml").write_text(
+        "verify: yes\neviction: {policy: recent, budget: 192}"
+    )
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    address, workers = f"http://127.0.0.1:{port}", 1 if "FLAGOPS_TRITON" in os.environ else 2
 
     def complete(**keys):
         body = {"prompt": prompt(300), "max_tokens": 20, "temperature": 0, "ignore_eos": True}
-        body |= {"return_token_ids": True, "vllm_xargs": keys}
-        address, headers = (
-            f"http://127.0.0.1:{port}/v1/completions",
-            {"Content-Type": "application/json"},
+        body = json.dumps(body | {"return_token_ids": True, "vllm_xargs": keys}).encode()
+        request = urllib.request.Request(
+            f"{address}/v1/completions", body, {"Content-Type": "application/json"}
         )
-        request = urllib.request.Request(address, json.dumps(body).encode(), headers)
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(request, timeout=PATIENCE) as response:
             return json.load(response)["choices"][0]["token_ids"]
 
+    def metrics():
+        with direct.open(f"{address}/metrics") as response:
+            lines = re.findall(r"^flagops_(\S+) (\S+)$", response.read().decode(), re.MULTILINE)
+        return Counter({name: float(value) for name, value in lines})
+
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--host=127.0.0.1"]
     command += [f"--model={tmp_path / 'model'}", f"--port={port}", "--skip-tokenizer-init"]
+    command += ["--dtype=float32", "--enforce-eager", f"--tensor-parallel-size={workers}"]
     command += [
-        "--dtype=float32",
-        "--enforce-eager",
         "--max-num-batched-tokens=256",
         "--max-num-seqs=16",
+        f"--shutdown-timeout={PATIENCE}",
     ]
-    with running(command, log, FLAGOPS_ENABLE=str(tmp_path / "flagops.yaml")) as server:
+    with running(command, log, FLAGOPS_ENABLE=str(config)) as server:
         wait_for(lambda: server.poll() is not None or "startup complete" in log.read_text())
+        wait_for(metrics)
+        before = metrics()
         with pytest.raises(urllib.error.HTTPError) as refusal:
             complete(flagops_stride=5)
         assert refusal.value.code == 400 and b"flagops_stride: expected" in refusal.value.read()
@@ -170,3 +182,18 @@ def test_a_server_with_a_config_file(tmp_path):
         ]:
             reply = complete(**keys)
             assert masked(model, prompt(300), reply, budget).argmax(1).tolist() == reply
+        time.sleep(5)  # half of the delay that is promised
+        after = metrics()
+        server.terminate()
+        server.wait(PATIENCE)
+
+    assert (after["evicted_tokens_total"], after["freed_blocks_total"]) == (128 + 224, 11)
+    own = re.findall(r"flagops worker \d+ called: .*?silu_and_mul=(\d+)", log.read_text())
+    calls = 'calls_total{op="silu_and_mul"}'
+    assert len(own) == workers and before[calls] < after[calls] == sum(map(int, own))
+    assert {'fallbacks_total{op="silu_and_mul"}', 'retired{op="silu_and_mul"}'} <= after.keys()
+    assert not any(
+        value for name, value in after.items() if name.startswith(("fallbacks_total", "retired"))
+    )
+    assert log.read_text().count("silu_and_mul is verified") == workers
+    assert "flagops, over all workers, called: " in log.read_text()

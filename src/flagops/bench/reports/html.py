@@ -4,24 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import jinja2
-
 from flagops.bench.reports import plots, text
+from flagops.bench.reports.pages import TEMPLATES
 from flagops.bench.results import Report, Result, geometric_mean
 
 Cell = tuple[str, float | None]  # the text, and the number that it sorts by
 _OPS_IN_ONE_PLOT = 4
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader(__package__),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    extensions=["jinja2.ext.do"],
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_TEMPLATES.globals.update(plots=plots, text=text, geometric_mean=geometric_mean)
-_TEMPLATES.filters["cells"] = text.cells
+TEMPLATES.globals.update(plots=plots, text=text, geometric_mean=geometric_mean)
+TEMPLATES.filters["cells"] = text.cells
 
 
 def by_op(results: Sequence[Result]) -> dict[str, list[Result]]:
@@ -54,7 +45,7 @@ def _index(report: Report) -> list[list[Cell]]:
 
 def page(report: Report) -> str:
     groups = text.by_mode(report)
-    return _TEMPLATES.get_template("report.html").render(
+    return TEMPLATES.get_template("report.html").render(
         report=report,
         groups=groups,
         compared=[result for results in groups.values() for result in results],

@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
 from flagops.bench.reports import text
+from flagops.bench.reports.pages import INK, LOSS, WIN
 from flagops.bench.results import Result, geometric_mean
 
-WIN, LOSS, INK = "#1b7f5c", "#c8372d", "#333b45"
 _PEER_COLOURS, _PEER_MARKERS = ("#7a8594", "#2f6fd0", "#d98b12", "#8a4fbf", "#14919b"), "osD^v"
 _STYLE = {
     "svg.fonttype": "none",

@@ -30,7 +30,6 @@ class Scheduling:
         self._longest_hit: int | None = None
         # No Python runs in a full graph, so there a step's queries must all fit the ring.
         self._all_in_graphs = config.compilation_config.cudagraph_mode.mixed_mode().name == "FULL"
-        self.tokens_dropped = self.blocks_freed = 0
         wrap(scheduler, "_reserve_prefill_lookahead", self._clip)
         wrap(self._manager, "remove_skipped_blocks", self._free_gap)
         wrap(self._manager, "get_num_blocks_to_allocate", self._count_blocks)
@@ -59,12 +58,7 @@ class Scheduling:
         if processed and (table := self.timetable(self._requests[request_id])):
             # Not `dropped(processed)`: those blocks' survivors have yet to move.
             head, gap = table.head // table.block, table.dropped(processed - 1) // table.block
-            free = self._manager.block_pool.get_num_free_blocks
-            before, blocks = free(), self._manager.req_to_blocks.get(request_id, ())
-            if gap and head + gap <= len(blocks) and not blocks[head + gap - 1].is_null:
-                self.tokens_dropped += table.block * sum(not b.is_null for b in blocks[head:][:gap])
-                self._manager._remove_blocks_in_range(request_id, head, head + gap)  # noqa: SLF001
-                self.blocks_freed += free() - before
+            self._manager._remove_blocks_in_range(request_id, head, head + gap)  # noqa: SLF001
 
     def _count_blocks(
         self, original: Method, request_id: str, num_tokens: int, *more: Any, **named: Any

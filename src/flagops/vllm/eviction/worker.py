@@ -59,6 +59,7 @@ class Evicting:
         reduce = functools.partial(_mean_over_ranks, ranks) if ranks > 1 else None
         self.compactor = Compactor(ring, rope, reduce)
         self.held: dict[str, Held] = {}
+        self._dropped_earlier = 0  # by requests that have left
         self._timetables: dict[str, Timetable | None] = {}
         self._computed: dict[str, int] = {}  # of the requests in the step that is running
         self._order: Sequence[str] | None = None
@@ -114,6 +115,12 @@ class Evicting:
     def _forget(self, request_id: str) -> None:
         if held := self.held.pop(request_id, None):
             self.compactor.release(held)
+            self._dropped_earlier += held.dropped
+
+    def totals(self) -> tuple[int, int]:
+        """The tokens and blocks that have been dropped so far."""
+        tokens = self._dropped_earlier + sum(held.dropped for held in self.held.values())
+        return tokens, tokens // self._rules.config.cache_config.block_size
 
     def _execute(self, original: Method, output: Any, *more: Any, **named: Any) -> Any:
         if not named.get("dummy_run"):

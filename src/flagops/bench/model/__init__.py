@@ -1,0 +1,1 @@
+"""`bench --model`: whole vLLM engines, with and without flagops."""

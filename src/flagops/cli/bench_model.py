@@ -1,0 +1,102 @@
+"""`bench --model`."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flagops.bench.model import prompts, suite
+from flagops.bench.model.findings import LEAST_ROUNDS, STOCK, Findings, Setting, Workload
+from flagops.bench.reports import engines
+from flagops.checks import expected, whole
+from flagops.errors import ArgumentError
+from flagops.patch.config import choose
+
+_SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "seed": int}
+_SAMPLING |= dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), float)
+_USUAL = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
+OPTIONS = ("config", "also", "prompts", "batch", "tokens", "rounds", "one_at_a_time", *_SAMPLING)
+
+
+def _workloads(options: argparse.Namespace) -> list[Workload]:
+    batches = [whole("--batch", size, 1) for size in dict.fromkeys(options.batch or (1, 8, 32))]
+    given = {name: value for name in _SAMPLING if (value := getattr(options, name)) is not None}
+    kind = "greedy" if not given or given.get("temperature") == 0 else "sampled"
+    workloads = [Workload(f"{kind}, batch {n}", n, given or {"temperature": 0}) for n in batches]
+    usual = Workload(f"sampled, batch {max(batches)}", max(batches), _USUAL)
+    return workloads if given else [*workloads, usual]
+
+
+def _settings(options: argparse.Namespace) -> list[Setting]:
+    dtypes = [f"--dtype={str(dtype).removeprefix('torch.')}" for dtype in options.dtype or ()]
+    if len(dtypes) > 1 or options.shapes or options.register:
+        raise ArgumentError("--model takes one --dtype, no --shapes, and your own ops by --config")
+    arguments, include = [*dtypes, *options.passed_on], ",".join(options.ops) or None
+    settings = [Setting(STOCK, "stock vLLM", None, arguments)]
+    for config in dict.fromkeys(options.config or [None]):
+        choose(include, None, config, False)  # so that a mistake is found before any engine starts
+        use = f"FLAGOPS_ENABLE={shlex.quote(config or include or '1')}"
+        name = f"flagops with {config}" if config else "flagops"
+        settings.append(Setting(name, use, {"include": include, "config": config}, arguments))
+    first = settings[1]
+    for words in dict.fromkeys(options.also or ()):
+        try:
+            more = [*arguments, *shlex.split(words)]
+        except ValueError as error:
+            raise expected("--also", "vLLM's arguments", f"{words!r} ({error})") from None
+        settings.append(
+            Setting(f"{first.name} {words}", f"{first.use} with {words}", first.enabling, more)
+        )
+    return settings
+
+
+def run(options: argparse.Namespace, outputs: Mapping[str, Path]) -> int:
+    tokens, rounds = (32, 5) if options.quick else (64, 9)
+    found = Findings(
+        options.model,
+        whole("--tokens", tokens if options.tokens is None else options.tokens, 2),
+        whole("--rounds", rounds if options.rounds is None else options.rounds, LEAST_ROUNDS),
+        _workloads(options),
+        _settings(options),
+    )
+    asked = prompts.read(options.prompts) if options.prompts else prompts.BUILT_IN
+    # Each engine takes most of a GPU's memory.
+    suite.run(found, asked, outputs, not (options.one_at_a_time or torch.cuda.device_count()))
+    print(engines.terminal(found), end="")
+    return 0
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    about = "Times whole vLLM engines in place of ops. vLLM's own arguments follow a `--`."
+    add: Any = parser.add_argument_group("a model", about).add_argument
+    add("--model", help="a folder, or a name on the hub")
+    add("--config", action="append", metavar="FILE", help="of flagops; each is a setting to try")
+    add(
+        "--also",
+        action="append",
+        metavar="ARGS",
+        help="one more setting, with these arguments of vLLM",
+    )
+    add("--prompts", type=Path, metavar="FILE", help="one on each line, as text or JSON")
+    add(
+        "--batch",
+        type=int,
+        action="append",
+        metavar="N",
+        help="may be repeated (default: 1, 8 and 32)",
+    )
+    add("--tokens", type=int, metavar="N", help="in each reply (default: 64; with --quick, 32)")
+    add("--rounds", type=int, metavar="N", help="default: 9; with --quick, 5")
+    add(
+        "--one-at-a-time",
+        action="store_true",
+        default=None,
+        help="if the engines do not fit in memory together",
+    )
+    for name, kind in _SAMPLING.items():
+        add(f"--{name.replace('_', '-')}", type=kind, metavar="X", help="as in vLLM")
