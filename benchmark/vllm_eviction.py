@@ -24,7 +24,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from flagops.bench.model.process import LOCAL_ONLY
-from flagops.bench.peers.engine import model_folder
+from flagops.bench.peers.vllm_engine import model_folder
 
 # The Python Language Reference, (c) Python Software Foundation.
 TEXT = "\n\n".join(topics[name] for name in ("specialnames", "compound", "types"))

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from flagops.bench.model.process import LOCAL_ONLY
 from flagops.bench.model.prompts import BUILT_IN as PROMPTS
-from flagops.bench.peers.engine import model_folder
+from flagops.bench.peers.vllm_engine import model_folder
 
 LONG_PROMPT, TOKENS = 2000, 32
 JOBS = ("batch 1", "batch 32", f"a {LONG_PROMPT:,}-token prompt")

@@ -16,10 +16,9 @@ from flagops.bench import results
 
 def test_two_engines_of_a_tiny_model(smollm, tmp_path, capsys):
     random_model("llama", vocab_size=49152).save_pretrained(tmp_path / "model")
-    arguments = f"bench rms_norm --model {tmp_path}/model --batch 2 --tokens 4 --rounds 3 --json {tmp_path}/out"
-    arguments += (
-        f" --dtype float32 -- --enforce-eager --tokenizer {smollm} --max-num-batched-tokens 256"
-    )
+    arguments = f"bench rms_norm --model {tmp_path}/model --batch 2 --tokens 4 --rounds 3"
+    arguments += f" --json {tmp_path}/out --dtype float32"
+    arguments += f" -- --enforce-eager --tokenizer {smollm} --max-num-batched-tokens 256"
     assert cli.main(arguments.split()) == 0
     stock, ours = results.load(tmp_path / "out").engine["settings"]
     assert (stock["profile"]["calls"], ours["profile"]["calls"]) == ({}, {"rms_norm": 1})

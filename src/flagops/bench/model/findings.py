@@ -75,7 +75,7 @@ def gain(setting: Setting, other: Setting, labels: Sequence[str]) -> Gain:
 
 
 def divergence(stock: Sequence[Mapping[int, float]], other: Sequence[Mapping[int, float]]) -> float:
-    """The mean KL in nats. Tokens that either side leaves out count as one, which understates it."""
+    """The mean KL in nats. Tokens that a side leaves out count as one, which understates it."""
     total = 0.0
     for ours, theirs in zip(stock, other, strict=True):
         p, q = (

@@ -23,7 +23,7 @@ LOCAL_ONLY = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
-Call = Callable[..., Any]  # of a method of `peers.engine.Engine`, by its name
+Call = Callable[..., Any]  # of a method of `peers.vllm_engine.Engine`, by its name
 
 
 def _environment() -> dict[str, str]:
@@ -47,7 +47,7 @@ def started(name: str, log: Path) -> Iterator[Call]:
     environment, (ours, theirs) = _environment(), socket.socketpair()
     with theirs, log.open("ab") as output:
         process = subprocess.Popen(
-            [sys.executable, "-m", "flagops.bench.peers.engine", str(theirs.fileno())],
+            [sys.executable, "-m", "flagops.bench.peers.vllm_engine", str(theirs.fileno())],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=output,

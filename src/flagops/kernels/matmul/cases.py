@@ -70,12 +70,18 @@ def _flops(out: Tensor, x: Tensor, *_: Any) -> int:
     return 2 * out.numel() * x.shape[1]
 
 
+def _wild_rows(out: Tensor, x: Tensor, *_: Any, ties: bool) -> dict[str, Tensor]:
+    """Whether such a sum overflows depends on its order. vLLM's dummy runs have these rows."""
+    return {"out": ~(x.float().abs() < 1e15).all(1, keepdim=True)} if ties else {}
+
+
 linear = Cases(
     make=_linear,
     accuracy=[_AWKWARD | {"bias": True}, _AWKWARD | {"tokens": 43, "packed": False}],
     benchmark=_shapes((32, 1, 512), head=True),
     ranges=_RANGES,
     flops=_flops,
+    undecided=_wild_rows,
     averages=True,
     streams=False,
 )
@@ -177,6 +183,7 @@ fused_moe = Cases(
     benchmark=at_sizes(_expert_sizes, {"Qwen3-30B-A3B": (1, 32)}, needs=has_experts),
     ranges={"tokens": [1, 4, 30, 120]},
     traffic=_used_experts,
+    undecided=_wild_rows,
     flops=lambda _, x, w13, w2, shares, ids, width, *more: 6 * ids.numel() * x.shape[1] * width,
     averages=True,
     streams=False,

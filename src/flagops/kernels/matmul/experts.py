@@ -140,14 +140,15 @@ def fused_moe(
         **shared,
     )
     yield from product(target, both, input, up, lists=lists)
+    shared |= {"experts": experts, "BLOCK": _BLOCK}
     yield Launch(
         _gate_kernel, (choices * ceil_div(width, _BLOCK),), work=choices * width,
-        hidden=hidden, both=both, width=width, experts=experts, BLOCK=_BLOCK, **shared,
+        hidden=hidden, both=both, width=width, **shared,
     )  # fmt: skip
     yield from product(target, results, hidden, down, lists=lists)
     yield Launch(
         _mix_kernel, (tokens * ceil_div(size, _BLOCK),), work=choices * size,
-        out=out, results=results, shares=topk_weights, width=size, experts=experts, BLOCK=_BLOCK, **shared,
+        out=out, results=results, shares=topk_weights, width=size, **shared,
     )  # fmt: skip
 
 

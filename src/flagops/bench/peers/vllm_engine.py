@@ -177,6 +177,6 @@ def _serve(parent: Connection) -> None:
 
 
 if __name__ == "__main__":
-    from flagops.bench.peers import engine  # so that workers can find its functions by name
+    from flagops.bench.peers import vllm_engine  # so that workers can find its functions by name
 
-    engine._serve(Connection(int(sys.argv[1])))  # noqa: SLF001 (this same module)
+    vllm_engine._serve(Connection(int(sys.argv[1])))  # noqa: SLF001 (this module)
