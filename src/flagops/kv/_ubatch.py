@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 from array import array
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -11,6 +13,7 @@ from flagops import ops
 from flagops.checks import expected
 from flagops.kv._books.arrays import matrix, upload
 from flagops.kv._books.placement import Placement, Run
+from flagops.kv._storage import Storage
 from flagops.kv._store import Step, Store, Tables
 
 
@@ -56,6 +59,26 @@ def tables_for(
     return tables
 
 
+def store_and_attend(
+    calls: Any,  # `flagops.ops`, or what records them
+    storage: Storage,
+    layer: int,
+    tables: Tables,
+    out: torch.Tensor,
+    heads: Sequence[torch.Tensor],
+    scale: float,
+    soft_cap: float,
+) -> None:
+    query, key, value = heads
+    slots, blocks, lengths, starts, asking, stored, window = tables
+    keys, values, k_scale, v_scale = storage.views().layers[layer]
+    calls.reshape_and_cache_flash(key, value, keys, values, slots, storage.format, k_scale, v_scale)
+    calls.paged_attention(
+        out, query, keys, values, blocks, lengths, starts, scale,
+        asking, stored, window, soft_cap, k_scale, v_scale,
+    )  # fmt: skip
+
+
 class UBatch:
     """A micro-batch. `indices` are its tokens' places in the batch."""
 
@@ -90,18 +113,10 @@ class UBatch:
         if len(shape) != 3 or not shape[0] == key.shape[0] == len(self.indices):
             wanted = f"shapes ({len(self.indices)}, heads, {storage.head_size})"
             raise expected("attend: query and key", wanted, (tuple(shape), tuple(key.shape)))
-        served = self._store.served[layer]
-        slots, blocks, lengths, starts, asking, stored, window = step.tables[served]
-        keys, values, k_scale, v_scale = storage.views().layers[layer]
-        ops.reshape_and_cache_flash(
-            key, value, keys, values, slots, storage.format, k_scale, v_scale
-        )
+        tables = step.tables[self._store.served[layer]]
         out = torch.empty_like(query, memory_format=torch.contiguous_format)
         scale = shape[2] ** -0.5 if scale is None else scale
-        ops.paged_attention(
-            out, query, keys, values, blocks, lengths, starts, scale,
-            asking, stored, window, soft_cap, k_scale, v_scale,
-        )  # fmt: skip
+        store_and_attend(ops, storage, layer, tables, out, (query, key, value), scale, soft_cap)
         step.attended.add(layer)
         if step.on_attend:
             step.on_attend(layer, query, scale, soft_cap)

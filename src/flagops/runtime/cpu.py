@@ -111,6 +111,7 @@ class CpuProgram:
             self._arguments.append(arguments)
         self._encoder = Encoder()
         self.encoded = None if checked else self._encode()
+        self.scratch_bytes = self._encoder.scratch_bytes
 
     def _encode(self) -> bytes:
         for launch, kernel, arguments in zip(
@@ -128,7 +129,7 @@ class CpuProgram:
             return self._run_checked(tensors, addresses)
         failure = driver.library().run_plan(self.encoded, addresses)
         if failure < 0:
-            raise MemoryError(f"cannot allocate {self._encoder.scratch_bytes} bytes of scratch")
+            raise MemoryError(f"cannot allocate {self.scratch_bytes} bytes of scratch")
         if failure:
             raise self.failure(failure, tensors)
 

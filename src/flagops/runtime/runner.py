@@ -268,8 +268,10 @@ class Runner:
             self.schema.describe(arguments)
             raise
 
-    def _run(self, native_key: bytes | None, arguments: tuple[Any, ...], failure: int = 0) -> Any:
-        given: list[torch.Tensor] = []
+    def _find(
+        self, arguments: tuple[Any, ...], given: list[torch.Tensor]
+    ) -> tuple[Any, _Plan | frozenset[int] | None]:
+        """The call's signature, and its plan unless the op has none. Fills `given`."""
         try:
             key = _signature(arguments, given), overlap.placing(given)
             plan = self._programs.get(key)
@@ -277,12 +279,25 @@ class Runner:
             self.schema.describe(arguments)  # names the argument that has no signature
             kinds = ", ".join(type(value).__name__ for value in arguments)
             raise expected("arguments", "dense tensors and plain values", kinds) from None
-        if plan is None:
-            if not self.plans:
-                return self._function(key, self._launcher(), arguments)
+        if plan is None and self.plans:
             plan = self._programs[key] = self._plan(arguments)
             if len(self._programs) > _MAX_PLANS:
                 self._evict_oldest()
+        return key, plan
+
+    def program(self, arguments: tuple[Any, ...]) -> tuple[Any, list[torch.Tensor]]:
+        """What the driver would replay for this call, or None; and the call's tensors."""
+        given: list[torch.Tensor] = []
+        _, plan = self._find(arguments, given)
+        if not isinstance(plan, _Plan) or plan.results or len(plan.programs) != 1:
+            return None, given
+        return (plan.programs[0] if getattr(plan.programs[0], "encoded", None) else None), given
+
+    def _run(self, native_key: bytes | None, arguments: tuple[Any, ...], failure: int = 0) -> Any:
+        given: list[torch.Tensor] = []
+        key, plan = self._find(arguments, given)
+        if plan is None:
+            return self._function(key, self._launcher(), arguments)
         if isinstance(plan, frozenset):
             return self._run(None, _with_copies(arguments, plan))
         programs, results = plan.programs, _allocated(plan.results)

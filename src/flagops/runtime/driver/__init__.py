@@ -28,7 +28,8 @@ def library() -> ctypes.CDLL:
     path = build.library_path("driver", repr(sources), lambda: sources["replay.c"], *flags)
     driver = build.load(path)
     driver.run_plan.argtypes = (ctypes.c_char_p, ctypes.c_void_p)
-    driver.run_plan.restype = ctypes.c_int64
+    driver.run_calls.argtypes = (ctypes.c_void_p, ctypes.c_int64) * 2
+    driver.run_plan.restype = driver.run_calls.restype = ctypes.c_int64
     return driver
 
 

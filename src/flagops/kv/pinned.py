@@ -1,0 +1,79 @@
+"""Micro-batches' tables at fixed addresses, for a recorded step. It is no public interface."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from flagops.kv._cache import KVCache
+from flagops.kv._store import Tables
+from flagops.kv._ubatch import UBatch, store_and_attend
+from flagops.runtime.plan import power_of_two
+
+
+def memory_of(cache: KVCache) -> object:
+    """It lives as long as the pages stay where they are."""
+    return cache.internal.storage
+
+
+def _width(tables: list[Tables]) -> int:
+    return power_of_two(max(own.block_tables.shape[1] for own in tables))
+
+
+def form_of(cache: KVCache, ubatch: UBatch) -> Hashable:
+    """Equal for micro-batches that one `Pinned` can serve, in the same memory."""
+    tables = ubatch.internal.tables
+    kinds = [(own.key_positions is None, own.window) for own in tables]
+    sizes = len(ubatch), tables[0].seq_lens.shape[0], _width(tables)
+    return sizes, tuple(cache.internal.served), tuple(kinds)
+
+
+class Pinned:
+    def __init__(self, cache: KVCache, ubatch: UBatch) -> None:
+        width, size = _width(ubatch.internal.tables), cache.block_size
+
+        def room(x: Any, columns: int = 0) -> Any:
+            if x is None:
+                return None
+            return x.new_full((len(x), columns), -1) if columns else torch.empty_like(x)
+
+        self._tables = [
+            Tables(
+                room(x.slots), room(x.block_tables, width), room(x.seq_lens), room(x.query_starts),
+                room(x.query_positions), room(x.key_positions, width * size), x.window,
+            )
+            for x in ubatch.internal.tables
+        ]  # fmt: skip
+        self._queries: dict[int, tuple[torch.Tensor, float]] = {}
+
+    def record(
+        self,
+        calls: Any,
+        cache: KVCache,
+        layer: int,
+        out: torch.Tensor,
+        heads: Sequence[torch.Tensor],
+        scale: float,
+    ) -> None:
+        """`UBatch.attend`. Each layer's query needs memory of its own, for `finish`."""
+        tables = self._tables[cache.internal.served[layer]]
+        store_and_attend(calls, cache.internal.storage, layer, tables, out, heads, scale, 0.0)
+        self._queries[layer] = heads[0], scale
+
+    def fill(self, cache: KVCache, ubatch: UBatch) -> None:
+        """Before a replay. What earlier ones left in wider tables lies beyond the lengths."""
+        cache.internal.storage.views()  # blanks what is due
+        for own, given in zip(self._tables, ubatch.internal.tables, strict=True):
+            for to, x in zip(own, given, strict=True):
+                if isinstance(to, torch.Tensor) and isinstance(x, torch.Tensor):
+                    (to if x.ndim == 1 else to.narrow(1, 0, x.shape[1])).copy_(x)
+
+    def finish(self, ubatch: UBatch) -> None:
+        """After a replay."""
+        step = ubatch.internal
+        step.attended.update(self._queries)
+        if step.on_attend:
+            for layer, (query, scale) in self._queries.items():
+                step.on_attend(layer, query, scale, 0.0)
