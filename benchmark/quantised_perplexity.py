@@ -6,28 +6,20 @@ import math
 import multiprocessing
 import os
 import platform
-import re
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
-from vllm_engine import LOCAL_ONLY
+from prose import prose
 
 import flagops
+from flagops.bench.model.process import LOCAL_ONLY
 from flagops.bench.reports import text
 from flagops.bench.results import describe_machine
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 METHODS = (None, "flagops_int8", "flagops_int4")
 WINDOW = 512
-
-
-def prose():
-    """The paragraphs of Python's reference that are not code, tables or titles, each once."""
-    paragraphs = (part for name in sorted(topics) for part in topics[name].split("\n\n"))
-    plain = (p for p in paragraphs if len(p) > 200 and not re.search(r"^[ +|*]", p, re.MULTILINE))
-    return "\n\n".join(dict.fromkeys(" ".join(paragraph.split()) for paragraph in plain))
 
 
 def losses(folder, method, windows):

@@ -6,6 +6,7 @@ import argparse
 import io
 import json
 import math
+import secrets
 import sys
 import time
 import warnings
@@ -24,6 +25,7 @@ from flagops.files import expanded, read_text
 
 # A checkpoint's generation config may say otherwise.
 _WHATEVER_WAS_SAVED = {
+    "do_sample": False,
     "num_beams": 1,
     "num_return_sequences": 1,
     "use_cache": True,
@@ -148,17 +150,13 @@ def _fit(
     return chosen, new
 
 
-def _sampling(options: argparse.Namespace) -> dict[str, Any]:
+def _samplers(options: argparse.Namespace) -> list[Any]:
+    from flagops.hf.sampling import Sampler
+
     if not options.temperature:
-        if options.top_p is not None or options.top_k is not None:
-            raise ArgumentError("--top-p and --top-k apply to sampling: add --temperature")
-        return {"do_sample": False}
-    return {
-        "do_sample": True,
-        "temperature": options.temperature,
-        "top_p": options.top_p or 1.0,
-        "top_k": options.top_k or 0,
-    }
+        return []
+    seed = secrets.randbits(63) if options.seed is None else options.seed
+    return [Sampler(seed, options.temperature, options.top_k, options.top_p)]
 
 
 @contextmanager
@@ -178,7 +176,9 @@ def _run(options: argparse.Namespace) -> int:
     text = options.prompt if options.prompt_file is None else read_text(options.prompt_file)
     if not text:
         raise ArgumentError(f"{options.prompt_file or '--prompt'}: the prompt is empty")
-    sampling, eviction = _sampling(options), _eviction(options)
+    if not options.temperature and (options.top_p or options.top_k):
+        raise ArgumentError("--top-p and --top-k apply to sampling: add --temperature")
+    eviction = _eviction(options)
     shared.require_device(options)
     try:
         from flagops import hf  # first, since it says what to install
@@ -186,6 +186,7 @@ def _run(options: argparse.Namespace) -> int:
         raise UnsupportedError(str(error)) from None
     import transformers
 
+    from flagops.hf._fused import obstacle
     from flagops.hf.models import cache_argument, check_config
 
     # Its warnings about long inputs and ignored sampling defaults are wrong here.
@@ -204,31 +205,31 @@ def _run(options: argparse.Namespace) -> int:
     prompt = _prompt_tokens(options, tokenizer, text)
     cache_options, limit = _fit(options, config, len(prompt), eviction)
 
-    # Most CPUs multiply 16-bit matrices several times slower than float32 ones.
-    dtype = options.dtype or (torch.float32 if options.device.type == "cpu" else "auto")
+    if options.weights and (what := obstacle(config)):
+        raise UnsupportedError(f"--weights cannot serve {what}")
+    on_cpu = options.device.type == "cpu"
+    fused = bool(options.weights) or (on_cpu and not obstacle(config))
+    # On most CPUs, torch multiplies 16-bit matrices several times slower than float32 ones.
+    dtype = options.dtype or (torch.float32 if on_cpu and not fused else "auto")
     with _loading(options.model):
         model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # `_fit` has told them
-        hf.enable(model.to(options.device), **cache_options)
+        hf.enable(model.to(options.device), fused=fused, weights=options.weights, **cache_options)
     cache = hf.PagedCache(model)
     cache.internal.progress = _show_progress
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model can say what the locale cannot show
         sys.stdout.reconfigure(errors="replace")
     printer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     stream = _Stream(None if options.json else printer)
-    if options.seed is None:
-        torch.seed()
-    else:
-        torch.manual_seed(options.seed)
     inputs = torch.tensor([prompt], device=options.device)
     new = model.generate(
         inputs,
         attention_mask=torch.ones_like(inputs),
         max_new_tokens=limit,
         streamer=stream,
+        logits_processor=_samplers(options),
         **_WHATEVER_WAS_SAVED,
         **{cache_argument(model.forward): cache},
-        **sampling,
     )[0, len(prompt) :]
     if len(new) == limit < options.max_new_tokens:
         ways = "--overflow shift or --overflow self-extend"
@@ -275,7 +276,8 @@ def add_command(commands: Any) -> None:
     prompt.add_argument("--prompt-file", metavar="FILE", help="a file with the text to continue")
     add("--chat", action="store_true", help="wrap the prompt in the model's chat template")
     add("--max-new-tokens", type=count, default=256, metavar="N", help="(default: 256)")
-    add("--dtype", type=shared.dtype, help="(default: float32 on a CPU, else the model's own)")
+    add("--dtype", type=shared.dtype, help="(default: the model's own; unfused on a CPU, float32)")
+    add("--weights", choices=("int8", "int4"), help="quantise the weights as they load")
     shared.add_device(parser)
     add("--context", type=count, metavar="N", help="positions to use (default: the model's own)")
     add(

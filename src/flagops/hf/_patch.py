@@ -2,7 +2,8 @@
 
 Four methods are shadowed on the instances, so no class and no other model changes: `forward` of
 the model (one call is one undoable step), `forward` of its decoder (see `_decoder`), `generate`
-(one call is one turn), and the method with which that makes its cache.
+(one call is one turn), and the method with which that makes its cache. A fused model's head is a
+fifth.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,7 +21,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from flagops.errors import UnsupportedError
-from flagops.hf import _decoder, _idle, models
+from flagops.hf import _decoder, _fused, _idle, models
 from flagops.hf._cache import OPTIONS_ATTRIBUTE, PagedCache
 from flagops.hf._interrupts import finishing
 from flagops.hf.options import Options
@@ -28,10 +29,12 @@ from flagops.hf.options import Options
 # transformers renamed the argument, and accepts both for a while.
 _CACHE_NAMES = ("cache", "past_key_values")
 _SHADOWS = "_flagops_shadows"  # an attribute of an enabled model
+_FUSED = "_flagops_fused"  # an attribute of a fused model's decoder
 _MAKE_CACHE = "_prepare_cache_for_generation"
 # A call switches the model's attention function while it runs, so threads must take turns.
 _LOCKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _IN_TURN: ContextVar[list[PagedCache]] = ContextVar("in_turn")  # the caches of this generate()
+_HEADS: ContextVar[dict[Any, _fused.Fused]] = ContextVar("heads")  # what stands in, in this call
 
 
 @dataclass
@@ -70,15 +73,19 @@ def _given_cache(arguments: list[Any]) -> Any:
     return next((cache for cache in arguments if cache is not None), None)
 
 
-def enable(model: Any, **options: Any) -> None:
+def enable(
+    model: Any, *, fused: bool | None = None, weights: str | None = None, **options: Any
+) -> None:
     """Makes `model.generate()` and `model(...)` use a `PagedCache`, which lists the options.
 
-    A second call replaces the options.
+    `fused` runs every layer on registry ops, and `weights`, "int8" or "int4", on quantised copies
+    of its weights. A second call replaces the options.
     """
     model = models.uncompiled(model)
     models.check_model(model)
     checked = Options().updated(model.config, options)
     models.new_kv_cache(model, 1, checked.page_size, checked.dtype)  # refuses a bad dtype now
+    stand_in = _fused.as_asked(model, fused, weights)
     disable(model)
     replacements: list[tuple[_Shadow, Callable[..., Any]]] = [
         (_Shadow(model, "forward"), _model_forward),
@@ -86,6 +93,9 @@ def enable(model: Any, **options: Any) -> None:
         (_Shadow(model, "generate"), _generate),
         (_Shadow(model, _MAKE_CACHE), _make_cache),
     ]
+    if stand_in:
+        replacements.append((_Shadow(model.lm_head, "forward"), _head_forward))
+        setattr(model.base_model, _FUSED, stand_in)
     for shadow, replacement in replacements:
         shadow.install(replacement)
     setattr(model, _SHADOWS, [shadow for shadow, _ in replacements])
@@ -97,6 +107,7 @@ def disable(model: Any) -> None:
     model = models.uncompiled(model)
     for shadow in vars(model).pop(_SHADOWS, ()):
         shadow.remove()
+        vars(shadow.owner).pop(_FUSED, None)
     vars(model).pop(OPTIONS_ATTRIBUTE, None)
 
 
@@ -200,8 +211,17 @@ def _paged_model_forward(shadow: _Shadow, cache: Any, named: dict[str, Any]) -> 
             "or call model.eval()"
         )
     _check_eviction(model, cache)
+    context = copy_context()
+    context.run(_HEADS.set, {})
     with torch.no_grad():
-        return cache.internal.step(lambda: shadow.original(**named, **{shadow.cache_name: cache}))
+        return cache.internal.step(
+            lambda: context.run(shadow.original, **named, **{shadow.cache_name: cache})
+        )
+
+
+def _head_forward(shadow: _Shadow, hidden: torch.Tensor) -> Any:
+    fused = _HEADS.get({}).get(shadow.owner)
+    return fused.logits(hidden) if fused else shadow.original(hidden)
 
 
 def _decoder_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
@@ -220,9 +240,11 @@ def _lock(decoder: Any) -> Any:
 def _paged_decoder_forward(shadow: _Shadow, cache: PagedCache, named: dict[str, Any]) -> Any:
     decoder = shadow.owner
     with _lock(decoder), torch.no_grad():
-        output = cache.internal.step(
-            lambda: _decoder.forward(decoder, shadow.original, cache, **named)
-        )
+        layers, fused = shadow.original, getattr(decoder, _FUSED, None)
+        if fused and fused.serves(named):
+            layers = functools.partial(fused.decode, cache.kv)
+            _HEADS.get({})[fused.head] = fused
+        output = cache.internal.step(lambda: _decoder.forward(decoder, layers, cache, **named))
     # Rebuilt, since tuples follow the order in which fields were set.
     result = type(output)(**output, **{shadow.cache_name: cache})
     return result.to_tuple() if named.get("return_dict") is False else result

@@ -12,9 +12,10 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from flagops import ops
+from flagops.checks import expected
 from flagops.hf._fused import step
 from flagops.hf._fused.watching import Watch
-from flagops.hf._fused.weights import Weights
+from flagops.hf._fused.weights import BITS, Weights
 from flagops.kv import KVCache, UBatch, pinned
 from flagops.runtime import runner
 
@@ -39,7 +40,7 @@ class Fused:
         return _Packed(Weights(self._model, self._bits), Watch(self._model), WeakKeyDictionary())
 
     def serves(self, arguments: dict[str, Any]) -> bool:
-        """Whether this call can do without the model's own layers. It packs a changed model anew."""
+        """Whether this call can do without the model's own layers. A changed one is packed anew."""
         model = self._model
         if not self._packed or self._packed.watch.has_changed:
             self._packed = None  # or the weights would be held three times
@@ -58,14 +59,15 @@ class Fused:
     def decode(
         self,
         cache: KVCache,
-        ubatch: UBatch,
+        flagops_ubatch: UBatch,
         position_ids: Tensor,
         input_ids: Tensor | None = None,
         inputs_embeds: Any = None,
+        **_: Any,
     ) -> Any:
         """The decoder's `forward`, for one packed row."""
         assert self._packed
-        weights, decoder = self._packed.weights, self._model.base_model
+        weights, decoder, ubatch = self._packed.weights, self._model.base_model, flagops_ubatch
         embedded = (inputs_embeds if input_ids is None else decoder.embed_tokens(input_ids))[0]
         cos, sin = decoder.rotary_emb(embedded.new_empty(0, dtype=torch.float32), position_ids)
         pairs = cos.shape[-1] // 2  # each comes twice
@@ -80,9 +82,24 @@ class Fused:
             known[form] = step.Recorded(weights, *given)
         return BaseModelOutputWithPast(known[form](*given)[None])
 
+    @property
+    def head(self) -> Any:
+        return self._model.lm_head
+
     def logits(self, hidden: Tensor) -> Tensor:
         assert self._packed
         head = self._packed.weights.head
         out = hidden.new_empty(*hidden.shape[:-1], head.outputs)
         head(ops, out.view(-1, head.outputs), hidden.flatten(0, -2))
         return out
+
+
+def as_asked(model: Any, fused: object, weights: object) -> Fused | None:
+    """From the arguments of `enable`."""
+    if fused is not None and not isinstance(fused, bool):
+        raise expected("enable: fused", "True or False", repr(fused))
+    if weights not in (None, *BITS):
+        raise expected("enable: weights", " or ".join(map(repr, BITS)), repr(weights))
+    if weights and fused is False:
+        raise expected("enable: fused", f"True, which weights={weights!r} needs", "False")
+    return Fused(model, BITS.get(str(weights))) if fused or weights else None

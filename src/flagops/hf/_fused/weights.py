@@ -77,24 +77,32 @@ def _layers(model: Any) -> list[Any]:
     return list(model.base_model.layers)[: model.config.num_hidden_layers]
 
 
-def check(model: Any) -> None:
+def obstacle(config: Any) -> str | None:
+    """What a config already shows that cannot be fused."""
+    if config.model_type not in _LLAMA_SHAPED:
+        return f"the model type {config.model_type!r}, only {', '.join(_LLAMA_SHAPED)}"
+    if config.hidden_act not in ("silu", "swish"):
+        return f"the activation {config.hidden_act!r}, only SiLU"
+    if getattr(config, "quantization_config", None):
+        return "a quantised checkpoint"
+    return None
+
+
+def _check(model: Any) -> None:
     def refuse(what: str) -> None:
         raise UnsupportedError(f"fused=True cannot serve {what}; leave out fused and weights")
 
-    config = model.config
-    if config.model_type not in _LLAMA_SHAPED:
-        refuse(f"the model type {config.model_type!r}, only {', '.join(_LLAMA_SHAPED)}")
-    if config.hidden_act not in ("silu", "swish"):
-        refuse(f"the activation {config.hidden_act!r}, only SiLU")
+    if what := obstacle(model.config):
+        refuse(what)
     linears = [x for layer in _layers(model) for group in _linears(layer) for x in group]
     for linear in (*linears, model.lm_head):
         if type(linear) is not torch.nn.Linear:
             kind = f"{type(linear).__module__}.{type(linear).__name__}"
             refuse(f"a {kind} in place of a linear layer (an adapter must be merged first)")
-    family = f"transformers.models.{config.model_type}."
+    known = f"transformers.models.{model.config.model_type}.", "torch.nn.", "transformers.activ"
     for name, module in model.base_model.named_modules():
-        if not type(module).__module__.startswith((family, "torch.nn.", "transformers.activations")):
-            refuse(f"the {type(module).__name__} at {name or 'its root'}, which is not transformers'")
+        if not type(module).__module__.startswith(known):
+            refuse(f"the {type(module).__name__} at {name!r}, which is not transformers' own")
     if (dtypes := {x.dtype for x in model.parameters()}) not in [{x} for x in FLOATS]:
         refuse(f"weights of {' and '.join(sorted(map(str, dtypes)))}, only of one float dtype")
 
@@ -113,7 +121,7 @@ def _layer(module: Any, bits: int | None) -> Layer:
 class Weights:
     @torch.inference_mode(False)
     def __init__(self, model: Any, bits: int | None) -> None:
-        check(model)
+        _check(model)
         decoder = model.base_model
         self.layers = [_layer(layer, bits) for layer in _layers(model)]
         self.norm = Norm.of(decoder.norm)

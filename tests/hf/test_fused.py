@@ -1,0 +1,199 @@
+"""Every layer on registry ops, and a decode step as one replay."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from tiny_models import GREEDY, batch, close, same_generation, tiny
+
+import flagops
+import flagops.hf
+from flagops import weights
+from flagops.errors import ArgumentError, UnsupportedError
+from flagops.eviction import Eviction
+from flagops.hf import PagedCache
+from flagops.hf.sampling import Sampler
+from flagops.registry import OPS
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+REGIONS = {"group_size": 16, "start_tokens": 16, "recent_tokens": 16}
+
+
+def varied(kind, device, **config):
+    """Norms start as ones and biases as zeros, which would hide a mix-up."""
+    model = tiny(kind, device, **config)
+    for x in model.parameters():
+        if x.ndim == 1:
+            x.add_(torch.randn_like(x) / 8)
+    return model
+
+
+def fused(model, **options):
+    model = copy.deepcopy(model)
+    flagops.hf.enable(model, fused=True, **options)
+    return model
+
+
+def calls(op):
+    return flagops.status()[op].calls
+
+
+@pytest.mark.parametrize(
+    "kind", ["llama", "ministral", "mistral", "phi3", "qwen2", "qwen3", "smollm3"]
+)
+def test_it_generates_as_stock_does(kind, device):
+    stock, inputs = varied(kind, device), batch([21, 4], device)
+    model, before = fused(stock), calls("linear")
+    same_generation(model.generate(**inputs, **GREEDY), stock.generate(**inputs, **GREEDY))
+    assert calls("linear") - before == 12 * (4 * stock.config.num_hidden_layers + 1)
+
+
+def test_no_python_runs_between_a_steps_launches(stock, device, monkeypatch):
+    model, ids = fused(stock), batch([9], device)["input_ids"]
+    cache = model(ids).past_key_values
+    for _ in range(2):  # a GPU captures the second
+        model(ids[:, :1], past_key_values=cache)
+    seen, before = [], calls("paged_attention")
+    monkeypatch.setattr(OPS["linear"].runner, "call", lambda *arguments: seen.append(arguments))
+    monkeypatch.setattr(flagops.ops, "linear", lambda *arguments: seen.append(arguments))
+    model.model(ids[:, :1], past_key_values=cache)
+    assert (seen, calls("paged_attention") - before) == ([], stock.config.num_hidden_layers)
+
+
+@pytest.mark.parametrize(
+    ("options", "search"),
+    [
+        ({"eviction": Eviction.preset("adaptive-rkv", 64, **REGIONS)}, {}),
+        ({"eviction": Eviction.preset("h2o", 64, rerotate=True, **REGIONS)}, {}),
+        ({"eviction": Eviction.preset("rkv-paper", 64, buffer=8)}, {}),
+        ({"context": 48, "overflow": "shift"}, {}),
+        ({"context": 64, "overflow": "self-extend", "group_size": 4}, {}),
+        ({"chunk_size": 1}, {"max_new_tokens": 2}),
+        ({}, {"num_beams": 3}),
+        ({}, {"max_new_tokens": 150}),  # the pool grows, and the tables widen
+    ],
+    ids=["adaptive-rkv", "rerotate", "by head", "shift", "grouping", "chunks", "beams", "growth"],
+)
+def test_the_caches_features_work_as_unfused(options, search, stock, device):
+    model, inputs = fused(stock, **options), batch([75, 58], device)
+    flagops.hf.enable(stock, **options)
+    search = GREEDY | {"max_new_tokens": 30} | search
+    actual, wanted = (x.generate(**inputs, **search) for x in (model, stock))
+    same_generation(actual, wanted)
+    for row in range(2):
+        assert torch.equal(*(x.past_key_values.kept_positions(row, 1) for x in (actual, wanted)))
+
+
+def test_caches_and_forks_take_turns(stock, device):
+    model, ids = fused(stock), batch([12, 12, 12], device)["input_ids"]
+    ids[1, :8] = ids[0, :8]
+    first, other = (model(ids[row, None, :8]).past_key_values for row in (0, 2))
+    caches, wanted = [first, first.fork(), other], stock(ids).logits
+    for column in range(8, 12):
+        for row, cache in enumerate(caches):
+            logits = model(ids[row, None, column, None], past_key_values=cache).logits
+            close(logits[0, 0], wanted[row, column])
+
+
+@pytest.mark.parametrize(("name", "bits"), [("int8", 8), ("int4", 4)])
+def test_quantised_weights_and_undoing_them(name, bits, stock, device):
+    """The oracle has dequantised weights, and rounds each product's input to 8 bits."""
+    model, oracle = fused(stock, weights=name), copy.deepcopy(stock)
+
+    def rounded(_, inputs):
+        runs = inputs[0].unflatten(-1, (-1, 32))
+        step = runs.abs().amax(-1, keepdim=True) / 127
+        return ((runs / step).round() * step).flatten(-2)
+
+    for linear in (x for x in oracle.modules() if isinstance(x, torch.nn.Linear)):
+        codes = weights.quantise(linear.weight, 8 if linear is oracle.lm_head else bits)
+        linear.weight = torch.nn.Parameter(weights.dequantise(codes, *linear.weight.shape))
+        linear.register_forward_pre_hook(rounded)
+    ids, before = batch([9], device)["input_ids"], calls("weight_only_linear")
+    start = model(ids[:, :-1])
+    actual = torch.cat(
+        [start.logits, model(ids[:, -1:], past_key_values=start.past_key_values)[0]], 1
+    )
+    assert calls("weight_only_linear") - before == 2 * (4 * stock.config.num_hidden_layers + 1)
+    # An input that rounds the other way spoils its token, so most must agree, not all.
+    assert (actual - oracle(ids).logits).abs().median() < 1e-4
+    assert (actual - stock(ids).logits).abs().median() > 1e-3
+    flagops.hf.disable(model)
+    assert torch.equal(model(ids).logits, stock(ids).logits)
+    assert [set(vars(x)) for x in model.modules()] == [set(vars(x)) for x in stock.modules()]
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_a_team_of_any_size_gives_the_same_bits(threads, device):
+    model = fused(tiny("llama", device, intermediate_size=8192))
+    inputs, before = batch([9, 4], device), torch.get_num_threads()
+    wanted = torch.stack(model.generate(**inputs, **GREEDY).logits)
+    torch.set_num_threads(threads)
+    try:
+        assert torch.equal(torch.stack(model.generate(**inputs, **GREEDY).logits), wanted)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_changed_weights_take_effect(stock, device):
+    model, inputs = fused(stock), batch([9], device)
+    model.generate(**inputs, **GREEDY)
+    for each in (model, stock):
+        each.model.layers[1].mlp.up_proj.weight.mul_(2)
+    same_generation(model.generate(**inputs, **GREEDY), stock.generate(**inputs, **GREEDY))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_is_fused_too(clone, stock, device):
+    twin, inputs, before = clone(fused(stock)), batch([9], device), calls("linear")
+    same_generation(twin.generate(**inputs, **GREEDY), stock.generate(**inputs, **GREEDY))
+    assert calls("linear") > before
+
+
+def test_hooks_and_hidden_states_get_the_models_own_layers(stock, device):
+    model, inputs, seen = fused(stock, weights="int4"), batch([9], device), []
+    with pytest.warns(UserWarning, match="output_hidden_states needs the model's own layers"):
+        close(model(**inputs, output_hidden_states=True).logits, stock(**inputs).logits)
+    with model.model.layers[1].register_forward_hook(lambda *_: seen.append(1)):
+        with pytest.warns(UserWarning, match="a hook on a layer"):
+            model(**inputs)
+    model(**inputs)
+    assert seen == [1]
+
+
+def test_a_failed_step_is_taken_back(stock, device):
+    model, ids = fused(stock), batch([9], device)["input_ids"]
+    cache = PagedCache(model)
+    model(ids[:, :8], past_key_values=cache)
+    with model.lm_head.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        model(ids[:, :1], past_key_values=cache)
+    close(model(ids[:, 8:], past_key_values=cache).logits, stock(ids).logits[:, 8:])
+
+
+def test_refusals_change_nothing(stock, device):
+    class Adapted(torch.nn.Linear):
+        pass
+
+    adapted = copy.deepcopy(stock)
+    adapted.model.layers[0].mlp.up_proj.__class__ = Adapted
+    for model, options, error, message in [
+        (stock, {"weights": "int3"}, ArgumentError, "weights: expected 'int8' or 'int4', got"),
+        (stock, {"fused": "yes"}, ArgumentError, "fused: expected True or False, got 'yes'"),
+        (stock, {"fused": False, "weights": "int8"}, ArgumentError, "weights='int8' needs"),
+        (tiny("gpt_neox", device), {"fused": True}, UnsupportedError, "type 'gpt_neox'"),
+        (tiny("llama", device, hidden_act="gelu"), {"fused": True}, UnsupportedError, "'gelu'"),
+        (adapted, {"fused": True}, UnsupportedError, "Adapted in place of a linear layer"),
+    ]:
+        with pytest.raises(error, match=message):
+            flagops.hf.enable(model, **options)
+        assert "forward" not in vars(model)
+
+
+def test_the_sampler_draws_from_the_tempered_top(device):
+    scores = torch.tensor([0.0, 1.0, 2.0, 3.0], device=device).repeat(4000, 1)
+    ids = scores.new_zeros(4000, 3, dtype=torch.int64)
+    drawn = Sampler(7, 2.0, top_k=3)(ids, scores).argmax(1)
+    wanted = torch.tensor([-torch.inf, 0.5, 1.0, 1.5], device=device).softmax(0)
+    assert (drawn.bincount(minlength=4) / 4000 - wanted).abs().max() < 0.03
+    assert not torch.equal(drawn, Sampler(7, 2.0, top_k=3)(ids[:, :2], scores).argmax(1))
