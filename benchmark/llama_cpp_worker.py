@@ -33,7 +33,7 @@ def convert(target):
         add(config[key])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     with safe_open(FOLDER / "model.safetensors", "numpy") as file:
-        for name in file.keys():  # noqa: SIM118
+        for name in file.keys():
             x = file.get_tensor(name)
             if "q_proj" in name or "k_proj" in name:  # its rotary pairs are neighbours
                 halves = x.reshape(-1, 2, config["head_dim"] // 2, x.shape[1])
@@ -63,7 +63,7 @@ def load(kind, flash=True, logits_all=False):
 
 
 def generate(kind, flash, prompt, cached, count):
-    """The seconds to the first token, and for each later one. It keeps `cached` of the last prompt."""
+    """The seconds to the first token, and for each later one. `cached` tokens are kept."""
     llm, given, marks = load(kind, flash), prompt[cached:], []
     llm.n_tokens = cached
     for _ in range(count):

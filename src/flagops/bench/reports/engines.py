@@ -24,16 +24,14 @@ def _with_spread(samples: Sequence[float], form: Callable[[float], str]) -> str:
 def speeds(found: Findings) -> dict[str, Table]:
     tables: dict[str, Table] = {}
     for label, batch, _ in found.workloads:
-        rows = tables[label] = [
-            ("Setting", "Over stock", "Tokens/s", "First token", "Each later token")
-        ]
+        tables[label] = [("Setting", "Over stock", "Tokens/s", "First token", "Each later token")]
         for setting in found.settings:
             whole, first, later = zip(*setting.runs[label], strict=True)
             own = gain(setting, found.settings[0], [label])
             ratio = "" if setting is found.settings[0] else f"{own}{', noise' * own.is_noise}"
             rate = _with_spread([batch * found.tokens / x for x in whole], text.number)
             times = (_with_spread(x, text.duration) for x in (first, later))
-            rows.append((setting.name, ratio, rate, *times))
+            tables[label].append((setting.name, ratio, rate, *times))
     return tables
 
 

@@ -51,7 +51,7 @@ class GptqConfig(AutoGPTQConfig):
         is_plain = not is_shuffled and all(rule.get("sym") for rule in rules)
         if is_plain and kernels.has_amx_kernels():
             return AutoGPTQConfig.from_config(config)
-        in_order = copy.deepcopy(config) | {"desc_act": False}
+        in_order: dict[str, Any] = copy.deepcopy(config) | {"desc_act": False}
         for rule in (in_order.get("dynamic") or {}).values():
             if isinstance(rule, dict):
                 rule.pop("desc_act", None)
