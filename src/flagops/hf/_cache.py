@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -10,7 +12,7 @@ import torch
 from transformers import Cache
 
 from flagops.checks import expected
-from flagops.errors import ArgumentError, FileFormatError
+from flagops.errors import ArgumentError, FileFormatError, FlagopsError
 from flagops.eviction.watcher import kept_positions
 from flagops.files import PathLike
 from flagops.hf import _files, _idle, models
@@ -44,13 +46,34 @@ class PagedCache(Cache):
 
     def _whole(self, call: str) -> Rows:
         self._batch.guard.check(call)
-        Layers(self._batch.kv).check(call)
+        (layers := Layers(self._batch.kv)).check(call)
+        with layers.lock:
+            if layers.has_lost_forks():
+                self._batch.trim()
         return self._batch
+
+    @contextmanager
+    def _changing(self, call: str) -> Iterator[Rows]:
+        with Layers(self._batch.kv).lock:
+            yield self._whole(call)
+            self._batch.trim()
 
     @property
     def kv(self) -> KVCache:
         self._batch.guard.check("kv")
+        with suppress(FlagopsError):  # if it is torn, its own methods say so
+            self._whole("kv")
         return self._batch.kv
+
+    def fork(self) -> PagedCache:
+        """A cache with the same rows and options, which goes its own way. No key is copied.
+
+        The two draw on one pool, and share each page until one of them changes it.
+        """
+        with self._changing("fork"):
+            other, steps = copy.copy(self), self.internal.fork()
+        other.internal, other._batch = steps, steps.batch  # noqa: SLF001
+        return other
 
     @property
     def peak_bytes(self) -> int:
@@ -75,16 +98,17 @@ class PagedCache(Cache):
         they are the present positions.
         """
         seq = self._seq("kept_positions", row)
-        if watcher := self.internal.watcher:
-            return watcher.kept_positions(seq, layer)
-        return kept_positions(Layers(self.kv), seq, layer)
+        with (layers := Layers(self.kv)).lock:
+            if watcher := self.internal.watcher:
+                return watcher.kept_positions(seq, layer)
+            return kept_positions(layers, seq, layer)
 
     def save(self, path: PathLike) -> None:
         """Writes every row. The file appears whole or not at all."""
-        batch = self._whole("save")
-        for row in range(len(batch.rows)):
-            _idle.record(Layers(batch.kv), row, batch.options.eviction)
-        _files.save(path, batch.kv, batch.columns, batch.rows, batch.grouping_key())
+        with self._changing("save") as batch:
+            for row in range(len(batch.rows)):
+                _idle.record(Layers(batch.kv), row, batch.options.eviction)
+            _files.save(path, batch.kv, batch.columns, batch.rows, batch.grouping_key())
 
     def load(self, path: PathLike) -> None:
         """Replaces every row with the saved ones. On any error nothing changes."""
@@ -122,7 +146,8 @@ class PagedCache(Cache):
             for seq in loaded:
                 batch.kv.seq_rm(seq)
 
-        finishing(load, discard)
+        with self._changing("load"):
+            finishing(load, discard)
         self.peak_bytes = max(self.peak_bytes, batch.kv.bytes_in_use)
 
     def _seq(self, call: str, row: int) -> int:
@@ -157,13 +182,16 @@ class PagedCache(Cache):
 
     def reset(self) -> None:
         batch = self._batch
-        with batch.guard.changing():
-            batch.kv.clear()
-            batch.columns, batch.rows, batch.drafting = 0, [], False
+        with Layers(batch.kv).lock:
+            with batch.guard.changing():
+                batch.kv.clear()
+                batch.columns, batch.rows, batch.drafting = 0, [], False
+            batch.trim()
 
     def batch_select_indices(self, indices: torch.Tensor | Sequence[int]) -> None:
-        if count := len(self._whole("batch_select_indices").rows):
-            self._batch.select(torch.arange(count)[torch.as_tensor(indices).cpu()].tolist())
+        with self._changing("batch_select_indices") as batch:
+            if count := len(batch.rows):
+                batch.select(torch.arange(count)[torch.as_tensor(indices).cpu()].tolist())
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -178,6 +206,7 @@ class PagedCache(Cache):
         """Takes back the last `-tokens_to_remove` columns."""
         if tokens_to_remove > 0:
             raise expected("crop", "minus the number of tokens to remove", tokens_to_remove)
-        columns = max(self._whole("crop").columns + int(tokens_to_remove), 0)
-        paddings = [tuple(c for c in row.padding if c < columns) for row in self._batch.rows]
-        self._batch.shorten(paddings, columns, "crop")
+        with self._changing("crop") as batch:
+            columns = max(batch.columns + int(tokens_to_remove), 0)
+            paddings = [tuple(c for c in row.padding if c < columns) for row in batch.rows]
+            batch.shorten(paddings, columns, "crop")

@@ -7,22 +7,27 @@ next position, are the `KVCache`'s to say: a shift lowers both, and grouping low
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from flagops.errors import ArgumentError, CacheFullError, UnsupportedError
+from flagops.eviction.budgets import most_kept
 from flagops.hf import models
 from flagops.hf._interrupts import Guard
 from flagops.hf.options import Options, self_extend_window
 from flagops.kv import Batch, BatchState, SelfExtend, Status, context_shift
-from flagops.kv.layers import Layers
+from flagops.kv.layers import Layers, fork
 
 # Sequence ids, far from the rows', where rows wait to be rearranged and to be restored.
 INCOMING, BACKUP = 2**29, 2**30
 _FIRST_BLOCKS = 16
+# A pool that has just grown is two thirds full, so it does not shrink at once.
+_SHRINK_BELOW, _SHRINK_TO = 0.6, 1.25  # pages in use by pool size, and its inverse
 _LOST_AT = "hf.lost_at"  # a note: how many tokens the row had seen when it last dropped or grouped
 _T = TypeVar("_T")
 
@@ -54,6 +59,12 @@ class Rows:
         self.peak_bytes = 0
         self.guard = Guard()
 
+    def fork(self) -> Rows:
+        other = copy.copy(self)
+        other.kv, other.rows, other.guard = fork(self.kv), list(self.rows), Guard()
+        other._layers, other.peak_bytes = Layers(other.kv), other.kv.bytes_in_use  # noqa: SLF001
+        return other
+
     def next_position(self, row: int) -> int:
         return self._layers.next_position(row)
 
@@ -83,7 +94,8 @@ class Rows:
                         "rerotate more than the prompts and the budget"
                     )
                 elif eviction.rerotate and eviction.during_prefill:
-                    start = max(self.next_position(row), eviction.max_tokens)
+                    most = most_kept(eviction, self.rows[row].seen + count, self.kv.num_layers)
+                    start = max(self.next_position(row), most)
                     needed = min(needed, start + self.chunk_size)
                     advice = "use a smaller budget or chunk_size"
         else:
@@ -161,6 +173,19 @@ class Rows:
                 if self.options.num_blocks:
                     raise
             self._layers.grow(max(self.kv.num_blocks // 2, blocks))
+
+    def trim(self) -> None:
+        """Gives back the memory of a pool that has grown, and is now largely free."""
+        total = self.kv.num_blocks
+        if self.options.num_blocks or total < 2 * _FIRST_BLOCKS:
+            return
+        used = total - self.kv.free_blocks
+        if self.options.overflow == "shift":  # what a shift frees is about to fill again
+            used = max(used, len(self.rows) * -(-self.context // self.kv.block_size))
+        wanted = max(int(used * _SHRINK_TO) + len(self.rows), _FIRST_BLOCKS)
+        if used < total * _SHRINK_BELOW and wanted + _FIRST_BLOCKS <= total:
+            with suppress(torch.OutOfMemoryError):  # both pools exist for a moment
+                self._layers.shrink(wanted)
 
     def replace(self, rows: list[Row], first_seq: int) -> None:
         """Makes the sequences from `first_seq` on the rows."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -50,6 +51,15 @@ class Steps:
         self._ending: set[int] = set()  # the rows whose end token this step stores
         self._undo: _Undo | None = None
 
+    def fork(self) -> Steps:
+        if self._undo:
+            raise UnsupportedError("fork: a call of the model is still using this cache")
+        other, batch = copy.copy(self), self.batch.fork()
+        other.batch, other.turn = batch, Turn()
+        other._layers = Layers(batch.kv)  # noqa: SLF001
+        other.watcher = self.watcher and Watcher(batch.kv, self.watcher.eviction)
+        return other
+
     def begin_turn(self, config: Any, mask: torch.Tensor | None) -> None:
         """Called by generate(), with its generation config and its prompt's mask."""
         self.batch.guard.check("generate")
@@ -81,9 +91,15 @@ class Steps:
 
         Where neither is finished, the cache is left torn.
         """
+        with self._layers.lock:
+            if self._undo:
+                return work()
+            result = self._step(work)
+            self.batch.trim()
+            return result
+
+    def _step(self, work: Callable[[], _T]) -> _T:
         batch = self.batch
-        if self._undo:
-            return work()
         batch.guard.check("forward")
         self._layers.check("forward")
         rows, undo = list(batch.rows), _Undo()

@@ -138,14 +138,19 @@ def _alike(layers: list[_Layer]) -> bool:
     )
 
 
-def _view(store: Store, ledger: Ledger, seq: int, layer: _Layer) -> tuple[View, list[int]]:
-    """The loaded view, and those of its pages that still hold the sequence it replaces."""
+def _room(store: Store, ledger: Ledger, seq: int, layer: _Layer) -> tuple[list[int], list[int]]:
+    """Free pages, and if those are too few, pages that still hold the sequence to be replaced."""
     pages = -(-len(layer["positions"]) // ledger.size)
     own = [block for block in ledger.view(seq).blocks if not ledger.pool.is_shared(block)]
     if pages > ledger.pool.free + len(own):
         raise no_room("load", pages, ledger.pool.free + len(own), store.storage.num_blocks)
     blocks = ledger.pool.spare(min(pages, ledger.pool.free), "load")
-    reused = own[: pages - len(blocks)]
+    return blocks, own[: pages - len(blocks)]
+
+
+def _view(store: Store, ledger: Ledger, seq: int, layer: _Layer) -> tuple[View, list[int]]:
+    """The loaded view, and the pages that it reuses."""
+    blocks, reused = _room(store, ledger, seq, layer)
     view = View(ledger.size)
     view.positions = array("i", layer["positions"].tolist())
     view.ages = array("q", (layer["ages"] + store.age).tolist())
@@ -162,10 +167,13 @@ def load(store: Store, seq: int, path: PathLike) -> None:
     with headers.briefly():
         layers = _read(store, path)
     store.settle()
-    storage, ledgers = store.storage, store.ledgers
-    if not all(_alike([layers[i] for i in ledger.layers]) for ledger in ledgers):
-        ledgers = [one for ledger in ledgers for one in ledger.split()]
-    plans = [(x, *_view(store, x, seq, layers[x.layers[0]])) for x in ledgers]
+    storage = store.storage
+    if not all(_alike([layers[i] for i in ledger.layers]) for ledger in store.ledgers):
+        for ledger in store.ledgers:  # a file that does not fit must not leave the layers split
+            for layer in ledger.layers:
+                _room(store, ledger, seq, layers[layer])
+        store.split()
+    plans = [(x, *_view(store, x, seq, layers[x.layers[0]])) for x in store.ledgers]
     backups = []
     for ledger, _, reused in plans:
         slots = [block * ledger.size + i for block in reused for i in range(ledger.size)]
@@ -185,5 +193,4 @@ def load(store: Store, seq: int, path: PathLike) -> None:
             for block in reused:
                 ledger.shifts.pop(block, None)
         store.age = max(store.age, *(max(view.ages, default=0) + 1 for _, view, _ in plans))
-        store.serve(ledgers)
         store.known.add(seq)

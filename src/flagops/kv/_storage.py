@@ -190,22 +190,29 @@ class Storage:
             rope.is_neox,
         )
 
-    def grown(self, num_blocks: int, used: Iterable[tuple[Sequence[int], list[int]]]) -> Storage:
-        """A larger storage with the `used` (layers, blocks) in the same places."""
+    def resized(
+        self, num_blocks: int, used: Iterable[tuple[Sequence[int], dict[int, int]]]
+    ) -> Storage:
+        """A new storage with the `used` pages: for some layers, the new number of each block."""
         shape = (self.num_layers, num_blocks, self.heads, self.size, self.head_size)
-        larger = Storage(shape, self.dtype, self.device, self.scales)
+        other = Storage(shape, self.dtype, self.device, self.scales)
         parts = [
             torch.stack(
                 [
-                    self._across(layers, self.indices(blocks), n)
-                    for n in (self.num_blocks, num_blocks)
+                    self._across(layers, self.indices(places), self.num_blocks),
+                    self._across(layers, self.indices(places.values()), num_blocks),
                 ],
                 -1,
             ).view(-1, 2)
-            for layers, blocks in used
-            if blocks
+            for layers, places in used
+            if places
         ]
         if parts:
-            for old, new in zip(self.views().pages, larger.views().pages, strict=True):
+            for old, new in zip(self.views().pages, other.views().pages, strict=True):
                 ops.swap_blocks(old, new, torch.cat(parts))
-        return larger
+        return other
+
+    def zero(self, layers: Sequence[int], blocks: Iterable[int]) -> None:
+        pages = self._across(layers, self.indices(blocks), self.num_blocks).flatten()
+        for tensor in self.tensors:
+            tensor.view(torch.uint8).flatten(0, 1).index_fill_(0, pages, 0)

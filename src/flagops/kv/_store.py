@@ -13,10 +13,11 @@ import torch
 
 from flagops.checks import expected, whole
 from flagops.errors import CacheFullError, UnsupportedError
-from flagops.kv._books.ledger import Edit, Ledger, next_position
+from flagops.kv._books.ledger import Edit, Ledger, next_position, serving
 from flagops.kv._books.packing import defragmented, is_fragmented
 from flagops.kv._books.placement import Placement, Run, place
 from flagops.kv._books.view import Span, mapped
+from flagops.kv._family import Family
 from flagops.kv._guard import Guard
 from flagops.kv._rope import Rope
 from flagops.kv._storage import Storage
@@ -66,17 +67,46 @@ class Store:
         windows: list[int],  # 0 for none
         threshold: float | None,  # of fragmentation
     ) -> None:
-        self.storage, self.ropes, self.windows, self.threshold = storage, ropes, windows, threshold
+        self.ropes, self.windows, self.threshold = ropes, windows, threshold
+        self.family = Family(storage)
         self.age = 0  # of the next token
         self.step: Step | None = None  # the open micro-batch
-        self._placements: list[Placement] = []
+        self.placements: list[Placement] = []
         self.guard = Guard()
         self.paused = False  # a micro-batch that becomes final lets nothing expire
         self.clear()
+        self.family.join(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.family.repair(self)
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.family.join(self, is_open=self.step is not None)
+
+    @property
+    def storage(self) -> Storage:
+        return self.family.storage
 
     def usable(self, call: str) -> Store:
         self.guard.check(call)
+        self.family.repair(self)
         return self
+
+    def fork(self) -> Store:
+        """A store with the same sequences, in the same pages."""
+        self.settle()
+        self.shift()  # what is pending is known to one ledger only
+        fork, guard, ledgers = Store.__new__(Store), Guard(), [x.copy() for x in self.ledgers]
+        own = {"guard": guard, "ledgers": ledgers, "ropes": [*self.ropes], "known": {*self.known}}
+        with guard:
+            fork.__setstate__(vars(self) | own)
+            for ledger, original in zip(ledgers, self.ledgers, strict=True):
+                ledger.pool = original.pool
+                for view in ledger.views.values():
+                    ledger.pool.hold(view.blocks)
+        return fork
 
     @property
     def free_blocks(self) -> int:
@@ -86,21 +116,23 @@ class Store:
         """It relies on nothing that an interrupted change can have left."""
         self.guard.changing = 1
         self._detach()
+        self.family.take_turn(self)
         # Layers with one rotation share a ledger, so that its shift is one call: done or not done.
         alike: dict[tuple[int, Rope | None], list[int]] = {}
         for layer, kind in enumerate(zip(self.windows, self.ropes, strict=True)):
             alike.setdefault(kind, []).append(layer)
         sizes = self.storage.num_blocks, self.storage.size
-        self.serve([Ledger(layers, *sizes, window) for (window, _), layers in alike.items()])
+        forks = self.family.others(self)
+        groups = [ledger.layers for ledger in forks[0].ledgers] if forks else alike.values()
+        self.ledgers = [Ledger(layers, *sizes, self.windows[layers[0]]) for layers in groups]
+        self.served = serving(self.ledgers)
         self.known: set[int] = set()
-        for tensor in self.storage.tensors if data else ():
-            tensor.zero_()
+        if forks:
+            self.family.recount(self)
+        for ledger in self.ledgers if data else ():
+            free = (block for block, taken in enumerate(ledger.pool.taken) if not taken)
+            self.storage.zero(ledger.layers, free)
         self.guard.changing = 0
-
-    def serve(self, ledgers: list[Ledger]) -> None:
-        self.ledgers = ledgers
-        serving = {layer: i for i, ledger in enumerate(ledgers) for layer in ledger.layers}
-        self.served = [serving[layer] for layer in range(len(serving))]
 
     def ledger(self, layer: int, call: str = "KVCache") -> Ledger:
         if whole(f"{call}: layer", layer) >= len(self.served):
@@ -115,9 +147,7 @@ class Store:
         """Give each layer a ledger of its own, until `clear`."""
         self.settle()
         if len(self.ledgers) < len(self.served):
-            ledgers = [one for ledger in self.ledgers for one in ledger.split()]
-            with self.guard:
-                self.serve(ledgers)
+            self.family.split(self)
 
     def remap(self, call: str, seq: int, spans: Sequence[Span], grouped: int | None = None) -> None:
         """Move and remove positions in one step, or change nothing."""
@@ -174,16 +204,16 @@ class Store:
         self.shift()
         with self.guard:
             try:
-                self._placements = place(self.ledgers, step.runs, self.age, call)
+                self.placements = place(self.ledgers, step.runs, self.age, call)
             except CacheFullError:
                 self.guard.undone()
                 raise
             self.step, step.applied = step, True
-            self.age += len(self._placements[0].slots)
+            self.age += len(self.placements[0].slots)
             try:
-                for placement in self._placements:
+                for placement in self.placements:
                     self.storage.copy_pages(placement.ledger.layers, placement.copies)
-                then(self._placements)
+                then(self.placements)
             except BaseException:
                 self.settle(keep=False)
                 self.guard.undone()
@@ -191,12 +221,13 @@ class Store:
 
     def settle(self, keep: bool = True) -> None:
         """Close the open micro-batch, if there is one. Every change starts with this."""
+        self.family.take_turn(self)
         if (step := self.step) is None:
             return
         if keep:
             self.hide_unwritten()
         with self.guard:
-            placements, then = self._placements, step.on_keep
+            placements, then = self.placements, step.on_keep
             self._detach()
             for placement in placements:
                 placement.commit(not self.paused) if keep else placement.undo()
@@ -216,7 +247,7 @@ class Store:
     def hide_unwritten(self) -> None:
         """Where the open micro-batch has not attended, its slots hold their last owner's keys."""
         if self.step and len(attended := self.step.attended) < len(self.served):
-            for placement in self._placements:
+            for placement in self.placements:
                 layers = placement.ledger.layers
                 if skipped := tuple(sorted(set(layers) - attended) if attended else layers):
                     self.storage.blank(skipped, placement.slots)
@@ -224,4 +255,4 @@ class Store:
     def _detach(self) -> None:
         if self.step:
             self.step.tables, self.step.on_keep = [], None
-        self.step, self._placements = None, []
+        self.step, self.placements = None, []

@@ -5,9 +5,10 @@ It is no public interface.
 
 from __future__ import annotations
 
+import copy
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, Protocol
 
 import torch
@@ -44,17 +45,26 @@ class Keys(NamedTuple):
     positions: torch.Tensor  # [layers, width * block_size] int32, by entry
     order: torch.Tensor  # [layers, tokens]: each token's entry, oldest first
     scale: torch.Tensor  # of an fp8 cache
+    values: torch.Tensor  # like `pages`
+    v_scale: torch.Tensor
+
+
+def fork(cache: KVCache) -> KVCache:
+    """A cache with the same sequences. The two share their pool, and pages until one changes."""
+    other = copy.copy(cache)
+    other.internal = cache.internal.usable("fork").fork()
+    return other
 
 
 class Layers:
     def __init__(self, cache: KVCache) -> None:
         self._store = store = cache.internal
         self.windows, self.ropes = store.windows, store.ropes
-        self.k_scales = [k_scale for k_scale, _ in store.storage.scales]
+        self.scales = store.storage.scales  # of each layer's keys and values
 
     def check(self, call: str) -> None:
         """Refuses a cache whose change was interrupted. Not for use in `when_final`'s action."""
-        self._store.guard.check(call)
+        self._store.usable(call)
 
     # Looking.
 
@@ -82,7 +92,8 @@ class Layers:
             order = positions.argsort(dim=1, stable=True)[:, -count:].contiguous()  # holes first
         blocks = torch.where(blocks < 0, blocks, blocks + first)
         data = storage.views()
-        return Keys(data.pages[0], blocks, positions, order, data.layers[layers[0]][2])
+        (keys, values), (*_, k_scale, v_scale) = data.pages, data.layers[layers[0]]
+        return Keys(keys, blocks, positions, order, k_scale, values, v_scale)
 
     def indices(self, numbers: Iterable[int]) -> torch.Tensor:
         """As int64 on the cache's device."""
@@ -100,12 +111,27 @@ class Layers:
     def grow(self, added: int) -> None:
         """Enlarge the pool. Only pages in use are copied; a micro-batch stays open."""
         store = self._store.usable("KVCache")
-        used = [(ledger.layers, ledger.pool.in_use()) for ledger in store.ledgers]
-        larger = store.storage.grown(store.storage.num_blocks + added, used)
-        with store.guard:
-            store.storage = larger
-            for ledger in store.ledgers:
-                ledger.pool.grow(added)
+        store.family.take_turn(store)
+        store.family.grow(store, added)
+
+    def shrink(self, num_blocks: int) -> None:
+        """Move the pages in use to a smaller pool, unless a micro-batch is open."""
+        store = self._store.usable("KVCache")
+        if not any(member.placements for member in (store, *store.family.others(store))):
+            store.family.shrink(store, num_blocks)
+
+    # Forks.
+
+    @property
+    def lock(self) -> AbstractContextManager[object]:
+        """One for a cache and its forks."""
+        return self._store.family.lock
+
+    def has_lost_forks(self) -> bool:
+        """Whether pages were freed that way since this was last asked."""
+        family = self._store.usable("KVCache").family
+        lost, family.has_freed = family.has_freed, False
+        return lost
 
     # Sliding windows.
 
@@ -120,7 +146,8 @@ class Layers:
 
     def expire(self, seq: int) -> None:
         """Make up for a pause."""
-        with self._store.usable("KVCache").guard:
+        self._store.usable("KVCache").settle()
+        with self._store.guard:
             for ledger in self._store.ledgers:
                 if ledger.window and seq in ledger.views:
                     ledger.expire(seq)

@@ -2,8 +2,8 @@
 
 Invariants:
 
-- A block's holders in the pool are the views that list it. An open placement keeps a block taken
-  that it may have to give back.
+- A block's holders in the pool are the views that list it, a fork's included. An open placement
+  keeps a block taken that it may have to give back.
 - All views that see a slot see the same token there, at the same position. So a slot is written or
   shifted only for all of its page's holders at once.
 - `shifts[block][offset]` is how far the key in that slot has yet to turn. No token is placed or
@@ -130,6 +130,12 @@ class Ledger:
             view = view.edited([p if p >= start else -1 for p in view.positions])
             view.swept = start
             self.put({seq: view})
+
+
+def serving(ledgers: list[Ledger]) -> list[int]:
+    """The index of each layer's ledger."""
+    indices = {layer: i for i, ledger in enumerate(ledgers) for layer in ledger.layers}
+    return [indices[layer] for layer in range(len(indices))]
 
 
 def next_position(ledgers: list[Ledger], seq: int) -> int:

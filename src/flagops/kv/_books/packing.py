@@ -56,7 +56,8 @@ def defragmented(ledger: Ledger) -> tuple[Edit, int]:
             holders.setdefault(block, []).append(seq)
     groups: dict[tuple[int, ...], list[int]] = {}
     for block, holding in holders.items():
-        groups.setdefault(tuple(holding), []).append(block)
+        if len(holding) == ledger.pool.refs[block]:  # else a fork of the cache holds it too
+            groups.setdefault(tuple(holding), []).append(block)
     live = {slot for view in ledger.views.values() for slot in _live(view)}
     used = dict.fromkeys(holders, 0)
     for slot in live:

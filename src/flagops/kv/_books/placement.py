@@ -25,7 +25,7 @@ class Placement:
         self.copies: list[tuple[int, int]] = []  # to be made before the tokens are written
         self.lengths: list[int] = []  # of each run's first owner, once the run was added
         self._before: dict[int, tuple[int, int, int, int, int, bool]] = {}
-        self._left: dict[int, int] = {}  # pages that were copied, and how far their leavers saw
+        self.left: dict[int, int] = {}  # pages that were copied, and how far their leavers saw
         self._unwritten: set[int] = set()  # shared pages whose new tokens a copy would miss
 
     def add(self, runs: Sequence[Run], age: int, call: str) -> None:
@@ -77,7 +77,7 @@ class Placement:
         for view in views[1:]:
             if len(view.positions) % ledger.size != offset or view.blocks[-1] != block:
                 return 0
-        seen = self._left.get(block, 0)
+        seen = self.left.get(block, 0)
         if ledger.pool.refs[block] == len(views) and offset >= seen:
             return offset
         if block in self._unwritten:
@@ -85,7 +85,7 @@ class Placement:
         (own,) = ledger.pool.spare(1, call)
         ledger.pool.hold([own] * len(views))
         ledger.pool.leave(block, len(views))
-        self._left[block] = max(seen, offset)
+        self.left[block] = max(seen, offset)
         self.copies.append((block, own))
         for view in views:
             view.blocks[-1] = own
@@ -109,7 +109,7 @@ class Placement:
     def commit(self, expire: bool = True) -> None:
         ledger = self.ledger
         ledger.disturbed |= bool(self._unwritten)
-        for block in self._left:
+        for block in self.left:
             ledger.pool.reclaim(block)
         if ledger.window and expire:
             for seq in self._before:

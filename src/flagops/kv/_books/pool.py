@@ -43,6 +43,13 @@ class BlockPool:
         self.taken += bytes(added)
         self.free += added
 
+    def packed(self, num_blocks: int) -> BlockPool:
+        """A pool of this size, whose first blocks are the ones in use here."""
+        pool, used = BlockPool(num_blocks), self.in_use()
+        pool.hold(range(len(used)))
+        pool.refs[: len(used)] = array("i", [self.refs[block] for block in used])
+        return pool
+
     def is_shared(self, block: int) -> bool:
         return self.refs[block] > 1
 
