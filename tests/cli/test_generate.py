@@ -202,6 +202,8 @@ def test_passkey_example_reports_a_miss(folder):
         (["--budget=192"], 230, 167),
         (["--evict=rkv-paper", "--budget=50"], 230, 51),
         (["--evict=h2o"], 230, 231),
+        (["--budget=50%", "--evict-prompt-only"], 230, 116),
+        (["--evict=tova", "--budget=77"], 230, 77),
         (["--budget=160", "--rerotate", "--evict-during-prefill"], 400, 145),
         (["--evict=random", "--budget=192"], 230, 167),
         (["--budget=160", "--keep-prompt"], 230, 231),
@@ -237,7 +239,7 @@ def test_rerotation_goes_on_only_if_the_kept_prompt_leaves_room(run, context, ne
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--budget=700"], "672 or 704"),
+        (["--evict=rkv-paper", "--budget=8"], "nearest valid: 9"),
         (["--rerotate"], "need --evict or --budget"),
         (["--budget=192", "--overflow=shift"], "cannot be combined"),
         (["--budget=192"], "use --rerotate"),

@@ -19,7 +19,7 @@ def held_after(eviction, steps, device):
         new, seen = torch.arange(seen, seen + count, device=device), seen + count
         held = torch.cat([held, new.expand(2, -1)], 1)
         own = keys.gather(1, held[..., None].expand(-1, -1, 16))
-        if (keep := evictor.step(queries[:, new], own, more)) is not None:
+        if (keep := evictor.step(queries[:, new], own, more, values=own)) is not None:
             held = held.gather(1, keep.expand(2, -1))
         yield held
 
@@ -37,7 +37,7 @@ def test_the_prompt_stays_and_the_reply_has_the_budget(name, changes, most, devi
     options = REGIONS | changes | {"during_prefill": True, "buffer": 1}
     eviction = Eviction.preset(name, 16, keep_prompt=True, **options)
     steps = list(held_after(eviction, [(41, True), (1, False), *reply(30)], device))
-    assert max(x.shape[1] for x in steps) == (42 + 16 if name == "rkv-paper" else most)
+    assert max(x.shape[1] for x in steps) == (42 + 16 if eviction.group_size == 1 else most)
     assert steps[-1][:, :42].tolist() == [list(range(42))] * 2
 
 

@@ -39,7 +39,18 @@ NOTHING = {"start_tokens": 0, "intermediate_tokens": 0, "recent_tokens": 0}
         ({"similarity_threshold": "0.5"}, "similarity_threshold", "from -1 to 1"),
         ({"rerotate": "no"}, "rerotate", "True or False"),
         ({"seed": -1}, "seed", "nearest valid: 0$"),
-        ({"budget": 672}, "budget", "Eviction.preset"),
+        ({"budget": 0}, "budget", "nearest valid: 1$"),
+        ({"budget": 0.5}, "budget", "for a share, use ratio"),
+        ({"budget": True}, "budget", "a whole number"),
+        ({"budget": []}, "budget", "one for each layer"),
+        ({"budget": [64, "64"]}, "budget", "a whole number"),
+        ({"budget": 90, "recent_tokens": 96}, "budget", "nearest valid: 96$"),
+        ({"budget": [64, 32], "rerotate": True}, "rerotate", "a budget for each layer"),
+        *(({"ratio": x}, "ratio", "up to 1") for x in (0, 50, float("nan"), "50%", True, [0.5, 2])),
+        ({"ratio": 0.5, "budget": 64}, "ratio", "None beside a budget"),
+        ({"during_decode": 0}, "during_decode", "True or False"),
+        ({"during_decode": False, "keep_prompt": True}, "during_decode", "nothing could be"),
+        ({"algorithm": "knorm", "rerotate": True}, "rerotate", "False with knorm"),
         (PAPER | {"budget": 8}, "budget", "nearest valid: 9$"),
         (PAPER | {"buffer": 0}, "buffer", "nearest valid: 1$"),
         (PAPER | DIVERSE, "refined_algorithm", "None with rkv_paper"),
@@ -59,9 +70,11 @@ def test_defaults_and_presets():
     assert Eviction.preset("rkv", 201, **TOKEN).intermediate_tokens == 41
     assert Eviction.preset("rkv-paper", 77).max_tokens == 77
     assert dataclasses.replace(Eviction(), algorithm="h2o") == Eviction("h2o")
-    for budget, nearest in ((700, "672 or 704"), (64, "160")):
-        with pytest.raises(ValueError, match=f"budget.*nearest valid: {nearest}$"):
-            Eviction.preset(budget=budget)
+    for budget, most in ((700, 700), (64, 64), (torch.tensor([9, 70]), 70)):
+        assert Eviction.preset(budget=budget).max_tokens == most
+    assert Eviction.preset("h2o", ratio=0.5) == Eviction("h2o", ratio=0.5)
+    with pytest.raises(ValueError, match="ratio: expected None beside a budget"):
+        Eviction.preset("h2o", 672, ratio=0.5)
     with pytest.raises(ValueError, match="did you mean 'adaptive-rkv'"):
         Eviction.preset("adaptive_rkv")
     with pytest.raises(ValueError, match="follows from budget"):

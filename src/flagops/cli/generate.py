@@ -20,6 +20,7 @@ from safetensors import SafetensorError
 from flagops.cli import options as shared
 from flagops.errors import ArgumentError, FileFormatError, UnsupportedError
 from flagops.eviction import Eviction
+from flagops.eviction.budgets import most_kept
 from flagops.eviction.settings import PRESETS, protected
 from flagops.files import expanded, read_text
 
@@ -78,16 +79,19 @@ def _eviction(options: argparse.Namespace) -> Eviction | None:
         "keep_prompt": options.keep_prompt,
     }
     if options.evict is None and options.budget is None:
-        if any(switches.values()):
+        if any(switches.values()) or options.evict_prompt_only:
             raise ArgumentError(
-                "--keep-prompt, --rerotate and --evict-during-prefill need --evict or --budget"
+                "--keep-prompt, --rerotate, --evict-during-prefill and --evict-prompt-only need "
+                "--evict or --budget"
             )
         return None
     if options.overflow != "error":
         raise ArgumentError(
             f"--overflow {options.overflow} cannot be combined with eviction; use --rerotate"
         )
-    given = {"name": options.evict, "budget": options.budget}
+    size = "ratio" if isinstance(options.budget, float) else "budget"
+    given = {"name": options.evict, size: options.budget}
+    switches["during_decode"] = not options.evict_prompt_only
     if options.evict == "random":
         given["seed"] = options.seed
     return Eviction.preset(**{k: v for k, v in given.items() if v is not None}, **switches)
@@ -105,13 +109,14 @@ def _fit(
         _note(f"--context {context} is beyond the {trained:,} positions that the model knows")
     chosen: dict[str, Any] = {"context": context, "eviction": eviction}
     new = options.max_new_tokens
-    most = eviction.max_tokens + protected(eviction, prompt) if eviction else 0
+    budget = most_kept(eviction, prompt, config.num_hidden_layers) if eviction else 0
+    most = budget + protected(eviction, prompt) if eviction else 0
     if eviction and eviction.keep_prompt and prompt > context:
         raise ArgumentError(
             f"the prompt has {prompt:,} tokens, but the context holds {context:,}; --keep-prompt "
             "needs a prompt that fits"
         )
-    if eviction and eviction.max_tokens < context <= most:
+    if eviction and eviction.keep_prompt and budget < context <= most:
         _note(
             f"eviction has no effect: the kept prompt and the budget come to {most:,} tokens, "
             f"which is not below the context of {context:,}"
@@ -125,6 +130,8 @@ def _fit(
                 f"the prompt has {prompt:,} tokens, but the context holds {context:,}; add "
                 "--evict-during-prefill"
             )
+        if not eviction.during_decode:
+            new = min(new, context - min(most, prompt) + 1)
     elif eviction and prompt > context:
         raise ArgumentError(
             f"the prompt has {prompt:,} tokens, but the context holds {context:,}; use --rerotate "
@@ -237,6 +244,7 @@ def _run(options: argparse.Namespace) -> int:
             ways = (
                 "--rerotate within a budget" + " that fits beside the prompt" * options.keep_prompt
             )
+            ways += ", without --evict-prompt-only," * options.evict_prompt_only
         _note(f"the context is full; {ways} would go on")
     if options.json:
         report = {
@@ -252,7 +260,9 @@ def _run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _number(kind: type, wanted: str, accept: Callable[[Any], bool]) -> Callable[[str], Any]:
+def _number(
+    kind: Callable[[str], Any], wanted: str, accept: Callable[[Any], bool]
+) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         try:
             if accept(value := kind(text)):
@@ -262,6 +272,10 @@ def _number(kind: type, wanted: str, accept: Callable[[Any], bool]) -> Callable[
         raise argparse.ArgumentTypeError(f"expected {wanted}, got {text!r}")
 
     return parse
+
+
+def _count_or_share(text: str) -> int | float:
+    return float(text.rstrip()[:-1]) / 100 if text.rstrip().endswith("%") else int(text)
 
 
 def add_command(commands: Any) -> None:
@@ -288,7 +302,17 @@ def add_command(commands: Any) -> None:
     )
     add("--keep", type=natural, default=4, metavar="N", help="first tokens that a shift keeps (4)")
     add("--evict", choices=PRESETS, help="evict with this policy (with --budget: adaptive-rkv)")
-    add("--budget", type=count, metavar="N", help="tokens that eviction keeps (with --evict: 672)")
+    add(
+        "--budget",
+        type=_number(
+            _count_or_share,
+            "a whole number of at least 1, or a share such as 50%",
+            lambda x: x >= 1 if isinstance(x, int) else 0 < x <= 1,
+        ),
+        metavar="N",
+        help="tokens that eviction keeps, or a share of the prompt as in 50%% (with --evict: 672)",
+    )
+    add("--evict-prompt-only", action="store_true", help="evict nothing once the reply has begun")
     add("--keep-prompt", action="store_true", help="keep the whole prompt besides the budget")
     add("--rerotate", action="store_true", help="move the kept tokens to consecutive positions")
     add("--evict-during-prefill", action="store_true", help="evict after each chunk of the prompt")

@@ -3,16 +3,22 @@
 from flagops.eviction._evictor import CacheEvictor, Evictor
 from flagops.eviction._foreign import choose_survivors
 from flagops.eviction._policies import H2O, RKV, Policy, Random, Recent, RKVPaper, SnapKV, Traits
+from flagops.eviction._published import TOVA, ExpectedAttention, KeyDiff, KNorm, PyramidKV
 from flagops.eviction._tokens import Tokens
 from flagops.eviction.settings import Eviction
 
 __all__ = [
     "H2O",
     "RKV",
+    "TOVA",
     "CacheEvictor",
     "Eviction",
     "Evictor",
+    "ExpectedAttention",
+    "KNorm",
+    "KeyDiff",
     "Policy",
+    "PyramidKV",
     "RKVPaper",
     "Random",
     "Recent",

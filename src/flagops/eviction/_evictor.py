@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from flagops.checks import expected, positive
-from flagops.eviction._schedule import History, advance
-from flagops.eviction._tokens import Basis, Pages, Tokens
-from flagops.eviction.settings import Eviction, check_eviction, tuning_of
+from flagops.checks import expected, positive, whole
+from flagops.eviction import _memory
+from flagops.eviction._schedule import Counts, History, advance, queries_needed
+from flagops.eviction._tokens import Basis, Memory, Pages, Tokens
+from flagops.eviction.budgets import budgets_of, check_layers
+from flagops.eviction.settings import Eviction, check_eviction, policy_of, tuning_of
 from flagops.eviction.watcher import Watcher
-from flagops.kv import KVCache, UBatch
+from flagops.kv import KVCache, Rope, UBatch
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -39,7 +41,7 @@ class CacheEvictor:
         self._watcher.schedule(ubatch, decisions)
 
     def kept_positions(self, seq: int, layer: int) -> torch.Tensor:
-        """Where the layer's tokens first stood: [tokens], or for rkv_paper [kv_heads, tokens]."""
+        """Where the layer's tokens first stood: [tokens], or per head [kv_heads, tokens]."""
         return self._watcher.kept_positions(seq, layer)
 
 
@@ -48,6 +50,7 @@ class _State(NamedTuple):
 
     history: History
     origins: torch.Tensor  # the first positions of the tokens that the last eviction left
+    memory: Memory
     held: int = 0
     evicted: int = 0
     totals: torch.Tensor | None = None
@@ -56,8 +59,10 @@ class _State(NamedTuple):
         newer = torch.arange(len(self.origins), count, device=device) + self.evicted
         return torch.cat([self.origins.to(device), newer])
 
-    def keeping(self, kept: torch.Tensor) -> _State:
+    def keeping(self, keep: torch.Tensor) -> _State:
+        kept = keep.flatten(0, -2)[0]  # where heads keep different tokens, the first stands for all
         return self._replace(
+            memory=_memory.keeping(self.memory, keep),
             origins=self.first_positions(self.held, kept.device)[kept],
             held=len(kept),
             evicted=self.evicted + self.held - len(kept),
@@ -66,50 +71,80 @@ class _State(NamedTuple):
 
 
 class Evictor:
-    """Decides for one sequence and layer. `scale` defaults to `head_size ** -0.5`."""
+    """Decides for one sequence and layer. `scale` defaults to `head_size ** -0.5`.
 
-    def __init__(self, eviction: Eviction, scale: float | None = None) -> None:
+    `rope` is for a policy that reads it. `layer` of `num_layers` is for budgets that differ.
+    """
+
+    def __init__(
+        self,
+        eviction: Eviction,
+        scale: float | None = None,
+        *,
+        rope: Rope | None = None,
+        layer: int = 0,
+        num_layers: int = 1,
+    ) -> None:
         self.eviction = check_eviction("Evictor", eviction)
         self._scale = None if scale is None else positive("Evictor: scale", scale)
-        self._state = _State(History(), torch.arange(0))
+        if not isinstance(rope, Rope | None):
+            raise expected("Evictor: rope", "a Rope or None", type(rope).__name__)
+        self._rope, self._layer = rope, whole("Evictor: layer", layer)
+        self._layers = range(whole("Evictor: num_layers", num_layers, self._layer + 1))
+        check_layers("Evictor", eviction, len(self._layers))
+        self._state = _State(History(), torch.arange(0), Memory({}, {}))
 
     @torch.no_grad()
     def step(
-        self, queries: torch.Tensor, keys: torch.Tensor, more: bool = False
+        self,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        more: bool = False,
+        values: torch.Tensor | None = None,
     ) -> torch.Tensor | None:
-        """The sorted indices of the keys to keep, or None for all; rkv_paper gives a row a head.
+        """The sorted indices of the keys to keep, or None for all. Per head, each has a row.
 
         `queries` are the new tokens', [heads, new, head_size]. `keys` are all that are cached, the
         new ones last: [kv_heads, tokens, head_size]. `more` says that the prompt goes on.
+        `values` lie like the keys, and are needed only by a policy that reads them.
         """
-        self._check(queries, keys)
-        added, held, window = queries.shape[1], keys.shape[1], tuning_of(self.eviction).window
+        self._check(queries, keys, values)
+        added, held, window = queries.shape[1], keys.shape[1], queries_needed(self.eviction)
         if not added:
             return None
         last = queries[:, 0 if window is None else max(added - window, 0) :].transpose(0, 1)
         last = last.clone(memory_format=torch.contiguous_format)[None]
         state = self._state
         history, tokens, keep = advance(
-            self.eviction, state.history, last, added, held, more, lambda q: self._look(q, keys)
-        )
-        totals = state.totals if tokens is None else tokens.internal.totals
-        state = state._replace(history=history, held=held, totals=totals)
-        # Where heads keep different tokens, the first stands for all.
-        self._state = state if keep is None else state.keeping(keep.flatten(0, -2)[0])
+            self.eviction, state.history, last, Counts(added, held, held + state.evicted, more),
+            lambda prompt: budgets_of(self.eviction, prompt, self._layers)[self._layer],
+            lambda asking: self._look(asking, keys, values),
+        )  # fmt: skip
+        state = state._replace(history=history, held=held)
+        if tokens is not None and tokens.internal.memory is not None:
+            state = state._replace(totals=tokens.internal.totals, memory=tokens.internal.memory)
+        self._state = state if keep is None else state.keeping(keep)
         return None if keep is None else keep[0]
 
-    def _look(self, queries: torch.Tensor, keys: torch.Tensor) -> Tokens:
+    def _look(
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor | None
+    ) -> Tokens:
         # Each key is a page of its own, so the ops read them in place at any length.
         order = torch.arange(keys.shape[1], device=keys.device)[None]
         numbers, scale = order.int(), self._scale or keys.shape[2] ** -0.5
         pages = Pages(keys.transpose(0, 1)[:, None], numbers, numbers, order, scale)
+        if values is not None:
+            pages = pages._replace(values=values.transpose(0, 1)[:, None])
         totals = self._state.totals
         if totals is not None:
             totals = torch.nn.functional.pad(totals, (0, 0, 0, keys.shape[1] - totals.shape[1]))
         origins = self._state.first_positions(keys.shape[1], keys.device)[None]
-        return Tokens((0,), queries, Basis(pages, tuning_of(self.eviction), totals, origins))
+        basis = Basis(pages, tuning_of(self.eviction), totals, origins, ropes=(self._rope,))
+        per_head = policy_of(self.eviction).traits.per_head
+        basis.memory = _memory.extended(self._state.memory, keys.shape[1], per_head)
+        return Tokens((self._layer,), queries, basis)
 
-    def _check(self, queries: torch.Tensor, keys: torch.Tensor) -> None:
+    def _check(self, queries: torch.Tensor, keys: torch.Tensor, values: Any) -> None:
         for name, x in (("queries", queries), ("keys", keys)):
             if not isinstance(x, torch.Tensor) or x.ndim != 3 or not x.shape[0] * x.shape[2]:
                 got = tuple(x.shape) if isinstance(x, torch.Tensor) else type(x).__name__
@@ -123,7 +158,17 @@ class Evictor:
         if heads % kv_heads or size != key_size:
             wanted = f"a multiple of {kv_heads} heads of size {key_size}"
             raise expected("step: queries", wanted, f"shape {tuple(queries.shape)}")
-        earlier, kept = self._state.history.queries, self._state.held
+        if self._rope and 2 * len(self._rope.inv_freq) > size:
+            wanted = f"a head size of at least {2 * len(self._rope.inv_freq)}, for the rope"
+            raise expected("step: keys", wanted, size)
+        if values is not None:
+            like = (values.shape, values.device) if isinstance(values, torch.Tensor) else None
+            if like != (keys.shape, keys.device):
+                got = f"{tuple(like[0])} on {like[1]}" if like else type(values).__name__
+                wanted = f"a tensor {tuple(keys.shape)} on {keys.device}, like the keys"
+                raise expected("step: values", wanted, got)
+        history, kept = self._state.history, self._state.held
+        earlier = history.unobserved if history.queries is None else history.queries
         if earlier is not None and earlier.shape[2:] != (heads, size):
             wanted = f"{earlier.shape[2]} heads of size {earlier.shape[3]}, as before"
             raise expected("step: queries", wanted, f"shape {tuple(queries.shape)}")

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from flagops.checks import expected, positive, whole
+from flagops.errors import UnsupportedError
+from flagops.eviction._policies import overrides
 from flagops.eviction._schedule import add_to_totals
 from flagops.eviction._selection import survivors
 from flagops.eviction._tokens import Basis, Pages, Tokens
-from flagops.eviction.settings import Eviction, check_eviction, leaving, policy_of, tuning_of
+from flagops.eviction.budgets import is_free, most_kept
+from flagops.eviction.settings import (
+    Eviction,
+    by_layer,
+    check_eviction,
+    leaving,
+    policy_of,
+    tuning_of,
+)
 
 _CALL = "choose_survivors"
 _INDICES = (torch.int32, torch.int64)
@@ -31,6 +40,8 @@ def choose_survivors(
     scale: float | None = None,
     soft_cap: float = 0.0,
     k_scale: torch.Tensor | None = None,
+    value_cache: torch.Tensor | None = None,
+    v_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The entries that survive, oldest first: [rows, keep], or per head [rows, kv_heads, keep].
 
@@ -46,10 +57,18 @@ def choose_survivors(
         totals: float32 [rows, entries, 2], for a policy that sums attention over time. It is added
             to in place. Give a new token zeros, and move a token's row with it.
         prompt: Whether the queries are a prompt's, rather than those of decode steps.
+        value_cache: Like `key_cache`, for a policy that reads values.
     """
     if check_eviction(_CALL, eviction).keep_prompt:
         wanted = "False, since only the caller knows the prompt; put its length in start_tokens"
         raise expected(f"{_CALL}: eviction.keep_prompt", wanted, True)
+    if overrides(policy := policy_of(eviction), "observe"):
+        raise UnsupportedError(
+            f"{_CALL}: {type(policy).__name__} observes every query, and this call remembers "
+            "nothing; use an Evictor or a CacheEvictor"
+        )
+    if keep is None and by_layer(eviction):
+        raise expected(f"{_CALL}: keep", "a count, since the budget differs by layer", None)
     rows, count = _shape("positions", positions, _INDICES, "rows", "entries")
     _, size, kv_heads, head_size = _shape(
         "key_cache", key_cache, None, "blocks", "block_size", "kv_heads", "head_size"
@@ -59,12 +78,16 @@ def choose_survivors(
     if width * size < count:
         wanted = f"at least {-(-count // size)} blocks a row, for {count} entries"
         raise expected(f"{_CALL}: block_tables", wanted, width)
-    traits, tuning = policy_of(eviction).traits, tuning_of(eviction)
+    traits, tuning = policy.traits, tuning_of(eviction)
     if not (tuning.window != 0) <= asked <= count:
         raise expected(f"{_CALL}: queries", f"from 1 to {count} a row", asked)
     if totals is not None:
         _shape("totals", totals, (torch.float32,), rows, count, 2)
-    keep = eviction.max_tokens if keep is None else whole(f"{_CALL}: keep", keep, 1)
+    if value_cache is not None:
+        _shape("value_cache", value_cache, None, *key_cache.shape)
+    if keep is None:
+        keep = most_kept(eviction, count, 1) if prompt or eviction.during_decode else max(count, 1)
+    keep = whole(f"{_CALL}: keep", keep, 1)
     settings = _keeping(eviction, keep, count) if keep < count else None
 
     if tuning.window is not None and (prompt or not traits.totals):
@@ -73,13 +96,17 @@ def choose_survivors(
     order = positions.argsort(dim=1, stable=True)
     scale = head_size**-0.5 if scale is None else positive(f"{_CALL}: scale", scale)
     pages = Pages(key_cache, block_tables.int(), padded, order, scale, soft_cap, k_scale)
+    pages = pages._replace(values=value_cache, v_scale=v_scale)
     basis = Basis(pages, tuning, None if totals is None else pages.by_token(totals))
     tokens = Tokens(tuple(range(rows)), queries.contiguous(), basis)
     if traits.totals:
         add_to_totals(tokens, traits.prompt_radius if prompt else 0)
     if traits.per_head:
         order = order[:, None].expand(-1, kv_heads, -1)
-    chosen = order.gather(-1, survivors(settings, tokens)) if settings else order
+    chosen = order
+    if settings:
+        budget = keep if is_free(settings) else None
+        chosen = order.gather(-1, survivors(settings, tokens, 0, budget, exact=True))
     if traits.totals and totals is not None and basis.totals is not None:
         totals.copy_(pages.by_entry(basis.totals)[:, :count])
     return chosen
@@ -103,10 +130,8 @@ def _shape(
 
 def _keeping(eviction: Eviction, keep: int, count: int) -> Eviction:
     """The settings whose budget leaves `keep` of `count` tokens."""
-    if keep == eviction.max_tokens:
+    if keep == eviction.max_tokens or is_free(eviction):
         return eviction
-    if policy_of(eviction).traits.per_head:
-        return replace(eviction, budget=keep)
     size, ends = eviction.group_size, eviction.start_tokens + eviction.recent_tokens
     if keep + -keep % size < ends or (count - keep) % size:
         wanted = f"the {count} entries less whole groups of {size}, and the {ends} at both ends"

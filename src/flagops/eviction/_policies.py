@@ -6,7 +6,7 @@ Where a docstring says "the reference", it means openvino_contrib's `genai_optim
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -37,10 +37,27 @@ class Policy(ABC):
 
     @abstractmethod
     def scores(self, tokens: Tokens) -> torch.Tensor:
-        """[layers, tokens]. High scores survive. It is called only when some tokens must go."""
+        """[layers, tokens], or with `per_head` [layers, kv_heads, tokens]. High scores survive.
+
+        It is called only when some tokens must go.
+        """
+
+    def observe(self, tokens: Tokens) -> None:  # noqa: B027 (it is optional)
+        """Is shown every query once, before `scores`, to update the tokens' state or summary.
+
+        The queries are those of the newest tokens: a prompt's chunk, or some decode steps.
+        """
+
+    def layer_budgets(self, mean: float, layers: int, prompt: int, window: int) -> Sequence[int]:
+        """Shares out a budget of `mean` tokens a layer, after a prompt of `prompt` tokens."""
+        return [max(int(mean), 1)] * layers
 
 
-def _trust(scores: _Method) -> _Method:
+def overrides(policy: Policy, method: str) -> bool:
+    return getattr(type(policy), method) is not getattr(Policy, method)
+
+
+def trust(scores: _Method) -> _Method:
     _trusted.add(scores)
     return scores
 
@@ -58,7 +75,7 @@ class Recent(Policy):
 
     traits = Traits(window=0)
 
-    @_trust
+    @trust
     def scores(self, tokens: Tokens) -> torch.Tensor:
         scores = tokens.internal.pages.floats(len(tokens))
         return scores.copy_(torch.arange(len(tokens), device=scores.device))
@@ -72,10 +89,9 @@ class Random(Policy):
 
     traits = Traits(window=0)
 
-    @_trust
+    @trust
     def scores(self, tokens: Tokens) -> torch.Tensor:
-        basis = tokens.internal
-        origins = tokens.positions if basis.origins is None else basis.origins
+        basis, origins = tokens.internal, tokens.internal.first_positions()
         layers = uploaded(tokens.layers, origins.device)[:, None]
         lots = _scrambled(_scrambled(_scrambled(layers) ^ basis.tuning.seed) + origins)
         return (lots & 0xFFFFFF).float() / 2**24
@@ -100,7 +116,7 @@ class H2O(Policy):
 
     traits = Traits(window=None, totals=True)
 
-    @_trust
+    @trust
     def scores(self, tokens: Tokens) -> torch.Tensor:
         basis = tokens.internal
         assert basis.totals is not None
@@ -125,7 +141,7 @@ class RKV(Policy):
     eviction, and redundancy is left to a refiner.
     """
 
-    @_trust
+    @trust
     def scores(self, tokens: Tokens) -> torch.Tensor:
         return tokens.attention(_RADIUS) / (tokens.queries.shape[1] * tokens.queries.shape[2])
 
@@ -138,13 +154,15 @@ class RKVPaper(Policy):
 
     traits = Traits(per_head=True)
 
-    @_trust
+    @trust
     def scores(self, tokens: Tokens) -> torch.Tensor:
         """[layers, kv_heads, tokens before the window]"""
         pages, count = tokens.internal.pages, len(tokens)
         window, _, mix, threshold, _ = tokens.internal.tuning
         assert window
         heads, older = pages.keys.shape[2], count - window
+        if older <= 0:
+            return pages.floats(heads, 0)
         mass = pages.mass(tokens.queries, hidden=window, shared=True).flatten(0, 1)[:, None]
         importance = pooled(mass, pages.order[:, :older].repeat_interleave(heads, 0), _RADIUS)
         importance = importance.view(-1, heads, older) / tokens.queries.shape[1]

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import torch
 
+from flagops.eviction._memory import check_memory
+from flagops.eviction._policies import overrides
 from flagops.eviction._selection import survivors
 from flagops.eviction._tokens import Tokens, pooled
 from flagops.eviction.settings import Eviction, policy_of, protected, tuning_of
@@ -26,6 +28,17 @@ class History(NamedTuple):
     in_prompt: bool = True
     steps: int = 0  # of decode, since the last prompt
     prompt: int = 0  # the tokens that were held when that ended
+    length: int = 0  # and those that had been seen
+    unobserved: torch.Tensor | None = None  # like `queries`: those that `observe` has not had
+
+
+class Counts(NamedTuple):
+    """A step's tokens. The added ones count as held and seen."""
+
+    added: int
+    held: int
+    seen: int
+    more: bool  # the prompt goes on in the next step
 
 
 class Outcome(NamedTuple):
@@ -44,44 +57,66 @@ def add_to_totals(tokens: Tokens, radius: int, newer: int = 0) -> None:
     basis.totals = added if basis.totals is None else basis.totals + added
 
 
+def queries_needed(eviction: Eviction) -> int | None:
+    """How many of a step's last queries `advance` takes; None is all."""
+    return None if overrides(policy_of(eviction), "observe") else tuning_of(eviction).window
+
+
 def advance(
     eviction: Eviction,
     history: History,
     queries: torch.Tensor,  # [layers, count, heads, head_size]: the step's last, or all of them
-    added: int,
-    held: int,  # the added tokens included
-    more: bool,  # the prompt goes on in the next step
+    counts: Counts,
+    budget_after: Callable[[int], int],  # a prompt of this length
     look: Callable[[torch.Tensor], Tokens],
 ) -> Outcome:
     """Decides one step. It changes nothing, so a step that fails leaves no trace."""
-    traits, window, earlier = (
-        policy_of(eviction).traits,
-        tuning_of(eviction).window,
-        history.queries,
-    )
+    policy, window, earlier = policy_of(eviction), tuning_of(eviction).window, history.queries
+    traits, (added, held, seen, more) = policy.traits, counts
     prompt = added > 1 or more or history.in_prompt
     steps = 0 if prompt else history.steps + 1
     waits = more and not eviction.during_prefill
     prompted = held if prompt else min(history.prompt, held - added)
+    length = seen if prompt else min(history.length, seen - added)
     spared = protected(eviction, prompted)
-    due = held > eviction.max_tokens + spared and not waits
+    due = not waits if prompt else eviction.during_decode
     due &= not traits.per_head or steps % eviction.buffer == 0
+    budget = budget_after(length) if due else held
+    due &= held > budget + spared
 
-    tokens = None
+    tokens: Tokens | None = None
+
+    def asking(queries: torch.Tensor) -> Tokens:
+        return look(queries) if tokens is None else replace(tokens, queries=queries)
+
+    unobserved = None
+    if overrides(policy, "observe"):
+        unobserved = _joined(history.unobserved, queries)
+        if prompt or due or unobserved.shape[1] >= _MOST_WAITING:
+            tokens, unobserved = asking(unobserved), None
+            policy.observe(tokens)
+            check_memory(policy, tokens)
     if traits.totals and prompt and not history.in_prompt and earlier is not None:
-        tokens, earlier = look(earlier), None
+        tokens, earlier = asking(earlier), None
         add_to_totals(tokens, 0, newer=added)
-    if earlier is not None:
-        queries = torch.cat([earlier, queries], 1)
-    if window is not None and (prompt or not traits.totals):
-        queries = queries[:, max(queries.shape[1] - window, 0) :]
+    queries = _joined(earlier, queries)
+    most = held if window is None or (traits.totals and not prompt) else min(window, held)
+    if queries.shape[1] > most:
+        queries = queries[:, queries.shape[1] - most :]
 
     ripe = (not waits or window is None) if prompt else queries.shape[1] >= _MOST_WAITING
-    history = History(None, more, steps, prompted)
+    history = History(None, more, steps, prompted, length, unobserved)
+    remembering = history._replace(queries=queries if queries.shape[1] else None)
     if not due and not (ripe and traits.totals):
-        return Outcome(history._replace(queries=queries if queries.shape[1] else None), tokens)
-    tokens = look(queries) if tokens is None else replace(tokens, queries=queries)
+        return Outcome(remembering, tokens)
+    tokens, keep = asking(queries), None
     if traits.totals:
         add_to_totals(tokens, traits.prompt_radius if prompt else 0)
-    keep = survivors(eviction, tokens, spared) if due else None
-    return Outcome(history._replace(queries=queries if traits.per_head else None), tokens, keep)
+    if due:
+        keep = survivors(eviction, tokens, spared, budget, exact=prompt)
+        check_memory(policy, tokens)
+    return Outcome(remembering if traits.per_head and not traits.totals else history, tokens, keep)
+
+
+def _joined(earlier: torch.Tensor | None, queries: torch.Tensor) -> torch.Tensor:
+    return queries if earlier is None else torch.cat([earlier, queries], 1)

@@ -13,6 +13,7 @@ from flagops import ops
 from flagops.checks import expected
 from flagops.eviction._policies import is_trusted
 from flagops.eviction._tokens import Tokens, ranked, uploaded
+from flagops.eviction.budgets import is_free, regions_in
 from flagops.eviction.settings import Eviction, policy_of
 
 
@@ -91,25 +92,45 @@ def _anchors(eviction: Eviction, bits: torch.Tensor) -> torch.Tensor:
     return bits.new_full((groups,), anchor == "ones")
 
 
-def survivors(eviction: Eviction, tokens: Tokens, spared: int = 0) -> torch.Tensor:
-    """Sorted indices: [layers, kept], or for rkv_paper [layers, kv_heads, kept].
+def survivors(
+    eviction: Eviction,
+    tokens: Tokens,
+    spared: int = 0,
+    budget: int | None = None,
+    exact: bool = False,
+) -> torch.Tensor:
+    """Sorted indices: [layers, kept], or per head [layers, kv_heads, kept].
 
-    The first `spared` tokens stay besides the budget.
+    The first `spared` tokens stay besides the budget. With `exact`, single tokens fill what whole
+    groups leave of a budget that is not the regions' sum.
     """
+    budget = budget or eviction.max_tokens
     scores, count = tokens.internal.of_all_heads(_scores(eviction, tokens)), len(tokens)
     everything = torch.arange(count, device=scores.device)
     if policy_of(eviction).traits.per_head:
-        start, end = spared, scores.shape[2]
-        best = ranked(scores[..., start:])[..., : eviction.max_tokens - (count - end)]
+        start, end = spared, max(scores.shape[2], count - budget)
+        best = ranked(scores[..., start:])[..., : budget - (count - end)]
         middle = start + best.sort().values
     else:
-        size, start = eviction.group_size, spared + eviction.start_tokens
-        end = -(-count // size) * size - eviction.recent_tokens
-        scores = scores[:, start:end].unflatten(1, (-1, size))
-        groups = _choose(eviction, tokens, scores, start).sort().values
-        middle = (start + groups[..., None] * size + everything[:size]).flatten(1)
+        size, oldest, recent = regions_in(eviction, budget)
+        start, end = spared + oldest, -(-count // size) * size - recent
+        places, singles = divmod(budget - oldest - (count - end), size)
+        scores = scores[:, start:end]
+        groups = _choose(eviction, tokens, scores.unflatten(1, (-1, size)), start, places)
+        middle = (groups.sort().values[..., None] * size + everything[:size]).flatten(1)
+        if singles and exact and is_free(eviction):
+            middle = _with_singles(middle, scores, singles)
+        middle = start + middle
     first, last = (x.expand(*middle.shape[:-1], -1) for x in (everything[:start], everything[end:]))
     return torch.cat([first, middle, last], -1)
+
+
+def _with_singles(chosen: torch.Tensor, scores: torch.Tensor, count: int) -> torch.Tensor:
+    """The `chosen` tokens and the best `count` others, sorted."""
+    ranking = ranked(scores)
+    taken = torch.zeros_like(ranking).scatter_(1, chosen, 1).gather(1, ranking)
+    others = ranking.gather(1, taken.argsort(dim=1, stable=True)[:, :count])
+    return torch.cat([chosen, others], 1).sort().values
 
 
 def _scores(eviction: Eviction, tokens: Tokens) -> torch.Tensor:
@@ -118,12 +139,16 @@ def _scores(eviction: Eviction, tokens: Tokens) -> torch.Tensor:
     if is_trusted(policy):
         return scores
     name = f"{type(policy).__name__}.scores"
-    shape: tuple[int, ...] = (len(tokens.layers), len(tokens))
-    if policy.traits.per_head:
-        shape = (shape[0], keys.shape[2], shape[1] - (tokens.internal.tuning.window or 0))
-    if not isinstance(scores, torch.Tensor) or scores.shape != shape:
+    layers, heads, count = len(tokens.layers), keys.shape[2], len(tokens)
+    shapes: list[tuple[int, ...]] = [(layers, count)]
+    if policy.traits.per_head:  # it may leave out its window, which then stays
+        older = max(count - (tokens.internal.tuning.window or 0), 0)
+        shapes = list(dict.fromkeys([(layers, heads, count), (layers, heads, older)]))
+    if not isinstance(scores, torch.Tensor) or scores.shape not in shapes:
         got = tuple(scores.shape) if isinstance(scores, torch.Tensor) else type(scores).__name__
-        raise expected(name, f"a tensor of shape {shape}", got)
+        hint = "; to score each KV head, set traits = Traits(per_head=True)"
+        wanted = f"a tensor of shape {' or '.join(map(str, shapes))}"
+        raise expected(name, wanted, f"{got}{hint * (got == (layers, heads, count))}")
     scores = scores.detach().to(keys.device, torch.float32)
     if not tokens.internal.may_wait:
         return scores.masked_fill(scores.isnan(), -torch.inf)
@@ -135,15 +160,18 @@ def _scores(eviction: Eviction, tokens: Tokens) -> torch.Tensor:
     return scores
 
 
-def _choose(eviction: Eviction, tokens: Tokens, scores: torch.Tensor, start: int) -> torch.Tensor:
+def _choose(
+    eviction: Eviction, tokens: Tokens, scores: torch.Tensor, start: int, places: int
+) -> torch.Tensor:
     """[layers, places]: the surviving candidates, in any order."""
-    sums, places = scores.sum(2), eviction.intermediate_tokens // eviction.group_size
+    sums = scores.sum(2)
     ranking = ranked(sums)
     if not eviction.refined_algorithm or not places:
         return ranking[:, :places]
     if eviction.refined_tokens:
-        refined = eviction.refined_tokens // eviction.group_size
-        primary = ranking.new_full((len(sums), 1), places - refined)
+        least = int(eviction.refined_algorithm == "diversekv")  # it measures against the primary
+        refined = eviction.refined_tokens // scores.shape[2]
+        primary = ranking.new_full((len(sums), 1), max(places - refined, least))
     else:
         reached = sums.gather(1, ranking).double().cumsum(1)
         short = (reached < eviction.attention_mass * reached[:, -1:]).sum(1, keepdim=True)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from flagops import ops
+from flagops.errors import UnsupportedError
+from flagops.kv import Rope
+
+_T = TypeVar("_T")
 
 
 class Pages(NamedTuple):
@@ -21,10 +25,23 @@ class Pages(NamedTuple):
     scale: float
     soft_cap: float = 0.0
     k_scale: torch.Tensor | None = None
+    values: torch.Tensor | None = None  # like the keys
+    v_scale: torch.Tensor | None = None
 
     def slots(self) -> torch.Tensor:
         size = self.keys.shape[1]
         return self.blocks.gather(1, self.order // size).long() * size + self.order % size
+
+    def read(self, pages: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+        slots, size = self.slots(), self.keys.shape[1]
+        rows = pages[slots // size, slots % size].float().transpose(1, 2)
+        return rows if scale is None else rows * scale
+
+    def of_layer(self, i: int) -> Pages:
+        own = slice(i, i + 1)
+        return self._replace(
+            blocks=self.blocks[own], positions=self.positions[own], order=self.order[own]
+        )
 
     def floats(self, *shape: int) -> torch.Tensor:
         """Uninitialised, [layers, *shape]."""
@@ -72,6 +89,11 @@ class Tuning(NamedTuple):
     seed: int
 
 
+class Memory(NamedTuple):
+    state: dict[str, torch.Tensor]
+    summary: dict[str, torch.Tensor]
+
+
 @dataclass
 class Basis:
     """What the built-in policies and the refiners see of some tokens, besides."""
@@ -84,6 +106,15 @@ class Basis:
     mean_over_ranks: Callable[[torch.Tensor], torch.Tensor] | None = None
     # Whether a policy's values may be checked, which waits for a GPU. If not, they are mended.
     may_wait: bool = True
+    # Only caches that flagops follows from step to step have these.
+    memory: Memory | None = None
+    ropes: tuple[Rope | None, ...] | None = None
+
+    def first_positions(self) -> torch.Tensor:
+        pages = self.pages
+        return (
+            pages.positions.gather(1, pages.order).long() if self.origins is None else self.origins
+        )
 
     def of_all_heads(self, values: torch.Tensor) -> torch.Tensor:
         return self.mean_over_ranks(values.contiguous()) if self.mean_over_ranks else values
@@ -109,17 +140,61 @@ class Tokens:
     def keys(self) -> torch.Tensor:
         """A float32 copy: [layers, kv_heads, tokens, head_size]."""
         pages = self.internal.pages
-        slots, size = pages.slots(), pages.keys.shape[1]
-        keys = pages.keys[slots // size, slots % size].float().transpose(1, 2)
-        return keys if pages.k_scale is None else keys * pages.k_scale
+        return pages.read(pages.keys, pages.k_scale)
 
-    def attention(self, radius: int = 0) -> torch.Tensor:
+    def values(self) -> torch.Tensor:
+        """A float32 copy: [layers, kv_heads, tokens, head_size]."""
+        pages = self.internal.pages
+        if pages.values is None:
+            raise UnsupportedError(
+                "tokens.values(): the policy reads values, and none were given; pass values to "
+                "Evictor.step, or value_cache to choose_survivors"
+            )
+        return pages.read(pages.values, pages.v_scale)
+
+    @property
+    def state(self) -> dict[str, torch.Tensor]:
+        """The policy's own: [layers, tokens, ...], or per head [layers, kv_heads, tokens, ...].
+
+        A token takes its part wherever it goes. A new token's is zeros.
+        """
+        return _followed("state", self.internal.memory).state
+
+    @property
+    def summary(self) -> dict[str, torch.Tensor]:
+        """The policy's own tensors of any shape, which follow the sequence in these layers."""
+        return _followed("summary", self.internal.memory).summary
+
+    @property
+    def ropes(self) -> tuple[Rope | None, ...]:
+        """How each layer's keys and queries were rotated."""
+        return _followed("ropes", self.internal.ropes)
+
+    def attention(self, radius: int = 0, per_head: bool = False) -> torch.Tensor:
         """[layers, tokens]: the attention from `queries`, summed over them and then over heads.
 
-        In between, each token takes the maximum over `radius` neighbours each way.
+        In between, each token takes the maximum over `radius` neighbours each way. With `per_head`
+        the sum is over the heads that share a KV head: [layers, kv_heads, tokens].
         """
         pages = self.internal.pages
-        return pooled(pages.mass(self.queries), pages.order, radius)
+        mass, heads = pages.mass(self.queries), pages.keys.shape[2]
+        if not per_head:
+            return pooled(mass, pages.order, radius)
+        mass, order = mass.unflatten(1, (heads, -1)), pages.order.repeat_interleave(heads, 0)
+        return pooled(mass.flatten(0, 1), order, radius).unflatten(0, (-1, heads))
+
+
+def _followed(name: str, value: _T | None) -> _T:
+    if value is None:
+        raise UnsupportedError(f"tokens.{name} is not supported in vLLM or by choose_survivors")
+    return value
+
+
+def each_layer(tokens: Tokens) -> Iterator[Tokens]:
+    """For reading keys and values, whose float32 copy in all layers would outweigh the cache."""
+    pages, tuning = tokens.internal.pages, tokens.internal.tuning
+    for i, layer in enumerate(tokens.layers):
+        yield Tokens((layer,), tokens.queries[i : i + 1], Basis(pages.of_layer(i), tuning))
 
 
 def pooled(mass: torch.Tensor, order: torch.Tensor, radius: int) -> torch.Tensor:

@@ -131,8 +131,7 @@ class Compactor:
         for rows, tokens in self._early:
             basis, own = tokens.internal, slice(layer, layer + 1)
             assert basis.totals is not None
-            tables = {x: getattr(basis.pages, x)[own] for x in ("blocks", "positions", "order")}
-            one = Basis(basis.pages._replace(**tables), basis.tuning, basis.totals[own])
+            one = Basis(basis.pages.of_layer(layer), basis.tuning, basis.totals[own])
             add_to_totals(Tokens((layer,), query[None, rows], one), 0)
             basis.totals[own] = one.totals  # type: ignore[assignment]
 
@@ -193,7 +192,9 @@ class Compactor:
         positions = blocks.new_full((len(order), width * block), -1).scatter_(
             1, order, current.int()
         )
-        pages = Pages(pool.keys, blocks, positions, order, pool.scale, pool.soft_cap)
+        pages = Pages(
+            pool.keys, blocks, positions, order, pool.scale, pool.soft_cap, values=pool.values
+        )
         totals = None if totals is None else totals.flatten(0, 1)
         tuning = tuning_of(timetable.eviction)
         basis = Basis(pages, tuning, totals, origins, self._mean_over_ranks, may_wait=False)

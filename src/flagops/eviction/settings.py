@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any
 
-from flagops.checks import expected, suggestion, whole
+from flagops.checks import expected, quoted, suggestion, whole
 from flagops.errors import ArgumentError
-from flagops.eviction._policies import BY_NAME, Policy
+from flagops.eviction._policies import BY_NAME, Policy, RKVPaper, overrides
+from flagops.eviction._published import PUBLISHED
 from flagops.eviction._tokens import Tuning
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -20,8 +21,27 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rkv-paper": {"algorithm": "rkv_paper"},
     "recent": {"algorithm": "recent"},
     "random": {"algorithm": "random"},
+    "keydiff": {"algorithm": "keydiff"},
+    "knorm": {"algorithm": "knorm"},
+    "tova": {
+        "algorithm": "tova",
+        "granularity": "per_token",
+        "start_tokens": 0,
+        "recent_tokens": 1,
+    },
+    "expected-attention": {"algorithm": "expected_attention"},
+    "pyramidkv": {"algorithm": "pyramidkv"},
 }
+ALGORITHMS = BY_NAME | PUBLISHED
+_MOST_TOKENS = 2**31 - 1  # positions are int32
 _REGIONS = ("start_tokens", "intermediate_tokens", "recent_tokens")
+
+
+class _Default(int):
+    """A budget that the caller did not give, and so may yield to a ratio."""
+
+
+_BUDGET = _Default(672)
 
 
 def _one_of(name: str, value: Any, choices: Sequence[str], other: str = "") -> None:
@@ -41,6 +61,30 @@ def _multiple(name: str, value: Any, size: int, least: int = 0, most: int | None
         valid = " or ".join(map(str, sorted(nearest)))
         raise expected(f"Eviction: {name}", f"{kind} {span}", f"{value}; nearest valid: {valid}")
     return value
+
+
+def _budget(value: Any, least: int) -> int:
+    if isinstance(value, float) and 0 < value < 1:
+        raise expected("Eviction: budget", "a whole number", f"{value}; for a share, use ratio")
+    if isinstance(value, bool):
+        raise expected("Eviction: budget", "a whole number", value)
+    return _multiple("budget", value, 1, least)
+
+
+def _ratio(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= 1:
+        raise expected("Eviction: ratio", "the share to keep, above 0 and up to 1", quoted(value))
+    return float(value)
+
+
+def _each(name: str, value: Any, check: Callable[[Any], Any]) -> Any:
+    """One checked value, or a tuple with one for each layer."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, list | tuple | range):
+        return check(value)
+    if not value:
+        raise expected(f"Eviction: {name}", "one value, or one for each layer", "none")
+    return tuple(map(check, value))
 
 
 @dataclass(frozen=True)
@@ -66,36 +110,45 @@ class Eviction:
     rerotate: bool = False
     during_prefill: bool = False
     keep_prompt: bool = False  # the budget is then the reply's
+    during_decode: bool = True
+    # One of these may replace the sum of the three regions. A list has a value for each layer.
+    budget: int | Sequence[int] | None = None
+    ratio: float | Sequence[float] | None = None  # the share of the prompt that is kept
     # Of rkv_paper alone.
-    budget: int | None = None  # None: the sum of the three regions
     mix_lambda: float = 0.1
     similarity_threshold: float = 0.5
-    buffer: int = 128
+    buffer: int = 128  # of all that keep tokens per head
 
     @classmethod
-    def preset(cls, name: str = "adaptive-rkv", budget: int = 672, **changes: Any) -> Eviction:
-        """A named policy. What the start and recent tokens leave of `budget` is intermediate."""
+    def preset(
+        cls, name: str = "adaptive-rkv", budget: int | Sequence[int] = _BUDGET, **changes: Any
+    ) -> Eviction:
+        """A named policy, with a `budget` or a `ratio=`.
+
+        What the start and recent tokens leave of it is intermediate.
+        """
         _one_of("preset", name, list(PRESETS))
         settings = PRESETS[name] | changes
-        if _policy(settings["algorithm"]).traits.per_head:
-            return cls(**settings, budget=budget)
-        if "intermediate_tokens" in changes:
+        per_head = _policy(settings["algorithm"]).traits.per_head
+        if "intermediate_tokens" in changes and not per_head:
             raise ArgumentError(
                 "Eviction.preset: intermediate_tokens follows from budget; set that"
             )
-        size = settings.get("group_size", cls.group_size)
-        size = (
-            1 if settings.get("granularity") == "per_token" else _multiple("group_size", size, 1, 1)
-        )
-        ends = sum(_multiple(x, settings.get(x, getattr(cls, x)), size) for x in _REGIONS[::2])
-        budget = _multiple("budget", budget, size, max(ends, size))
-        return cls(**settings, intermediate_tokens=budget - ends)
+        if settings.get("ratio") is not None and budget is _BUDGET:
+            return cls(**settings)
+        free = cls(**settings, budget=budget)
+        if per_head or not isinstance(free.budget, int):
+            return free
+        middle = free.budget - free.start_tokens - free.recent_tokens
+        return free if middle < 0 or middle % free.group_size else in_whole_groups(free)
 
     @property
     def max_tokens(self) -> int:
-        """The budget: the most tokens that an eviction leaves."""
+        """The budget: the most tokens that an eviction leaves. A ratio sets no limit."""
+        if self.budget is not None:
+            return self.budget if isinstance(self.budget, int) else max(self.budget)
         regions = self.start_tokens + self.intermediate_tokens + self.recent_tokens
-        return regions if self.budget is None else self.budget
+        return regions if self.ratio is None else _MOST_TOKENS
 
     def __post_init__(self) -> None:
         traits = policy_of(self).traits
@@ -114,17 +167,16 @@ class Eviction:
                 wanted = f"None, since {type(policy_of(self)).__name__.lower()} has no window"
                 raise expected("Eviction: window_size", wanted, self.window_size)
             self._count("window_size", 1, 1)
+        self._check_budget()
         if traits.per_head:
-            self._check_paper()
-        elif self.budget is not None:
-            wanted = "None except with rkv_paper; use Eviction.preset(name, budget)"
-            raise expected("Eviction: budget", wanted, self.budget)
+            self._check_per_head()
         elif not self.max_tokens:
             raise expected(f"Eviction: {' + '.join(_REGIONS)}", "a budget of at least 1", 0)
         elif self.refined_algorithm:
             # DiverseKV measures against the primary groups, so it needs one.
             most = self.intermediate_tokens - size * (self.refined_algorithm == "diversekv")
-            self._count("refined_tokens", size, 0, max(most, 0))
+            is_sum = (self.budget, self.ratio) == (None, None)
+            self._count("refined_tokens", size, 0, max(most, 0) if is_sum else None)
             if (self.refined_algorithm, self.kvcrush_anchor, size) == ("kvcrush", "mean", 1):
                 wanted = "alternate, zeros, ones or random per token"
                 raise expected("Eviction: kvcrush_anchor", wanted, "'mean'")
@@ -135,7 +187,8 @@ class Eviction:
             _one_of("refined_algorithm", self.refined_algorithm, ("diversekv", "kvcrush"), ", None")
         anchors = ("alternate", "zeros", "ones", "mean", "random")
         _one_of("kvcrush_anchor", self.kvcrush_anchor, anchors)
-        for name in ("normalize_scores", "rerotate", "during_prefill", "keep_prompt"):
+        switches = ("during_prefill", "during_decode", "keep_prompt")
+        for name in ("normalize_scores", "rerotate", *switches):
             if not isinstance(value := getattr(self, name), bool):
                 raise expected(f"Eviction: {name}", "True or False", repr(value))
         for name, least in (("attention_mass", 0), ("mix_lambda", 0), ("similarity_threshold", -1)):
@@ -144,15 +197,35 @@ class Eviction:
                 raise expected(f"Eviction: {name}", f"a number from {least} to 1", repr(value))
             object.__setattr__(self, name, float(value))
 
-    def _check_paper(self) -> None:
-        least = (tuning_of(self).window or 0) + 1
-        object.__setattr__(self, "budget", _multiple("budget", self.max_tokens, 1, least))
-        if self.refined_algorithm:
-            wanted = "None with rkv_paper, which has a redundancy term of its own"
-            raise expected("Eviction: refined_algorithm", wanted, repr(self.refined_algorithm))
-        if self.rerotate:
-            wanted = "False with rkv_paper, whose heads keep different tokens"
+    def _check_budget(self) -> None:
+        policy, least = policy_of(self), 1
+        if isinstance(policy, RKVPaper):
+            least += tuning_of(self).window or 0
+        elif not policy.traits.per_head:  # ends that were asked for must fit; the defaults shrink
+            ends = ((getattr(self, x), getattr(Eviction, x)) for x in _REGIONS[::2])
+            least = max(sum(count for count, default in ends if count != default), 1)
+        if self.ratio is not None:
+            if self.budget is not None:
+                raise expected("Eviction: ratio", "None beside a budget", quoted(self.ratio))
+            object.__setattr__(self, "ratio", _each("ratio", self.ratio, _ratio))
+        elif self.budget is not None or policy.traits.per_head:
+            given = self.max_tokens if self.budget is None else self.budget
+            object.__setattr__(self, "budget", _each("budget", given, lambda x: _budget(x, least)))
+        if self.keep_prompt and not self.during_decode:
+            wanted = "True with keep_prompt, or nothing could be evicted"
+            raise expected("Eviction: during_decode", wanted, False)
+        if self.rerotate and by_layer(self) and not policy.traits.per_head:
+            wanted = "False with a budget for each layer, since all layers share their positions"
             raise expected("Eviction: rerotate", wanted, True)
+
+    def _check_per_head(self) -> None:
+        name = self.algorithm if isinstance(self.algorithm, str) else type(self.algorithm).__name__
+        reason = f"with {name}, whose heads keep different tokens"
+        if self.refined_algorithm:
+            got = repr(self.refined_algorithm)
+            raise expected("Eviction: refined_algorithm", f"None {reason}", got)
+        if self.rerotate:
+            raise expected("Eviction: rerotate", f"False {reason}", True)
 
     def _count(self, name: str, size: int, least: int = 0, most: int | None = None) -> None:
         object.__setattr__(self, name, _multiple(name, getattr(self, name), size, least, most))
@@ -161,8 +234,8 @@ class Eviction:
 def _policy(algorithm: Any) -> Policy:
     if isinstance(algorithm, Policy):
         return algorithm
-    _one_of("algorithm", algorithm, list(BY_NAME), ", or an instance of Policy")
-    return BY_NAME[algorithm]
+    _one_of("algorithm", algorithm, list(ALGORITHMS), ", or an instance of Policy")
+    return ALGORITHMS[algorithm]
 
 
 def policy_of(eviction: Eviction) -> Policy:
@@ -173,6 +246,19 @@ def tuning_of(eviction: Eviction) -> Tuning:
     window = eviction.window_size or policy_of(eviction).traits.window
     paper = eviction.mix_lambda, eviction.similarity_threshold
     return Tuning(window, eviction.normalize_scores, *paper, eviction.seed)
+
+
+def by_layer(eviction: Eviction) -> bool:
+    """Whether the layers' budgets may differ."""
+    is_listed = isinstance(eviction.ratio or eviction.budget, tuple)
+    return is_listed or overrides(policy_of(eviction), "layer_budgets")
+
+
+def in_whole_groups(eviction: Eviction) -> Eviction:
+    """The settings whose three regions add up to the budget, which must allow that."""
+    size, ends = eviction.group_size, eviction.start_tokens + eviction.recent_tokens
+    budget = _multiple("budget", eviction.max_tokens, size, max(ends, size))
+    return replace(eviction, budget=None, intermediate_tokens=budget - ends)
 
 
 def protected(eviction: Eviction, prompt: int) -> int:

@@ -7,16 +7,18 @@ state lies in the cache's views, so it follows forks and files; docs/eviction.md
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from flagops.checks import listed, whole
 from flagops.errors import UnsupportedError
-from flagops.eviction._schedule import History, Outcome, advance
+from flagops.eviction import _memory
+from flagops.eviction._schedule import Counts, History, Outcome, advance, queries_needed
 from flagops.eviction._tokens import Basis, Pages, Tokens
-from flagops.eviction.settings import Eviction, policy_of, tuning_of
+from flagops.eviction.budgets import budgets_of, check_layers, follows_prompt
+from flagops.eviction.settings import Eviction, by_layer, policy_of, tuning_of
 from flagops.files import Field
 from flagops.kv import KVCache, UBatch
 from flagops.kv.layers import Held, Layers
@@ -24,6 +26,7 @@ from flagops.kv.layers import Held, Layers
 _VERSION = 1
 _MARKS, _QUERIES, _SKIPPED = "eviction.marks", "eviction.queries", "eviction.skipped"
 _TOTALS, _ORIGINS, _PROMPT = "eviction.totals", "eviction.origins", "eviction.prompt"
+_LENGTH, _UNOBSERVED = "eviction.length", "eviction.unobserved"
 
 
 class _Kind(NamedTuple):
@@ -33,6 +36,8 @@ class _Kind(NamedTuple):
     scale: float
     soft_cap: float
     k_scale: float
+    v_scale: float
+    budget: float  # or anything that tells apart layers whose budgets may differ
 
 
 class Decision(NamedTuple):
@@ -55,6 +60,7 @@ class Watcher:
     def __init__(self, cache: KVCache, eviction: Eviction) -> None:
         self.cache, self.eviction, self._kv = cache, eviction, Layers(cache)
         self._layers = [layer for layer, window in enumerate(self._kv.windows) if not window]
+        check_layers("CacheEvictor", eviction, cache.num_layers)
         if eviction.rerotate:
             if any(self._kv.windows):
                 raise UnsupportedError("rerotate is not supported with a sliding window")
@@ -79,7 +85,7 @@ class Watcher:
         if not kv.is_open(ubatch) or kv.is_watched(ubatch):
             raise RuntimeError("watch: expected this cache's open micro-batch, and only once")
         unfinished = kv.unfinished(ubatch) | {whole("watch: more", x) for x in listed("more", more)}
-        rows, window = kv.rows(ubatch), tuning_of(self.eviction).window
+        rows, window = kv.rows(ubatch), queries_needed(self.eviction)
         needed = {
             seq: own if window is None else own[max(len(own) - window, 0) :]
             for seq, own in rows.items()
@@ -96,12 +102,13 @@ class Watcher:
             yield decisions
         if not kv.is_open(ubatch):
             raise RuntimeError("watch: the cache was changed before the block ended")
-        kinds: dict[tuple[int, float, float, float], list[int]] = {}
+        kinds: dict[tuple[int, float, float, float, float, float], list[int]] = {}
+        labels = self._budget_labels()
         for layer in self._layers:
             if layer not in seen:
                 raise RuntimeError(f"watch: attend was not called for layer {layer}")
             query, scale, soft_cap = seen[layer]
-            kind = (query.shape[1], scale, soft_cap, kv.k_scales[layer])
+            kind = (query.shape[1], scale, soft_cap, *kv.scales[layer], labels[layer])
             kinds.setdefault(kind, []).append(layer)
         for kind, layers in kinds.items():
             stacked = torch.stack([seen.pop(layer)[0] for layer in layers]).detach()
@@ -111,6 +118,14 @@ class Watcher:
                     seq, layers, _Kind(*kind), queries, len(own), seq in unfinished
                 )
                 decisions.append(Decision(seq, layers, outcome))
+
+    def _budget_labels(self) -> Sequence[float]:
+        eviction, count = self.eviction, self.cache.num_layers
+        if not by_layer(eviction):
+            return [0] * count
+        check_layers("watch", eviction, count)
+        given = eviction.ratio or eviction.budget
+        return given if isinstance(given, tuple) else range(count)
 
     def _views(self, seq: int, layers: list[int]) -> list[Held]:
         return [self._kv.held(seq, layer) for layer in layers]
@@ -125,9 +140,11 @@ class Watcher:
         more: bool,
     ) -> Outcome:
         (view,) = self._views(seq, layers[:1])
-        history = _history(view, queries, added)
+        history, place = _history(view, queries, added), self._layers.index(layers[0])
+        counts = Counts(added, view.count, view.next + _skipped(view), more)
         return advance(
-            self.eviction, history, queries, added, view.count, more,
+            self.eviction, history, queries, counts,
+            lambda prompt: budgets_of(self.eviction, prompt, self._layers)[place],
             lambda window: self._look(seq, layers, kind, window),
         )  # fmt: skip
 
@@ -138,9 +155,11 @@ class Watcher:
                 f"the layers of sequence {seq} hold unequal numbers of tokens, as after removing or"
                 " copying a range that eviction had thinned; it cannot be evicted from again"
             )
-        keys, blocks, positions, order, k_scale = self._kv.keys(seq, layers)
-        pages = Pages(keys, blocks, positions, order, kind.scale, kind.soft_cap, k_scale)
+        keys, blocks, positions, order, *scale_and_values = self._kv.keys(seq, layers)
+        pages = Pages(keys, blocks, positions, order, kind.scale, kind.soft_cap, *scale_and_values)
         basis = Basis(pages, tuning_of(self.eviction))
+        basis.memory = _memory.recall(views, order, self._per_head)
+        basis.ropes = tuple(self._kv.ropes[layer] for layer in layers)
         if all(_TOTALS in view.columns for view in views):
             totals = pages.floats(positions.shape[1], 2).zero_()
             for row, view in zip(totals, views, strict=True):
@@ -174,19 +193,28 @@ class Watcher:
             by_entry = tokens.internal.pages.by_entry(tokens.internal.totals)
             for view, totals in zip(self._views(seq, layers), by_entry, strict=True):
                 view.columns[_TOTALS] = totals[: len(view.positions)]
-        if tokens is not None and keep is not None:
-            evict = self._evict_per_head if self._per_head else self._evict
-            evict(seq, layers, tokens.internal.pages.order, keep)
+        if tokens is not None and (memory := tokens.internal.memory) is not None:
+            order, per_head = tokens.internal.pages.order, self._per_head
+            if keep is not None and per_head:  # a slot's heads no longer belong to one token
+                self._evict_per_head(seq, layers, order, keep)
+                memory = _memory.keeping(memory, keep)
+                order = torch.arange(keep.shape[2], device=keep.device).expand(len(layers), -1)
+            _memory.store(self._views(seq, layers), order, per_head, memory)
+            if keep is not None and not per_head:
+                self._evict(seq, layers, order, keep)
         (view,) = self._views(seq, layers[:1])
         view.notes[_MARKS] = torch.tensor([_VERSION, view.next, history.in_prompt, history.steps])
-        if self.eviction.keep_prompt:
-            view.notes[_PROMPT] = torch.tensor([history.prompt])
-        else:
-            view.notes.pop(_PROMPT, None)
-        if history.queries is None:
-            view.notes.pop(_QUERIES, None)
-        else:
-            view.notes[_QUERIES] = history.queries
+        notes = {
+            _PROMPT: torch.tensor([history.prompt]) if self.eviction.keep_prompt else None,
+            _LENGTH: torch.tensor([history.length]) if follows_prompt(self.eviction) else None,
+            _QUERIES: history.queries,
+            _UNOBSERVED: history.unobserved,
+        }
+        for name, note in notes.items():
+            if note is None:
+                view.notes.pop(name, None)
+            else:
+                view.notes[name] = note
 
     def _evict(self, seq: int, layers: list[int], order: torch.Tensor, keep: torch.Tensor) -> None:
         gone = order[torch.ones_like(order, dtype=torch.bool).scatter_(1, keep, False)]
@@ -213,18 +241,23 @@ def _history(view: Held, like: torch.Tensor, added: int) -> History:
     if version != _VERSION:
         Field(version, "the loaded eviction state: version").version(_VERSION)
     following, in_prompt, steps = marks
-    queries, removed = view.notes.get(_QUERIES), following - (view.next - added)
-    if queries is not None:
-        # Queries go with their tokens, and are stale once those have moved.
-        end, older = queries.shape[1] - removed, view.count - added
+    removed, older = following - (view.next - added), view.count - added
+
+    def still_valid(queries: torch.Tensor | None) -> torch.Tensor | None:
+        """Queries go with their tokens, and are stale once those have moved."""
+        if queries is None:
+            return None
+        end = queries.shape[1] - removed
         alike = (len(queries), queries.shape[2:]) == (len(like), like.shape[2:])
         if removed < 0 or min(end, older) <= 0 or not alike or queries.dtype != like.dtype:
-            queries = None
-        elif removed or end > older:
-            queries = queries[:, max(end - older, 0) : end]
+            return None
+        return queries[:, max(end - older, 0) : end] if removed or end > older else queries
+
+    queries, unobserved = (still_valid(view.notes.get(name)) for name in (_QUERIES, _UNOBSERVED))
     # Where no prompt's end was noted, all that came before counts as one.
-    prompt = int(view.notes.get(_PROMPT, view.count - added))
-    return History(queries, bool(in_prompt), steps, prompt)
+    prompt = int(view.notes.get(_PROMPT, older))
+    length = int(view.notes.get(_LENGTH, view.next + _skipped(view) - added))
+    return History(queries, bool(in_prompt), steps, prompt, length, unobserved)
 
 
 def _skipped(view: Held) -> int:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from flagops.eviction import Eviction, Random
-from flagops.eviction.settings import policy_of
+from flagops.eviction import Eviction, Random, RKVPaper
+from flagops.eviction.settings import by_layer, policy_of
 from flagops.files import PathLike
 from flagops.hf import models
 from flagops.kv.layers import Layers
@@ -27,10 +27,14 @@ def _unread(eviction: Eviction) -> Iterator[str]:
     """The fields that neither this policy nor its refiner reads."""
     traits, refiner = policy_of(eviction).traits, eviction.refined_algorithm
     regions = ("start_tokens", "intermediate_tokens", "recent_tokens")
-    if not traits.per_head:
-        yield from ("mix_lambda", "similarity_threshold", "buffer")
-    elif eviction.budget != sum(getattr(eviction, name) for name in regions):
+    if not isinstance(policy_of(eviction), RKVPaper):
+        yield from ("mix_lambda", "similarity_threshold")
+    if not traits.per_head or not eviction.during_decode:
+        yield "buffer"
+    if traits.per_head and eviction.budget != sum(getattr(eviction, name) for name in regions):
         yield from regions
+    elif not traits.per_head and (eviction.budget or eviction.ratio):
+        yield "intermediate_tokens"
     if not traits.totals:
         yield "normalize_scores"
     if eviction.keep_prompt:
@@ -67,7 +71,7 @@ def problems(
             "eviction has no effect: it skips layers with a sliding window, and every layer of "
             f"this model has one, of {windows[0]:,} tokens"
         )
-    elif context and context <= eviction.max_tokens:
+    elif context and context <= eviction.max_tokens and not (eviction.ratio or by_layer(eviction)):
         yield (
             f"eviction has no effect: its budget of {eviction.max_tokens:,} tokens is not below "
             f"the context of {context:,}"

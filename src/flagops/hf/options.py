@@ -10,7 +10,9 @@ import torch
 
 from flagops.checks import expected, suggestion
 from flagops.errors import ArgumentError, UnsupportedError
-from flagops.eviction import Eviction
+from flagops.eviction import Eviction, ExpectedAttention
+from flagops.eviction.budgets import check_layers
+from flagops.eviction.settings import policy_of
 from flagops.hf import _idle, models
 
 OVERFLOWS = ("error", "shift", "self-extend")
@@ -65,8 +67,8 @@ class Options:
         if not isinstance(self.eviction, Eviction | None):
             wanted = "a flagops.eviction.Eviction, True or None"
             raise expected("eviction", wanted, repr(self.eviction))
-        if self.eviction and self.eviction.rerotate:
-            models.check_shiftable(config, "eviction with rerotate")
+        if self.eviction:
+            _check_eviction(self.eviction, config)
         if self.overflow == "error":
             return
         if self.eviction:
@@ -80,6 +82,17 @@ class Options:
             raise expected("context", f"at least keep + 2 = {self.keep + 2}", context)
         if self.overflow == "self-extend" and not self_extend_window(context, self.group_size):
             raise expected("context", f"at least 4 * group_size = {4 * self.group_size}", context)
+
+
+def _check_eviction(eviction: Eviction, config: Any) -> None:
+    check_layers("flagops.hf", eviction, config.num_hidden_layers)
+    if eviction.rerotate:
+        models.check_shiftable(config, "eviction with rerotate")
+    if isinstance(policy_of(eviction), ExpectedAttention) and (rope := models.unshiftable(config)):
+        raise UnsupportedError(
+            f"expected-attention undoes the queries' rotation, which the rope type {rope!r} does "
+            "not allow"
+        )
 
 
 def self_extend_window(context: int, group_size: int) -> int:

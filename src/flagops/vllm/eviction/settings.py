@@ -16,13 +16,14 @@ from typing import Any
 from flagops.checks import expected, quoted, suggestion
 from flagops.errors import ArgumentError
 from flagops.eviction import Eviction, Policy
-from flagops.eviction.settings import PRESETS, leaving, policy_of
+from flagops.eviction.settings import ALGORITHMS, PRESETS, in_whole_groups, leaving, policy_of
 from flagops.eviction.timetable import RING, Timetable
 
 Settings = dict[str, Any]
 PREFIX = "flagops_"  # of a request's keys
 _OWN = ("policy", "algorithm")  # the keys that may hold a user's policy
-_NAMES = [*(name for name in PRESETS if name != "rkv-paper"), "shift", "none"]
+_PER_HEAD = [name for name, x in PRESETS.items() if ALGORITHMS[x["algorithm"]].traits.per_head]
+_NAMES = [*(name for name in PRESETS if name not in _PER_HEAD), "shift", "none"]
 _KINDS = {"policy": "str", "stride": "int", "prefill_step": "int"}
 _KINDS |= {field.name: str(field.type).partition(" ")[0] for field in fields(Eviction)}
 _SWITCHES = {"true": True, "false": False, "1": True, "0": False}  # HTTP has no booleans here
@@ -71,6 +72,8 @@ def _read(given: Mapping[Any, Any], may_name_code: bool) -> Settings:
             raise ArgumentError(f"{quoted(written)[1:-1]}: unknown key; {suggestion(key, _KINDS)}")
         if key in settings:
             raise ArgumentError(f"{key}: appears twice")
+        if key == "ratio" and value is not None:
+            raise expected(key, "a budget in tokens instead", quoted(value))
         if key in ("refined_algorithm", "window_size") and str(value).lower() == "none":
             settings[key] = None
         elif may_name_code and key in _OWN and value and (type(value) is not str or ":" in value):
@@ -78,7 +81,9 @@ def _read(given: Mapping[Any, Any], may_name_code: bool) -> Settings:
         elif value is not None:
             settings[key] = _value(key, value)
     policy = settings.get("policy", "none")
-    if policy == "rkv-paper":
+    if not settings.get("during_decode", True):
+        raise expected("during_decode", "true, since a budget in vLLM holds to the end", "false")
+    if policy in _PER_HEAD:
         raise expected("policy", "one whose heads keep the same tokens", repr(policy))
     if isinstance(policy, str) and policy not in _NAMES:
         hint = suggestion(policy, _NAMES)
@@ -160,6 +165,7 @@ def _timetable(given: Settings, prompt: int, block: int, trained: int) -> Timeta
     name = given.pop("policy", "adaptive-rkv")
     if isinstance(name, Policy):
         name, given = "rkv", {"algorithm": name} | given
+    given = PRESETS.get(name, {}) | given
     per_token = given.get("granularity") == "per_token"
     group = 1 if per_token else given.get("group_size", Eviction.group_size) or 1
     unit = math.lcm(block, group)
@@ -184,12 +190,8 @@ def _timetable(given: Settings, prompt: int, block: int, trained: int) -> Timeta
         )
     if "intermediate_tokens" in given:
         raise ArgumentError("intermediate_tokens: it follows from budget; set that")
-    if (
-        given.get("algorithm") == "rkv_paper"
-        or getattr(given.get("algorithm"), "traits", Policy.traits).per_head
-    ):
-        raise expected("algorithm", "one whose heads keep the same tokens", "one that is per head")
-    eviction = Eviction.preset(name, budget, **given)
+    _check_policy(given.get("algorithm"))
+    eviction = in_whole_groups(Eviction.preset(name, budget, **given))
     if eviction.intermediate_tokens < stride - group:
         least = budget + stride - group - eviction.intermediate_tokens
         raise expected("budget", f"at least {least} with a stride of {stride}", budget)
@@ -197,6 +199,19 @@ def _timetable(given: Settings, prompt: int, block: int, trained: int) -> Timeta
     table = Timetable(eviction, prompt, block, stride, step)
     _check_queries(table)
     return table
+
+
+def _check_policy(algorithm: Any) -> None:
+    policy = ALGORITHMS.get(algorithm) if isinstance(algorithm, str) else algorithm
+    if policy is None:
+        return
+    name = algorithm if isinstance(algorithm, str) else type(policy).__name__
+    if policy.traits.per_head:
+        wanted = "one whose heads keep the same tokens"
+        raise expected("algorithm", wanted, f"{name}, which is per head")
+    for method in ("observe", "layer_budgets"):
+        if getattr(type(policy), method) is not getattr(Policy, method):
+            raise expected("policy", f"one without a method {method}", name)
 
 
 def _check_queries(table: Timetable) -> None:

@@ -1,0 +1,71 @@
+"""How many tokens each layer keeps, and how the regions fit in that. It is no public interface."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flagops.checks import expected, listed, quoted, whole
+from flagops.eviction._policies import overrides
+from flagops.eviction.settings import Eviction, by_layer, policy_of, tuning_of
+
+
+class Regions(NamedTuple):
+    size: int  # of a group
+    start: int
+    recent: int
+
+
+def is_free(eviction: Eviction) -> bool:
+    """Whether the budget is something other than the sum of the three regions."""
+    return (eviction.budget, eviction.ratio) != (None, None) or by_layer(eviction)
+
+
+def follows_prompt(eviction: Eviction) -> bool:
+    return eviction.ratio is not None or overrides(policy_of(eviction), "layer_budgets")
+
+
+def check_layers(call: str, eviction: Eviction, layers: int) -> None:
+    for name, value in (("budget", eviction.budget), ("ratio", eviction.ratio)):
+        if isinstance(value, tuple) and len(value) != layers:
+            wanted = f"one value, or one for each of {layers} layers"
+            raise expected(f"{call}: eviction.{name}", wanted, f"{len(value)} values")
+
+
+def budgets_of(eviction: Eviction, prompt: int, layers: Sequence[int]) -> Sequence[int]:
+    """For all `layers` that evict. `prompt` tokens had been seen when the last prompt ended."""
+    given = eviction.ratio or eviction.budget or eviction.max_tokens
+    # Rounded, since 100 * 0.29 is just under 29.
+    scale, policy = prompt if eviction.ratio else 1, policy_of(eviction)
+    if isinstance(given, Sequence):
+        return [max(int(round(given[layer] * scale, 6)), 1) for layer in layers]
+    mean, window = round(given * scale, 6), tuning_of(eviction).window or 0
+    shares = policy.layer_budgets(mean, len(layers), prompt, window)
+    if not overrides(policy, "layer_budgets"):
+        return shares
+    name = f"{type(policy).__name__}.layer_budgets"
+    if len(shares := listed(name, shares)) != len(layers):
+        raise expected(name, f"a count for each of {len(layers)} layers", quoted(shares))
+    return [whole(name, share, 1) for share in shares]
+
+
+def most_kept(eviction: Eviction, prompt: int, layers: int) -> int:
+    """The largest of the layers' budgets."""
+    return max(budgets_of(eviction, prompt, range(layers)))
+
+
+def regions_in(eviction: Eviction, budget: int) -> Regions:
+    """The default ends would leave a small budget no place to fill by score, so they shrink."""
+    size, start, recent = eviction.group_size, eviction.start_tokens, eviction.recent_tokens
+    if not is_free(eviction):
+        return Regions(size, start, recent)
+    while size > max(budget // 8, 1):
+        size = 1 if size % 2 else size // 2
+    if start == Eviction.start_tokens:
+        start = min(start, max(budget // 8 // size * size, 1))
+    if recent == Eviction.recent_tokens:
+        recent = min(recent, max(budget * 3 // 8 // size * size, 1))
+    if start + recent <= budget:
+        return Regions(size, start, recent)
+    recent = min(recent, max(budget - start, (budget + 1) // 2))
+    return Regions(1, budget - recent, recent)
