@@ -42,7 +42,7 @@ class PagedCache(Cache):
         self.internal = Steps(model, chosen)
         self.internal.own_eviction = "eviction" in options
         self._batch = self.internal.batch
-        self._present_rope = models.rope(model, present=True)
+        self._present_ropes = models.ropes(model, present=True)
 
     def _whole(self, call: str) -> Rows:
         self._batch.guard.check(call)
@@ -116,14 +116,14 @@ class PagedCache(Cache):
         own = list(ropes)
 
         def load_as_present() -> None:
-            ropes[:] = [self._present_rope] * len(own)
+            ropes[:] = self._present_ropes
             self._load(path)
 
         try:
             self._load(path)
         except FileFormatError:
             # Release 0.1.0 recorded the frequencies that the model's last call had left.
-            if self._present_rope == own[0]:
+            if self._present_ropes == own:
                 raise
             finishing(load_as_present, lambda: ropes.__setitem__(slice(None), own))
 

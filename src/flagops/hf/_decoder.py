@@ -7,16 +7,17 @@ no layer has to gather anything. The model's own decoder runs on that, a chunk a
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import AttentionInterface
-from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
+from flagops.hf import models
 from flagops.hf._cache import PagedCache
-from flagops.hf._interrupts import finishing
+from flagops.hf._probe import with_attention
 from flagops.kv import UBatch
 from flagops.runtime.spec import FP8
 
@@ -37,6 +38,7 @@ def _attention(
     flagops_ubatch: UBatch,
     flagops_dtype: torch.dtype,  # the cache's
     scaling: float | None = None,
+    softcap: float | None = None,
     dropout: float = 0.0,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
@@ -45,25 +47,11 @@ def _attention(
     # Attention runs in the cache's dtype, or for fp8 in the values'. Autocast mixes dtypes too.
     dtype = value.dtype if flagops_dtype in FP8 else flagops_dtype
     query, key, rows = (x.select(0, 0).transpose(0, 1).to(dtype) for x in (query, key, value))
-    output = flagops_ubatch.attend(module.layer_idx, query, key, rows, scaling)
+    output = flagops_ubatch.attend(module.layer_idx, query, key, rows, scaling, softcap or 0.0)
     return output.unsqueeze(0).to(value.dtype), None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)
-
-
-def _with_paged_attention(config: Any, work: Callable[[], None]) -> None:
-    # transformers' public setter validates and walks the whole model, which is too slow for a step.
-    stock = config._attn_implementation  # noqa: SLF001
-
-    def switch(name: str) -> None:
-        config._attn_implementation = name  # noqa: SLF001
-
-    def switched() -> None:
-        switch(_IMPLEMENTATION)
-        work()
-
-    finishing(switched, lambda: switch(stock))
 
 
 def forward(
@@ -82,7 +70,8 @@ def forward(
         raise ArgumentError("expected exactly one of input_ids and inputs_embeds")
     if inputs.ndim != (3 if input_ids is None else 2) or not inputs.numel():
         raise expected("input", "a batch of at least one token", f"shape {tuple(inputs.shape)}")
-    _check_features(decoder.config, kwargs)
+    traits = models.traits(decoder)
+    _check_features(decoder.config, kwargs, traits.unpacked)
     steps = cache.internal
     steps.check_model(decoder)
     rows, width = inputs.shape[:2]
@@ -106,13 +95,13 @@ def forward(
         outputs.append(stock_forward(**given, **kwargs, flagops_ubatch=ubatch))
         places.extend(chunk)
 
-    config = decoder.config
-    _with_paged_attention(config, lambda: steps.extend(columns, width, twins, compute))
+    extend = partial(steps.extend, columns, width, twins, compute)
+    with_attention(decoder.config, _IMPLEMENTATION, extend)
 
     def unpack(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        shape = (rows, width, *(parts[0].shape[2:] if parts else [traits.width]))
         if len(parts) == 1 and len(places) == len(flat):
-            return parts[0].view(rows, width, -1)
-        shape = (rows, width, config.hidden_size)
+            return parts[0].reshape(shape)
         states = torch.zeros(shape, dtype=decoder.dtype, device=decoder.device)
         if parts:
             states.flatten(0, 1)[places] = torch.cat(list(parts), 1)[0].to(states.dtype)
@@ -121,13 +110,20 @@ def forward(
         return states
 
     layers = zip(*(output.hidden_states or () for output in outputs), strict=True)
-    return BaseModelOutputWithPast(
+    routers = zip(*(output.get("router_logits") or () for output in outputs), strict=True)
+    # Each is [tokens, experts].
+    routed = tuple(unpack([x[None] for x in parts]).flatten(0, 1) for parts in routers)
+    return traits.output(
         last_hidden_state=unpack([output.last_hidden_state for output in outputs]),
         hidden_states=tuple(None if p[0] is None else unpack(p) for p in layers) or None,
+        **({"router_logits": routed} if routed else {}),
     )
 
 
-def _check_features(config: Any, kwargs: dict[str, Any]) -> None:
+def _check_features(config: Any, kwargs: dict[str, Any], unpacked: frozenset[str]) -> None:
+    for name in unpacked & kwargs.keys():
+        if isinstance(kwargs[name], torch.Tensor):
+            raise UnsupportedError(f"{name} is not supported with the paged cache: leave it out")
     if kwargs.get("output_attentions", config.output_attentions):
         raise UnsupportedError(
             "output_attentions is not supported: the paged attention builds no attention matrix"

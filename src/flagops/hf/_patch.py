@@ -10,20 +10,20 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
 from flagops.errors import UnsupportedError
-from flagops.hf import _decoder, _fused, _idle, models
+from flagops.hf import _decoder, _fused, _idle, _inputs, models
 from flagops.hf._cache import OPTIONS_ATTRIBUTE, PagedCache
 from flagops.hf._interrupts import finishing
+from flagops.hf._probe import lock
+from flagops.hf._steps import Steps
 from flagops.hf.options import Options
 
 # transformers renamed the argument, and accepts both for a while.
@@ -31,8 +31,6 @@ _CACHE_NAMES = ("cache", "past_key_values")
 _SHADOWS = "_flagops_shadows"  # an attribute of an enabled model
 _FUSED = "_flagops_fused"  # an attribute of a fused model's decoder
 _MAKE_CACHE = "_prepare_cache_for_generation"
-# A call switches the model's attention function while it runs, so threads must take turns.
-_LOCKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _IN_TURN: ContextVar[list[PagedCache]] = ContextVar("in_turn")  # the caches of this generate()
 _HEADS: ContextVar[dict[Any, _fused.Fused]] = ContextVar("heads")  # what stands in, in this call
 
@@ -84,7 +82,7 @@ def enable(
     model = models.uncompiled(model)
     models.check_model(model)
     checked = Options().updated(model.config, options)
-    models.new_kv_cache(model, 1, checked.page_size, checked.dtype)  # refuses a bad dtype now
+    Steps(model, replace(checked, num_blocks=1))  # refuses now what every cache would
     stand_in = _fused.as_asked(model, fused, weights)
     disable(model)
     replacements: list[tuple[_Shadow, Callable[..., Any]]] = [
@@ -93,6 +91,8 @@ def enable(
         (_Shadow(model, "generate"), _generate),
         (_Shadow(model, _MAKE_CACHE), _make_cache),
     ]
+    if _inputs.is_overridden(model):
+        replacements.append((_Shadow(model, _inputs.METHOD), _inputs.prepare))
     if stand_in:
         replacements.append((_Shadow(model.lm_head, "forward"), _head_forward))
         setattr(model.base_model, _FUSED, stand_in)
@@ -228,18 +228,14 @@ def _decoder_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
     cache, named = shadow.by_name(args, kwargs)
     if isinstance(cache, PagedCache):
         return _paged_decoder_forward(shadow, cache, named)
-    with _lock(shadow.owner):
+    with lock(shadow.owner):
         return shadow.original(*args, **kwargs)
-
-
-def _lock(decoder: Any) -> Any:
-    return _LOCKS.setdefault(decoder, threading.RLock())
 
 
 @_decoder.eager
 def _paged_decoder_forward(shadow: _Shadow, cache: PagedCache, named: dict[str, Any]) -> Any:
     decoder = shadow.owner
-    with _lock(decoder), torch.no_grad():
+    with lock(decoder), torch.no_grad():
         layers, fused = shadow.original, getattr(decoder, _FUSED, None)
         if fused and fused.serves(named):
             layers = functools.partial(fused.decode, cache.kv)

@@ -43,10 +43,13 @@ class Rows:
 
     def __init__(self, model: Any, options: Options) -> None:
         config, blocks = model.config, options.num_blocks or _FIRST_BLOCKS
+        if options.overflow != "error" or (options.eviction and options.eviction.rerotate):
+            use = "eviction with rerotate" if options.eviction else f"overflow {options.overflow!r}"
+            models.check_shiftable(config, use, models.traits(model.base_model))
         self.options = options
         self.kv = models.new_kv_cache(model, blocks, options.page_size, options.dtype)
         self._layers = Layers(self.kv)
-        self.window = max(window or 0 for window in models.windows(config))
+        self.window = max(self._layers.windows)
         self.chunk_size = options.chunk_size or models.chunk_size(config, self.kv.device)
         self.context = options.context or config.max_position_embeddings
         self.grouping = None

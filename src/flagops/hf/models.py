@@ -1,4 +1,4 @@
-"""Which models are supported, and the shape of each one's cache."""
+"""Whether a model can be served, and the shape of each one's cache."""
 
 from __future__ import annotations
 
@@ -6,29 +6,22 @@ import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from transformers import PreTrainedModel
 
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
+from flagops.hf import _probe
 from flagops.kv import KVCache, Rope
 
-# These mix tokens only in attention, take positions only through half-split rotary embeddings,
-# and hand their keyword arguments down to the attention function.
-_MODEL_TYPES = ("gpt_neox", "llama", "mistral", "qwen2", "qwen3")
 # The frequencies of other types change with the length, so a stored key's are unknown.
-_SHIFTABLE_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_SHIFTABLE_ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
+_TRAITS: WeakKeyDictionary[Any, _probe.Traits] = WeakKeyDictionary()  # by decoder
+_PROBED: WeakKeyDictionary[Any, object] = WeakKeyDictionary()  # each model's `_build` at that time
 
-
-def check_config(config: Any) -> None:
-    if config.model_type not in _MODEL_TYPES:
-        raise UnsupportedError(
-            f"the model type {config.model_type!r} is not supported; "
-            f"these are: {', '.join(_MODEL_TYPES)}"
-        )
-    if getattr(config, "is_causal", None) is False:
-        raise UnsupportedError("a model with is_causal=False is not supported")
+check_config = _probe.check_config  # what can be refused before the weights are loaded
 
 
 def uncompiled(model: Any) -> Any:
@@ -45,8 +38,7 @@ def check_model(model: Any) -> None:
             f"{name} is a wrapper, such as PEFT's for LoRA adapters: pass the transformers model "
             "inside it. With PEFT that is model.get_base_model(); its adapters stay in effect"
         )
-    check_config(model.config)
-    if not hasattr(model, "generate") or not hasattr(model.base_model, "rotary_emb"):
+    if not hasattr(model, "generate") or model.base_model is model:
         raise UnsupportedError(f"{name} is not supported: load it with AutoModelForCausalLM")
     devices = sorted({str(weight.device) for weight in model.base_model.parameters()})
     if "meta" in devices:
@@ -56,20 +48,46 @@ def check_model(model: Any) -> None:
         )
     if len(devices) > 1:
         raise UnsupportedError(f"a model spread over devices ({', '.join(devices)}) is unsupported")
+    if _PROBED.get(model) != (build := _build(model)):
+        _probe.check_modules(model)
+        found = _probe.probe(model.base_model, bool(unshiftable(model.config)))
+        _probe.check_head(model, found, cache_argument(type(model).forward))
+        _TRAITS[model.base_model], _PROBED[model] = found, build
 
 
-def check_shiftable(config: Any, feature: str) -> None:
+def _build(model: Any) -> object:
+    """It changes with the model's settings and the classes of its parts."""
+    settings = {name: x for name, x in vars(model.config).items() if not name.startswith("_")}
+    return repr(settings), [type(module) for module in model.modules()]
+
+
+def traits(decoder: Any) -> _probe.Traits:
+    if decoder not in _TRAITS:  # a copy of a model that was checked
+        _TRAITS[decoder] = _probe.probe(decoder, bool(unshiftable(decoder.config)))
+    return _TRAITS[decoder]
+
+
+def check_shiftable(config: Any, feature: str, found: _probe.Traits | None = None) -> None:
+    """Without what a probe has `found`, it refuses only what the config shows."""
     if rope_type := unshiftable(config):
         raise UnsupportedError(
             f"{feature} re-rotates cached keys, which the rope type {rope_type!r} does not allow"
         )
-    if any(windows(config)):
+    if any(found.windows if found else windows(config)):
         raise UnsupportedError(f"{feature} is not supported with a sliding window")
+    if found and found.unshiftable:
+        raise UnsupportedError(
+            f"{feature} re-rotates cached keys, but this model has {found.unshiftable}"
+        )
 
 
 def unshiftable(config: Any) -> str | None:
-    rope_type = config.rope_parameters["rope_type"]
-    return None if rope_type in _SHIFTABLE_ROPE_TYPES else rope_type
+    """The rope type, if its frequencies follow the length. Each layer type may have its own."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for own in (rope, *(x for x in rope.values() if isinstance(x, dict))):
+        if (rope_type := own.get("rope_type", "default")) not in _SHIFTABLE_ROPE_TYPES:
+            return rope_type
+    return None
 
 
 def chunk_size(config: Any, device: torch.device) -> int:
@@ -80,13 +98,10 @@ def chunk_size(config: Any, device: torch.device) -> int:
 
 
 def windows(config: Any) -> list[int | None]:
-    """Each layer's sliding window."""
-    if config.model_type in ("qwen2", "qwen3"):
-        return [
-            config.sliding_window if kind == "sliding_attention" else None
-            for kind in config.layer_types
-        ]
-    window = config.sliding_window if config.model_type == "mistral" else None
+    """Each layer's sliding window, as far as the config tells. A cache follows `traits`."""
+    window = _probe.declared(config, "sliding_window") or None
+    if kinds := _probe.declared(config, "layer_types"):
+        return [window if kind == "sliding_attention" else None for kind in kinds]
     return [window] * config.num_hidden_layers
 
 
@@ -99,19 +114,27 @@ class Layout(NamedTuple):
 
 
 def layout(decoder: Any) -> Layout:
-    config, heads = decoder.config, decoder.config.num_attention_heads
-    kv_heads, head_size = heads, config.hidden_size // heads
-    if config.model_type != "gpt_neox":  # whose attention reads neither field, if a file has them
-        kv_heads = config.num_key_value_heads or kv_heads
-        head_size = getattr(config, "head_dim", None) or head_size
-    return Layout(config.num_hidden_layers, kv_heads, head_size, decoder.dtype, decoder.device)
+    found = traits(decoder)
+    return Layout(len(found.windows), *found[:2], decoder.dtype, decoder.device)
 
 
-def rope(model: Any, present: bool = False) -> Rope:
+def ropes(model: Any, present: bool = False) -> list[Rope]:
     """Frequencies that follow the length are the last call's. Its first ones identify a model."""
-    rotary, rope_type = model.base_model.rotary_emb, unshiftable(model.config)
-    inv_freq = rotary.original_inv_freq if rope_type and not present else rotary.inv_freq
-    return Rope(inv_freq, is_neox=True, unshiftable=rope_type)
+    decoder, rope_type = model.base_model, unshiftable(model.config)
+    found = traits(decoder)
+
+    def rope(buffer: str | None, is_neox: bool, sign: int) -> Rope:
+        # A `KVCache` takes no rope to mean that the rotation is unknown.
+        inv_freq = torch.zeros(found.head_size // 2)
+        if buffer:
+            path, _, name = buffer.rpartition(".")
+            inv_freq = getattr(owner := decoder.get_submodule(path), name)
+            if rope_type and not present:
+                inv_freq = getattr(owner, name.replace("inv_freq", "original_inv_freq"), inv_freq)
+        return Rope(sign * inv_freq, is_neox, unshiftable=rope_type or found.unshiftable)
+
+    distinct = {rotation: rope(*rotation) for rotation in set(found.rotations)}
+    return [distinct[rotation] for rotation in found.rotations]
 
 
 def new_kv_cache(
@@ -125,9 +148,9 @@ def new_kv_cache(
         num_blocks=num_blocks,
         block_size=block_size,
         dtype=dtype or shape.dtype,
-        rope=rope(model),
+        rope=ropes(model),
         device=shape.device,
-        window=windows(model.config),
+        window=traits(model.base_model).windows,
     )
 
 

@@ -1,0 +1,22 @@
+"""Finds out what a model does, from its settings and from a few calls on a dozen tokens.
+
+A model can be served if its tokens meet only in plain causal attention, through transformers'
+attention interface. It can be shifted if positions enter only as a rotation of queries and keys.
+"""
+
+from flagops.hf._probe.settings import check_config, check_modules, declared
+from flagops.hf._probe.rotations import Rotation
+from flagops.hf._probe.running import lock, with_attention
+from flagops.hf._probe.traits import Traits, check_head, probe
+
+__all__ = [
+    "Rotation",
+    "Traits",
+    "check_config",
+    "check_head",
+    "check_modules",
+    "declared",
+    "lock",
+    "probe",
+    "with_attention",
+]

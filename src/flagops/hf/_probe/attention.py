@@ -1,0 +1,107 @@
+"""Whether the layers ask for no more than the paged attention computes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagops.hf._probe.running import Call, Mask, Run
+
+_SINKS, _SPARSE = "attention sinks", "sparse attention"
+_ARGUMENTS = {
+    "s_aux": _SINKS,
+    "sinks": _SINKS,
+    "position_bias": "a position bias in its attention",
+    "indices": _SPARSE,
+    "block_indices": _SPARSE,
+}
+# The window is taken from the mask, which is what stock's eager and SDPA attention follow.
+_UNDERSTOOD = ("dropout", "flagops_ubatch", "position_ids", "scaling", "sliding_window", "softcap")
+_FAR = 100_003  # an index beyond any block that a mask could have
+
+
+def _mask_of(run: Run, call: Call) -> Mask | None:
+    return next((mask for mask in run.masks if mask.stand_in is call.mask), None)
+
+
+def window(run: Run, call: Call) -> int | None:
+    mask = _mask_of(run, call)
+    return mask.reach if mask else None
+
+
+def _mask_problem(mask: Mask | None, device: torch.device) -> str | None:
+    if mask is None:
+        return "an attention mask of its own making"
+    reach, zero = mask.reach or 2 * _FAR, torch.zeros((), dtype=torch.long, device=device)
+    edges = {x + step for x in (1, reach, _FAR, _FAR + reach) for step in (-1, 0, 1)}
+    keys = torch.tensor(sorted(x for x in edges if mask.reach or x < 2 * _FAR - 1), device=device)
+    queries = keys[:, None]
+    allowed = mask.allows(zero, zero, queries, keys)
+    if (allowed & (keys > queries)).any():
+        return "bidirectional attention"
+    if (allowed != ((keys <= queries) & (keys > queries - reach))).any():
+        return "chunked attention" if mask.reach else "a mask that is not simply causal"
+    return None
+
+
+def _is_plain(call: Call) -> bool:
+    """Whether the model's own eager attention is a softmax of scaled and capped products.
+
+    It may read the layer's fields, which no argument shows.
+    """
+    home = sys.modules.get(type(call.module).__module__)
+    if not (eager := getattr(home, "eager_attention_forward", None)):
+        return True
+    seeded, device = torch.Generator().manual_seed(0), call.query.device
+    query, key, value = (
+        torch.randn(x.shape, generator=seeded, dtype=torch.float32, device="cpu").to(device)
+        for x in (call.query, call.key, call.value)
+    )
+    scale = call.arguments.get("scaling") or query.shape[-1] ** -0.5
+    # Small products show a sink, and large ones a cap.
+    sizes = torch.logspace(-1, 1, query.shape[2], dtype=torch.float32, device=device)[:, None]
+    query *= sizes / (scale * query.shape[-1] ** 0.5)
+    with torch.autocast(device.type, enabled=False):
+        theirs = eager(call.module, query, key, value, call.mask.float(), **call.arguments)[0]
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+        scores: Tensor = query @ key.mT * scale
+        if cap := call.arguments.get("softcap"):
+            scores = (scores / cap).tanh() * cap
+        ours = (scores.softmax(-1) @ value).transpose(1, 2)
+    return bool((theirs - ours).norm() <= 5e-3 * ours.norm())  # allows for TF32
+
+
+def _layer_problems(run: Run, call: Call) -> Iterator[str | None]:
+    for name, value in call.arguments.items():
+        if name not in _UNDERSTOOD and not isinstance(value, bool | None):
+            yield _ARGUMENTS.get(name, f"attention with the unknown argument {name!r}")
+    if "flagops_ubatch" not in call.arguments:
+        yield "layers that do not hand their keyword arguments to the attention function"
+    if call.key.shape != call.value.shape:
+        yield "keys and values of different sizes, as in multi-head latent attention (MLA)"
+    if call.key.shape != run.calls[0].key.shape:
+        yield "layers that differ in the number or size of their key heads"
+    if call.key.shape[2] != call.query.shape[2]:
+        yield "keys that belong to no token, as in cross-attention"
+    if False in (call.arguments.get("is_causal"), getattr(call.module, "is_causal", None)):
+        yield "bidirectional attention"
+    yield _mask_problem(_mask_of(run, call), call.query.device)
+    if not _is_plain(call):
+        yield "attention that is not a plain softmax, as with attention sinks"
+
+
+def problems(run: Run, config: Any) -> Iterator[str | None]:
+    """Only the first counts: later checks rely on the earlier ones."""
+    if not run.calls:
+        yield "attention of its own, outside transformers' AttentionInterface"
+    for call in run.calls:
+        yield from _layer_problems(run, call)
+    if len({call.key.data_ptr() for call in run.calls}) < len(run.calls):
+        yield "layers that share keys and values, or attend more than once"
+    layers = [getattr(call.module, "layer_idx", None) for call in run.calls]
+    if layers != list(range(config.num_hidden_layers)):
+        yield "layers that do not attend exactly once each"

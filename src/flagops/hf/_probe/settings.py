@@ -1,0 +1,70 @@
+"""Features that show without a call. Some act only on more tokens than a probe has."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+
+from flagops.errors import UnsupportedError
+
+_RECURRENT = "state-space, recurrent or linear-attention layers"
+_SETTINGS = {
+    "is_encoder_decoder": "an encoder",
+    "add_cross_attention": "cross-attention",
+    "alibi": "ALiBi position biases",
+    "kv_lora_rank": "multi-head latent attention (MLA)",
+    "num_kv_shared_layers": "layers that share keys and values",
+    "attn_temperature_tuning": "attention that is scaled by the cache's length",
+}
+_SERVED_LAYERS = ("full_attention", "sliding_attention")
+_LAYERS = {
+    "chunked_attention": "chunked attention",
+    "conv": "convolution layers",
+    "hybrid": _RECURRENT,
+    "linear_attention": _RECURRENT,
+    "mamba": _RECURRENT,
+}
+
+
+def refuse(config: Any, feature: str) -> NoReturn:
+    raise UnsupportedError(
+        f"the paged cache cannot serve this {config.model_type!r} model: it has {feature}"
+    )
+
+
+def _check_declared(config: Any) -> None:
+    if config.get_text_config(decoder=True) is not config and not config.is_encoder_decoder:
+        refuse(config, "parts other than a text decoder; load its text model's ForCausalLM class")
+    if getattr(config, "is_causal", None) is False:
+        refuse(config, "is_causal=False")
+    for kind in declared(config, "layer_types") or ():
+        if kind not in _SERVED_LAYERS:
+            refuse(config, f"{_LAYERS.get(kind, 'layers of another kind')} (layer type {kind!r})")
+    for name, feature in _SETTINGS.items():
+        if declared(config, name):
+            refuse(config, f"{feature} ({name})")
+
+
+def declared(config: Any, name: str) -> Any:
+    """None for a field that only the checkpoint has: no layer reads it."""
+    return getattr(config, name, None) if hasattr(type(config), name) else None
+
+
+def check_config(config: Any) -> None:
+    _check_declared(config)
+    if not getattr(config, "max_position_embeddings", None):
+        refuse(config, "no max_position_embeddings, as with ALiBi or recurrent layers")
+
+
+def check_modules(model: Any) -> None:
+    config = model.config
+    _check_declared(config)
+    if any("alibi" in name for name in dir(type(model.base_model))):
+        refuse(config, _SETTINGS["alibi"])
+    if getattr(model, "_is_stateful", False):
+        refuse(config, _RECURRENT)
+    for name, module in model.base_model.named_modules():
+        if isinstance(module, torch.nn.Conv1d) and module.kernel_size != (1,):
+            refuse(config, f"a convolution over tokens ({name})")
+    check_config(config)

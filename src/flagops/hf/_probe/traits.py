@@ -1,0 +1,137 @@
+"""The probe's calls, and what they show."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flagops.errors import UnsupportedError
+from flagops.hf._probe import attention, rotations
+from flagops.hf._probe.rotations import Rotation, error
+from flagops.hf._probe.running import Run, frequencies, run, undisturbed
+from flagops.hf._probe.settings import refuse
+
+_PACKED = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
+_ORDER = (7, 2, 10, 5, 0, 8, 3, 11, 6, 1, 4, 9)  # each token gets another index and neighbour
+
+
+class Traits(NamedTuple):
+    kv_heads: int
+    head_size: int
+    windows: list[int | None]  # by layer, like `rotations`
+    rotations: list[Rotation]
+    unshiftable: str | None  # what positions do, if that is not only to rotate
+    output: type[Any]  # the class of the decoder's result
+    width: int  # of its hidden states
+    unpacked: frozenset[str]  # its other arguments, which could hold something for each token
+
+
+@contextmanager
+def _probing(model: Any) -> Iterator[None]:
+    try:
+        with undisturbed(model):
+            yield
+    except (UnsupportedError, torch.OutOfMemoryError):
+        raise
+    except Exception as failure:
+        kind = type(failure).__name__
+        refuse(model.config, f"code that fails with another attention function ({kind}: {failure})")
+
+
+def _tolerance(run: Run) -> float:
+    """Sums do not round alike in every row of a product."""
+    dtypes = {x.dtype for call in run.calls for x in (call.key, call.value)}
+    return max(1e-3, *(4 * torch.finfo(dtype).eps for dtype in dtypes))
+
+
+def _by_token(run: Run) -> Iterator[Tensor]:
+    for call in run.calls:
+        yield from (x[0].transpose(0, 1) for x in (call.query, call.key, call.value))
+    yield run.output.last_hidden_state[0]
+
+
+def _differ(first: Run, second: Run, order: list[int]) -> bool:
+    """By the median, since rounding can send a single token to another expert."""
+    pairs, tolerance = zip(_by_token(first), _by_token(second), strict=True), _tolerance(first)
+    return any(error(b, a[order]).median() > tolerance for a, b in pairs)
+
+
+def _rotations(
+    run: Run, positions: list[int], buffers: dict[str, Tensor]
+) -> tuple[list[Rotation], str | None]:
+    """The run began with one token at each of these positions."""
+    found, problem, tolerance = [], None, _tolerance(run)
+    for call in run.calls:
+        query, key, value = (x[0, :, : len(positions)].transpose(0, 1) for x in call[1:4])
+        rotation, miss = rotations.best(key, positions, buffers)
+        found.append(rotation)
+        own = {name: x for name, x in buffers.items() if name == rotation.buffer}
+        if error(value, value[:1].expand_as(value))[1:].median() > tolerance:
+            problem = problem or "absolute positions"
+        elif miss > tolerance:
+            problem = problem or "keys that are not simply rotated by their position"
+        elif rotations.best(query, positions, own)[1] > tolerance:
+            problem = problem or "queries that are scaled by their position"
+    return found, problem
+
+
+def probe(decoder: Any, follows_length: bool) -> Traits:
+    """With `follows_length`, a far position would change the frequencies of all."""
+    config, parameters = decoder.config, inspect.signature(type(decoder).forward).parameters
+    if "position_ids" not in parameters:
+        refuse(config, "no position_ids: it counts positions by itself")
+    with _probing(decoder):
+        last = min(config.max_position_embeddings - 1, 7 if follows_length else 1 << 20)
+        spread = [0, *(min(x, last) for x in (1, 5, 61)), last // 3, last]
+        positions = spread + [min(x, last) for x in range(len(_ORDER) - len(spread))]
+        words = decoder.get_input_embeddings().weight.shape[0]
+        tokens = [words * x // 29 for x in (*[3] * len(spread), 5, 7, 11, 13, 17, 19)]
+        first = run(decoder, tokens, positions, masked=True)
+        if problem := next(filter(None, attention.problems(first, config)), None):
+            refuse(config, problem)
+        second = run(decoder, [tokens[i] for i in _ORDER], [positions[i] for i in _ORDER])
+        if _differ(first, second, list(_ORDER)):
+            refuse(config, "layers that mix tokens outside attention, or ignore position_ids")
+        buffers = {name: x for name, x in frequencies(decoder).items() if "original_" not in name}
+        found, unshiftable = _rotations(first, spread, buffers)
+        if unshiftable:
+            counted = list(range(len(tokens)))
+            if _differ(run(decoder, tokens, counted), run(decoder, tokens, None), counted):
+                refuse(config, "absolute positions that do not count from 0")
+    _, kv_heads, _, head_size = first.calls[0].key.shape
+    return Traits(
+        kv_heads, head_size, [attention.window(first, call) for call in first.calls], found,
+        unshiftable, type(first.output), first.output.last_hidden_state.shape[-1],
+        frozenset(parameters.keys() - _PACKED),
+    )  # fmt: skip
+
+
+def check_head(model: Any, traits: Traits, cache_name: str) -> None:
+    """The model must hand its input and cache to its decoder, and need only the hidden states."""
+    decoder, cache, calls = model.base_model, object(), []
+    ids = torch.zeros(1, 2, dtype=torch.long, device=decoder.device)
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        calls.append([*args, *kwargs.values()])
+        states = ids.new_zeros(1, 2, traits.width, dtype=decoder.dtype)
+        return traits.output(last_hidden_state=states)
+
+    with _probing(model):
+        own = {name: x for name, x in vars(decoder).items() if name == "forward"}
+        try:
+            vars(decoder)["forward"] = stand_in
+            type(model).forward(model, input_ids=ids, **{cache_name: cache})
+        except Exception:
+            if calls:
+                raise
+        finally:
+            del vars(decoder)["forward"]
+            vars(decoder).update(own)
+    passed = [x for call in calls for x in call if x is cache or isinstance(x, Tensor)]
+    if sorted(map(id, passed)) != sorted(map(id, (ids, cache))):
+        refuse(model.config, "a head that does not simply hand its input and cache to base_model")
