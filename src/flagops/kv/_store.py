@@ -46,6 +46,7 @@ class Step:
     tables: list[Tables] = field(default_factory=list)  # one for each ledger, while it is open
     attended: set[int] = field(default_factory=set)  # layers
     applied: bool = False  # it is open or final
+    calls: Any = None  # if set, `attend` calls this in place of `flagops.ops`
     # For eviction: it sees each layer's queries, and acts once the micro-batch is final.
     on_attend: Observer | None = None
     on_keep: Callable[[], None] | None = None

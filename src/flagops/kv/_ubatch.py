@@ -116,7 +116,8 @@ class UBatch:
         tables = step.tables[self._store.served[layer]]
         out = torch.empty_like(query, memory_format=torch.contiguous_format)
         scale = shape[2] ** -0.5 if scale is None else scale
-        store_and_attend(ops, storage, layer, tables, out, (query, key, value), scale, soft_cap)
+        calls = step.calls or ops
+        store_and_attend(calls, storage, layer, tables, out, (query, key, value), scale, soft_cap)
         step.attended.add(layer)
         if step.on_attend:
             step.on_attend(layer, query, scale, soft_cap)
