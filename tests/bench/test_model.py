@@ -119,6 +119,7 @@ def test_the_divergence_is_torchs_when_all_tokens_are_listed():
     [
         ("a.txt", "Ünï\r\n\r\n{x} y\u2028z"),
         ("a.jsonl", '"Ünï"\n\n{"id": 1, "Prompt": "{x} y\u2028z"}\n'),
+        ("a.json", '[\n "Ünï",\n {"prompt": "{x} y\u2028z"}\n]'),
         ("a.txt", '{"text": "Ünï"}\r\n{"prompt": "{x} y\u2028z"}'),
     ],
 )

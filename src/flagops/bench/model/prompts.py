@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from flagops.files import Field, json_lines, read_text
+from flagops.files import Field, json_lines, read_json, read_text
 
 _TOPICS = "rivers bread comets chess glass wolves maps rain".split()
 BUILT_IN = [f"Fact {i // 8 + 1} about {_TOPICS[i % 8]} is that" for i in range(32)]
@@ -16,7 +16,8 @@ def _prompt(line: Field) -> str:
     if isinstance(line.value, dict):
         fields = {key.strip().lower(): field for key, field in line.entries().items()}
         if not (key := next((key for key in _KEYS if key in fields), None)):
-            line.fail(f"expected the key {' or '.join(map(repr, _KEYS))}, got {', '.join(fields)}")
+            got = ", ".join(fields) or "no keys"
+            line.fail(f"expected the key {' or '.join(map(repr, _KEYS))}, got {got}")
         line = fields[key]
     if not line.of(str).strip():
         line.fail("expected a prompt, got no text")
@@ -24,13 +25,18 @@ def _prompt(line: Field) -> str:
 
 
 def read(path: Path) -> list[str]:
-    """One on each line that is not blank: as it stands, or in JSON as text or a record."""
-    lines = read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    prompts, file = [line for line in lines if line.strip()], Field(None, str(path))
+    """One on each line that is not blank, as it stands or in JSON; or a JSON file's list."""
+    text = read_text(path)
+    lines, start = text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), text.lstrip()
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or start.startswith('{"')
+    if is_json and start.startswith("["):
+        prompts = list(map(_prompt, read_json(path).items()))
+    elif is_json:
+        prompts = list(map(_prompt, json_lines(path, lines)))
+    else:
+        prompts = [line for line in lines if line.strip()]
     if not 0 < len(prompts) <= _MOST:
-        file.fail(f"expected 1 to {_MOST:,} prompts, one on each line, got {len(prompts):,}")
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or prompts[0].lstrip().startswith(
-        '{"'
-    ):
-        return list(map(_prompt, json_lines(path, lines)))
+        Field(None, str(path)).fail(
+            f"expected 1 to {_MOST:,} prompts, one on each line, got {len(prompts):,}"
+        )
     return prompts
