@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from flagops import ops
+from flagops.errors import UnsupportedError
 from flagops.eviction import Eviction, Evictor, Policy, compaction
 from flagops.eviction.compaction import Compactor, Pool, Step, without_gaps
 from flagops.eviction.timetable import RING, Timetable
@@ -41,8 +42,9 @@ class Engine:
     def survivors(self, request, layer):
         """What attention would read: the positions, and the keys, oldest first."""
         gap = self.held[request].dropped
+        head = self.held[request].timetable.head
         blocks = without_gaps(
-            self.table, torch.ones(2, 1).long(), torch.full((2, 1), gap // BLOCK), WIDTH
+            self.table, *(torch.full((2, 1), x // BLOCK) for x in (head, gap)), WIDTH
         )
         keys, values = (
             x[blocks[request] + self.firsts[layer]].flatten(0, 1) for x in self.compactor.pool[:2]
@@ -51,17 +53,41 @@ class Engine:
         return positions, keys[order]
 
 
-def test_the_window_holds_what_an_evictor_keeps():
-    eviction = Eviction.preset("adaptive-rkv", 128, recent_tokens=32)
+@pytest.mark.parametrize(
+    ("eviction", "alike"),
+    [
+        (Eviction.preset("adaptive-rkv", 128, recent_tokens=32),) * 2,
+        (Eviction.preset("tova", 128), Eviction.preset("tova", 104)),  # whole blocks go
+    ],
+)
+def test_the_window_holds_what_an_evictor_keeps(eviction, alike):
     engine = Engine(eviction)
     engine.evict()
     for request in range(2):
         for layer in range(LAYERS):
             queries = engine.ring[layer, request, torch.arange(PROMPT - 8, PROMPT) % RING]
             keys = engine.before[layer, request, :PROMPT]
-            expected = Evictor(eviction).step(queries.transpose(0, 1), keys.transpose(0, 1))
+            expected = Evictor(alike).step(queries.transpose(0, 1), keys.transpose(0, 1))
             positions, kept = engine.survivors(request, layer)
             assert positions.tolist() == expected.tolist() and torch.equal(kept, keys[expected])
+
+
+class SmallValues(Policy):
+    def scores(self, tokens):
+        return -tokens.values().mean((1, 3))
+
+
+class Mindful(Policy):
+    def scores(self, tokens):
+        return tokens.state["scores"]
+
+
+def test_a_policy_may_read_values_but_keep_no_state():
+    engine = Engine(Eviction.preset("rkv", 128, recent_tokens=32, algorithm=SmallValues()))
+    engine.evict()
+    assert engine.survivors(1, 1)[0].tolist() == [*range(96), *range(192, PROMPT)]
+    with pytest.raises(UnsupportedError, match=r"tokens\.state is not supported in vLLM"):
+        Engine(Eviction.preset("rkv", 128, recent_tokens=32, algorithm=Mindful())).evict()
 
 
 class Moody(Policy):
@@ -77,7 +103,7 @@ def test_a_failing_policy_keeps_the_newest_and_says_so_once(caplog):
     assert caplog.text.count("the policy Moody failed") == 1 and "not today" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["adaptive-rkv", "snapkv", "h2o", "random", "recent"])
+@pytest.mark.parametrize("name", ["adaptive-rkv", "snapkv", "h2o", "random", "recent", "tova"])
 def test_requests_are_one_batch_and_nothing_is_read_on_the_host(name, monkeypatch):
     """Tensors on the meta device have no values, so a read of one would raise."""
     calls = Counter()

@@ -63,6 +63,7 @@ def timetable(engine, keys=()):
     [
         (True, {}, Eviction.preset()),
         ({"policy": "h2o"}, {}, Eviction.preset("h2o")),
+        ({"policy": "tova", "during_decode": True}, {}, Eviction.preset("tova")),
         ({}, {}, None),
         ({}, {"budget": 256}, Eviction.preset(budget=256)),
         ({"budget": 256}, {"policy": "None"}, None),
@@ -95,6 +96,11 @@ def test_a_shift_discards_half_of_the_models_context():
             for bad in (100, 0, -32, "x", True, 1e30, 10**30, float("nan"), [64], 64.5)
         ),
         *(("policy", bad) for bad in ("nope", 7, "rkv-paper", "os:getcwd", ["rkv"])),
+        *(("policy", bad) for bad in ("keydiff", "knorm", "expected-attention", "pyramidkv")),
+        ("algorithm", "knorm"),
+        ("ratio", 0.5),
+        ("budget", "50%"),
+        ("during_decode", "false"),
         *(("stride", bad) for bad in (0, 48)),
         *(("algorithm", bad) for bad in ("rkv_paper", "os:getcwd")),
         ("prefill_step", -1),
@@ -154,6 +160,14 @@ class Forgetful(Policy):
     scores = None
 
 
+class Watchful(ShortKeys):
+    observe = None
+
+
+class Tapering(ShortKeys):
+    layer_budgets = None
+
+
 def test_a_users_policy_reaches_workers_by_name_or_by_value(monkeypatch):
     mine = ShortKeys()
     assert timetable({"policy": mine}).eviction == Eviction(algorithm=mine)
@@ -165,6 +179,8 @@ def test_a_users_policy_reaches_workers_by_name_or_by_value(monkeypatch):
         ("nowhere:Mine", "can be loaded"),
         (len, "a Policy"),
         (Forgetful, "traits"),
+        (Watchful, "observe, got Watchful"),
+        (Tapering, "layer_budgets, got Tapering"),
     ]:
         with pytest.raises(ArgumentError, match=f"eviction: policy: expected .*{words}"):
             settings.check({"policy": given})

@@ -164,9 +164,9 @@ class Evictor:
         if values is not None:
             like = (values.shape, values.device) if isinstance(values, torch.Tensor) else None
             if like != (keys.shape, keys.device):
-                got = f"{tuple(like[0])} on {like[1]}" if like else type(values).__name__
+                came = f"{tuple(like[0])} on {like[1]}" if like else type(values).__name__
                 wanted = f"a tensor {tuple(keys.shape)} on {keys.device}, like the keys"
-                raise expected("step: values", wanted, got)
+                raise expected("step: values", wanted, came)
         history, kept = self._state.history, self._state.held
         earlier = history.unobserved if history.queries is None else history.queries
         if earlier is not None and earlier.shape[2:] != (heads, size):

@@ -91,7 +91,8 @@ class ExpectedAttention(Policy):
     Before rotation, a head's queries are taken to be normal, with the mean and covariance of those
     so far. The next `horizon` positions' mean rotation carries them forward, and then
     E[exp(q.k)] = exp(mean.k + k.covariance.k / 2). Its softmax is weighed by the value's length.
-    The first `sinks` tokens always stay, and count neither as keys nor as queries.
+    The first `sinks` tokens always stay, and count neither as keys nor as queries. A soft cap on
+    the logits is ignored.
     """
 
     traits = Traits(window=0, per_head=True)

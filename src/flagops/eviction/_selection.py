@@ -136,8 +136,6 @@ def _with_singles(chosen: torch.Tensor, scores: torch.Tensor, count: int) -> tor
 def _scores(eviction: Eviction, tokens: Tokens) -> torch.Tensor:
     policy, keys = policy_of(eviction), tokens.internal.pages.keys
     scores = policy.scores(tokens)
-    if is_trusted(policy):
-        return scores
     name = f"{type(policy).__name__}.scores"
     layers, heads, count = len(tokens.layers), keys.shape[2], len(tokens)
     shapes: list[tuple[int, ...]] = [(layers, count)]
@@ -149,6 +147,8 @@ def _scores(eviction: Eviction, tokens: Tokens) -> torch.Tensor:
         hint = "; to score each KV head, set traits = Traits(per_head=True)"
         wanted = f"a tensor of shape {' or '.join(map(str, shapes))}"
         raise expected(name, wanted, f"{got}{hint * (got == (layers, heads, count))}")
+    if is_trusted(policy):
+        return scores
     scores = scores.detach().to(keys.device, torch.float32)
     if not tokens.internal.may_wait:
         return scores.masked_fill(scores.isnan(), -torch.inf)

@@ -137,7 +137,7 @@ def overridden(engine: Settings, changes: Settings) -> Settings:
     own = _read(changes, may_name_code=False)
     if own.get("policy", engine.get("policy")) != engine.get("policy"):
         stale = {"algorithm", "refined_algorithm", "refined_tokens"}
-        if own["policy"] in ("h2o", "recent", "random", "shift"):
+        if own["policy"] in ("h2o", "recent", "random", "shift", "tova"):
             stale.add("window_size")
         engine = {key: value for key, value in engine.items() if key not in stale}
     return engine | own
