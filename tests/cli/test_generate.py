@@ -121,10 +121,10 @@ def test_refusals_come_before_the_weights_are_read(run, folder, tmp_path):
     assert (status, out) == (2, "")
     for part in ("300 tokens", "256", "--overflow shift", "--overflow self-extend"):
         assert part in err
-    tiny("gpt2").config.save_pretrained(bare)
+    tiny("mamba").config.save_pretrained(bare)
     status, _, err = run("--prompt=w1", model=bare)
     assert status == 2
-    assert "'gpt2' is not supported" in err
+    assert "cannot serve this 'mamba' model" in err
 
 
 def test_a_saved_generation_config_does_not_get_in_the_way(run, folder, tmp_path):

@@ -81,8 +81,8 @@ def test_training_needs_use_cache_false(model, device):
 
 
 def test_unsupported_models_are_refused_by_name(stock):
-    with pytest.raises(NotImplementedError, match=r"'gpt2'.*llama"):
-        flagops.hf.enable(tiny("gpt2"))
+    with pytest.raises(NotImplementedError, match=r"'bloom'.*ALiBi"):
+        flagops.hf.enable(tiny("bloom"))
     with pytest.raises(NotImplementedError, match="LlamaModel"):
         flagops.hf.enable(stock.model)
     with pytest.raises(ValueError, match="a transformers model, got str"):

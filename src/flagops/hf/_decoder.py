@@ -7,6 +7,7 @@ no layer has to gather anything. The model's own decoder runs on that, a chunk a
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,8 @@ from flagops.runtime.spec import FP8
 
 # No mask function is registered under this name, so transformers builds no mask.
 _IMPLEMENTATION = "flagops"
+# The micro-batch and the cache's dtype. Not every layer hands its keyword arguments down.
+_SERVING: ContextVar[tuple[UBatch, torch.dtype]] = ContextVar("serving")
 # The cache's books are Python that changes at each step, which torch.compile cannot trace.
 eager = torch.compiler.disable(reason="flagops' paged cache runs eagerly: drop fullgraph=True")
 
@@ -35,8 +38,7 @@ def _attention(
     value: torch.Tensor,
     attention_mask: None,
     *,
-    flagops_ubatch: UBatch,
-    flagops_dtype: torch.dtype,  # the cache's
+    flagops_ubatch: UBatch | None = None,  # a hook on the layer may have put another in its place
     scaling: float | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
@@ -45,9 +47,11 @@ def _attention(
     if dropout:
         raise UnsupportedError("the paged attention has no dropout: call model.eval()")
     # Attention runs in the cache's dtype, or for fp8 in the values'. Autocast mixes dtypes too.
-    dtype = value.dtype if flagops_dtype in FP8 else flagops_dtype
+    ubatch, stored = _SERVING.get()
+    dtype = value.dtype if stored in FP8 else stored
     query, key, rows = (x.select(0, 0).transpose(0, 1).to(dtype) for x in (query, key, value))
-    output = flagops_ubatch.attend(module.layer_idx, query, key, rows, scaling, softcap or 0.0)
+    attend = (ubatch if flagops_ubatch is None else flagops_ubatch).attend
+    output = attend(module.layer_idx, query, key, rows, scaling, softcap or 0.0)
     return output.unsqueeze(0).to(value.dtype), None
 
 
@@ -84,7 +88,8 @@ def forward(
 
     flat = inputs.flatten(0, 1)
     name = "inputs_embeds" if input_ids is None else "input_ids"
-    kwargs |= {"use_cache": False, "return_dict": True, "flagops_dtype": cache.kv.dtype}
+    kwargs |= {"use_cache": False, "return_dict": True}
+    stored, context = cache.kv.dtype, copy_context()
     places: list[int] = []
     outputs = []
 
@@ -92,7 +97,8 @@ def forward(
         chunk = [row * width + c for row, span in spans.items() for c in columns[row][span]]
         packed = flat if len(chunk) == len(flat) else flat[chunk]
         given = {name: packed[None], "position_ids": ubatch.positions[None]}
-        outputs.append(stock_forward(**given, **kwargs, flagops_ubatch=ubatch))
+        context.run(_SERVING.set, (ubatch, stored))
+        outputs.append(context.run(stock_forward, **given, **kwargs, flagops_ubatch=ubatch))
         places.extend(chunk)
 
     extend = partial(steps.extend, columns, width, twins, compute)

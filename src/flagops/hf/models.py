@@ -21,7 +21,8 @@ _SHIFTABLE_ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
 _TRAITS: WeakKeyDictionary[Any, _probe.Traits] = WeakKeyDictionary()  # by decoder
 _PROBED: WeakKeyDictionary[Any, object] = WeakKeyDictionary()  # each model's `_build` at that time
 
-check_config = _probe.check_config  # what can be refused before the weights are loaded
+# These two need no weights.
+check_config, windows = _probe.check_config, _probe.windows
 
 
 def uncompiled(model: Any) -> Any:
@@ -38,7 +39,7 @@ def check_model(model: Any) -> None:
             f"{name} is a wrapper, such as PEFT's for LoRA adapters: pass the transformers model "
             "inside it. With PEFT that is model.get_base_model(); its adapters stay in effect"
         )
-    if not hasattr(model, "generate") or model.base_model is model:
+    if not hasattr(model, "generate"):
         raise UnsupportedError(f"{name} is not supported: load it with AutoModelForCausalLM")
     devices = sorted({str(weight.device) for weight in model.base_model.parameters()})
     if "meta" in devices:
@@ -95,14 +96,6 @@ def chunk_size(config: Any, device: torch.device) -> int:
     if unshiftable(config):
         return sys.maxsize
     return 512 if device.type == "cpu" else 4096
-
-
-def windows(config: Any) -> list[int | None]:
-    """Each layer's sliding window, as far as the config tells. A cache follows `traits`."""
-    window = _probe.declared(config, "sliding_window") or None
-    if kinds := _probe.declared(config, "layer_types"):
-        return [window if kind == "sliding_attention" else None for kind in kinds]
-    return [window] * config.num_hidden_layers
 
 
 class Layout(NamedTuple):

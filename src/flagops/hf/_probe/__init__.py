@@ -4,9 +4,9 @@ A model can be served if its tokens meet only in plain causal attention, through
 attention interface. It can be shifted if positions enter only as a rotation of queries and keys.
 """
 
-from flagops.hf._probe.settings import check_config, check_modules, declared
 from flagops.hf._probe.rotations import Rotation
 from flagops.hf._probe.running import lock, with_attention
+from flagops.hf._probe.settings import check_config, check_modules, windows
 from flagops.hf._probe.traits import Traits, check_head, probe
 
 __all__ = [
@@ -15,8 +15,8 @@ __all__ = [
     "check_config",
     "check_head",
     "check_modules",
-    "declared",
     "lock",
     "probe",
+    "windows",
     "with_attention",
 ]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flagops.hf._probe.running import Call, Mask, Run
+from flagops.hf._probe.settings import windows
 
 _SINKS, _SPARSE = "attention sinks", "sparse attention"
 _ARGUMENTS = {
@@ -79,8 +80,6 @@ def _layer_problems(run: Run, call: Call) -> Iterator[str | None]:
     for name, value in call.arguments.items():
         if name not in _UNDERSTOOD and not isinstance(value, bool | None):
             yield _ARGUMENTS.get(name, f"attention with the unknown argument {name!r}")
-    if "flagops_ubatch" not in call.arguments:
-        yield "layers that do not hand their keyword arguments to the attention function"
     if call.key.shape != call.value.shape:
         yield "keys and values of different sizes, as in multi-head latent attention (MLA)"
     if call.key.shape != run.calls[0].key.shape:
@@ -105,3 +104,7 @@ def problems(run: Run, config: Any) -> Iterator[str | None]:
     layers = [getattr(call.module, "layer_idx", None) for call in run.calls]
     if layers != list(range(config.num_hidden_layers)):
         yield "layers that do not attend exactly once each"
+    if any(
+        stated and not window(run, x) for x, stated in zip(run.calls, windows(config), strict=True)
+    ):
+        yield "a sliding window that only its cache applies, and not its mask"

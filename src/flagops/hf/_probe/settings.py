@@ -21,7 +21,11 @@ _SERVED_LAYERS = ("full_attention", "sliding_attention")
 _LAYERS = {
     "chunked_attention": "chunked attention",
     "conv": "convolution layers",
+    "compressed_sparse_attention": "compressed attention",
+    "heavily_compressed_attention": "compressed attention",
     "hybrid": _RECURRENT,
+    "hybrid_sliding": _RECURRENT,
+    "indexed_attention": "sparse attention",
     "linear_attention": _RECURRENT,
     "mamba": _RECURRENT,
 }
@@ -38,17 +42,25 @@ def _check_declared(config: Any) -> None:
         refuse(config, "parts other than a text decoder; load its text model's ForCausalLM class")
     if getattr(config, "is_causal", None) is False:
         refuse(config, "is_causal=False")
-    for kind in declared(config, "layer_types") or ():
+    for kind in _field(config, "layer_types") or ():
         if kind not in _SERVED_LAYERS:
             refuse(config, f"{_LAYERS.get(kind, 'layers of another kind')} (layer type {kind!r})")
     for name, feature in _SETTINGS.items():
-        if declared(config, name):
+        if _field(config, name):
             refuse(config, f"{feature} ({name})")
 
 
-def declared(config: Any, name: str) -> Any:
+def _field(config: Any, name: str) -> Any:
     """None for a field that only the checkpoint has: no layer reads it."""
     return getattr(config, name, None) if hasattr(type(config), name) else None
+
+
+def windows(config: Any) -> list[int | None]:
+    """Each layer's sliding window, as far as the config tells. A cache follows the probe."""
+    window = _field(config, "sliding_window") or None
+    if kinds := _field(config, "layer_types"):
+        return [window if kind == "sliding_attention" else None for kind in kinds]
+    return [window] * config.num_hidden_layers
 
 
 def check_config(config: Any) -> None:
@@ -64,7 +76,9 @@ def check_modules(model: Any) -> None:
         refuse(config, _SETTINGS["alibi"])
     if getattr(model, "_is_stateful", False):
         refuse(config, _RECURRENT)
+    if model.base_model is model:
+        refuse(config, "no decoder at base_model")
     for name, module in model.base_model.named_modules():
         if isinstance(module, torch.nn.Conv1d) and module.kernel_size != (1,):
-            refuse(config, f"a convolution over tokens ({name})")
+            refuse(config, f"a convolution over tokens, as in state-space layers ({name})")
     check_config(config)

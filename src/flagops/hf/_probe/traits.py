@@ -84,7 +84,7 @@ def probe(decoder: Any, follows_length: bool) -> Traits:
     """With `follows_length`, a far position would change the frequencies of all."""
     config, parameters = decoder.config, inspect.signature(type(decoder).forward).parameters
     if "position_ids" not in parameters:
-        refuse(config, "no position_ids: it counts positions by itself")
+        refuse(config, "no position_ids: it is recurrent, or counts positions by itself")
     with _probing(decoder):
         last = min(config.max_position_embeddings - 1, 7 if follows_length else 1 << 20)
         spread = [0, *(min(x, last) for x in (1, 5, 61)), last // 3, last]
