@@ -176,7 +176,7 @@ def test_an_evictor_keeps_its_scores_with_its_count():
         evictor = Evictor(eviction)
         with pytest.raises(KeyboardInterrupt), interrupted(point):
             evictor.step(keys, keys)
-        if not evictor._held:
+        if not evictor._state.held:
             evictor.step(keys, keys)
-        assert torch.equal(evictor._totals[:, :, 1].flatten(), 12.0 - keep)
+        assert torch.equal(evictor._state.totals[:, :, 1].flatten(), 12.0 - keep)
         assert torch.equal(evictor.step(keys[:, :1], kept), wanted)

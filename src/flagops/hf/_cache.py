@@ -94,7 +94,7 @@ class PagedCache(Cache):
     def kept_positions(self, row: int = 0, layer: int = 0) -> torch.Tensor:
         """Which of the row's tokens a layer holds, counted from 0 without padding.
 
-        The shape is [tokens], or with rkv_paper [kv_heads, tokens]. After a shift or a grouping
+        The shape is [tokens], or if heads differ [kv_heads, tokens]. After a shift or a grouping
         they are the present positions.
         """
         seq = self._seq("kept_positions", row)
