@@ -126,7 +126,7 @@ def test_what_a_preset_lacks_is_named(noted):
         Evictor(eviction).step(queries, keys)
     with pytest.raises(ArgumentError, match=r"step: values: expected a tensor \(2, 81, 16\)"):
         Evictor(eviction).step(queries, keys, values=queries)
-    with pytest.raises(UnsupportedError, match="the rope type 'mrope'"):
+    with pytest.raises(UnsupportedError, match="one fixed rotation to undo, got 'mrope'"):
         in_a_cache(noted, eviction, 81, Rope(noted["inv_freq"], unshiftable="mrope"))
     with pytest.raises(UnsupportedError, match="ExpectedAttention observes every query"):
         choose_survivors(eviction, *[None] * 4)

@@ -147,7 +147,7 @@ def _rotated(x: Tensor, rope: Rope | None, positions: Tensor) -> Tensor:
         return x
     if rope.unshiftable:
         raise UnsupportedError(
-            f"ExpectedAttention cannot undo the rotation of the rope type {rope.unshiftable!r}"
+            f"ExpectedAttention needs one fixed rotation to undo, got {rope.unshiftable!r}"
         )
     angles, pairs = positions[..., None] * uploaded(rope.inv_freq, x.device), len(rope.inv_freq)
     cos, sin = angles.cos().mean(1), angles.sin().mean(1)
