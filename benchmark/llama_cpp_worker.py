@@ -58,7 +58,7 @@ def load(kind, flash=True, logits_all=False):
         )
     return llama_cpp.Llama(
         str(path), n_ctx=512 if logits_all else 4608, n_threads=THREADS, n_threads_batch=THREADS,
-        flash_attn=flash, logits_all=logits_all, verbose=False,
+        flash_attn=flash, logits_all=logits_all, use_mmap=False, verbose=False,
     )  # fmt: skip
 
 

@@ -193,7 +193,7 @@ def _run(options: argparse.Namespace) -> int:
         raise UnsupportedError(str(error)) from None
     import transformers
 
-    from flagops.hf._fused import obstacle
+    from flagops.hf.fused import obstacle
     from flagops.hf.models import cache_argument, check_config
 
     # Its warnings about long inputs and ignored sampling defaults are wrong here.

@@ -19,11 +19,12 @@ from typing import Any
 import torch
 
 from flagops.errors import UnsupportedError
-from flagops.hf import _decoder, _fused, _idle, _inputs, models
+from flagops.hf import _decoder, _idle, _inputs, models
 from flagops.hf._cache import OPTIONS_ATTRIBUTE, PagedCache
 from flagops.hf._interrupts import finishing
 from flagops.hf._probe import lock
 from flagops.hf._steps import Steps
+from flagops.hf.fused import Fused, as_asked
 from flagops.hf.options import Options
 
 # transformers renamed the argument, and accepts both for a while.
@@ -32,7 +33,7 @@ _SHADOWS = "_flagops_shadows"  # an attribute of an enabled model
 _FUSED = "_flagops_fused"  # an attribute of a fused model's decoder
 _MAKE_CACHE = "_prepare_cache_for_generation"
 _IN_TURN: ContextVar[list[PagedCache]] = ContextVar("in_turn")  # the caches of this generate()
-_HEADS: ContextVar[dict[Any, _fused.Fused]] = ContextVar("heads")  # what stands in, in this call
+_HEADS: ContextVar[dict[Any, Fused]] = ContextVar("heads")  # what stands in, in this call
 
 
 @dataclass
@@ -83,7 +84,7 @@ def enable(
     models.check_model(model)
     checked = Options().updated(model.config, options)
     Steps(model, replace(checked, num_blocks=1))  # refuses now what every cache would
-    stand_in = _fused.as_asked(model, fused, weights)
+    stand_in = as_asked(model, fused, weights)
     disable(model)
     replacements: list[tuple[_Shadow, Callable[..., Any]]] = [
         (_Shadow(model, "forward"), _model_forward),
@@ -237,7 +238,7 @@ def _paged_decoder_forward(shadow: _Shadow, cache: PagedCache, named: dict[str, 
     decoder = shadow.owner
     with lock(decoder), torch.no_grad():
         layers, fused = shadow.original, getattr(decoder, _FUSED, None)
-        if fused and fused.serves(named):
+        if fused and fused.serves(named, _IN_TURN.get(None)):
             layers = functools.partial(fused.decode, cache.kv)
             _HEADS.get({})[fused.head] = fused
         output = cache.internal.step(lambda: _decoder.forward(decoder, layers, cache, **named))

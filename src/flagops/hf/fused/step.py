@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flagops import ops
-from flagops.hf._fused.weights import Weights
+from flagops.hf.fused.weights import Weights
 from flagops.kv import KVCache, UBatch
 from flagops.kv.pinned import Pinned
 from flagops.registry import OPS

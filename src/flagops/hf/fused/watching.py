@@ -1,4 +1,4 @@
-"""Whether a model is still what was packed. It is asked at every step, so it walks no modules."""
+"""Whether a model is still what was packed. It is asked at every call, so it walks no modules."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ class Watch:
         self._weights = list(model.parameters())
         self._counted = [x for x in self._weights if not x.is_inference()]
         self._first = self._state()
+        self.served: object = None  # the turn in which all was last found well
 
     def _state(self) -> list[list[int]]:
         return [

@@ -13,9 +13,9 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from flagops import ops
 from flagops.checks import expected
-from flagops.hf._fused import step
-from flagops.hf._fused.watching import Watch
-from flagops.hf._fused.weights import BITS, Weights
+from flagops.hf.fused import step
+from flagops.hf.fused.watching import Watch
+from flagops.hf.fused.weights import BITS, Weights
 from flagops.kv import KVCache, UBatch, pinned
 from flagops.runtime import runner
 
@@ -39,9 +39,14 @@ class Fused:
     def _pack(self) -> _Packed:
         return _Packed(Weights(self._model, self._bits), Watch(self._model), WeakKeyDictionary())
 
-    def serves(self, arguments: dict[str, Any]) -> bool:
-        """Whether this call can do without the model's own layers. A changed one is packed anew."""
+    def serves(self, arguments: dict[str, Any], turn: object) -> bool:
+        """Whether this call can do without the model's own layers. A changed one is packed anew.
+
+        Looking costs a fiftieth of a step, so it is done once in a `turn` of generate().
+        """
         model = self._model
+        if turn is not None and self._packed and self._packed.watch.served is turn:
+            return True
         if not self._packed or self._packed.watch.has_changed:
             self._packed = None  # or the weights would be held three times
             self._packed = self._pack()
@@ -52,6 +57,7 @@ class Fused:
         elif model.training:
             cause = "training mode"
         else:
+            self._packed.watch.served = turn
             return True
         warnings.warn(f"{cause} needs the model's own layers, neither fused nor quantised", None, 2)
         return False
