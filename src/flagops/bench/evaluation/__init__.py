@@ -1,0 +1,1 @@
+"""What eviction policies cost a model in quality: the work behind `flagops evaluate`."""

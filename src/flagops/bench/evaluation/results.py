@@ -1,0 +1,147 @@
+"""The results file. It is written as results come, and never holds those of two settings."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from flagops.bench.evaluation.contenders import Budget, Contender
+from flagops.bench.evaluation.tasks import Task
+from flagops.checks import quoted
+from flagops.errors import ArgumentError
+from flagops.files import Field, read_text, writable, write_text
+
+FORMAT, VERSION = "flagops evaluate", 1
+MOST_REPLIES = 200_000  # in one run, so that its file stays below the next limit
+_MOST_BYTES = 512 << 20
+_Key = tuple[str, str, str, Budget | None]
+Row = dict[str, Any]
+_PLACE = ("task", "sample", "policy", "budget")
+
+
+def _number(field: Field, least: float, most: float = 2.0**62) -> None:
+    if not least <= field.of(int, float) <= most:
+        field.fail(f"expected a number from {least:g} to {most:g}, got {quoted(field.value)}")
+
+
+def _row(entry: Field) -> Row:
+    sizes = ("prompt_tokens", "kept_tokens", "prompt_bytes", "most_bytes")
+    row = entry.record((*_PLACE, *sizes, "loss", "replies", "kept_percent"))
+    for name in _PLACE:
+        row.field(name).of(*((int, str, type(None)) if name == "budget" else (str,)))
+    _number(row.field("prompt_tokens"), 1)
+    _number(row.field("kept_tokens"), 0)
+    if "replies" not in row:
+        _number(row.field("loss"), 0, 700)
+    for item in row.field("replies", []).items():
+        reply = item.record(("text", "right", "answer_kept"))
+        reply.field("text").of(str)
+        reply.field("right").of(bool)
+        if reply.field("answer_kept").value is not None:
+            _number(reply["answer_kept"], 0, 1)
+    for percent in row.field("kept_percent", []).items():
+        _number(percent, 0, 100)
+    return {name: field.value for name, field in row.items()}
+
+
+def _difference(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | None:
+    for name in {**saved, **wanted}:
+        if saved.get(name) != wanted.get(name):
+            return f"{name} was {quoted(saved.get(name))}, and is now {quoted(wanted.get(name))}"
+    return None
+
+
+class Results:
+    def __init__(self, path: Path) -> None:
+        self.name, self._path = str(path), writable(path)
+        self.setup: dict[str, Any] = {}
+        self._tasks: dict[str, dict[str, Any]] = {}
+        self._contenders: dict[tuple[str, Budget | None], dict[str, Any]] = {}
+        self._rows: dict[_Key, Row] = {}
+        self._next_save = -math.inf
+        if self._path.exists() and (text := read_text(path, _MOST_BYTES)).strip():
+            self._load(text)
+
+    def _load(self, text: str) -> None:
+        try:
+            top = Field(json.loads(text), self.name)
+        except (ValueError, RecursionError):
+            top = Field(None, self.name)
+        if not isinstance(top.value, dict) or top.value.get("format") != FORMAT:
+            top.fail(f"expected the results of `{FORMAT}`, got something else; name another --json")
+        Field(top.value.get("version"), f"{self.name}: version").version(VERSION)
+        file = top.record(("format", "version", "setup", "summary", "tasks", "policies", "rows"))
+        self.setup = file.field("setup").of(dict)
+        self._tasks = {name: x.of(dict) for name, x in file.field("tasks").entries().items()}
+        for entry in file.field("policies").items():
+            record = entry.record(("policy", "budget", "settings"))
+            key = record.field("policy").of(str), record.field("budget").of(int, str, type(None))
+            self._contenders[key] = record.field("settings").of(dict)
+        for entry in file.field("rows").items():
+            row = _row(entry)
+            task, sample, policy, budget = (row[name] for name in _PLACE)
+            if task not in self._tasks or (policy, budget) not in self._contenders:
+                entry.fail("expected a task and a policy that the file describes")
+            self._rows[task, sample, policy, budget] = row
+
+    def discard(self, names: Collection[str]) -> None:
+        """The results of these tasks and policies, or of all if there are no names."""
+        gone = set(names) or {*self._tasks, *(policy for policy, _ in self._contenders)}
+        self._tasks = {name: x for name, x in self._tasks.items() if name not in gone}
+        self._contenders = {key: x for key, x in self._contenders.items() if key[0] not in gone}
+        self._rows = {key: x for key, x in self._rows.items() if gone.isdisjoint(key[::2])}
+
+    def _refuse(self, what: str, difference: str | None, again: str) -> None:
+        if difference:
+            raise ArgumentError(
+                f"{self.name} has results for {what}: {difference}. Name another file with "
+                f"--json, or discard them with {again}"
+            )
+
+    def expect(self, tasks: Sequence[Task], contenders: Sequence[Contender]) -> None:
+        """Refuses a task or a policy that has results under other settings."""
+        measured = {key[0] for key in self._rows} | {key[2:] for key in self._rows}
+        for task in tasks:
+            wanted = {"about": task.about, "samples": len(task.samples)}
+            wanted |= {"reply_tokens": task.reply_tokens, "digest": task.digest()}
+            if task.name in measured:
+                difference = _difference(self._tasks[task.name], wanted)
+                self._refuse(f"another {task.name}", difference, f"--again {task.name}")
+            self._tasks[task.name] = wanted
+        for x in contenders:
+            if (key := (x.policy, x.budget)) in measured:
+                difference = _difference(self._contenders[key], x.settings())
+                self._refuse(f"another {x.policy}", difference, f"--again {x.policy}")
+            self._contenders[key] = x.settings()
+
+    def expect_setup(self, setup: dict[str, Any]) -> None:
+        if self._rows:
+            self._refuse("another setup", _difference(self.setup, setup), "--again")
+        self.setup = setup
+
+    def row(self, task: str, sample: str, contender: Contender) -> Row | None:
+        return self._rows.get((task, sample, contender.policy, contender.budget))
+
+    def add(self, task: str, sample: str, contender: Contender, figures: Row) -> None:
+        key = task, sample, contender.policy, contender.budget
+        self._rows[key] = dict(zip(_PLACE, key, strict=True)) | figures
+        if (start := time.monotonic()) >= self._next_save:
+            self.save()
+            self._next_save = start + 50 * (time.monotonic() - start)  # 2% of the time at most
+
+    def save(self, summary: Sequence[Row] = ()) -> None:
+        """A row a line, so that a diff can be read."""
+        policies = [
+            {"policy": policy, "budget": budget, "settings": settings}
+            for (policy, budget), settings in self._contenders.items()
+        ]
+        head = {"format": FORMAT, "version": VERSION, "setup": self.setup, "tasks": self._tasks}
+        parts = [json.dumps(head)[1:-1]]
+        lists = {"summary": summary, "policies": policies, "rows": list(self._rows.values())}
+        for name, rows in lists.items():
+            parts.append(f'"{name}": [\n' + ",\n".join(map(json.dumps, rows)) + "\n]")
+        write_text(self._path, "{" + ",\n".join(parts) + "}\n")

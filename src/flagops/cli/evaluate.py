@@ -1,0 +1,181 @@
+"""The `evaluate` command. transformers is optional, so it is imported only when this runs."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flagops.bench.evaluation import built_in, contenders, report, task_file
+from flagops.bench.evaluation.findings import Findings
+from flagops.bench.evaluation.results import MOST_REPLIES, Results
+from flagops.bench.evaluation.tasks import Task
+from flagops.checks import expected, quoted, suggestion
+from flagops.cli import options as shared
+from flagops.cli.generate import _loading, _number
+from flagops.errors import ArgumentError, UnsupportedError
+from flagops.eviction.settings import PRESETS
+from flagops.files import expanded, read_text, writable, write_text
+
+_TASKS = ("passkey", "late-passkey", "perplexity")
+_POLICIES = ("adaptive-rkv", "snapkv")
+_BUDGETS = ("25%", "50%")
+# Options that only one kind of task reads, and their defaults.
+_BUILT_IN = {"tokens": 2048, "samples": 10, "scored_tokens": 256, "text": None}
+_OF_FILES = {"question": "after", "chat": False, "max_new_tokens": 32}
+
+
+def _task_files(options: argparse.Namespace) -> dict[str, task_file.Contexts]:
+    """Also fills in the defaults of the tasks' options."""
+    files = {}
+    for name in (name for name in options.task if name not in built_in.NAMES):
+        if not Path(name).suffix and not expanded(name).exists():
+            hint = suggestion(name, built_in.NAMES)
+            raise expected("--task", "a built-in task or a file", f"{quoted(name)}; {hint}")
+        files[name] = task_file.read(Path(name))
+    kinds: list[tuple[dict[str, Any], bool, str]] = [
+        (_BUILT_IN, len(files) < len(options.task), "the built-in tasks"),
+        (_OF_FILES, bool(files), "task files"),
+    ]
+    for defaults, is_used, kind in kinds:
+        for name, default in defaults.items():
+            if getattr(options, name) is None:
+                setattr(options, name, default)
+            elif not is_used:
+                raise ArgumentError(f"--{name.replace('_', '-')} applies only to {kind}")
+    return files
+
+
+def _page_path(options: argparse.Namespace, inputs: list[Any]) -> Path:
+    results = writable(options.json)
+    page = options.html or options.json.with_suffix(".html")
+    if writable(page) in (results, *(expanded(path).resolve() for path in inputs if path)):
+        raise expected("--html", "a file of its own", f"{page}, which this command also uses")
+    return page
+
+
+def _tasks(
+    options: argparse.Namespace, files: dict[str, task_file.Contexts], text: str, tokenizer: Any
+) -> list[Task]:
+    ours = built_in.BuiltIn(tokenizer, text, options.tokens, options.samples, options.scored_tokens)
+    asking = options.max_new_tokens, options.chat, options.question == "after"
+    return [
+        task_file.task(name, files[name], tokenizer, *asking) if name in files else ours.task(name)
+        for name in options.task
+    ]
+
+
+def _check_sizes(tasks: list[Task], contenders: int, positions: int) -> None:
+    for task in tasks:
+        for sample in task.samples:
+            if (needed := task.positions(sample)) > positions:
+                wanted = f"at most the model's {positions:,} tokens, with all that follows a prompt"
+                raise expected(f"{task.name}: {sample.name}", wanted, f"{needed:,}")
+    replies = contenders * sum(len(x.questions) or 1 for task in tasks for x in task.samples)
+    if replies > MOST_REPLIES:
+        raise expected(
+            "questions x policies x budgets", f"at most {MOST_REPLIES:,}", f"{replies:,}"
+        )
+
+
+def _run(options: argparse.Namespace) -> int:
+    options.task = list(dict.fromkeys(options.task or _TASKS))
+    files = _task_files(options)
+    text = read_text(options.text) if options.text else built_in.default_text()
+    policies, budgets = options.policy or _POLICIES, options.budget or _BUDGETS
+    chosen = contenders.chosen(policies, budgets, options.evict_prompt_only)
+    page, results = _page_path(options, [*files, options.text]), Results(options.json)
+    if options.again is not None:
+        names = [*options.task, *dict.fromkeys(x.policy for x in chosen)]
+        for name in set(options.again).difference(names):
+            raise expected("--again", "a task or a policy", f"{name}; {suggestion(name, names)}")
+        results.discard(options.again)
+    shared.require_device(options)
+    try:
+        from flagops import hf  # first, since it says what to install
+    except ImportError as error:
+        raise UnsupportedError(str(error)) from None
+    import transformers
+
+    from flagops.bench.evaluation import suite
+    from flagops.hf.models import check_config
+
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    folder = expanded(options.model)
+    if options.model.startswith(("/", ".", "~")) and not (folder / "config.json").is_file():
+        raise FileNotFoundError(f"--model: {options.model} is not a folder with a config.json")
+    source = str(folder) if folder.is_dir() else options.model
+    with _loading(options.model):
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    check_config(config)
+    with _loading(options.model):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    if not tokenizer.is_fast:
+        raise UnsupportedError(f"{options.model}: its tokenizer cannot say where a token stands")
+    tasks = _tasks(options, files, text, tokenizer)
+    _check_sizes(tasks, len(chosen), config.max_position_embeddings)
+    results.expect(tasks, chosen)
+
+    # Most CPUs multiply 16-bit matrices several times slower than float32 ones.
+    dtype = options.dtype or (torch.float32 if options.device.type == "cpu" else "auto")
+    with _loading(options.model):
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    hf.enable(model.to(options.device), fused=False)
+    results.expect_setup(suite.setup(options.model, model))
+    status = 0
+    try:
+        suite.run(model, tokenizer, tasks, chosen, results)
+    except KeyboardInterrupt:
+        status = 130
+    finally:  # a user's policy may raise anything
+        found = Findings(tasks, chosen, results)
+        results.save(found.summary())
+        write_text(page, report.page(found).encode(errors="replace").decode())
+    if isinstance(sys.stdout, io.TextIOWrapper):  # for names that the locale cannot show
+        sys.stdout.reconfigure(errors="replace")
+    print(f"{report.terminal(found)}\n\nWrote {options.json} and {page}")
+    return status
+
+
+def add_command(commands: Any) -> None:
+    summary = "measure what eviction policies cost a transformers model in quality"
+    parser = shared.command(commands, "evaluate", _run, summary)
+
+    def up_to(most: int) -> Any:
+        return _number(int, f"a whole number from 1 to {most:,}", lambda n: 1 <= n <= most)
+
+    def several(flag: str, metavar: str, about: str, default: tuple[str, ...]) -> None:
+        about = f"{about} (default: {' '.join(default)})".replace("%", "%%")
+        parser.add_argument(flag, nargs="+", action="extend", metavar=metavar, help=about)
+
+    add = parser.add_argument
+    add("--model", required=True, help="a name on the Hugging Face Hub, or a folder")
+    own = "your own as MODULE:NAME or FILE.py:NAME; full, recent and random always run"
+    several("--policy", "NAME", f"{', '.join(PRESETS)}, or {own}", _POLICIES)
+    several("--budget", "N", "tokens to keep, or a share of the prompt", _BUDGETS)
+    several("--task", "NAME", f"{', '.join(built_in.NAMES)}, or a JSON-lines file", _TASKS)
+    add("--evict-prompt-only", action="store_true", help="let the cache grow during a reply")
+    add("--dtype", type=shared.dtype, help="(default: float32 on a CPU, else the model's own)")
+    shared.add_device(parser)
+    about = "the results; a run goes on from those that it holds (default: %(default)s)"
+    add("--json", type=Path, default="evaluation.json", metavar="FILE", help=about)
+    add("--html", type=Path, metavar="FILE", help="the report (default: beside the results)")
+    about = "first discard the results of these policies and tasks, or all results"
+    add("--again", nargs="*", metavar="NAME", help=about)
+
+    add = parser.add_argument_group("built-in tasks").add_argument
+    add("--tokens", type=up_to(2**20), metavar="N", help="in a prompt (default: 2048)")
+    add("--samples", type=up_to(1000), metavar="N", help="prompts in a task (default: 10)")
+    add("--scored-tokens", type=up_to(2**13), metavar="N", help="for perplexity (default: 256)")
+    add("--text", type=Path, metavar="FILE", help="the prose (default: Python's documentation)")
+
+    add = parser.add_argument_group("task files").add_argument
+    add("--question", choices=("before", "after"), help="the compression (default: after)")
+    add("--chat", action="store_true", default=None, help="use the model's chat template")
+    add("--max-new-tokens", type=up_to(2**15), metavar="N", help="in a reply (default: 32)")

@@ -1,0 +1,196 @@
+"""`flagops evaluate` on a tiny local model."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+from tiny_models import attention_calls, tiny
+from word_model import VOCABULARY, save_word_model, words
+
+from flagops.cli import main
+
+CONTEXT = [7 * i % 80 for i in range(48)]
+TEXT = [11 * i % 79 for i in range(200)]
+PERPLEXITY = (
+    "--task=perplexity",
+    "--text=text",
+    "--tokens=48",
+    "--samples=2",
+    "--scored-tokens=40",
+)
+POLICY = """
+import pathlib
+from flagops.eviction import Eviction, Policy
+
+class Oldest(Policy):
+    calls = 0
+
+    def scores(self, tokens):
+        self.calls += 1
+        if self.calls > 3 and pathlib.Path("interrupt").exists():
+            raise KeyboardInterrupt
+        return -tokens.positions.float()
+
+def only_oldest(**size):
+    return Eviction(Oldest(), granularity="per_token", start_tokens=0, recent_tokens=0, **size)
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_word_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def run(folder, tmp_path, monkeypatch, capsys, device):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "text").write_text(words(TEXT))
+    (tmp_path / "mine.py").write_text(POLICY)
+
+    def run(*flags, model=folder):
+        capsys.readouterr()
+        try:
+            status = main(["evaluate", f"--model={model}", f"--device={device}", *flags])
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def saved(name="evaluation.json"):
+    with open(name) as file:
+        return json.load(file)
+
+
+def stock_loss(ids, prompt, hidden=()):
+    """Of all tokens but the first after the prompt, which cannot see the `hidden` ones."""
+    mask = torch.full((len(ids), len(ids)), -torch.inf).triu(1)
+    mask[prompt:, list(hidden)] = -torch.inf
+    logits = tiny("llama")(torch.tensor([ids]), attention_mask=mask[None, None]).logits[0]
+    loss = torch.nn.functional.cross_entropy(logits[prompt:-1], torch.tensor(ids[prompt + 1 :]))
+    return pytest.approx(loss.item(), abs=1e-4)
+
+
+def test_perplexity_is_that_of_stock_with_the_evicted_tokens_masked(run):
+    flags = "--policy=mine.py:only_oldest", "--budget", "25%", "20", "--evict-prompt-only"
+    assert run(*PERPLEXITY, *flags)[0] == 0
+    rows = {(x["sample"], x["policy"], x["budget"]): x for x in saved()["rows"]}
+    assert {key[1] for key in rows} == {"full", "recent", "random", "mine.py:only_oldest"}
+    for sample, ids in (("passage 1", TEXT[:89]), ("passage 2", TEXT[89:178])):
+        assert rows[sample, "full", None]["loss"] == stock_loss(ids, 48)
+        for budget, kept in (("25%", 12), (20, 20)):
+            row = rows[sample, "mine.py:only_oldest", budget]
+            assert (row["kept_tokens"], row["loss"]) == (kept, stock_loss(ids, 48, range(kept, 48)))
+    assert rows["passage 1", "mine.py:only_oldest", 20]["kept_percent"] == [100] * 20 + [0] * 28
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_each_question_gets_the_reply_of_stock_as_if_it_were_alone(run, tmp_path, order):
+    model, wanted = tiny("llama"), []
+    for question in (1, 2):
+        ids = torch.tensor([[7, *CONTEXT, question, VOCABULARY.index("<end>"), 8]])
+        ids = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4)
+        wanted.append(words(ids[0, -4:]))
+    line = {"context": words(CONTEXT), "questions": ["w1", "w2"], "answers": [wanted[0], "none"]}
+    (tmp_path / "q.jsonl").write_text(json.dumps(line))
+    flags = "--task=q.jsonl", "--chat", "--max-new-tokens=4", f"--question={order}"
+    status, out, _ = run(*flags, "--policy=recent", "--budget=50%")
+    replies = [x for row in saved()["rows"] if row["policy"] == "full" for x in row["replies"]]
+    assert [(x["text"], x["right"]) for x in replies] == [(wanted[0], True), (wanted[1], False)]
+    assert status == 0 and "the full cache 50%" in out
+    assert saved()["summary"][0]["contexts"] == 1
+    assert "The words that each policy kept" in (tmp_path / "evaluation.html").read_text()
+
+
+def test_a_passkey_is_compressed_with_or_without_its_question(run):
+    flags = "--task", "passkey", "late-passkey", "--tokens=100", "--samples=1", "--budget=50%"
+    status, out, err = run(*flags, "--policy=snapkv")
+    early, late = (x for x in saved()["rows"] if x["policy"] == "snapkv")
+    assert early["prompt_tokens"] - late["prompt_tokens"] == 10  # the question's words
+    assert late["kept_tokens"] == late["prompt_tokens"] // 2
+    assert status == 0 and "even the full cache gets no answer right" in out
+    assert "8 of 8 runs" in err
+
+
+def test_an_interrupted_run_goes_on_to_the_same_results(run, tmp_path):
+    flags = *PERPLEXITY, "--policy=mine.py", "--budget=16"
+    assert run(*flags, "--json=whole.json")[0] == 0
+    (tmp_path / "interrupt").touch()
+    status, out, _ = run(*flags)
+    assert (status, len(saved()["rows"])) == (130, 5) and "Incomplete: 1 of 2" in out
+    (tmp_path / "interrupt").unlink()
+    status, _, err = run(*flags)
+    assert status == 0 and "has 5 of the runs already" in err and "3 of 3 runs" in err
+    assert saved() == saved("whole.json")
+    before = attention_calls()
+    assert run(*flags)[0] == 0 and attention_calls() == before
+
+
+def test_results_of_other_settings_are_never_mixed_in(run, folder, tmp_path):
+    model = shutil.copytree(folder, tmp_path / "model")
+    flags = *PERPLEXITY, "--samples=1", "--policy=mine.py:Oldest", "--budget=16"
+    run(*flags, model=model)
+    first = saved()
+
+    def refusal(*more):
+        status, _, err = run(*flags, *more, model=model)
+        assert status == 2 and saved() == first
+        return err
+
+    assert "--again perplexity" in refusal("--tokens=47")
+    assert "during_decode was True, and is now False" in refusal("--evict-prompt-only")
+    assert "dtype was 'float32', and is now 'bfloat16'" in refusal("--dtype=bf16")
+    tiny("llama", initializer_range=0.1).save_pretrained(model)
+    shutil.copy(folder / "config.json", model)
+    assert "weights was" in refusal()
+    shutil.copytree(folder, model, dirs_exist_ok=True)
+    (tmp_path / "mine.py").write_text(POLICY.replace("-tokens", "tokens"))
+    assert "--again mine.py:Oldest" in refusal()
+    assert "1 of 1 runs" in run(*flags, "--again", "mine.py:Oldest", model=model)[2]
+    assert saved()["rows"][-1]["loss"] != first["rows"][1]["loss"]
+    assert "4 of 4 runs" in run(*flags, "--tokens=47", "--again", model=model)[2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--policy snapvk", "did you mean 'snapkv'"),
+        ("--policy missing:Policy", "ModuleNotFoundError"),
+        ("--policy mine.py:Nothing", "mine.py:Nothing"),
+        ("--policy math:pi", "expected a Policy, or a function"),
+        ("--policy builtins:max", "--policy builtins:max with --budget 25%"),
+        ("--budget 0.5", "such as 512 or 50%"),
+        ("--budget 100%", "below 100%"),
+        ("--task paskey", "did you mean 'passkey'"),
+        ("--task none.jsonl", "none.jsonl"),
+        ("--task text", "text: line 1: not valid JSON"),
+        ("--task long.jsonl", "long.jsonl: line 2: expected at most the model's 256 tokens"),
+        ("--task long.jsonl --samples 3", "--samples applies only to the built-in tasks"),
+        ("--task long.jsonl --html long.jsonl", "--html: expected a file of its own"),
+        ("--chat", "--chat applies only to task files"),
+        ("--tokens 5", "--tokens: expected at least"),
+        ("--json text --again", "text: expected the results of `flagops evaluate`"),
+        ("--json newer.json", "expected a format version up to 1"),
+        ("--json nowhere/x.json", "does not exist"),
+        ("--again snapvk", "did you mean 'snapkv'"),
+    ],
+)
+def test_bad_input_is_refused_and_writes_nothing(run, tmp_path, flags, message):
+    lines = ({"context": words([1] * n), "question": "w1", "answer": "w2"} for n in (5, 250))
+    (tmp_path / "long.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (tmp_path / "newer.json").write_text('{"format": "flagops evaluate", "version": 2}')
+    before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
+    status, _, err = run(*flags.split())
+    assert status == 2 and message in err
+    assert {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
+
+
+def test_a_policy_that_fails_is_named_and_costs_no_results(run, tmp_path):
+    (tmp_path / "broken_policy.py").write_text(POLICY.replace(".float()", ".float() * 0 / 0"))
+    status, _, err = run(*PERPLEXITY, "--policy=broken_policy:Oldest")
+    assert status == 2 and "Oldest.scores: expected numbers, got NaN" in err
+    assert [row["policy"] for row in saved()["rows"]] == ["full"]
