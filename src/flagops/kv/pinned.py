@@ -46,6 +46,7 @@ class Pinned:
             )
             for x in ubatch.internal.tables
         ]  # fmt: skip
+        self._rooms: list[Any] = [x for own in self._tables for x in own[:-1] if x is not None]
         self._queries: dict[int, tuple[torch.Tensor, float]] = {}
 
     def record(
@@ -65,10 +66,10 @@ class Pinned:
     def fill(self, cache: KVCache, ubatch: UBatch) -> None:
         """Before a replay. What earlier ones left in wider tables lies beyond the lengths."""
         cache.internal.storage.views()  # blanks what is due
-        for own, given in zip(self._tables, ubatch.internal.tables, strict=True):
-            for to, x in zip(own, given, strict=True):
-                if isinstance(to, torch.Tensor) and isinstance(x, torch.Tensor):
-                    (to if x.ndim == 1 else to.narrow(1, 0, x.shape[1])).copy_(x)
+        given = [x for own in ubatch.internal.tables for x in own[:-1] if x is not None]
+        rooms = zip(self._rooms, given, strict=True)
+        fitted = [to if x.ndim == 1 else to.narrow(1, 0, x.shape[1]) for to, x in rooms]
+        torch._foreach_copy_(fitted, given)  # noqa: SLF001 (layers may have a hundred tables)
 
     def finish(self, ubatch: UBatch) -> None:
         """After a replay."""
