@@ -1,6 +1,7 @@
 """Other matrix products, with our ops' arguments. Each packs its weights once, untimed."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -33,15 +34,19 @@ def torch_linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = N
 
 
 def vllm_linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-    """What its CPU build gives a linear layer: oneDNN, on packed weights."""
+    """What its CPU build gives a linear layer: oneDNN on packed weights, or failing that torch."""
 
     def prepare() -> Any:
         from vllm import _custom_ops
 
         require(x.is_cpu, "a CPU")
-        return _custom_ops.create_onednn_mm(_plain(weight, out.shape[1], x.shape[1]).T, 32)
+        with suppress(RuntimeError):  # as for 16 bits without AVX-512
+            return _custom_ops.create_onednn_mm(_plain(weight, out.shape[1], x.shape[1]).T, 32)
 
-    torch.ops._C.onednn_mm(out, x, bias, _once(weight, "vLLM", prepare).handler_tensor)  # noqa: SLF001
+    if handler := _once(weight, "vLLM", prepare):
+        torch.ops._C.onednn_mm(out, x, bias, handler.handler_tensor)  # noqa: SLF001
+    else:
+        torch_linear(out, x, weight, bias)
 
 
 def vllm_scaled_mm(out: Tensor, a: Tensor, b: Tensor, *more: Any) -> None:
