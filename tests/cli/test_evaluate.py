@@ -167,7 +167,7 @@ def test_results_of_other_settings_are_never_mixed_in(run, folder, tmp_path):
         ("--budget 100%", "below 100%"),
         ("--task paskey", "did you mean 'passkey'"),
         ("--task none.jsonl", "none.jsonl"),
-        ("--task text", "text: line 1: not valid JSON"),
+        ("--task text", "text: line 1: expected an object"),
         ("--task long.jsonl", "long.jsonl: line 2: expected at most the model's 256 tokens"),
         ("--task long.jsonl --samples 3", "--samples applies only to the built-in tasks"),
         ("--task long.jsonl --html long.jsonl", "--html: expected a file of its own"),

@@ -45,7 +45,8 @@ def found(tmp_path, figures, count, reply_tokens=4, context=str):
     results.expect_setup({"model": MARKUP})
     for i, x in ((i, x) for i in range(count) for x in chosen):
         if row := figures(x.policy, i):
-            sizes = {"prompt_tokens": 2, "kept_tokens": 1, "kept_percent": [100, 0]}
+            sizes = {"prompt_tokens": 2, "kept_tokens": 1 if x.budget else 2}
+            sizes["kept_percent"] = [100, 0]
             results.add(task.name, str(i), x, sizes | row)
     return Findings([task], chosen, results)
 

@@ -37,6 +37,16 @@ def test_a_replay_gives_the_bits_of_a_prefill(prompt, eviction):
     assert torch.equal(*(prefill.extend(model, cache, [5]) for cache in (direct, replayed)))
 
 
+def test_a_replay_keeps_soft_caps_and_windows(device):
+    model = tiny("gemma2", device, sliding_window=20, attn_logit_softcapping=1.0)
+    flagops.hf.enable(model, chunk_size=64)
+    eviction = Eviction.preset("snapkv", 40)
+    direct = flagops.hf.PagedCache(model, eviction=eviction)
+    prefill.extend(model, direct, IDS)
+    replayed, _ = prefill.Prompt(model, IDS).compressed(eviction)
+    assert torch.equal(*(prefill.extend(model, cache, [5]) for cache in (direct, replayed)))
+
+
 def test_attention_runs_again_only_for_a_prompt_too_long_to_record(prompt, monkeypatch):
     prompt.compressed(None)
     before = attention_calls()

@@ -108,7 +108,8 @@ class BuiltIn:
 
     def _passkey(self, kind: _Passkey, index: int) -> Sample:
         depth = (2 * index + 1) / (2 * self.samples)
-        key, name = str(random.Random(depth).randint(10000, 50000)), f"depth {depth:.4g}"
+        key = str(random.Random(depth).randint(10000, 50000))
+        name = f"depth {round(depth, len(str(self.samples)) + 1)}"
         text = _OPENING + self._hidden(kind.in_prose, depth, key) + _ENDING
         whole = encoded(self.tokenizer, text)
         end = len(whole.ids)

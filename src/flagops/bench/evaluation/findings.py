@@ -122,10 +122,12 @@ class Standings:
         if self.task.reply_tokens and not self.full.merit:
             return "even the full cache gets no answer right, so this says nothing of eviction."
         group = min(self.budgets(), key=lambda scores: sum(score.kept for score in scores))
-        if all(score.kept == 1 for score in group):
+        if all(score.kept >= self.full.kept for score in group):
             return "every prompt fits in every budget, so none was compressed."
         verb = "gets" if self.task.reply_tokens else "has a perplexity of"
         first, *others = [x for x in group if x.against][:1] + [x for x in group if not x.against]
+        tied = (x for x in group if x.against and x is not first and x.merit == first.merit)
+        others = [*tied, *others]
         rest = ", ".join(f"{score.contender.policy} {score}" for score in others)
         return (
             f"keeping {budget_words(first.contender)}, {first.contender.policy} {verb} {first}"

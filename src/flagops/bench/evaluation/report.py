@@ -38,8 +38,10 @@ def _headings(standings: Standings) -> tuple[str, str]:
 
 
 def _unfinished(found: Findings) -> str:
-    missing = f"Incomplete: {found.done:,} of {found.planned:,} samples. The same command goes on."
-    return missing * (found.done < found.planned)
+    if found.done == found.planned:
+        return ""
+    done = f"{found.done:,} of {found.planned:,} samples"
+    return f"Incomplete: {done}. The same command, less any --again, measures the rest."
 
 
 def terminal(found: Findings) -> str:

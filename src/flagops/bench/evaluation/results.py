@@ -37,6 +37,8 @@ def _row(entry: Field) -> Row:
     _number(row.field("kept_tokens"), 0)
     if "replies" not in row:
         _number(row.field("loss"), 0, 700)
+    elif not row["replies"].of(list):
+        row["replies"].fail("expected at least one reply, got none")
     for item in row.field("replies", []).items():
         reply = item.record(("text", "right", "answer_kept"))
         reply.field("text").of(str)

@@ -55,8 +55,6 @@ def _answers(field: Field) -> list[str]:
 
 def _fields(line: Field) -> list[Field]:
     """The context, the question and the answer. Other keys, such as an id, are passed over."""
-    if not isinstance(line.value, dict):
-        line.fail(f"expected an object with {', '.join(_KEYS)}, got {quoted(line.value)}")
     entries, fields = line.entries(), []
     for name, spellings in _KEYS.items():
         given = [key for key in entries if key.strip().lower() in spellings]
@@ -75,8 +73,12 @@ def read(path: Path) -> Contexts:
     count = 0
     if sum(bool(line.strip()) for line in lines) > MOST_QUESTIONS:
         Field(None, str(path)).fail(f"expected at most {MOST_QUESTIONS:,} lines, got more")
-    if next(filter(None, map(str.strip, lines)), "") in ("[", "{"):
-        Field(None, str(path)).fail("line 1: expected a whole object on each line, as JSON lines")
+    for number, text in enumerate(map(str.strip, lines), 1):
+        if text and (text[0] != "{" or text == "{"):
+            got = quoted(shortened(text, 60))
+            Field(None, f"{path}: line {number}").fail(
+                f"expected an object on each line, as in JSON lines, got {got}"
+            )
     for line in json_lines(path, lines):
         context, question, answer = _fields(line)
         place = line.place.rpartition(": ")[2]
