@@ -6,12 +6,10 @@ python benchmark/eviction report                     # draws the pictures and fi
 
 import argparse
 import sys
-import warnings
 from pathlib import Path
 
 import inputs
 import peer
-import replay
 import single
 import sweep
 import targets
@@ -24,17 +22,16 @@ from flagops.errors import FileFormatError
 
 ROOT = Path(__file__).resolve().parents[2]
 MEASURES = {
-    "replay": replay.check,
     "passkey": sweep.passkey,
     "late-question": sweep.late_question,
     "perplexity": sweep.perplexity,
-    "speed": sweep.speed,
-    "long-passkey": targets.passkey,
+    "speed": targets.speed,
+    "long-passkey": sweep.long_passkey,
     "decode": targets.decode,
     "generation": targets.generation,
     "single": single.run,
 }
-UNTIMED = ("replay", "passkey", "late-question", "perplexity", "long-passkey")
+UNTIMED = ("passkey", "late-question", "perplexity", "long-passkey")
 
 
 def measure(store, name, options):
@@ -70,7 +67,6 @@ def main():
     parser.add_argument("--kvpress", metavar="PYTHON", help="an interpreter that has kvpress")
     parser.add_argument("--again", action="store_true", help="discard these jobs' results first")
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # older versions need it
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:

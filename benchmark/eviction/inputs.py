@@ -1,33 +1,22 @@
-"""The model and the two kinds of prompt."""
+"""The model, and the sweep's tasks and policies as `flagops evaluate` takes them."""
 
 import functools
 import hashlib
-import random
-import runpy
-from pathlib import Path
+from dataclasses import replace
 from pydoc_data.topics import topics
-from typing import NamedTuple
 
 import torch
 import transformers
-from settings import MODEL
+from settings import DEPTHS, FULL, GROUP, MODEL, PROMPT_ONLY, PROMPT_TOKENS, SCORED_TOKENS
 
+import flagops.hf
+from flagops.bench.evaluation.built_in import BuiltIn
+from flagops.bench.evaluation.contenders import Contender
+from flagops.eviction import Eviction
 from flagops.runtime import hardware
 
 # "Special method names" from the Python Language Reference, (c) Python Software Foundation.
 TEXT = topics["specialnames"]
-_EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples/passkey.py")
-
-
-class Passkey(NamedTuple):
-    ids: list[int]
-    key: str
-    span: list[int]  # the first token of the key's first copy, and the one after its last copy
-    question: int  # its first token
-
-    def judged(self, answer_ids):
-        answer = tokenizer().decode(answer_ids)
-        return {"tokens": len(self.ids), "answer": answer, "found": self.key in answer}
 
 
 def setup():
@@ -53,35 +42,36 @@ def tokenizer():
 
 @functools.cache
 def model():
-    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    flagops.hf.enable(loaded)
+    return loaded
+
+
+def _built_in(tokens=PROMPT_TOKENS, samples=1):
+    return BuiltIn(tokenizer(), TEXT, tokens, samples, SCORED_TOKENS)
 
 
 def text(tokens):
-    ids = tokenizer()(TEXT, verbose=False).input_ids
-    assert len(ids) >= tokens
-    return ids[:tokens]
+    return _built_in().stretch(0, tokens)[0]
 
 
-def _in_prose(tokens, depth, key):
-    """The key is a paragraph of its own, after the one that lies at `depth`."""
-    opening, needle, question = (_EXAMPLE[name] for name in ("OPENING", "KEY", "QUESTION"))
-    needle = "\n\n" + needle.format(key=key).strip()
-    prose = tokenizer().decode(
-        text(tokens - len(tokenizer()(opening + needle + question).input_ids))
-    )
-    cut = prose.index("\n\n", round(len(prose) * depth))
-    return opening + prose[:cut] + needle + prose[cut:] + question
+def passkeys(name="passkey", tokens=PROMPT_TOKENS):
+    """A task with a sample for each of `DEPTHS`."""
+    return _built_in(tokens, len(DEPTHS)).task(name)
 
 
-def passkey(tokens, depth, haystack="filler"):
-    """The prompt and key of examples/passkey.py, or the same with prose for its filler."""
-    key = str(random.Random(depth).randint(10000, 50000))
-    if haystack == "prose":
-        prompt = _in_prose(tokens, depth, key)
-    else:
-        prompt = _EXAMPLE["make_prompt"](tokenizer(), tokens, depth, key)
-    encoded = tokenizer()(prompt)
-    first, last = prompt.index(key), prompt.rindex(key) + len(key) - 1
-    span = [encoded.char_to_token(first), encoded.char_to_token(last) + 1]
-    question = encoded.char_to_token(prompt.rindex(_EXAMPLE["QUESTION"].strip()))
-    return Passkey(encoded.input_ids, key, span, question)
+def passage():
+    return _built_in().task("perplexity")
+
+
+def contender(policy, budget):
+    if policy == FULL:
+        return Contender()
+    if policy == PROMPT_ONLY:
+        return Contender(policy, budget, Eviction.preset("snapkv", budget, during_decode=False))
+    preset, _, refiner = policy.partition("+")
+    eviction = Eviction.preset(preset, budget)
+    if refiner:  # a fixed share: an adaptive split seldom leaves it a place at these budgets
+        groups = max(eviction.intermediate_tokens // GROUP // 4, 1)
+        eviction = replace(eviction, refined_algorithm=refiner, refined_tokens=groups * GROUP)
+    return Contender(policy, budget, eviction)

@@ -7,16 +7,9 @@ import sys
 from pathlib import Path
 
 import inputs
-from settings import (
-    ANSWER_TOKENS,
-    BUDGETS,
-    DEPTHS,
-    MODEL,
-    PRESSES,
-    PROMPT_TOKENS,
-    SCORED_TOKENS,
-    TIMED_STEPS,
-)
+from settings import BUDGETS, DEPTHS, MODEL, PRESSES, PROMPT_TOKENS, SCORED_TOKENS, TIMED_STEPS
+
+from flagops.bench.evaluation.tasks import is_right
 
 
 def _ask(python, job, calls):
@@ -43,15 +36,15 @@ def _on_text(python, job, tokens):
 
 
 def passkey(python):
-    prompts = [inputs.passkey(PROMPT_TOKENS, depth) for depth in DEPTHS]
-    replies = _ask(
-        python, "passkey", [{"ids": p.ids, "new_tokens": ANSWER_TOKENS} for p in prompts]
-    )
-    return [
-        head | {"depth": depth} | prompt.judged(answer)
-        for depth, prompt, reply in zip(DEPTHS, prompts, replies, strict=True)
-        for head, answer in reply
-    ]
+    task, rows = inputs.passkeys(), []
+    calls = [{"ids": sample.prompt, "new_tokens": task.reply_tokens} for sample in task.samples]
+    replies = _ask(python, "passkey", calls)
+    for depth, sample, reply in zip(DEPTHS, task.samples, replies, strict=True):
+        for head, ids in reply:
+            answer = inputs.tokenizer().decode(ids)
+            verdict = {"answer": answer, "found": is_right(answer, sample.questions[0].answers)}
+            rows.append(head | {"depth": depth, "tokens": len(sample.prompt)} | verdict)
+    return rows
 
 
 def perplexity(python):

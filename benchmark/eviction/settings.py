@@ -2,9 +2,8 @@
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUDGETS = (224, 352, 672, 1184)  # 32 start and 128 recent tokens, and 64 to 1,024 between
-DEPTHS = (0.1, 0.3, 0.5, 0.7, 0.9)
+DEPTHS = (0.1, 0.3, 0.5, 0.7, 0.9)  # those of a passkey task with five samples
 PROMPT_TOKENS = 2048
-ANSWER_TOKENS = 8
 SCORED_TOKENS = 768
 GROUP = 32  # tokens that are evicted together, and so the decode steps between two evictions
 TIMED_STEPS = GROUP
@@ -12,9 +11,10 @@ TIMED_STEPS = GROUP
 TARGET_POLICY, TARGET_BUDGET = "adaptive-rkv", 672
 TARGET_PASSKEY_TOKENS = 4000
 
-# Where the question comes after the eviction: every preset, with the key in two kinds of text.
+# Where the question comes after the eviction: the key lies in two kinds of text.
+LATE_POLICIES = ("adaptive-rkv", "rkv", "h2o", "snapkv", "rkv-paper", "recent", "random")
 LATE_BUDGETS = BUDGETS[1:]
-HAYSTACKS = ("filler", "prose")
+HAYSTACKS = {"filler": "late-passkey", "prose": "late-prose-passkey"}  # and their tasks
 
 # A name is a preset of `Eviction`, and after a plus a refiner.
 POLICIES = {

@@ -1,4 +1,4 @@
-"""Adaptive R-KV at its default budget: a longer passkey, decode speed, and a long generation."""
+"""Decode speed: of each policy, and of Adaptive R-KV after a long prompt and in a long reply."""
 
 import statistics
 import time
@@ -6,44 +6,71 @@ from pathlib import Path
 
 import inputs
 import torch
-from replay import Prompt, extend, new_cache
 from settings import (
-    DEPTHS,
+    BUDGETS,
     FULL,
     GROUP,
+    POLICIES,
+    PROMPT_TOKENS,
     TARGET_BUDGET,
-    TARGET_PASSKEY_TOKENS,
     TARGET_POLICY,
+    TIMED_STEPS,
 )
-from sweep import answer, timed
 from transformers import DynamicCache
 
 import flagops.hf
+from flagops.bench.evaluation.prefill import Prompt, extend
+from flagops.eviction import Eviction
+from flagops.hf.models import cache_argument
 
 DECODE_AFTER, ROUNDS = 7000, 5
 SHARE_ROUNDS = 20  # a share of a few percent is about as large as one round's noise
 GENERATED, STRETCH = 5000, 1000
 
 
-def passkey(store):
-    for depth in DEPTHS:
-        if store.rows("long-passkey", depth=depth):
+def timed(cache, token):
+    start = time.perf_counter()
+    extend(inputs.model(), cache, [token])
+    return time.perf_counter() - start
+
+
+def speed(store):
+    """A budget's caches take turns step by step, over whole cycles from eviction to eviction."""
+    steps = dict.fromkeys([FULL, *POLICIES], TIMED_STEPS)
+    steps["rkv-paper"] = Eviction.preset("rkv-paper").buffer
+    ids = inputs.text(PROMPT_TOKENS + 1 + max(steps.values()))
+    prompt = None
+    for budget in BUDGETS:
+        if store.rows("speed", policy=FULL, budget=budget):
             continue
-        hidden = inputs.passkey(TARGET_PASSKEY_TOKENS, depth)
-        prompt, rows = Prompt(hidden.ids), []
-        for policy in (TARGET_POLICY, "recent", FULL):
-            budget = None if policy == FULL else TARGET_BUDGET
-            verdict = hidden.judged(answer(prompt.logits, prompt.cache(policy, budget)))
-            rows.append({"policy": policy, "budget": budget, "depth": depth} | verdict)
-        store.add("long-passkey", *rows)
+        prompt = prompt or Prompt(inputs.model(), ids[:PROMPT_TOKENS])
+        caches = {p: prompt.compressed(inputs.contender(p, budget).eviction)[0] for p in steps}
+        rests = {policy: iter(ids[PROMPT_TOKENS:]) for policy in steps}
+        for policy, cache in caches.items():
+            extend(inputs.model(), cache, [next(rests[policy])])  # loads the decode kernels
+        seconds = dict.fromkeys(steps, 0.0)
+        for _ in range(TIMED_STEPS):
+            for policy, cache in caches.items():
+                for _ in range(steps[policy] // TIMED_STEPS):
+                    seconds[policy] += timed(cache, next(rests[policy]))
+        rates = {policy: steps[policy] / seconds[policy] for policy in steps}
+        rows = ({"policy": p, "budget": budget, "tokens_per_second": r} for p, r in rates.items())
+        store.add("speed", *(row | inputs.threads() for row in rows))
+
+
+def _new_cache():
+    eviction = inputs.contender(TARGET_POLICY, TARGET_BUDGET).eviction
+    flagops.hf.enable(inputs.model())
+    return flagops.hf.PagedCache(inputs.model(), eviction=eviction)
 
 
 def _generate(ids, cache, tokens, **options):
     """The ids with the new tokens, and the seconds taken."""
     ids = torch.tensor([ids])
     options |= {"attention_mask": torch.ones_like(ids), "do_sample": False, "eos_token_id": None}
+    options[cache_argument(inputs.model().forward)] = cache
     start = time.perf_counter()
-    output = inputs.model().generate(ids, past_key_values=cache, max_new_tokens=tokens, **options)
+    output = inputs.model().generate(ids, max_new_tokens=tokens, **options)
     return output[0].tolist(), time.perf_counter() - start
 
 
@@ -57,7 +84,7 @@ def _against_stock(cache, ids):
     short = inputs.text(TARGET_BUDGET - GROUP // 2)  # its mean context is the budget
     stock = DynamicCache(config=model.config)
     flagops.hf.disable(model)
-    extend(stock, short[:-1])
+    extend(model, stock, short[:-1])
     rates = {"flagops": [], "stock": []}
     for turn in range(ROUNDS + 1):
         for side in list(rates)[:: -1 if turn % 2 else 1]:
@@ -82,7 +109,7 @@ def _against_no_eviction(cache):
     tokens = inputs.text(TARGET_BUDGET)
     flagops.hf.enable(inputs.model())
     plain = flagops.hf.PagedCache(inputs.model(), block_size=cache.kv.block_size)
-    extend(plain, tokens[:-GROUP])
+    extend(inputs.model(), plain, tokens[:-GROUP])
     shares, sizes, extras = [], [], []
     for _ in range(SHARE_ROUNDS):
         steps = {"evicting": [], "plain": []}
@@ -103,8 +130,8 @@ def decode(store):
     if store.rows("decode"):
         return
     ids = inputs.text(DECODE_AFTER + 1)
-    cache = new_cache(TARGET_POLICY, TARGET_BUDGET)
-    extend(cache, ids[:-1])
+    cache = _new_cache()
+    extend(inputs.model(), cache, ids[:-1])
     kv = cache.kv
     full = DECODE_AFTER * 2 * kv.num_layers * kv.num_kv_heads * kv.head_size * kv.dtype.itemsize
     row = {"tokens": DECODE_AFTER, "full_bytes": full, "prefill_bytes": cache.peak_bytes}
@@ -121,7 +148,7 @@ def generation(store):
     """The pages in use after every step of one generate() call."""
     if store.rows("generation"):
         return
-    cache = new_cache(TARGET_POLICY, TARGET_BUDGET)
+    cache = _new_cache()
     pages, rows = [], []
 
     def sample(input_ids, scores, **_):
