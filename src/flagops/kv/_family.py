@@ -61,7 +61,7 @@ class Family:
         return [x for x in members if x and x is not caller and not x.guard.changing]
 
     def _other_last(self, caller: Member) -> Member | None:
-        last = self._last and self._last()
+        last = self._last() if self._last else None
         return None if last is caller else last
 
     def finish(self) -> None:
