@@ -93,7 +93,7 @@ def _tiles(target: Target, weight: Weight) -> dict[str, Any]:
     if weight.scales:
         return {"ROWS": target.tile("QUANTISED_ROWS", cpu=(16, 32), gpu=()), "SIZES": 3, "DEPTH": 0}
     depth = target.tile("DEPTH_BYTES", cpu=(512, 256, 1024), gpu=()) // size
-    return {"ROWS": target.tile("ROWS", cpu=(64, 128), gpu=()), "SIZES": 3, "DEPTH": depth}
+    return {"ROWS": target.tile("ROWS", cpu=(128, 64), gpu=()), "SIZES": 3, "DEPTH": depth}
 
 
 def product(

@@ -195,6 +195,10 @@ INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64
         const int left = live - m;
         rows = most == 6 && left > 4 && left != 8 && m + 6 <= M ? 6 : left > 2 && m + 4 <= M ? 4 : MIN(left, 2);
         const int end = rows >= left ? M : 0;
+        /* Rows lie far apart, so the hardware fetches none ahead. After the last comes more depth. */
+        for (int i = m + rows; live > most && !is_spread(format) && i < m + rows + most; i++)
+            for (int at = 0; at < p.words * 4; at += 64)
+                __builtin_prefetch((void *)((i < live ? a[i] : a[i - live] + p.words * 4) + at), 0, 3);
         for (int n = 0; n < N; n += vectors * LANES)
             if (most == 6 && M > 4 && rows == 6) packed_block(&p, 6, m, n, end);
             else if (M > 2 && rows == 4) packed_block(&p, 4, m, n, end);
