@@ -1,6 +1,7 @@
 """Intervals, and what the reports say of made-up rows."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -78,6 +79,14 @@ def test_an_unfinished_sample_counts_for_nobody(tmp_path):
     part = found(tmp_path, lambda x, i: (x, i) != ("random", 2) and replies(x, i), 3)
     assert {row["contexts"] for row in part.summary()} == {2}
     assert all("Incomplete: 2 of 3" in form(part) for form in (report.terminal, report.page))
+
+
+def test_a_policys_name_stays_text(tmp_path):
+    result = found(tmp_path, replies, 1)
+    score = result.standings[0].scores[1]
+    score.contender = replace(score.contender, policy=f"mine.py:{MARKUP}")
+    page = report.page(result)
+    assert "<img" not in page and "mine.py:<wbr>&lt;img" in page
 
 
 def test_the_page_shows_kept_words_and_users_text_stays_text(tmp_path):
