@@ -98,7 +98,7 @@ INLINE void spread_row(int format, int words, i64 row, int width, i32 *to) {
 /* The weights that come next are fetched meanwhile, `pace` bytes at a time: those that follow b, or
  * where b was packed from `rows`, the same part of the N rows that follow those. */
 typedef struct {
-    int format, N, words, width, vectors, row_bytes;
+    int format, N, words, width, vectors, fetches, row_bytes;
     i64 b, ahead, pace, leap;
     const i64 *a, *rows;
     const f32 *start;
@@ -124,6 +124,21 @@ INLINE void pack_rows(Product *p, int pace) {
         }
 }
 
+/* Adds word k of the depth to a block's sums. */
+INLINE void packed_step(const Product *p, int rows, const f32 **left, i64 k, i64 b, v_f32 sum[][4], v_f32 *raised) {
+    const int format = p->format, vectors = p->vectors, size = word_bytes(format);
+    UNROLL for (int part = 0; part < parts_in_word(format); part++) {
+        v_f32 right[4];
+        UNROLL for (int v = 0; v < vectors; v++)
+            right[v] = in_register((v_f32)part_of(format, right_words(format, b + v * LANES * size), part));
+        UNROLL for (int i = 0; i < rows; i++) {
+            v_f32 word = splat_f32(left[i][part * p->width + k]);
+            UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = add_products(format, sum[i][v], word, right[v]);
+            if (is_raised(format)) raised[i] = add_products(format, raised[i], word, (v_f32)TOP_BITS);
+        }
+    }
+}
+
 /* A block of sums that fits the registers. Its last row's product also goes to the rows up to `end`. */
 INLINE void packed_block(Product *p, int rows, int m, int n, int end) {
     const int format = p->format, vectors = p->vectors, size = word_bytes(format), N = p->N;
@@ -133,22 +148,16 @@ INLINE void packed_block(Product *p, int rows, int m, int n, int end) {
         left[i] = (const f32 *)p->a[m + i], raised[i] = F32(0);
         UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = F32(0);
     }
-    i64 b = p->b + n * size, ahead = p->ahead;
-    for (i64 k = 0; k < p->words; k++, b += N * size) {
-        UNROLL for (int v = 0; v < vectors * LANES * size; v += 64) {
-            fetch_next(p, ahead);
-            ahead += p->pace;
+    i64 b = p->b + n * size, ahead = p->ahead, k = 0;
+    /* Unrolled only where arithmetic decides, since it takes long to compile. */
+    for (; X86 == 512 && rows == 6 && p->fetches == 1 && k + 2 <= p->words; k += 2, b += 2 * N * size)
+        UNROLL for (int u = 0; u < 2; u++) {
+            fetch_next(p, ahead), ahead += p->pace;
+            packed_step(p, rows, left, k + u, b + u * N * size, sum, raised);
         }
-        UNROLL for (int part = 0; part < parts_in_word(format); part++) {
-            v_f32 right[4];
-            UNROLL for (int v = 0; v < vectors; v++)
-                right[v] = in_register((v_f32)part_of(format, right_words(format, b + v * LANES * size), part));
-            UNROLL for (int i = 0; i < rows; i++) {
-                v_f32 word = splat_f32(left[i][part * p->width + k]);
-                UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = add_products(format, sum[i][v], word, right[v]);
-                if (is_raised(format)) raised[i] = add_products(format, raised[i], word, (v_f32)TOP_BITS);
-            }
-        }
+    for (; k < p->words; k++, b += N * size) {
+        UNROLL for (int v = 0; v < p->fetches; v++) fetch_next(p, ahead), ahead += p->pace;
+        packed_step(p, rows, left, k, b, sum, raised);
     }
     p->ahead = ahead;
     UNROLL for (int i = 0; i < rows; i++)
@@ -172,7 +181,9 @@ INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64
                        const i64 *b_rows, const void *start, void *c, i32 *room) {
     const int steps = steps_in_word(format), width = K / steps + LANES, size = word_bytes(format);
     const int vectors = MIN(N / LANES, X86 == 512 || M == 1 ? 4 : 2), most = X86 && !is_integer(format) ? 6 : 4;
-    Product p = {format, N, depth / steps, width, vectors, turned * K / steps * 4, b, 0, 0, 0, a, b_rows, start, c};
+    /* For each step of a block. Many blocks share the fetching, so one is enough. */
+    const int lines = M > 32 ? 1 : (vectors * LANES * size + 63) / 64;
+    Product p = {format, N, depth / steps, width, vectors, lines, turned * K / steps * 4, b, 0, 0, 0, a, b_rows, start, c};
     if (is_spread(format))
         for (int i = 0; i < MIN(live + 1, M); i++) {
             i32 *to = room + i * width * parts_in_word(format);
@@ -181,7 +192,7 @@ INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64
         }
     /* Each half of a byte has a call of its own, and fetches half of what follows. */
     const int bytes = p.words * N * size, halves = format > FORMAT_i8 ? 2 : 1;
-    const int fetches = (live + most - 1) / most * (N / LANES / vectors) * ((vectors * LANES * size + 63) / 64);
+    const int fetches = (live + most - 1) / most * (N / LANES / vectors) * lines;
     p.pace = (N * size / halves + fetches - 1) / fetches;
     if (turned) {
         /* Packing takes about as long as multiplying eight rows, and fetches that share. */
