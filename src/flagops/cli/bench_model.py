@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from flagops.bench.model import prompts, suite
+from flagops.bench.model import prompts, report, suite
 from flagops.bench.model.findings import LEAST_ROUNDS, STOCK, Findings, Setting, Workload
-from flagops.bench.reports import engines
 from flagops.checks import expected, whole
 from flagops.errors import ArgumentError
 from flagops.patch.config import choose
@@ -67,7 +66,7 @@ def run(options: argparse.Namespace, outputs: Mapping[str, Path]) -> int:
     asked = prompts.read(options.prompts) if options.prompts else prompts.BUILT_IN
     # Each engine takes most of a GPU's memory.
     suite.run(found, asked, outputs, not (options.one_at_a_time or torch.cuda.device_count()))
-    print(engines.terminal(found), end="")
+    print(report.terminal(found), end="")
     return 0
 
 

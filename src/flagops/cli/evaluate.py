@@ -16,7 +16,7 @@ from flagops.bench.evaluation.results import MOST_REPLIES, Results
 from flagops.bench.evaluation.tasks import Task
 from flagops.checks import expected, quoted, suggestion
 from flagops.cli import options as shared
-from flagops.cli.generate import _loading, _number
+from flagops.cli.checkpoint import Checkpoint
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.eviction.settings import PRESETS
 from flagops.files import expanded, read_text, writable, write_text
@@ -95,27 +95,11 @@ def _run(options: argparse.Namespace) -> int:
             raise expected("--again", "a task or a policy", f"{name}; {suggestion(name, names)}")
         results.discard(options.again)
     shared.require_device(options)
-    try:
-        from flagops import hf  # first, since it says what to install
-    except ImportError as error:
-        raise UnsupportedError(str(error)) from None
-    import transformers
-
+    checkpoint = Checkpoint(options.model)
+    from flagops import hf
     from flagops.bench.evaluation import suite
-    from flagops.hf.models import check_config
 
-    transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    folder = expanded(options.model)
-    if options.model.startswith(("/", ".", "~")) and not (folder / "config.json").is_file():
-        raise FileNotFoundError(f"--model: {options.model} is not a folder with a config.json")
-    source = str(folder) if folder.is_dir() else options.model
-    with _loading(options.model):
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    check_config(config)
-    with _loading(options.model):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    config, tokenizer = checkpoint.config, checkpoint.tokenizer
     if not tokenizer.is_fast:
         raise UnsupportedError(f"{options.model}: its tokenizer cannot say where a token stands")
     tasks = _tasks(options, files, text, tokenizer)
@@ -124,8 +108,7 @@ def _run(options: argparse.Namespace) -> int:
 
     # Most CPUs multiply 16-bit matrices several times slower than float32 ones.
     dtype = options.dtype or (torch.float32 if options.device.type == "cpu" else "auto")
-    with _loading(options.model):
-        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    model = checkpoint.model(dtype)
     hf.enable(model.to(options.device), fused=False)
     results.expect_setup(suite.setup(options.model, model))
     status = 0
@@ -148,7 +131,7 @@ def add_command(commands: Any) -> None:
     parser = shared.command(commands, "evaluate", _run, summary)
 
     def up_to(most: int) -> Any:
-        return _number(int, f"a whole number from 1 to {most:,}", lambda n: 1 <= n <= most)
+        return shared.number(int, f"a whole number from 1 to {most:,}", lambda n: 1 <= n <= most)
 
     def several(flag: str, metavar: str, about: str, default: tuple[str, ...]) -> None:
         about = f"{about} (default: {' '.join(default)})".replace("%", "%%")

@@ -10,19 +10,18 @@ import secrets
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from flagops.cli import options as shared
-from flagops.errors import ArgumentError, FileFormatError, UnsupportedError
+from flagops.cli.checkpoint import Checkpoint
+from flagops.errors import ArgumentError, UnsupportedError
 from flagops.eviction import Eviction
 from flagops.eviction.budgets import most_kept
 from flagops.eviction.settings import PRESETS, protected
-from flagops.files import expanded, read_text
+from flagops.files import read_text
 
 # A checkpoint's generation config may say otherwise.
 _WHATEVER_WAS_SAVED = {
@@ -166,17 +165,23 @@ def _samplers(options: argparse.Namespace) -> list[Any]:
     return [Sampler(seed, options.temperature, options.top_k, options.top_p)]
 
 
-@contextmanager
-def _loading(model: str) -> Iterator[None]:
-    """What transformers raises about a model's files is the user's to mend."""
-    try:
-        yield
-    except SafetensorError as error:
-        raise FileFormatError(f"{model}: the weights are truncated or damaged: {error}") from None
-    except ValueError as error:
-        raise FileFormatError(f"{model}: {error}") from None
-    except ImportError as error:  # such as for a quantised checkpoint
-        raise UnsupportedError(f"{model}: {error}") from None
+def _enabled(options: argparse.Namespace, checkpoint: Checkpoint, chosen: dict[str, Any]) -> Any:
+    """Fused wherever it can be. On a GPU, where that is unmeasured, only for --weights."""
+    from flagops import hf
+    from flagops.hf.fused import obstacle
+
+    on_cpu, what = options.device.type == "cpu", obstacle(checkpoint.config)
+    if options.weights and what:
+        raise UnsupportedError(f"--weights cannot serve {what}")
+    if options.weights or (on_cpu and not what):
+        model = checkpoint.model(options.dtype or "auto").to(options.device)
+        with nullcontext() if options.weights else suppress(UnsupportedError):  # such as adapters
+            hf.enable(model, fused=True, weights=options.weights, **chosen)
+            return model
+    # On most CPUs, torch multiplies 16-bit matrices several times slower than float32 ones.
+    model = checkpoint.model(options.dtype or (torch.float32 if on_cpu else "auto"))
+    hf.enable(model.to(options.device), **chosen)
+    return model
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -187,41 +192,17 @@ def _run(options: argparse.Namespace) -> int:
         raise ArgumentError("--top-p and --top-k apply to sampling: add --temperature")
     eviction = _eviction(options)
     shared.require_device(options)
-    try:
-        from flagops import hf  # first, since it says what to install
-    except ImportError as error:
-        raise UnsupportedError(str(error)) from None
+    checkpoint = Checkpoint(options.model)
     import transformers
 
-    from flagops.hf.fused import obstacle
-    from flagops.hf.models import cache_argument, check_config
+    from flagops import hf
+    from flagops.hf.models import cache_argument
 
-    # Its warnings about long inputs and ignored sampling defaults are wrong here.
-    transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    folder = expanded(options.model)
-    if options.model.startswith(("/", ".", "~")) and not (folder / "config.json").is_file():
-        raise FileNotFoundError(f"--model: {options.model} is not a folder with a config.json")
-    source = str(folder) if folder.is_dir() else options.model
-    with _loading(options.model):
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    check_config(config)
-    with _loading(options.model):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    config, tokenizer = checkpoint.config, checkpoint.tokenizer
     prompt = _prompt_tokens(options, tokenizer, text)
     cache_options, limit = _fit(options, config, len(prompt), eviction)
-
-    if options.weights and (what := obstacle(config)):
-        raise UnsupportedError(f"--weights cannot serve {what}")
-    on_cpu = options.device.type == "cpu"
-    fused = bool(options.weights) or (on_cpu and not obstacle(config))
-    # On most CPUs, torch multiplies 16-bit matrices several times slower than float32 ones.
-    dtype = options.dtype or (torch.float32 if on_cpu and not fused else "auto")
-    with _loading(options.model):
-        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # `_fit` has told them
-        hf.enable(model.to(options.device), fused=fused, weights=options.weights, **cache_options)
+        model = _enabled(options, checkpoint, cache_options)
     cache = hf.PagedCache(model)
     cache.internal.progress = _show_progress
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model can say what the locale cannot show
@@ -260,20 +241,6 @@ def _run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _number(
-    kind: Callable[[str], Any], wanted: str, accept: Callable[[Any], bool]
-) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        try:
-            if accept(value := kind(text)):
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"expected {wanted}, got {text!r}")
-
-    return parse
-
-
 def _count_or_share(text: str) -> int | float:
     return float(text.rstrip()[:-1]) / 100 if text.rstrip().endswith("%") else int(text)
 
@@ -281,8 +248,8 @@ def _count_or_share(text: str) -> int | float:
 def add_command(commands: Any) -> None:
     summary = "generate text with a transformers model on the paged cache"
     parser = shared.command(commands, "generate", _run, summary)
-    count = _number(int, "a whole number of at least 1", lambda n: n >= 1)
-    natural = _number(int, "a whole number of at least 0", lambda n: 0 <= n < 2**63)
+    count = shared.number(int, "a whole number of at least 1", lambda n: n >= 1)
+    natural = shared.number(int, "a whole number of at least 0", lambda n: 0 <= n < 2**63)
     add = parser.add_argument
     add("--model", required=True, help="a name on the Hugging Face Hub, or a folder")
     prompt = parser.add_mutually_exclusive_group(required=True)
@@ -304,7 +271,7 @@ def add_command(commands: Any) -> None:
     add("--evict", choices=PRESETS, help="evict with this policy (with --budget: adaptive-rkv)")
     add(
         "--budget",
-        type=_number(
+        type=shared.number(
             _count_or_share,
             "a whole number of at least 1, or a share such as 50%",
             lambda x: x >= 1 if isinstance(x, int) else 0 < x <= 1,
@@ -318,13 +285,13 @@ def add_command(commands: Any) -> None:
     add("--evict-during-prefill", action="store_true", help="evict after each chunk of the prompt")
     add(
         "--temperature",
-        type=_number(float, "0, or at least 1e-6", lambda t: t == 0 or 1e-6 <= t < math.inf),
+        type=shared.number(float, "0, or at least 1e-6", lambda t: t == 0 or 1e-6 <= t < math.inf),
         metavar="T",
         help="sample at this temperature (default: greedy)",
     )
     add(
         "--top-p",
-        type=_number(float, "a number above 0, up to 1", lambda p: 0 < p <= 1),
+        type=shared.number(float, "a number above 0, up to 1", lambda p: 0 < p <= 1),
         metavar="P",
         help="sample from the likeliest tokens that hold this much probability",
     )

@@ -90,3 +90,17 @@ def chosen_shapes(options: Namespace) -> shapes.Shapes:
     if chosen := {op.name: listed[op.name] for op in ops if op.name in listed}:
         return chosen
     raise ArgumentError(f"{options.shapes}: shapes: has none for {', '.join(options.ops)}")
+
+
+def number(
+    kind: Callable[[str], Any], wanted: str, accept: Callable[[Any], bool]
+) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if accept(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"expected {wanted}, got {text!r}")
+
+    return parse

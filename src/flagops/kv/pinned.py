@@ -69,7 +69,7 @@ class Pinned:
         given = [x for own in ubatch.internal.tables for x in own[:-1] if x is not None]
         rooms = zip(self._rooms, given, strict=True)
         fitted = [to if x.ndim == 1 else to.narrow(1, 0, x.shape[1]) for to, x in rooms]
-        torch._foreach_copy_(fitted, given)  # noqa: SLF001 (layers may have a hundred tables)
+        torch._foreach_copy_(fitted, given)  # layers may have a hundred tables
 
     def finish(self, ubatch: UBatch) -> None:
         """After a replay."""

@@ -43,7 +43,7 @@ class _Native:
         self._scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
         addresses = [x.data_ptr() for _, tensors in found for x in tensors]
         self._addresses = (ctypes.c_int64 * len(addresses))(*addresses)
-        words: list[int | None] = []
+        words: list[Any] = []
         at = ctypes.addressof(self._addresses)
         for program, tensors in found:
             words += ctypes.cast(program.encoded, ctypes.c_void_p).value, at

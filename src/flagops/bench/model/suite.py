@@ -11,9 +11,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from flagops.bench.model import process
+from flagops.bench.model import process, report
 from flagops.bench.model.findings import Findings, Run, Setting, divergence
-from flagops.bench.reports import engines
 from flagops.bench.suite import check_outputs, terminate_as_interrupt
 from flagops.errors import ArgumentError
 from flagops.files import write_text
@@ -98,5 +97,5 @@ def run(
         if isinstance(sys.exception(), KeyboardInterrupt | None) or not any(logs.iterdir()):
             shutil.rmtree(logs)
     for kind, path in outputs.items():
-        write_text(path, engines.RENDERERS[kind](found))
+        write_text(path, report.RENDERERS[kind](found))
         _say(f"wrote {path}")

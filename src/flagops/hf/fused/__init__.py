@@ -3,4 +3,3 @@
 from flagops.hf.fused.decoder import Fused as Fused
 from flagops.hf.fused.decoder import as_asked as as_asked
 from flagops.hf.fused.weights import obstacle as obstacle
-

@@ -36,7 +36,8 @@ def speeds(found: Findings) -> dict[str, Table]:
 
 
 def fidelity(found: Findings) -> Table:
-    return [("Setting", "Equal replies", "KL, nats a token")] + [
+    heading: Table = [("Setting", "Equal replies", "KL, nats a token")]
+    return heading + [
         (x.name, f"{round(x.equal * found.compared)} of {found.compared}", f"{x.divergence:.2g}")
         for x in found.settings[1:]
     ]
