@@ -8,20 +8,22 @@ import os
 import time
 from functools import partial
 
-# For both sides. Set before torch loads, since oneDNN reads them once.
-AVX2 = {
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-    "FLAGOPS_CFLAGS": "-march=x86-64-v3",
-}
+import torch
+
+from flagops import ops, weights
+from flagops.bench import timing
+from flagops.bench.peers import matmul as peers
+from flagops.cases import Inputs
+from flagops.kernels.matmul import cases
+from flagops.runtime import hardware
+from flagops.vllm import engine
+
 LAYERS = {"qkv": (6144, 4096), "output": (4096, 4096), "up": (14336, 4096), "down": (4096, 14336)}
 PASS_BYTES = 200e6
 
 
 def race(calls, seconds):
     """Each contender's median time for its calls, interleaved."""
-    from flagops.bench import timing
 
     def watch(each):
         start = time.perf_counter()
@@ -42,10 +44,6 @@ def copies(tensors):
 
 
 def one_row(options):
-    import torch
-
-    from flagops import ops, weights
-
     print("One row: the share of the speed of reading the weights (and GB/s)")
     for name, (outputs, inputs) in LAYERS.items():
         plain, x = torch.randn(64, inputs).bfloat16(), torch.randn(1, inputs).bfloat16()
@@ -74,11 +72,6 @@ def one_row(options):
 
 
 def rows(options):
-    import torch
-
-    from flagops import ops, weights
-    from flagops.bench.peers.matmul import vllm_linear
-
     print(f"{options.dtype}, by rows: our speed over vLLM's (and our GFLOP/s)")
     dtype = getattr(torch, options.dtype)
     for name, (outputs, inputs) in LAYERS.items():
@@ -88,7 +81,8 @@ def rows(options):
             x, out = torch.randn(count, inputs).to(dtype), torch.empty(count, outputs, dtype=dtype)
             used = layers if count < 128 else layers[:1]  # beyond that, arithmetic decides
             calls = {
-                op: [partial(op, out, x, *y) for y in used] for op in (ops.linear, vllm_linear)
+                op: [partial(op, out, x, *y) for y in used]
+                for op in (ops.linear, peers.vllm_linear)
             }
             ours, theirs = race(calls, options.seconds).values()
             flops = 2 * count * outputs * inputs * len(used)
@@ -97,20 +91,13 @@ def rows(options):
 
 
 def experts(options):
-    import torch
-
-    from flagops import ops
-    from flagops.bench.peers import matmul as peers
-    from flagops.cases import Inputs
-    from flagops.kernels.matmul import cases
-
     print("fused_moe on Qwen3-30B-A3B: our speed over each peer's")
     out, x, w13, w2, shares, ids, *more = cases.fused_moe.make(
         Inputs(torch.bfloat16), **cases.fused_moe.benchmark["Qwen3-30B-A3B, 32 tokens"]
     )
-    rivals = [peers.vllm_moe, peers.torch_moe] + [
-        peers.sglang_moe
-    ] * torch.cpu._is_avx512_bf16_supported()
+    rivals = [peers.vllm_moe, peers.torch_moe]
+    if torch.cpu._is_avx512_bf16_supported():
+        rivals.append(peers.sglang_moe)
     for parts in ([slice(i, i + 1) for i in range(8)], [slice(32)]):
         steps = [(out[i], x[i], w13, w2, shares[i], ids[i], *more) for i in parts]
         calls = {op: [partial(op, *step) for step in steps] for op in (ops.fused_moe, *rivals)}
@@ -127,22 +114,11 @@ def main():
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 4, 8, 32, 128, 512])
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--seconds", type=float, default=0.3, help="for each contender and shape")
-    parser.add_argument("--avx2", action="store_true", help="act as a CPU without AVX-512")
     options = parser.parse_args()
-    os.environ.update(AVX2 if options.avx2 else {}, VLLM_LOGGING_LEVEL="ERROR")
-    import torch
-
-    if options.avx2:  # vLLM picks its extension by these
-        torch.cpu._is_avx512_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
-    from flagops.runtime import hardware
-    from flagops.vllm import engine
-
+    os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
     engine.load_extension()
-    print(
-        hardware.name(torch.device("cpu")),
-        "as AVX2" * options.avx2,
-        f"{torch.get_num_threads()} threads",
-    )
+    vectors = torch.backends.cpu.get_cpu_capability()
+    print(f"{hardware.name(torch.device('cpu'))} as {vectors}, {torch.get_num_threads()} threads")
     for name in options.parts:
         parts[name](options)
 

@@ -49,6 +49,51 @@ def test_it_generates_as_stock_does(kind, device):
     assert calls("linear") - before == 12 * (4 * stock.config.num_hidden_layers + 1)
 
 
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("phi3", {"partial_rotary_factor": 0.5}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+        ("mistral", {"sliding_window": 7}),
+        ("smollm3", {"no_rope_layers": [1, 0]}),
+    ],
+    ids=["partial rotary", "yarn", "biases", "window", "no rotary"],
+)
+def test_variants_generate_as_stock_does(kind, config, device):
+    stock, inputs = varied(kind, device, **config), batch([21, 4], device)
+    same_generation(fused(stock).generate(**inputs, **GREEDY), stock.generate(**inputs, **GREEDY))
+
+
+def test_embeddings_in_place_of_ids(stock, device):
+    inputs = batch([9, 4], device)
+    inputs["inputs_embeds"] = stock.get_input_embeddings()(inputs.pop("input_ids"))
+    same_generation(fused(stock).generate(**inputs, **GREEDY), stock.generate(**inputs, **GREEDY))
+
+
+def stepwise(model, ids):
+    start = model(ids[:, :8])
+    steps = [model(x, past_key_values=start.past_key_values).logits for x in ids[:, 8:].split(1, 1)]
+    return torch.cat([start.logits, *steps], 1).float()
+
+
+def test_bfloat16_is_no_further_from_float32_than_stock_is(stock, device):
+    narrow, ids = stock.bfloat16(), batch([40], device)["input_ids"]
+    wanted = copy.deepcopy(narrow).float()(ids).logits
+    ours, theirs = ((stepwise(x, ids) - wanted).abs().mean() for x in (fused(narrow), narrow))
+    assert 0 < ours <= theirs
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_a_narrow_cache_works_as_unfused(dtype, stock, device):
+    model, ids = fused(stock, dtype=dtype), batch([14], device)["input_ids"]
+    exact = stepwise(stock, ids)
+    flagops.hf.enable(stock, dtype=dtype)
+    actual = stepwise(model, ids)
+    # A key that rounds the other way moves later tokens, so most must agree, not all.
+    assert (actual - stepwise(stock, ids)).abs().median() < 1e-4 < (actual - exact).abs().median()
+
+
 def test_no_python_runs_between_a_steps_launches(stock, device, monkeypatch):
     model, ids = fused(stock), batch([9], device)["input_ids"]
     cache = model(ids).past_key_values
@@ -160,6 +205,14 @@ def test_hooks_and_hidden_states_get_the_models_own_layers(stock, device):
             model(**inputs)
     model(**inputs)
     assert seen == [1]
+
+
+def test_a_layers_own_forward_is_obeyed(stock, device):
+    model, inputs = fused(stock), batch([9], device)
+    for each in (model, stock):
+        each.model.layers[1].mlp.forward = torch.zeros_like
+    with pytest.warns(UserWarning, match="a forward of its own"):
+        close(model(**inputs).logits, stock(**inputs).logits)
 
 
 def test_a_failed_step_is_taken_back(stock, device):

@@ -53,7 +53,7 @@ class Fused:
         if arguments.get("output_hidden_states", model.config.output_hidden_states):
             cause = "output_hidden_states"
         elif self._packed.watch.is_hooked:
-            cause = "a hook on a layer"
+            cause = "a hook on a layer, or a forward of its own,"
         elif model.training:
             cause = "training mode"
         else:

@@ -20,6 +20,7 @@ class Watch:
             return [vars(module)[name] for module in modules for name in names]
 
         self._hooks = tables(skipped, "_forward_hooks", "_forward_pre_hooks")
+        self._attributes = list(map(vars, skipped))
         self._parts = [x.values() for x in tables(model.modules(), "_modules", "_parameters") if x]
         self._kept = list(chain(*self._parts))  # so that no other object takes one's id
         self._weights = list(model.parameters())
@@ -41,7 +42,7 @@ class Watch:
     @property
     def is_hooked(self) -> bool:
         """transformers leaves hooks of its own, which act only when it collects outputs."""
-        return any(
+        return any("forward" in own for own in self._attributes) or any(
             not getattr(hook, "__module__", "").startswith("transformers.")
             for hooks in filter(None, self._hooks)
             for hook in hooks.values()
