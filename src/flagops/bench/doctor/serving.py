@@ -73,7 +73,8 @@ def _targets(verbose: bool) -> Iterator[Finding]:
             if verbose:
                 text = f"{name}: {target}" + f" ({why})" * bool(why)
                 yield Finding("ok", "skipped" if why else "patched", text)
-            short = target if "::" in target else f"{name} ({target.rpartition(':')[2]})"
+            function = target.rpartition(":")[2]
+            short = target if "::" in target else name + f" ({function})" * (function != name)
             is_stub = why.endswith("() -> ()")
             groups["a stub in this build" if is_stub else why.partition(": ")[0]].append(short)
     if not (patched := groups.pop("")):

@@ -47,6 +47,8 @@ def _weight(given: Inputs, *shape: int, bits: int = 0, group: int = 32, zeros: b
     dense.layout = "contiguous"
     if not bits:
         return pack(dense.normal(*shape, std=inputs**-0.5)), None, None, 0
+    if bits not in (4, 8) or not group:
+        raise ValueError(f"bits, group: expected 4 or 8, and a group's size, got {bits}, {group}")
     low, groups = -128 * (bits == 8), (*outer, -(-inputs // group))
     codes = dense.integers(low, low + 2**bits, *shape, dtype=torch.int8)
     scales = dense.uniform(0.5, 1, *groups).mul(inputs**-0.5 / 2 ** (bits - 1)).half()
@@ -94,10 +96,12 @@ def _weight_only(
     inputs: int,
     bias: bool = False,
     round_input: bool = False,
-    **form: Any,
+    bits: int = 8,
+    group: int = 32,
+    zeros: bool = False,
 ) -> Arguments:
     out, x = given.output(tokens, outputs), given.normal(tokens, inputs)
-    weight = _weight(given, outputs, inputs, **form)
+    weight = _weight(given, outputs, inputs, bits=bits, group=group, zeros=zeros)
     return out, x, *weight, given.normal(outputs) if bias else None, round_input
 
 
@@ -136,38 +140,34 @@ scaled_mm = replace(
 
 
 def _experts(
-    given: Inputs, tokens: int, hidden: int, width: int, experts: int, top_k: int, **form: Any
+    given: Inputs,
+    tokens: int,
+    hidden: int,
+    width: int,
+    experts: int,
+    top_k: int,
+    padding: bool = False,
+    bits: int = 0,
+    group: int = 32,
+    zeros: bool = False,
 ) -> Arguments:
-    padding = form.pop("padding", False)
+    weight = partial(_weight, given, experts, bits=bits, group=group, zeros=zeros)
     ids = given.uniform(0, 1, tokens, experts).topk(top_k).indices
     if padding:
         ids[1::3, 0] = -1
-    up, down = (_weight(given, experts, *x, **form) for x in ((2 * width, hidden), (hidden, width)))
+    up, down = weight(2 * width, hidden), weight(hidden, width)
     routes = given.uniform(0, 1, tokens, top_k), given.place(ids)
     out, x = given.output(tokens, hidden), given.normal(tokens, hidden)
-    return (
-        out,
-        x,
-        up[0],
-        down[0],
-        *routes,
-        width,
-        up[1],
-        down[1],
-        up[2],
-        down[2],
-        up[3],
-        False,
-    )
+    (w13, w2), scales, points, (run, _) = zip(up, down, strict=True)
+    return out, x, w13, w2, *routes, width, *scales, *points, run, False
 
 
 def _used_experts(*arguments: Any) -> int:
     """Only the chosen experts' weights are read."""
     out, x, w13, w2, shares, ids, _, *more = arguments
     used = min(ids.numel(), len(w13)) if ids.is_meta else len(ids.unique())
-    return each_tensor_once(out, x, shares, ids) + each_tensor_once(w13, w2, *more) * used // len(
-        w13
-    )
+    read = each_tensor_once(w13, w2, *more) * used // len(w13)
+    return each_tensor_once(out, x, shares, ids) + read
 
 
 def _expert_sizes(model: Model) -> Shape:
