@@ -177,6 +177,24 @@ def test_a_failed_warm_up_does_not_stop_the_worker(install, caplog):
     wrapper.shutdown()
 
 
+def test_the_stand_ins_that_list_a_models_calls_are_not_verified(install):
+    install()
+    flagops.enable("rotary_embedding", verify=True)
+    worker = Worker()
+
+    def rotate(_):
+        for _ in range(verification.CHECKED_CALLS):
+            torch.ops._C.rotary_embedding(*arguments_of("rotary_embedding"))
+
+    worker._dummy_run = rotate
+    wrapper = wrapper_class()(worker)
+    wrapper.compile_or_warm_up_model()
+    assert not verification.passed
+    rotate(1)
+    wrapper.shutdown()
+    assert verification.passed == {"rotary_embedding"}
+
+
 def test_dummy_runs_do_not_use_up_the_checks(install):
     vllm = install()
     vllm.kernels["_C::rotary_embedding"] = registry.OPS["rotary_embedding"].reference

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +19,17 @@ retired: dict[str, str] = {}  # op name -> why
 passed: set[str] = set()  # the ops that have been logged as verified
 _host_log = logging.getLogger("vllm.flagops")  # a server shows this one's INFO lines
 checked: Counter[object] = Counter()  # by patched callable; clearing it starts the checks again
+_pauses: list[None] = []
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """For calls that no kernel serves, which would prove nothing of it."""
+    _pauses.append(None)
+    try:
+        yield
+    finally:
+        _pauses.pop()
 
 
 class _Trial:
@@ -98,7 +110,8 @@ def verified(
         if op.name in retired:
             calls.fallbacks[op.name] += 1
             return original(*arguments, **keywords)
-        if torch.compiler.is_compiling() or checked[call] >= CHECKED_CALLS or _is_capturing():
+        is_idle = torch.compiler.is_compiling() or _pauses or checked[call] >= CHECKED_CALLS
+        if is_idle or _is_capturing():
             return unchecked(*arguments, **keywords)
         trial = _Trial(op)
         try:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from flagops import registry
+from flagops.patch import verification
 from flagops.patch.report import OpStatus
 from flagops.registry import Op
 from flagops.runtime import runner
@@ -68,7 +69,7 @@ def _list_model_calls(calls: Calls, worker: Any, ops: Sequence[Op]) -> None:
         else:
             op.reference(*op.schema.complete(arguments))
 
-    with ExitStack() as undo:
+    with verification.paused(), ExitStack() as undo:
         for op in ops:
             if op.runner.plans:
                 undo.callback(setattr, op.runner, "call", op.runner.call)

@@ -27,7 +27,11 @@ PROMPTS = ["The capital of France is", "Bread is made from flour, water and"]
 def test_it_is_offered_only_on_request_and_to_the_gpu_wheel(monkeypatch):
     assert vllm_platform.find()
     with monkeypatch.context() as patch:
+        patch.setenv("FLAGOPS_TRITON", "0")
+        assert vllm_platform.find() is None
         patch.delenv("FLAGOPS_TRITON")
+        assert vllm_platform.find()  # FLAGOPS_ENABLE implies it, with a CPU build of torch
+        patch.delenv("FLAGOPS_ENABLE")
         assert vllm_platform.find() is None
     monkeypatch.setattr("importlib.metadata.version", lambda _: "0.32.0+cpu")
     assert vllm_platform.find() is None
