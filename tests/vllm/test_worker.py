@@ -178,7 +178,7 @@ def test_a_failed_warm_up_does_not_stop_the_worker(install, caplog):
 
 
 def test_the_stand_ins_that_list_a_models_calls_are_not_verified(install):
-    install()
+    install().kernels["_C::rotary_embedding"] = registry.OPS["rotary_embedding"].reference
     flagops.enable("rotary_embedding", verify=True)
     worker = Worker()
 
