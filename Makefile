@@ -3,6 +3,8 @@ PYTHON ?= python3
 PIP = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # vLLM stays on the loopback interface and sends no usage statistics.
 LOCAL_ONLY = VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
+# The two releases are tested side by side. torch loads before the tests could set this.
+ENGINE_TEST = $(LOCAL_ONLY) OMP_NUM_THREADS=1
 OLDEST_TRITON = .venv/oldest-triton
 
 .PHONY: demo test lint vllm-demo vllm-test vllm-test-cpu-build vllm-test-official
@@ -32,12 +34,12 @@ vllm-test: .venv-vllm/.ready .venv-official/.ready
 	$(MAKE) --jobs 2 --output-sync vllm-test-cpu-build vllm-test-official
 
 vllm-test-cpu-build: .venv-vllm/.ready
-	$(LOCAL_ONLY) .venv-vllm/bin/pytest -q tests/vllm/eviction
-	$(LOCAL_ONLY) OMP_NUM_THREADS=1 .venv-vllm/bin/pytest -q tests/vllm/engine
+	$(ENGINE_TEST) .venv-vllm/bin/pytest -q tests/vllm/eviction
+	$(ENGINE_TEST) .venv-vllm/bin/pytest -q tests/vllm/engine
 
 vllm-test-official: .venv-official/.ready
-	$(LOCAL_ONLY) .venv-official/bin/pytest -q tests/vllm/official
-	$(LOCAL_ONLY) .venv-official/bin/pytest -q tests/vllm/eviction
+	$(ENGINE_TEST) .venv-official/bin/pytest -q tests/vllm/official
+	$(ENGINE_TEST) .venv-official/bin/pytest -q tests/vllm/eviction
 	.venv-official/bin/flagops check --device cpu --dtype bfloat16
 
 .venv/.ready: pyproject.toml constraints.txt
