@@ -59,7 +59,7 @@ def bench(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("ours", "opening"),
     [
-        (0.5, "Use FLAGOPS_ENABLE=1: flagops ran at "),
+        (0.5, "Use FLAGOPS_ENABLE=1: it ran at "),
         (1, "No setting is clearly"),
         (1.5, "Keep stock"),
     ],

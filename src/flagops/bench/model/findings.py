@@ -108,13 +108,15 @@ class Findings:
         stock, *others = self.settings
         best, *rest = sorted(others, key=lambda setting: -self.overall(setting).ratio)
         overall = self.overall(best)
-        speed = f"{best.name} ran at {overall} of stock's speed"
+        speed = f"ran at {overall} of stock's speed"
         if overall.is_noise:
-            lines = [f"No setting is clearly faster: {speed}, which is within the noise."]
+            lines = [
+                f"No setting is clearly faster: {best.name} {speed}, which is within the noise."
+            ]
         elif overall.ratio < 1:
-            lines = [f"Keep stock vLLM: {speed}, which is beyond the noise."]
+            lines = [f"Keep stock vLLM: {best.name} {speed}, which is beyond the noise."]
         else:
-            lines = [f"Use {best.use}: {speed}, which is beyond the noise."]
+            lines = [f"Use {best.use}: it {speed}, which is beyond the noise."]
             if rest and gain(best, rest[0], self.labels).is_noise:
                 lines.append(f"Its lead over {rest[0].name} is within the noise.")
         for label in self.labels:
