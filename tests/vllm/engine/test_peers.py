@@ -14,7 +14,10 @@ from flagops.errors import UnsupportedError
 def arguments_for(op, dtype):
     """Accuracy shapes hold input that vLLM refuses; the first benchmark shape is a real model's."""
     shape = next(iter(op.cases.benchmark.values()))
-    return op.cases.make(Inputs(dtype), **shape | {"tokens": min(shape["tokens"], 4)})
+    arguments = op.cases.make(Inputs(dtype), **shape | {"tokens": min(shape["tokens"], 4)})
+    if op.name == "scaled_mm":  # without VNNI, vLLM's sums saturate on weights of over 7 bits
+        arguments[2].bitwise_right_shift_(1)
+    return arguments
 
 
 def peer_of(op):
