@@ -20,6 +20,11 @@ def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[:half]} ... {text[-half:]}"
 
 
+def printable(text: str) -> str:
+    """With a question mark for each character that could drive a terminal or break a line."""
+    return "".join(c if c.isprintable() else "?" for c in text)
+
+
 def quoted(value: object) -> str:
     """A `repr` that is short and quick, whatever a file holds."""
     brief = reprlib.Repr()

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from flagops.checks import quoted, shortened, suggestion
+from flagops.checks import printable, quoted, shortened, suggestion
 from flagops.errors import FileFormatError
 
 PathLike = str | os.PathLike[str]
@@ -44,7 +44,7 @@ _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]|[^\s"\[\]{},:]+')
 def _refuse(place: object, problem: str) -> NoReturn:
     """The message is one line, of under 2,000 characters."""
     line = f"{shortened(str(place), 400)}: {shortened(problem, 1400)}"
-    raise FileFormatError("".join(c if c.isprintable() else "?" for c in line)) from None
+    raise FileFormatError(printable(line)) from None
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]

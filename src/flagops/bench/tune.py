@@ -18,7 +18,7 @@ from flagops.bench.reports import text
 from flagops.bench.results import describe_machine
 from flagops.bench.shapes import Shapes, described
 from flagops.cases import Arguments, Inputs, Shape
-from flagops.checks import shortened
+from flagops.checks import printable, shortened
 from flagops.errors import UnsupportedError
 from flagops.patch.config import Config
 from flagops.registry import Op
@@ -160,7 +160,7 @@ def tune(
     evidence: dict[str, dict[str, Any]] = {}
     found, setting = Findings({}, {}, [], evidence), describe_machine(device)
     if model:
-        setting["model"] = "".join(c if c.isprintable() else "?" for c in shortened(model, 300))
+        setting["model"] = printable(shortened(model, 300))
     for number, (name, op_shapes) in enumerate(shapes.items(), 1):
         op = registry.OPS[name]
         served = op.cases.served_dtype or dtype

@@ -16,6 +16,7 @@ from flagops.kv._books.ledger import Ledger
 from flagops.kv._books.pool import no_room
 from flagops.kv._books.view import END, View
 from flagops.kv._store import Store
+from flagops.runtime.spec import dtype_name
 
 _Layer = dict[str, torch.Tensor]
 _DATA = ("keys", "values")
@@ -24,14 +25,10 @@ _DATA = ("keys", "values")
 def _checksum(layout: str, tensors: dict[str, torch.Tensor]) -> str:
     crc = zlib.crc32(layout.encode())
     for name, x in sorted(tensors.items()):
-        crc = zlib.crc32(f"{name} {_dtype(x)} {list(x.shape)}".encode(), crc)
+        crc = zlib.crc32(f"{name} {dtype_name(x.dtype)} {list(x.shape)}".encode(), crc)
         if x.nbytes:
             crc = zlib.crc32((ctypes.c_char * x.nbytes).from_address(x.data_ptr()), crc)
     return f"{crc:08x}"
-
-
-def _dtype(x: torch.Tensor) -> str:
-    return str(x.dtype).removeprefix("torch.")
 
 
 def save(store: Store, seq: int, path: PathLike) -> None:
@@ -62,7 +59,7 @@ def save(store: Store, seq: int, path: PathLike) -> None:
         # safetensors.torch.save_file would need numpy.
         specs = {
             name: TensorSpec(
-                dtype=_dtype(x),
+                dtype=dtype_name(x.dtype),
                 shape=x.shape,
                 data_ptr=x.data_ptr(),
                 data_len=x.nbytes,

@@ -17,6 +17,7 @@ from flagops.checks import shortened
 from flagops.errors import FileFormatError
 from flagops.files import Field, PathLike, expanded
 from flagops.kv._store import Store
+from flagops.runtime.spec import dtype_name
 
 _FORMAT = "flagops.kv"
 _VERSION = 1
@@ -76,7 +77,7 @@ def _layout(store: Store) -> dict[str, Any]:
         "num_layers": store.storage.num_layers,
         "num_kv_heads": store.storage.heads,
         "head_size": store.storage.head_size,
-        "dtype": str(store.storage.dtype).removeprefix("torch."),
+        "dtype": dtype_name(store.storage.dtype),
         "window": [window or None for window in store.windows],
         "k_scale": [scales[0] for scales in store.storage.scales],
         "v_scale": [scales[1] for scales in store.storage.scales],

@@ -13,6 +13,7 @@ from flagops.bench.evaluation.findings import VERDICTS, Findings, Score, Standin
 from flagops.bench.evaluation.tasks import Sample
 from flagops.bench.reports import text
 from flagops.bench.reports.pages import TEMPLATES
+from flagops.checks import printable
 
 LEGEND = (
     "Intervals hold 95%, and count each context once however many questions it has. Better and "
@@ -54,7 +55,7 @@ def terminal(found: Findings) -> str:
             row += [str(score), interval(standings, score)]
             rows.append(row + [VERDICTS.get(score.against.get(x, 2), "") for x in BASELINES])
         parts += [f"{standings.task.name}: {standings.finding()}", text.aligned(rows)]
-    return "".join(c if c.isprintable() or c == "\n" else "?" for c in "\n\n".join(parts))
+    return "\n".join(map(printable, "\n\n".join(parts).split("\n")))
 
 
 class _Bar(NamedTuple):

@@ -15,6 +15,8 @@ from flagops.bench.evaluation.contenders import Contender
 from flagops.bench.evaluation.measure import outcomes
 from flagops.bench.evaluation.results import Results
 from flagops.bench.evaluation.tasks import Task, digest
+from flagops.checks import printable
+from flagops.runtime.spec import dtype_name
 
 _SAMPLED = 4096  # values of each weight that identify a model
 _QUIET_SECONDS = 10  # between two lines of a log
@@ -30,7 +32,7 @@ def setup(name: str, model: Any) -> dict[str, Any]:
     packages = ("flagops", "torch", "transformers")
     return {
         "model": name,
-        "dtype": str(model.dtype).removeprefix("torch."),
+        "dtype": dtype_name(model.dtype),
         "device": model.device.type,
         **{package: importlib.metadata.version(package) for package in packages},
         "weights": digest(*parts),
@@ -50,7 +52,7 @@ class _Progress:
             if 10 <= self.done < self.total:  # the first ones build kernels
                 left = (now - self.start) / self.done * (self.total - self.done)
                 line += f", about {left / 60:.0f} min left" if left > 90 else f", {left:.0f} s left"
-            line = "".join(c if c.isprintable() else "?" for c in f"{line}: {where}")
+            line = printable(f"{line}: {where}")
             print(f"\r{line[:79]:79}" if live else f"{line}\n", end="", file=sys.stderr, flush=True)
 
 

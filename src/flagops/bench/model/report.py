@@ -8,6 +8,7 @@ from flagops.bench import timing
 from flagops.bench.model.findings import Findings, gain
 from flagops.bench.reports import text
 from flagops.bench.reports.pages import TEMPLATES
+from flagops.checks import printable
 
 Table = list[Sequence[str]]  # the first row is the heading
 LEGEND = (
@@ -65,9 +66,7 @@ def _written(found: Findings, table: Callable[[Table], str], line: Callable[[str
 
 
 def terminal(found: Findings) -> str:
-    return _written(
-        found, text.aligned, lambda x: "".join(c if c.isprintable() else "?" for c in x)
-    )
+    return _written(found, text.aligned, printable)
 
 
 def page(found: Findings) -> str:

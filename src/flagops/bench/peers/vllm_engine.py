@@ -18,6 +18,7 @@ import flagops
 from flagops import registry
 from flagops.bench.results import describe_machine
 from flagops.errors import ArgumentError
+from flagops.runtime.spec import dtype_name
 
 _FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.py", "*.safetensors")
 _LIKELIEST = 20  # tokens whose probabilities are compared: vLLM's usual limit
@@ -87,7 +88,7 @@ class Engine:
         self._prompts = [tokenizer.encode(prompt) for prompt in prompts]
         return {
             "machine": describe_machine(config.device_config.device),
-            "dtype": str(config.model_config.dtype).removeprefix("torch."),
+            "dtype": dtype_name(config.model_config.dtype),
             "mode": "eager" if config.model_config.enforce_eager else "compiled",
             "room": config.model_config.max_model_len - max(map(len, self._prompts)),
         }

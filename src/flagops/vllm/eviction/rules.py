@@ -8,6 +8,7 @@ from typing import Any
 from flagops.checks import expected
 from flagops.errors import ArgumentError, FlagopsError, UnsupportedError
 from flagops.eviction.timetable import RING, Timetable
+from flagops.runtime.spec import dtype_name
 from flagops.vllm import engine
 from flagops.vllm.eviction import models, settings
 
@@ -39,7 +40,7 @@ def _obstacles(config: Any) -> dict[str, Any]:
         "a sliding window": model.rswa_window,
         "ALiBi": model.uses_alibi,
         f"a quantised KV cache ({cache.cache_dtype})": cache.cache_dtype
-        not in ("auto", str(model.dtype).removeprefix("torch.")),
+        not in ("auto", dtype_name(model.dtype)),
         "VLLM_PLUGINS without flagops, which workers need": not engine.allows_plugin(),
     }
 

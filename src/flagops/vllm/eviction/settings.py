@@ -16,7 +16,14 @@ from typing import Any
 from flagops.checks import expected, quoted, suggestion
 from flagops.errors import ArgumentError
 from flagops.eviction import Eviction, Policy
-from flagops.eviction.settings import ALGORITHMS, PRESETS, in_whole_groups, leaving, policy_of
+from flagops.eviction.settings import (
+    ALGORITHMS,
+    PRESETS,
+    in_whole_groups,
+    leaving,
+    overrides,
+    policy_of,
+)
 from flagops.eviction.timetable import RING, Timetable
 
 Settings = dict[str, Any]
@@ -210,7 +217,7 @@ def _check_policy(algorithm: Any) -> None:
         wanted = "one whose heads keep the same tokens"
         raise expected("algorithm", wanted, f"{name}, which is per head")
     for method in ("observe", "layer_budgets"):
-        if getattr(type(policy), method) is not getattr(Policy, method):
+        if overrides(policy, method):
             raise expected("policy", f"one without a method {method}", name)
 
 
