@@ -37,6 +37,11 @@ def race(calls, seconds):
     return {name: x.median for name, x in timing.interleaved(watches, seconds).items()}
 
 
+def repeated(panel, outputs):
+    """A whole layer's packed weight or scales, from those of 64 outputs."""
+    return torch.cat([panel] * (outputs // 64), int(panel.ndim == 5))
+
+
 def copies(tensors):
     size = sum(x.nbytes for x in tensors if hasattr(x, "nbytes"))
     count = -int(-PASS_BYTES // size)
@@ -50,9 +55,7 @@ def one_row(options):
         out, figures = x.new_empty(1, outputs), []
         for bits in (16, 8, 4):
             panel = [weights.pack(plain)] if bits == 16 else weights.quantise(plain, bits)
-            layers = copies(
-                [torch.cat([y] * (outputs // 64)) if torch.is_tensor(y) else y for y in panel]
-            )
+            layers = copies([repeated(y, outputs) if torch.is_tensor(y) else y for y in panel])
             op, more = (ops.linear, ()) if bits == 16 else (ops.weight_only_linear, (None, True))
             stored = [y.flatten() for layer in layers for y in layer if torch.is_tensor(y)]
             times = race(
@@ -75,7 +78,7 @@ def rows(options):
     print(f"{options.dtype}, by rows: our speed over vLLM's (and our GFLOP/s)")
     dtype = getattr(torch, options.dtype)
     for name, (outputs, inputs) in LAYERS.items():
-        packed = torch.cat([weights.pack(torch.randn(64, inputs).to(dtype))] * (outputs // 64))
+        packed = repeated(weights.pack(torch.randn(64, inputs).to(dtype)), outputs)
         layers, figures = copies([packed]), []
         for count in options.rows:
             x, out = torch.randn(count, inputs).to(dtype), torch.empty(count, outputs, dtype=dtype)

@@ -91,6 +91,7 @@ def test_experts_against_a_token_at_a_time(device):
 def test_what_would_be_misread_is_refused():
     codes, scales = torch.zeros(4, 64, dtype=torch.int32), torch.ones(4, 2)
     out, x = torch.empty(1, 200), torch.ones(1, 64)
+    turned = torch.ones(4, 4, 16, 64, 1).transpose(2, 3)
     for call, words in [
         (lambda: weights.pack_codes(codes + 16, scales, None, 4, 32), "codes: expected 0 to 15"),
         (
@@ -103,7 +104,7 @@ def test_what_would_be_misread_is_refused():
         (lambda: weights.quantise(scales / 0, 4), "weight: expected finite"),
         (lambda: weights.pack(scales.double()), "pack: weight: expected float32"),
         (lambda: ops.linear(out, x, weights.pack(torch.ones(70, 64))), "weight: expected shape"),
-        (lambda: ops.linear(out, x, torch.ones(4, 64, 64, 1).transpose(1, 2)), "contiguous panels"),
+        (lambda: ops.linear(out, x, turned), "contiguous panels"),
     ]:
         with pytest.raises(ArgumentError, match=words):
             call()

@@ -8,6 +8,8 @@ from flagops.lowering.ir import Op, Value, walk
 
 # How many steps of the depth a column has side by side: see c/packed.h.
 STEPS = {"f32": 1, "f16": 1, "f8E4M3FN": 1, "f8E5M2": 1, "bf16": 2, "i8": 4}
+STRIP = 16  # columns
+_MARK = " packed"
 
 
 def _source(value: Value | None, name: str) -> Value | None:
@@ -17,24 +19,27 @@ def _source(value: Value | None, name: str) -> Value | None:
 
 
 def _unpacking(factor: Value) -> list[Value]:
-    """The tiles from `factor` back to a flat one, if that is [depth / steps, columns, steps]."""
+    """The tiles from `factor` back to its strips, if each is [depth / steps, STRIP, steps]."""
     steps, turned = STEPS.get(factor.type.element), _source(factor, "tt.reshape")
-    if not (steps and turned and len(factor.type.shape) == 2 and factor.type.shape[1] >= 16):
-        return []
-    if steps == 1:
-        return [factor, turned] if len(turned.type.shape) == 1 else []
     split = _source(turned, "tt.trans")
-    flat = _source(split, "tt.reshape")
-    if not (turned.op and split and flat and len(flat.type.shape) == 1):
+    strips = _source(split, "tt.reshape")
+    if not (steps and turned and turned.op and split and strips and len(factor.type.shape) == 2):
         return []
-    is_packed = (
-        split.type.shape[1:] == (factor.type.shape[1], steps) and "0, 2, 1>" in turned.op.text
+    depth, count = factor.type.shape[0], factor.type.shape[1] // STRIP
+    matches = (
+        strips.type.shape == (count, depth * STRIP)
+        and split.type.shape == (count, depth // steps, STRIP, steps)
+        and "1, 3, 0, 2>" in turned.op.text
     )
-    return [factor, turned, split, flat] if is_packed else []
+    return [factor, turned, split, strips] if matches else []
+
+
+def is_packed(dot: Op) -> bool:
+    return dot.text.endswith(_MARK)
 
 
 def take_as_packed(kernel: Op) -> None:
-    """Such a dot gets the flat tile as its right factor, and the unpacking goes."""
+    """Such a dot gets the strips as its right factor, and the unpacking goes."""
     uses = Counter(operand for op in walk(kernel) for operand in op.operands)
     gone: set[Op | None] = set()
     for op in walk(kernel):
@@ -45,7 +50,7 @@ def take_as_packed(kernel: Op) -> None:
                 and op.result.type.element in ("f32", "i32")
                 and all(uses[x] == 1 for x in tiles[:-1])
             ):
-                op.operands[1] = tiles[-1]
+                op.operands[1], op.text = tiles[-1], op.text + _MARK
                 gone.update(tile.op for tile in tiles[:-1])
     for op in (kernel, *walk(kernel)):
         for block in op.blocks:

@@ -113,7 +113,7 @@ def fused_moe(
     out.expect(input.dtype, tokens, size)
     _, top_k = topk_ids.expect(INDICES, tokens, "top_k")
     topk_weights.expect(FLOATS, tokens, top_k)
-    if w13.ndim not in (3, 5):
+    if w13.ndim not in (3, 6):
         raise w13.error("[experts, 2 * intermediate, hidden], or that packed", f"shape {w13.shape}")
     if (width := intermediate_size) < 1:
         raise expected("intermediate_size", "a positive size", width)

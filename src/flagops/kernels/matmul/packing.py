@@ -8,7 +8,8 @@ from torch import Tensor
 from flagops.checks import expected, whole
 from flagops.runtime.spec import FLOATS, FP8, dtype_name
 
-PANEL = 64  # outputs whose weights lie together
+PANEL = 64  # outputs that are computed together
+STRIP = 16  # of those, how many lie together: a CPU core reads faster from several places at once
 GROUP = 32  # inputs that are multiplied as integers at once
 
 
@@ -44,23 +45,32 @@ def _padded(x: Tensor, rows: int, columns: int) -> Tensor:
     return padded
 
 
-def _panels(x: Tensor, steps: int) -> Tensor:
-    panels = _padded(x.detach(), PANEL, steps).unflatten(-1, (-1, steps)).unflatten(-3, (-1, PANEL))
-    if steps == 1:
-        return panels.transpose(-3, -2).clone(memory_format=torch.contiguous_format)
-    words = panels.contiguous().view(torch.int32)  # which torch moves several times as fast
-    return words.transpose(-3, -2).clone(memory_format=torch.contiguous_format).view(x.dtype)
+def _panels(by_group: Tensor) -> Tensor:
+    """[outputs, groups] as [panels, groups, PANEL]."""
+    panels = _padded(by_group.detach(), PANEL, 1).unflatten(-2, (-1, PANEL))
+    return panels.mT.clone(memory_format=torch.contiguous_format)
+
+
+def _strips(x: Tensor) -> Tensor:
+    """[outputs, inputs] as [PANEL / STRIP, panels, inputs / steps, STRIP, steps]."""
+    steps = steps_of(x.dtype)
+    words = _padded(x.detach(), PANEL, steps).unflatten(-1, (-1, steps))
+    if steps > 1:
+        words = words.contiguous().view(torch.int32)  # which torch moves several times as fast
+    strips = words.unflatten(-3, (-1, PANEL // STRIP, STRIP)).transpose(-5, -4).transpose(-3, -2)
+    return strips.clone(memory_format=torch.contiguous_format).view(x.dtype)
 
 
 def pack(weight: Tensor) -> Tensor:
     """[outputs, inputs] as `linear`, `scaled_mm` and `fused_moe` read it fastest. It is a copy."""
     _check("pack: weight", weight, (*FLOATS, *FP8, torch.int8))
-    return _panels(weight, steps_of(weight.dtype))
+    return _strips(weight)
 
 
 def unpack(packed: Tensor, outputs: int, inputs: int) -> Tensor:
     """The reverse of `pack`."""
-    return packed.transpose(-3, -2).flatten(-2).flatten(-3, -2)[..., :outputs, :inputs]
+    by_output = packed.transpose(-3, -2).transpose(-5, -4)
+    return by_output.flatten(-2).flatten(-4, -2)[..., :outputs, :inputs]
 
 
 def pack_codes(
@@ -95,8 +105,8 @@ def pack_codes(
         codes = (halves[..., 0, :] | halves[..., 1, :] << 4).flatten(-2)
     else:
         codes = _padded(codes.to(torch.int8), 1, GROUP)
-    zeros = None if zeros is None else _panels(zeros.to(torch.int8), 1).squeeze(-1)
-    return Quantised(_panels(codes, 4), _panels(scales, 1).squeeze(-1), zeros, group_size)
+    zeros = None if zeros is None else _panels(zeros.to(torch.int8))
+    return Quantised(_strips(codes), _panels(scales), zeros, group_size)
 
 
 def _group_size(call: str, bits: int, group_size: int, inputs: int) -> int:
@@ -148,7 +158,7 @@ def dequantise(weight: Quantised, outputs: int, inputs: int) -> Tensor:
 
     def each(by_group: Tensor) -> Tensor:
         groups = torch.arange(inputs, device=codes.device) // weight.group_size
-        return unpack(by_group[..., None], outputs, inputs).float()[..., groups]
+        return by_group.mT.flatten(-3, -2)[..., :outputs, groups].float()
 
     zeros = middle if weight.zeros is None else each(weight.zeros)
     return (codes[..., :inputs].float() - zeros) * each(weight.scales)

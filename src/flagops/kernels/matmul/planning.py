@@ -8,7 +8,7 @@ import torch
 
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
-from flagops.kernels.matmul.packing import GROUP, PANEL, steps_of
+from flagops.kernels.matmul.packing import GROUP, PANEL, STRIP, steps_of
 from flagops.kernels.matmul.product import product_kernel, split_kernel
 from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div
 from flagops.runtime.spec import FLOATS, TensorSpec
@@ -43,9 +43,7 @@ class Weight:
         elif self.zeros:
             raise self.zeros.error("None, since there are no scales", "a tensor")
         elif self.is_packed:
-            self._check_panels(
-                self.tensor, self.dtype, ceil_div(self.inputs, self.steps), PANEL, self.steps
-            )
+            self._check_strips(self.dtype, ceil_div(self.inputs, self.steps))
         else:
             self.tensor.expect(self.dtype, *self.experts, self.outputs, self.inputs)
 
@@ -53,15 +51,17 @@ class Weight:
         if self.group_size < 1 or self.group_size % GROUP:
             raise expected("group_size", f"a positive multiple of {GROUP}", self.group_size)
         per_word = 8 if self.tensor.dtype == torch.uint8 else 4
-        words = ceil_div(self.inputs, 8 * per_word) * 8
-        self._check_panels(self.tensor, (torch.int8, torch.uint8), words, PANEL, 4)
+        self._check_strips((torch.int8, torch.uint8), ceil_div(self.inputs, 8 * per_word) * 8)
         groups = ceil_div(self.inputs, self.group_size)
-        self._check_panels(scales, FLOATS, groups, PANEL)
+        self._check_panels(scales, FLOATS, (), groups, PANEL)
         if self.zeros:
-            self._check_panels(self.zeros, torch.int8, groups, PANEL)
+            self._check_panels(self.zeros, torch.int8, (), groups, PANEL)
 
-    def _check_panels(self, x: TensorSpec, dtypes: Any, *shape: int) -> None:
-        x.expect(dtypes, *self.experts, ceil_div(self.outputs, PANEL), *shape)
+    def _check_strips(self, dtypes: Any, words: int) -> None:
+        self._check_panels(self.tensor, dtypes, (PANEL // STRIP,), words, STRIP, self.steps)
+
+    def _check_panels(self, x: TensorSpec, dtypes: Any, outer: Sequence[int], *shape: int) -> None:
+        x.expect(dtypes, *self.experts, *outer, ceil_div(self.outputs, PANEL), *shape)
         dense = Scratch(x.dtype, shape).strides
         if any(
             n > 1 and a != b for n, a, b in zip(shape, dense, x.strides[-len(shape) :], strict=True)
@@ -70,12 +70,16 @@ class Weight:
                 "contiguous panels, as flagops.weights packs them", f"strides {x.strides}"
             )
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """As the kernel takes them."""
+        own = self.tensor.strides
+        expert = own[0] if self.experts else 0
+        return (own[-5], 0, expert, own[-4]) if self.is_packed else (*own[-2:], expert, 0)
+
     def panel_strides(self, x: TensorSpec | None) -> tuple[int, ...]:
-        """Of experts and of panels."""
-        if not x:
-            return 0, 0
-        expert, panel = x.strides[:2] if self.experts else (0, x.strides[0])
-        return expert, panel * self.is_packed
+        """Of the experts and panels of scales or zero points."""
+        return (x.strides[0] if self.experts else 0, x.strides[-3]) if x else (0, 0)
 
     @property
     def terms(self) -> int:
@@ -126,11 +130,10 @@ def product(
     busy, is_stream = min(experts, count), lists and not target.gpu_tiles
     panels_each = min(ceil_div(busy * panels, 8 * target.workers), panels) if is_stream else 1
     row_programs = 1 if is_stream else ceil_div(count, experts * tiles["ROWS"])
-    own = (0, 0) if weight.is_packed else weight.tensor.strides[-2:]
     arguments: dict[str, Any] = split | {
         "scales": weight.scales,
         "zeros": weight.zeros,
-        "weight_strides": (*own, *weight.panel_strides(weight.tensor)),
+        "weight_strides": weight.strides,
         "scales_strides": weight.panel_strides(weight.scales),
         "zeros_strides": weight.panel_strides(weight.zeros),
     }

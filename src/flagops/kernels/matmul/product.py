@@ -5,18 +5,22 @@ import triton.language as tl
 
 from flagops.kernels.matmul import packing
 
-PANEL, GROUP = tl.constexpr(packing.PANEL), tl.constexpr(packing.GROUP)
+PANEL, STRIP, GROUP = map(tl.constexpr, (packing.PANEL, packing.STRIP, packing.GROUP))
 
 
 @triton.jit
-def _unpacked(flat, STEPS: tl.constexpr):
+def _strips(weight, start, DEPTH: tl.constexpr):
+    """The pointers to some depth of a panel of the packed (pointer, strides) weight."""
+    strips = weight[0] + tl.arange(0, PANEL // STRIP).to(tl.int64)[:, None] * weight[1][0]
+    return strips + start * STRIP + tl.arange(0, DEPTH * STRIP)[None, :]
+
+
+@triton.jit
+def _unpacked(strips, STEPS: tl.constexpr):
     """[depth, PANEL] from its packed order. The CPU's lowering multiplies it as it lies."""
-    DEPTH: tl.constexpr = flat.shape[0] // PANEL
-    if STEPS == 1:
-        return tl.reshape(flat, (DEPTH, PANEL))
-    else:
-        split = tl.reshape(flat, (DEPTH // STEPS, PANEL, STEPS))
-        return tl.reshape(tl.permute(split, (0, 2, 1)), (DEPTH, PANEL))
+    DEPTH: tl.constexpr = strips.shape[1] // STRIP
+    split = tl.reshape(strips, (PANEL // STRIP, DEPTH // STEPS, STRIP, STEPS))
+    return tl.reshape(tl.permute(split, (1, 3, 0, 2)), (DEPTH, PANEL))
 
 
 @triton.jit
@@ -29,9 +33,9 @@ def _dense(x, rows, weight, columns, outputs, inputs, STEPS: tl.constexpr, DEPTH
         at = rows[:, None] * x[1][0] + depth.to(tl.int64) * x[1][1]
         left = tl.load(x[0] + at, depth < inputs, 0.0)
         if STEPS:
-            places = tl.arange(0, DEPTH * PANEL)
-            stored = places < (tl.cdiv(inputs, STEPS) * STEPS - start) * PANEL
-            right = _unpacked(tl.load(weight[0] + start * PANEL + places, stored, 0.0), STEPS)
+            places = tl.arange(0, DEPTH * STRIP)[None, :]
+            stored = places < (tl.cdiv(inputs, STEPS) * STEPS - start) * STRIP
+            right = _unpacked(tl.load(_strips(weight, start, DEPTH), stored, 0.0), STEPS)
         else:
             own = tl.minimum(columns, outputs - 1).to(tl.int64)[:, None]
             at = own * weight[1][0] + depth.to(tl.int64) * weight[1][1]
@@ -41,15 +45,14 @@ def _dense(x, rows, weight, columns, outputs, inputs, STEPS: tl.constexpr, DEPTH
 
 
 @triton.jit
-def _grouped(x, rows, codes_ptr, scales_ptr, zeros_ptr, inputs, group_size, TERMS: tl.constexpr):
+def _grouped(x, rows, weight, scales_ptr, zeros_ptr, inputs, group_size, TERMS: tl.constexpr):
     """`x` is the (codes, scales, sums) of the input's runs of GROUP. Each token has TERMS rows."""
-    HALVES: tl.constexpr = 2 if codes_ptr.dtype.element_ty == tl.uint8 else 1
+    HALVES: tl.constexpr = 2 if weight[0].dtype.element_ty == tl.uint8 else 1
     total = tl.zeros((rows.shape[0], PANEL), tl.float32)
     runs, last = tl.cdiv(inputs, 2 * GROUP) * 2, (inputs - 1) // group_size
     group, used = 0, 0
     for first in range(0, tl.cdiv(inputs, GROUP), HALVES):
-        start = first * (GROUP * PANEL // HALVES)
-        stored = tl.load(codes_ptr + start + tl.arange(0, GROUP * PANEL))
+        stored = tl.load(_strips(weight, first * (GROUP // HALVES), GROUP))
         for half in tl.static_range(HALVES):
             codes = stored if HALVES == 1 else ((stored >> 4 * half) & 15).to(tl.int8)
             at = rows * runs + first + half
@@ -99,7 +102,7 @@ def _tile(
         sources = _listed(lists_ptr, first + terms // TERMS, count) // fan * TERMS
         sources += tl.where(first + terms // TERMS < count, terms % TERMS, TERMS - 1)
         split = (x[0], row_scales_ptr, row_sums_ptr)
-        sums = _grouped(split, sources, weight[0], scales_ptr, zeros_ptr, inputs, group_size, TERMS)
+        sums = _grouped(split, sources, weight, scales_ptr, zeros_ptr, inputs, group_size, TERMS)
     else:
         sums = _dense(x, rows // fan, weight, columns, outputs, inputs, STEPS, DEPTH)
         if zeros_ptr is not None:
@@ -153,7 +156,7 @@ def product_kernel(
     steps,  # of `scales`, `zeros` and `bias`
     out_strides,
     input_strides,
-    weight_strides,  # of its outputs and inputs if it is not packed; then of experts and panels
+    weight_strides,  # of strips and nothing, or of outputs and inputs; then of experts and panels
     scales_strides,  # of experts and panels
     zeros_strides,
     STEPS: tl.constexpr,

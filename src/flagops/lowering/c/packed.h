@@ -1,9 +1,18 @@
 /* Products whose right factor is packed: each 32 bits hold one column's next steps of the depth, two
  * of bfloat16 or four of int8, as the CPU's dot instructions take them. Other formats have one step
- * in each element. */
+ * in each element. It lies in strips of STRIP columns, each [words, STRIP], `stride` bytes apart. */
 
 enum { FORMAT_i8 = FORMAT_f8E5M2 + 1, FORMAT_low_nibbles, FORMAT_high_nibbles };
-enum { LEAST_AHEAD = 4096 }; /* bytes */
+enum { STRIP = 16, MOST_VECTORS = 8 };
+#ifndef LEAST_AHEAD
+#define LEAST_AHEAD 1024
+#endif
+#ifndef NEAR
+#define NEAR 512
+#endif
+#ifndef FEW
+#define FEW 2
+#endif
 
 #if X86 == 512 && defined(__AVX512VNNI__)
 #define BYTE_DOT "vpdpbusd"
@@ -70,13 +79,13 @@ INLINE v_f32 added(int format, const f32 *start, int at, v_f32 sum) {
     return is_integer(format) ? (v_f32)(AT(i32, start + at) + (v_i32)sum) : AT(f32, start + at) + sum;
 }
 
-/* Lays each four rows of from[K, N] side by side, as to[K / 4, N]. */
+/* Lays each four rows of from[K, N] side by side, as to[N / STRIP, K / 4, STRIP]. */
 INLINE void pack_bytes(int K, int N, const i8 *from, i32 *to) {
     for (int k = 0; k < K; k += 4)
         for (int n = 0; n < N; n += LANES) {
             v_i32 words = {0};
             UNROLL for (int i = 0; i < 4; i++) words |= widen_u8(AT(u8, from + (k + i) * N + n)) << 8 * i;
-            AT(i32, to + k / 4 * N + n) = words;
+            AT(i32, to + n / STRIP * (K / 4 * STRIP) + k / 4 * STRIP + n % STRIP) = words;
         }
 }
 
@@ -95,19 +104,22 @@ INLINE void spread_row(int format, int words, i64 row, int width, i32 *to) {
     }
 }
 
-/* The weights that come next are fetched meanwhile, `pace` bytes at a time: those that follow b, or
- * where b was packed from `rows`, the same part of the N rows that follow those. */
+/* The weights that come next are fetched meanwhile, `pace` bytes at a time: those that follow each
+ * strip, or where b was packed from `rows`, the same part of the N rows that follow those. */
 typedef struct {
-    int format, N, words, width, vectors, fetches, row_bytes;
-    i64 b, ahead, pace, leap;
+    int format, M, N, words, width, row_bytes, turn;
+    i64 b, stride, ahead, pace, leap;
     const i64 *a, *rows;
     const f32 *start;
     f32 *c;
 } Product;
 
-INLINE void fetch_next(const Product *p, u64 ahead) {
-    if (p->row_bytes) ahead = p->rows[ahead / p->row_bytes % p->N] + p->leap + ahead % p->row_bytes;
-    __builtin_prefetch((void *)ahead, 0, 2);
+INLINE i64 column_address(const Product *p, int n) {
+    return p->b + (u32)n / STRIP * p->stride + (u32)n % STRIP * word_bytes(p->format);
+}
+
+INLINE void fetch_in_rows(const Product *p, u64 ahead) {
+    __builtin_prefetch((void *)(p->rows[ahead / p->row_bytes % p->N] + p->leap + ahead % p->row_bytes), 0, 2);
 }
 
 /* Fills b from the rows of its transpose. */
@@ -117,49 +129,65 @@ INLINE void pack_rows(Product *p, int pace) {
             v_f32 square[LANES];
             UNROLL for (int i = 0; i < LANES; i++) {
                 square[i] = load_f32(p->rows[n + i] + 4 * k, 4, first_lanes(p->words - k), F32(0));
-                fetch_next(p, p->ahead), p->ahead += pace;
+                fetch_in_rows(p, p->ahead), p->ahead += pace;
             }
             turn_square(square);
-            UNROLL for (int i = 0; i < LANES; i++) AT(f32, (f32 *)p->b + (k + i) * p->N + n) = square[i];
+            UNROLL for (int i = 0; i < LANES; i++) AT(f32, column_address(p, n) + (k + i) * STRIP * 4) = square[i];
         }
 }
 
-/* Adds word k of the depth to a block's sums. */
-INLINE void packed_step(const Product *p, int rows, const f32 **left, i64 k, i64 b, v_f32 sum[][4], v_f32 *raised) {
-    const int format = p->format, vectors = p->vectors, size = word_bytes(format);
+/* The columns of a block, in vectors. With AVX2, the fewer its rows, the more strips it reads at once. */
+INLINE int block_vectors(const Product *p, int rows) {
+    return MIN(p->N / LANES, X86 == 512 ? 4 : X86 && rows <= 2 ? 8 / rows : 2);
+}
+
+/* How many strips a block fetches for. Where there are many blocks, they take turns. */
+INLINE int block_fetches(const Product *p, int rows) {
+    return p->M > 32 ? 1 : MAX(block_vectors(p, rows) * LANES / STRIP, 1);
+}
+
+/* Adds word k of the depth to a block's sums, and gives what to fetch with the next. */
+INLINE i64 packed_step(const Product *p, int rows, int is_near, const f32 **left, i64 k, i64 b, i64 ahead,
+                       v_f32 sum[][MOST_VECTORS], v_f32 *raised) {
+    const int format = p->format, vectors = block_vectors(p, rows), size = word_bytes(format);
+    UNROLL for (int i = 0; i < block_fetches(p, rows); i++)
+        if (p->row_bytes) fetch_in_rows(p, ahead + i * p->pace);
+        else if (is_near) { if (NEAR) __builtin_prefetch((void *)(b + i * p->stride + NEAR), 0, 3); }
+        else __builtin_prefetch((void *)(ahead + i * p->stride), 0, 2);
     UNROLL for (int part = 0; part < parts_in_word(format); part++) {
-        v_f32 right[4];
-        UNROLL for (int v = 0; v < vectors; v++)
-            right[v] = in_register((v_f32)part_of(format, right_words(format, b + v * LANES * size), part));
+        v_f32 right[MOST_VECTORS];
+        UNROLL for (int v = 0; v < vectors; v++) {
+            v_i32 words = right_words(format, b + v * LANES / STRIP * p->stride + v * LANES % STRIP * size);
+            right[v] = (v_f32)part_of(format, words, part);
+            if (rows > 1) right[v] = in_register(right[v]);
+        }
         UNROLL for (int i = 0; i < rows; i++) {
             v_f32 word = splat_f32(left[i][part * p->width + k]);
             UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = add_products(format, sum[i][v], word, right[v]);
             if (is_raised(format)) raised[i] = add_products(format, raised[i], word, (v_f32)TOP_BITS);
         }
     }
+    return ahead + p->pace * (p->row_bytes ? block_fetches(p, rows) : 1);
 }
 
 /* A block of sums that fits the registers. Its last row's product also goes to the rows up to `end`. */
 INLINE void packed_block(Product *p, int rows, int m, int n, int end) {
-    const int format = p->format, vectors = p->vectors, size = word_bytes(format), N = p->N;
-    v_f32 sum[6][4], raised[6];
+    const int format = p->format, vectors = block_vectors(p, rows), step = STRIP * word_bytes(format), N = p->N;
+    const int is_near = X86 == 256 && rows <= FEW && p->M <= 32;
+    v_f32 sum[6][MOST_VECTORS], raised[6];
     const f32 *left[6];
     UNROLL for (int i = 0; i < rows; i++) {
         left[i] = (const f32 *)p->a[m + i], raised[i] = F32(0);
         UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = F32(0);
     }
-    i64 b = p->b + n * size, ahead = p->ahead, k = 0;
+    i64 b = column_address(p, n), ahead = p->ahead + p->turn * p->stride, k = 0;
     /* Unrolled only where arithmetic decides, since it takes long to compile. */
-    for (; X86 == 512 && rows == 6 && p->fetches == 1 && k + 2 <= p->words; k += 2, b += 2 * N * size)
-        UNROLL for (int u = 0; u < 2; u++) {
-            fetch_next(p, ahead), ahead += p->pace;
-            packed_step(p, rows, left, k + u, b + u * N * size, sum, raised);
-        }
-    for (; k < p->words; k++, b += N * size) {
-        UNROLL for (int v = 0; v < p->fetches; v++) fetch_next(p, ahead), ahead += p->pace;
-        packed_step(p, rows, left, k, b, sum, raised);
-    }
-    p->ahead = ahead;
+    for (; X86 && rows == 6 && p->M > 32 && k + 2 <= p->words; k += 2, b += 2 * step)
+        UNROLL for (int u = 0; u < 2; u++)
+            ahead = packed_step(p, rows, is_near, left, k + u, b + u * step, ahead, sum, raised);
+    for (; k < p->words; k++, b += step) ahead = packed_step(p, rows, is_near, left, k, b, ahead, sum, raised);
+    if (p->row_bytes) p->ahead = ahead;
+    else if ((p->turn += block_fetches(p, rows)) >= N / STRIP) p->turn = 0, p->ahead += p->words * p->pace;
     UNROLL for (int i = 0; i < rows; i++)
         UNROLL for (int v = 0; v < vectors; v++) {
             int at = (m + i) * N + n + v * LANES;
@@ -174,16 +202,18 @@ INLINE void packed_block(Product *p, int rows, int m, int n, int end) {
         }
 }
 
+INLINE void packed_blocks(Product *p, int rows, int m, int end) {
+    for (int n = 0; n < p->N; n += block_vectors(p, rows) * LANES) packed_block(p, rows, m, n, end);
+}
+
 /* c[M, N] = start[M, N] + a[M, depth] @ b[depth, N], where `a` lists the rows' addresses, and a null
  * `start` is zero. The rows from `live` on repeat the one before. `room` has M * (K + 4 * LANES) words.
  * If `turned`, b is filled here, from the N rows that `b_rows` lists. */
-INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64 *a, i64 b, int turned,
-                       const i64 *b_rows, const void *start, void *c, i32 *room) {
+INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64 *a, i64 b, i64 stride,
+                       int turned, const i64 *b_rows, const void *start, void *c, i32 *room) {
     const int steps = steps_in_word(format), width = K / steps + LANES, size = word_bytes(format);
-    const int vectors = MIN(N / LANES, X86 == 512 || M == 1 ? 4 : 2), most = X86 && !is_integer(format) ? 6 : 4;
-    /* For each step of a block. Many blocks share the fetching, so one is enough. */
-    const int lines = M > 32 ? 1 : (vectors * LANES * size + 63) / 64;
-    Product p = {format, N, depth / steps, width, vectors, lines, turned * K / steps * 4, b, 0, 0, 0, a, b_rows, start, c};
+    const int most = X86 && !is_integer(format) ? 6 : 4;
+    Product p = {format, M, N, depth / steps, width, turned * K / steps * 4, 0, b, stride, 0, 0, 0, a, b_rows, start, c};
     if (is_spread(format))
         for (int i = 0; i < MIN(live + 1, M); i++) {
             i32 *to = room + i * width * parts_in_word(format);
@@ -191,9 +221,10 @@ INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64
             a[i] = (i64)to;
         }
     /* Each half of a byte has a call of its own, and fetches half of what follows. */
-    const int bytes = p.words * N * size, halves = format > FORMAT_i8 ? 2 : 1;
-    const int fetches = (live + most - 1) / most * (N / LANES / vectors) * lines;
-    p.pace = (N * size / halves + fetches - 1) / fetches;
+    const int bytes = p.words * STRIP * size, halves = format > FORMAT_i8 ? 2 : 1;
+    const int blocks = (live + most - 1) / most * (N / LANES / block_vectors(&p, most));
+    const int rounds = MAX(blocks * block_fetches(&p, most) / (N / STRIP), 1);
+    p.pace = (STRIP * size / halves + rounds - 1) / rounds;
     if (turned) {
         /* Packing takes about as long as multiplying eight rows, and fetches that share. */
         const int stretch = 256 * (K / steps) / MAX(p.words, 1), share = (live + 8) * 256;
@@ -210,10 +241,9 @@ INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64
         for (int i = m + rows; live > most && !is_spread(format) && i < m + rows + most; i++)
             for (int at = 0; at < p.words * 4; at += 64)
                 __builtin_prefetch((void *)((i < live ? a[i] : a[i - live] + p.words * 4) + at), 0, 3);
-        for (int n = 0; n < N; n += vectors * LANES)
-            if (most == 6 && M > 4 && rows == 6) packed_block(&p, 6, m, n, end);
-            else if (M > 2 && rows == 4) packed_block(&p, 4, m, n, end);
-            else if (M > 1 && rows == 2) packed_block(&p, 2, m, n, end);
-            else packed_block(&p, 1, m, n, end);
+        if (most == 6 && M > 4 && rows == 6) packed_blocks(&p, 6, m, end);
+        else if (M > 2 && rows == 4) packed_blocks(&p, 4, m, end);
+        else if (M > 1 && rows == 2) packed_blocks(&p, 2, m, end);
+        else packed_blocks(&p, 1, m, end);
     }
 }

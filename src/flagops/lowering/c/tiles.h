@@ -93,9 +93,28 @@ INLINE void dot(int M, int N, int K, int pairs, int turned, const f32 *a, const 
         }
 }
 
+#define ZIP_LOW_IN_HALVES(lane) (lane & 4) + lane % 4 / 2 + lane % 2 * LANES
+#define ZIP_HIGH_IN_HALVES(lane) ZIP_LOW_IN_HALVES(lane) + 2
+#define LOW_HALVES(lane) lane % 4 + lane / 4 * LANES
+#define HIGH_HALVES(lane) LOW_HALVES(lane) + 4
+
 /* log2(LANES) perfect shuffles transpose a square of vectors. */
 INLINE void turn_square(v_f32 *rows) {
     v_f32 next[LANES];
+#if X86 == 256 /* which shuffles in one instruction only within its halves, or those whole */
+    UNROLL for (int i = 0; i < 4; i++) {
+        next[i] = SHUFFLE(rows[i], rows[i + 4], LOW_HALVES);
+        next[i + 4] = SHUFFLE(rows[i], rows[i + 4], HIGH_HALVES);
+    }
+    UNROLL for (int round = 0; round < 2; round++) {
+        UNROLL for (int i = 0; i < 4; i++) {
+            const int from = i + (i & 2);
+            rows[2 * i] = SHUFFLE(next[from], next[from + 2], ZIP_LOW_IN_HALVES);
+            rows[2 * i + 1] = SHUFFLE(next[from], next[from + 2], ZIP_HIGH_IN_HALVES);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) next[i] = rows[i];
+    }
+#else
     UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
         UNROLL for (int i = 0; i < LANES / 2; i++) {
             next[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_LOW);
@@ -103,6 +122,7 @@ INLINE void turn_square(v_f32 *rows) {
         }
         UNROLL for (int i = 0; i < LANES; i++) rows[i] = next[i];
     }
+#endif
 }
 
 /* to[K, N] = from[N, K] */

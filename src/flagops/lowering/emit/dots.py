@@ -12,6 +12,7 @@ from flagops.lowering.emit.across import result_buffers
 from flagops.lowering.emit.forms import Affine, Buffer, byte_size, c_type
 from flagops.lowering.emit.loops import Writer
 from flagops.lowering.ir import Op, Type, Value, walk
+from flagops.lowering.packing import is_packed
 from flagops.lowering.rewrite import NARROW_FLOATS
 
 _THIN_ROWS = 8
@@ -79,10 +80,6 @@ def _is_matrix(op: Op) -> bool:
     return len(op.result.type.shape) == 2 and min(op.operands[1].type.shape) >= 16
 
 
-def _is_packed(op: Op) -> bool:
-    return len(op.operands[1].type.shape) == 1
-
-
 def _is_thin(op: Op) -> bool:
     return _is_matrix(op) and op.result.type.shape[0] <= _THIN_ROWS
 
@@ -135,7 +132,7 @@ def prepare_factors(writer: Writer, loop: Op) -> None:
     varying.update(result for op in inside for result in op.results)
     for op in inside:
         is_own_dot = op.name == "tt.dot" and writer.schedule.loops[op][-1] is loop
-        if is_own_dot and op.result.type.element == "f32" and not (_is_packed(op) or _is_thin(op)):
+        if is_own_dot and op.result.type.element == "f32" and not (is_packed(op) or _is_thin(op)):
             for side, factor in enumerate(op.operands[:2]):
                 if (_untransposed(factor) or factor) not in varying:
                     writer.factors[op, side] = _factor(writer, op, side)
@@ -181,7 +178,7 @@ def dot(writer: Writer, op: Op) -> None:
     start, (result,) = op.operands[2], result_buffers(writer, op)
     with writer.braces():
         is_bytes = _is_matrix(op) and op.operands[1].type.element == "i8"
-        if _is_packed(op) or is_bytes or packed.streamed_rows(writer, op):
+        if is_packed(op) or is_bytes or packed.streamed_rows(writer, op):
             packed.dot(writer, op, _start(writer, op, result), result)
         elif start.type.element != "f32":
             _wide_dot(writer, op, writer.fill(result, start))

@@ -5,14 +5,14 @@ from __future__ import annotations
 from flagops.lowering.emit.forms import LANE, Affine, Buffer, byte_size, c_type
 from flagops.lowering.emit.loops import Row, Writer
 from flagops.lowering.ir import Op, Type, Value
-from flagops.lowering.packing import STEPS
+from flagops.lowering.packing import STEPS, STRIP, is_packed
 
 
-def _nibbles(writer: Writer, flat: Value) -> tuple[Value, str]:
-    """The bytes that `flat` holds a half of, and which; or itself and its own format."""
-    masking = writer.pending(flat, "arith.andi")
-    if not (masking and flat.type.element == "i8" and _constant(masking.operands[1]) == 15):
-        return flat, flat.type.element
+def _nibbles(writer: Writer, tile: Value) -> tuple[Value, str]:
+    """The bytes that `tile` holds a half of, and which; or itself and its own format."""
+    masking = writer.pending(tile, "arith.andi")
+    if not (masking and tile.type.element == "i8" and _constant(masking.operands[1]) == 15):
+        return tile, tile.type.element
     source = masking.operands[0]
     if (shift := writer.pending(source, "arith.shrui")) and _constant(shift.operands[1]) == 4:
         return shift.operands[0], "high_nibbles"
@@ -65,17 +65,25 @@ def _depth(writer: Writer, name: str, *matrices: Value) -> None:
             writer.line(f"{name} = MAX({name}, ({limit} + {steps - 1}) & -{steps});")
 
 
-def _flat(writer: Writer, flat: Value, depth: int, name: str) -> None:
-    """Sets its address. If it does not end with the left factor, the whole depth counts."""
-    writer.line(f"i64 {name};")
-    copy = writer.buffer(writer.fresh("copy"), flat.type)
-    for row in writer.each_row(flat.type.shape):
-        if span := _span(row, *_plain_load(writer, flat)):
-            wanted = f"{name}_depth * {flat.type.size // depth}"
-            writer.line(f"if ({span[1]} == {wanted}) {name} = {span[0]};", "else")
-        with writer.braces():
-            writer.line(f"{name} = (i64){copy.address}, {name}_depth = {depth};")
-            _copy(row, flat, copy)
+def _strips(writer: Writer, strips: Value, name: str) -> None:
+    """Sets their address and stride. Unless they end with the left factor, all the depth counts."""
+    length, size = strips.type.shape[1], byte_size(strips.type.element)
+    copy = writer.buffer(writer.fresh("copy"), strips.type)
+    writer.line(f"i64 {name} = 0, {name}_stride = 0, {name}_fits = 1;")
+    for row in writer.each_row(strips.type.shape):
+        if span := _span(row, *_plain_load(writer, strips)):
+            index, place = row.index[0], f"{name} + {row.index[0]} * {name}_stride"
+            writer.line(f"if ({index} == 0) {name} = {span[0]};")
+            writer.line(f"if ({index} == 1) {name}_stride = {span[0]} - {name};")
+            writer.line(
+                f"{name}_fits &= {span[0]} == {place} && {span[1]} == {name}_depth * {STRIP};"
+            )
+        else:
+            writer.line(f"{name}_fits = 0;")
+    with writer.braces(f"if (!{name}_fits)"):
+        writer.line(f"{name} = (i64){copy.address}, {name}_stride = {length * size};")
+        writer.line(f"{name}_depth = {length // STRIP};")
+        writer.fill(copy, strips)
 
 
 def _rows(writer: Writer, matrix: Value, name: str, depth: str) -> None:
@@ -110,18 +118,18 @@ def streamed_rows(writer: Writer, op: Op) -> Value | None:
 
 
 def dot(writer: Writer, op: Op, start: str, result: Buffer) -> None:
-    """The right factor is flat and packed, has streamed rows, or is a matrix of int8."""
+    """The right factor is packed, has streamed rows, or is a matrix of int8."""
     left, right, _ = op.operands
     (rows, depth), columns = left.type.shape, op.result.type.shape[1]
     a, b, form, turned = writer.fresh("left"), writer.fresh("right"), left.type.element, "0, 0"
     words = Type("i32", (depth // STEPS[form], columns))
-    if len(right.type.shape) == 1:
-        flat, form = _nibbles(writer, right)
+    if is_packed(op):
+        strips, form = _nibbles(writer, right)
         _depth(writer, f"{b}_depth", left)
-        _flat(writer, flat, depth, b)
+        _strips(writer, strips, b)
     else:
         packed = writer.buffer(writer.fresh("packed"), words).address
-        writer.line(f"i64 {b} = (i64){packed};")
+        writer.line(f"i64 {b} = (i64){packed}, {b}_stride = {words.shape[0] * STRIP * 4};")
         if source := streamed_rows(writer, op):
             _depth(writer, f"{b}_depth", left, source)
             _rows(writer, source, f"{b}_rows", f"{b}_depth")
@@ -132,5 +140,5 @@ def dot(writer: Writer, op: Op, start: str, result: Buffer) -> None:
     _rows(writer, left, a, f"{b}_depth")
     room = writer.buffer(writer.fresh("room"), Type("i32", (rows, depth + 64)))
     sizes = f"{rows}, {columns}, {depth}, {a}_live, {b}_depth"
-    places = f"{a}, {b}, {turned}, {start}, {result.address}, {room.address}"
+    places = f"{a}, {b}, {b}_stride, {turned}, {start}, {result.address}, {room.address}"
     writer.line(f"packed_dot(FORMAT_{form}, {sizes}, {places});")
