@@ -4,15 +4,7 @@
 
 enum { FORMAT_i8 = FORMAT_f8E5M2 + 1, FORMAT_low_nibbles, FORMAT_high_nibbles };
 enum { STRIP = 16, MOST_VECTORS = 8 };
-#ifndef LEAST_AHEAD
-#define LEAST_AHEAD 1024
-#endif
-#ifndef NEAR
-#define NEAR 512
-#endif
-#ifndef FEW
-#define FEW 2
-#endif
+enum { NEAR = 512, LEAST_FAR = 1024 }; /* how many bytes ahead weights are fetched: into L1, and into L2 */
 
 #if X86 == 512 && defined(__AVX512VNNI__)
 #define BYTE_DOT "vpdpbusd"
@@ -25,6 +17,7 @@ enum { STRIP = 16, MOST_VECTORS = 8 };
 #define NATIVE_I8 0
 #endif
 #define TOP_BITS splat_i32((i32)0x80808080)
+#define ONES (v_f32)splat_i32(0x00010001)
 
 typedef i16 v_halves __attribute__((vector_size(LANES * 4)));
 
@@ -57,14 +50,24 @@ INLINE v_i32 right_words(int format, i64 address) {
 }
 
 /* Sums are v_f32 even if they hold integers: a cast in the loop makes GCC keep two of each. */
-INLINE v_f32 add_products(int format, v_f32 sum, v_f32 left, v_f32 right) {
+INLINE v_f32 add_products(int format, int in_halves, v_f32 sum, v_f32 left, v_f32 right) {
+#if X86 == 256 && defined(__FMA__) /* GCC's own choice of registers needs more than there are */
+    if (!is_integer(format)) {
+        __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(right), "v"(left));
+        return sum;
+    }
+#endif
     if (!is_integer(format)) return multiply_add(format == FORMAT_bf16, sum, left, right);
 #if NATIVE_I8
     __asm__(BYTE_DOT " %2, %1, %0" : "+v"(sum) : "v"(right), "v"(left));
 #elif X86
     if (format != FORMAT_i8) {
         __asm__("vpmaddubsw %2, %1, %0" : "=v"(right) : "v"(right), "v"(left));
-        left = (v_f32)splat_i32(0x00010001);
+        if (in_halves) {
+            __asm__("vpaddw %1, %0, %0" : "+v"(sum) : "v"(right));
+            return sum;
+        }
+        left = ONES;
     }
     __asm__("vpmaddwd %2, %1, %0" : "=v"(right) : "v"(right), "v"(left));
     __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(right));
@@ -107,10 +110,10 @@ INLINE void spread_row(int format, int words, i64 row, int width, i32 *to) {
 /* The weights that come next are fetched meanwhile, `pace` bytes at a time: those that follow each
  * strip, or where b was packed from `rows`, the same part of the N rows that follow those. */
 typedef struct {
-    int format, M, N, words, width, row_bytes, turn;
+    int format, M, N, words, width, row_bytes, in_halves, turn;
     i64 b, stride, ahead, pace, leap;
     const i64 *a, *rows;
-    const f32 *start;
+    const f32 *room, *start;
     f32 *c;
 } Product;
 
@@ -152,10 +155,11 @@ INLINE i64 packed_step(const Product *p, int rows, int is_near, const f32 **left
     const int format = p->format, vectors = block_vectors(p, rows), size = word_bytes(format);
     UNROLL for (int i = 0; i < block_fetches(p, rows); i++)
         if (p->row_bytes) fetch_in_rows(p, ahead + i * p->pace);
-        else if (is_near) { if (NEAR) __builtin_prefetch((void *)(b + i * p->stride + NEAR), 0, 3); }
+        else if (is_near) __builtin_prefetch((void *)(b + i * p->stride + NEAR), 0, 3);
         else __builtin_prefetch((void *)(ahead + i * p->stride), 0, 2);
     UNROLL for (int part = 0; part < parts_in_word(format); part++) {
         v_f32 right[MOST_VECTORS];
+        if (part && rows > 1) __asm__ volatile("" : "+r"(b)); /* read again, since no register is free */
         UNROLL for (int v = 0; v < vectors; v++) {
             v_i32 words = right_words(format, b + v * LANES / STRIP * p->stride + v * LANES % STRIP * size);
             right[v] = (v_f32)part_of(format, words, part);
@@ -163,8 +167,9 @@ INLINE i64 packed_step(const Product *p, int rows, int is_near, const f32 **left
         }
         UNROLL for (int i = 0; i < rows; i++) {
             v_f32 word = splat_f32(left[i][part * p->width + k]);
-            UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = add_products(format, sum[i][v], word, right[v]);
-            if (is_raised(format)) raised[i] = add_products(format, raised[i], word, (v_f32)TOP_BITS);
+            UNROLL for (int v = 0; v < vectors; v++)
+                sum[i][v] = add_products(format, p->in_halves, sum[i][v], word, right[v]);
+            if (is_raised(format)) raised[i] = add_products(format, 0, raised[i], word, (v_f32)TOP_BITS);
         }
     }
     return ahead + p->pace * (p->row_bytes ? block_fetches(p, rows) : 1);
@@ -173,11 +178,13 @@ INLINE i64 packed_step(const Product *p, int rows, int is_near, const f32 **left
 /* A block of sums that fits the registers. Its last row's product also goes to the rows up to `end`. */
 INLINE void packed_block(Product *p, int rows, int m, int n, int end) {
     const int format = p->format, vectors = block_vectors(p, rows), step = STRIP * word_bytes(format), N = p->N;
-    const int is_near = X86 == 256 && rows <= FEW && p->M <= 32;
+    /* With AVX2, fetching just ahead is faster for two rows, and for the short depth of a quantised run. */
+    const int is_near = X86 == 256 && ((rows <= 2 && p->M <= 32) || p->width < 32);
     v_f32 sum[6][MOST_VECTORS], raised[6];
     const f32 *left[6];
     UNROLL for (int i = 0; i < rows; i++) {
-        left[i] = (const f32 *)p->a[m + i], raised[i] = F32(0);
+        left[i] = is_spread(format) ? p->room + (m + i) * p->width * parts_in_word(format) : (const f32 *)p->a[m + i];
+        raised[i] = F32(0);
         UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = F32(0);
     }
     i64 b = column_address(p, n), ahead = p->ahead + p->turn * p->stride, k = 0;
@@ -192,6 +199,7 @@ INLINE void packed_block(Product *p, int rows, int m, int n, int end) {
         UNROLL for (int v = 0; v < vectors; v++) {
             int at = (m + i) * N + n + v * LANES;
             sum[i][v] = in_register(sum[i][v]);
+            if (p->in_halves) sum[i][v] = add_products(FORMAT_i8, 0, F32(0), ONES, sum[i][v]);
             if (is_raised(format)) sum[i][v] = (v_f32)((v_i32)sum[i][v] - (v_i32)raised[i]);
             AT(f32, p->c + at) = added(format, p->start, at, sum[i][v]);
         }
@@ -213,13 +221,13 @@ INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64
                        int turned, const i64 *b_rows, const void *start, void *c, i32 *room) {
     const int steps = steps_in_word(format), width = K / steps + LANES, size = word_bytes(format);
     const int most = X86 && !is_integer(format) ? 6 : 4;
-    Product p = {format, M, N, depth / steps, width, turned * K / steps * 4, 0, b, stride, 0, 0, 0, a, b_rows, start, c};
+    /* Sixteen products of a byte and a nibble fit 16 bits. */
+    const int in_halves = X86 && !NATIVE_I8 && format > FORMAT_i8 && K <= 32;
+    Product p = {format, M, N, depth / steps, width, turned * K / steps * 4, in_halves,
+                 .b = b, .stride = stride, .a = a, .rows = b_rows, .room = (f32 *)room, .start = start, .c = c};
     if (is_spread(format))
-        for (int i = 0; i < MIN(live + 1, M); i++) {
-            i32 *to = room + i * width * parts_in_word(format);
-            spread_row(format, p.words, a[i], width, to);
-            a[i] = (i64)to;
-        }
+        for (int i = 0; i < MIN(live + 1, M); i++)
+            spread_row(format, p.words, a[i], width, room + i * width * parts_in_word(format));
     /* Each half of a byte has a call of its own, and fetches half of what follows. */
     const int bytes = p.words * STRIP * size, halves = format > FORMAT_i8 ? 2 : 1;
     const int blocks = (live + most - 1) / most * (N / LANES / block_vectors(&p, most));
@@ -231,7 +239,7 @@ INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64
         p.leap = N * (b_rows[1] - b_rows[0]), p.pace = (p.pace * stretch * live + share - 1) / share;
         pack_rows(&p, (LANES * 4 * stretch * 8 + share - 1) / share);
     } else {
-        p.ahead = b + MAX(bytes, LEAST_AHEAD) + (format == FORMAT_high_nibbles) * bytes / 2;
+        p.ahead = b + MAX(bytes, LEAST_FAR) + (format == FORMAT_high_nibbles) * bytes / 2;
     }
     for (int m = 0, rows; m < live; m += rows) {
         const int left = live - m;
