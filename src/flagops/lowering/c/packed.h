@@ -16,6 +16,8 @@ enum { NEAR = 512, LEAST_FAR = 1024 }; /* how many bytes ahead weights are fetch
 #else
 #define NATIVE_I8 0
 #endif
+/* A loop's condition. Told that it holds, GCC gives that loop the registers, and not those around it. */
+#define HOT(goes_on) __builtin_expect_with_probability(goes_on, 1, 0.99)
 #define TOP_BITS splat_i32((i32)0x80808080)
 #define ONES (v_f32)splat_i32(0x00010001)
 
@@ -189,10 +191,10 @@ INLINE void packed_block(Product *p, int rows, int m, int n, int end) {
     }
     i64 b = column_address(p, n), ahead = p->ahead + p->turn * p->stride, k = 0;
     /* Unrolled only where arithmetic decides, since it takes long to compile. */
-    for (; X86 && rows == 6 && p->M > 32 && k + 2 <= p->words; k += 2, b += 2 * step)
+    for (; X86 && rows == 6 && p->M > 32 && HOT(k + 2 <= p->words); k += 2, b += 2 * step)
         UNROLL for (int u = 0; u < 2; u++)
             ahead = packed_step(p, rows, is_near, left, k + u, b + u * step, ahead, sum, raised);
-    for (; k < p->words; k++, b += step) ahead = packed_step(p, rows, is_near, left, k, b, ahead, sum, raised);
+    for (; HOT(k < p->words); k++, b += step) ahead = packed_step(p, rows, is_near, left, k, b, ahead, sum, raised);
     if (p->row_bytes) p->ahead = ahead;
     else if ((p->turn += block_fetches(p, rows)) >= N / STRIP) p->turn = 0, p->ahead += p->words * p->pace;
     UNROLL for (int i = 0; i < rows; i++)
