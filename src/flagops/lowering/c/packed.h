@@ -146,18 +146,24 @@ INLINE int block_vectors(const Product *p, int rows) {
     return MIN(p->N / LANES, X86 == 512 ? 4 : X86 && rows <= 2 ? 8 / rows : 2);
 }
 
+/* With AVX2, fetching just ahead is faster for two rows, and for the short depth of a quantised run. */
+INLINE int is_near(const Product *p, int rows) {
+    return X86 == 256 && ((rows <= 2 && p->M <= 32) || p->width < 32);
+}
+
 /* How many strips a block fetches for. Where there are many blocks, they take turns. */
 INLINE int block_fetches(const Product *p, int rows) {
-    return p->M > 32 ? 1 : MAX(block_vectors(p, rows) * LANES / STRIP, 1);
+    const int least = p->M <= 8 && !p->row_bytes && !is_near(p, rows) ? 2 : 1;
+    return p->M > 32 ? 1 : MAX(block_vectors(p, rows) * LANES / STRIP, least);
 }
 
 /* Adds word k of the depth to a block's sums, and gives what to fetch with the next. */
-INLINE i64 packed_step(const Product *p, int rows, int is_near, const f32 **left, i64 k, i64 b, i64 ahead,
+INLINE i64 packed_step(const Product *p, int rows, const f32 **left, i64 k, i64 b, i64 ahead,
                        v_f32 sum[][MOST_VECTORS], v_f32 *raised) {
     const int format = p->format, vectors = block_vectors(p, rows), size = word_bytes(format);
     UNROLL for (int i = 0; i < block_fetches(p, rows); i++)
         if (p->row_bytes) fetch_in_rows(p, ahead + i * p->pace);
-        else if (is_near) __builtin_prefetch((void *)(b + i * p->stride + NEAR), 0, 3);
+        else if (is_near(p, rows)) __builtin_prefetch((void *)(b + i * p->stride + NEAR), 0, 3);
         else __builtin_prefetch((void *)(ahead + i * p->stride), 0, 2);
     UNROLL for (int part = 0; part < parts_in_word(format); part++) {
         v_f32 right[MOST_VECTORS];
@@ -180,8 +186,6 @@ INLINE i64 packed_step(const Product *p, int rows, int is_near, const f32 **left
 /* A block of sums that fits the registers. Its last row's product also goes to the rows up to `end`. */
 INLINE void packed_block(Product *p, int rows, int m, int n, int end) {
     const int format = p->format, vectors = block_vectors(p, rows), step = STRIP * word_bytes(format), N = p->N;
-    /* With AVX2, fetching just ahead is faster for two rows, and for the short depth of a quantised run. */
-    const int is_near = X86 == 256 && ((rows <= 2 && p->M <= 32) || p->width < 32);
     v_f32 sum[6][MOST_VECTORS], raised[6];
     const f32 *left[6];
     UNROLL for (int i = 0; i < rows; i++) {
@@ -193,8 +197,8 @@ INLINE void packed_block(Product *p, int rows, int m, int n, int end) {
     /* Unrolled only where arithmetic decides, since it takes long to compile. */
     for (; X86 && rows == 6 && p->M > 32 && HOT(k + 2 <= p->words); k += 2, b += 2 * step)
         UNROLL for (int u = 0; u < 2; u++)
-            ahead = packed_step(p, rows, is_near, left, k + u, b + u * step, ahead, sum, raised);
-    for (; HOT(k < p->words); k++, b += step) ahead = packed_step(p, rows, is_near, left, k, b, ahead, sum, raised);
+            ahead = packed_step(p, rows, left, k + u, b + u * step, ahead, sum, raised);
+    for (; HOT(k < p->words); k++, b += step) ahead = packed_step(p, rows, left, k, b, ahead, sum, raised);
     if (p->row_bytes) p->ahead = ahead;
     else if ((p->turn += block_fetches(p, rows)) >= N / STRIP) p->turn = 0, p->ahead += p->words * p->pace;
     UNROLL for (int i = 0; i < rows; i++)
