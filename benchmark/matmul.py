@@ -9,8 +9,10 @@ import time
 from functools import partial
 
 import torch
+import triton
+import triton.language as tl
 
-from flagops import ops, weights
+from flagops import on_cpu, ops, weights
 from flagops.bench import timing
 from flagops.bench.peers import matmul as peers
 from flagops.cases import Inputs
@@ -48,6 +50,21 @@ def copies(tensors):
     return [[x.clone() if hasattr(x, "clone") else x for x in tensors] for _ in range(count)]
 
 
+@triton.jit
+def read_kernel(sums, words, length):
+    """A program reads four stretches side by side, which can be faster than one after another."""
+    starts = (4 * tl.program_id(0) + tl.arange(0, 4)[:, None]) * length + tl.arange(0, 16)[None, :]
+    total = tl.zeros((4, 16), tl.int32)
+    for at in range(0, length, 16):
+        total += tl.load(words + starts + at)
+    tl.store(sums + tl.program_id(0), tl.sum(total))
+
+
+def reading(x):
+    words, sums = x.view(torch.int32), torch.empty(16, dtype=torch.int32)
+    return partial(read_kernel[sums.shape], sums, words, len(words) // 64)
+
+
 def one_row(options):
     print("One row: the share of the speed of reading the weights (and GB/s)")
     for name, (outputs, inputs) in LAYERS.items():
@@ -64,6 +81,7 @@ def one_row(options):
                     "sum": [y.view(torch.int64).sum for y in stored],
                     "max": [y.view(torch.int32).amax for y in stored],
                     "float sum": [y.view(torch.float32).sum for y in stored],
+                    "four at once": [reading(y) for y in stored],
                 },
                 options.seconds,
             )
@@ -122,8 +140,9 @@ def main():
     engine.load_extension()
     vectors = torch.backends.cpu.get_cpu_capability()
     print(f"{hardware.name(torch.device('cpu'))} as {vectors}, {torch.get_num_threads()} threads")
-    for name in options.parts:
-        parts[name](options)
+    with on_cpu():
+        for name in options.parts:
+            parts[name](options)
 
 
 if __name__ == "__main__":
