@@ -70,6 +70,6 @@ $(OLDEST_TRITON): .venv/.ready
 	.venv-official/bin/python $(PIP) --no-deps vllm
 	.venv-official/bin/python tools/vllm_requirements.py > .venv-official/requirements.txt
 	.venv-official/bin/python $(PIP) --no-warn-conflicts -r .venv-official/requirements.txt \
-		'triton==3.8.*' ruamel.yaml matplotlib pytest pytest-xdist hypothesis
+		triton ruamel.yaml matplotlib pytest pytest-xdist hypothesis
 	.venv-official/bin/python $(PIP) --no-deps --editable .
 	touch $@
