@@ -12,6 +12,11 @@ from flagops.runtime.spec import dtype_name
 
 
 def _run(options: argparse.Namespace) -> int:
+    if options.code:
+        ops = shared.chosen_ops(options)
+        named = [(op.name, field, code.name) for op in ops for field, code in op.code.items()]
+        print(text.aligned([("Op", "Field", "Code"), *named]))
+        return 0
     reason = runner.unavailable(options.device)
     rows = [("Op", "Family", "Runs here", "Default", "Replaces")]
     for op in shared.chosen_ops(options):
@@ -33,3 +38,4 @@ def add_command(commands: Any) -> None:
     purpose = "show the ops, what they replace, and what runs on this device"
     parser = shared.command(commands, "list", _run, purpose)
     shared.add_ops(parser)
+    parser.add_argument("--code", action="store_true", help="instead show the code that each names")

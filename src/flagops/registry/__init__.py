@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,8 @@ import torch
 
 from flagops.checks import suggestion
 from flagops.errors import ArgumentError
-from flagops.files import PathLike, expanded
+from flagops.files import Field, PathLike, expanded
+from flagops.registry import finding
 from flagops.registry.load import Entry, read
 from flagops.registry.records import Op
 
@@ -65,7 +67,7 @@ def _define(entry: Entry) -> None:
 @contextmanager
 def all_or_nothing() -> Iterator[None]:
     """Takes back the files that a failing block has registered, before anything uses their ops."""
-    known = set(FILES)
+    known, path = set(FILES), set(sys.path)
     try:
         yield
     except BaseException:
@@ -73,23 +75,53 @@ def all_or_nothing() -> Iterator[None]:
             for name in FILES.pop(file):
                 del OPS[name], _entries[name]
                 destroy(_libraries.pop(name))
+            if (folder := str(Path(file).parent)) in sys.path and folder not in path:
+                sys.path.remove(folder)
         raise
+
+
+def _code_names(value: Any) -> Iterator[str]:
+    """Each `module:attribute` in an entry, those of its targets too."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _code_names(item)
+    elif isinstance(value, str) and re.fullmatch(r"[\w.]+:[\w.]+", value):
+        yield value
+
+
+def _locate(entries: list[Entry], path: PathLike, folder: Path) -> None:
+    """Refuses names that lead nowhere in flagops, or to other code than that beside the file."""
+    known, modules = dict(_entries), set()
+    for entry in entries:
+        known[entry.op.name], written = entry, set(_code_names(entry.written))
+        modules |= {name.partition(":")[0] for name in written}
+        inherited = known[entry.base].op.code.values() if entry.base else ()
+        folders = {code.name: code.folder for code in inherited} | dict.fromkeys(written, folder)
+        for code in entry.op.code.values():
+            if not code.name.startswith("flagops."):
+                code.folder = folders.get(code.name)
+            elif code.name not in finding.OWN:
+                _ = code.value
+    try:
+        finding.search(folder, sorted(modules))
+    except ImportError as error:
+        Field(None, str(path)).fail(str(error))
 
 
 def register(path: PathLike) -> list[str]:
     """Add the ops of a file like `ops.yaml`, and return their names. A second call does nothing.
 
     The file names code, which is imported when an op is used: from Python's path, or else from the
-    file's own folder. If the file is wrong, nothing is added.
+    file's own folder. A module there must not share its name with another. If the file is wrong,
+    nothing is added.
     """
     file = expanded(path).resolve()
     if str(file) not in FILES:
         entries = read(path, _entries)
+        _locate(entries, path, file.parent)
         for entry in entries:
             _define(entry)
         FILES[str(file)] = [entry.op.name for entry in entries]
-        if str(file.parent) not in sys.path:
-            sys.path.append(str(file.parent))
     return list(FILES[str(file)])
 
 
@@ -114,3 +146,4 @@ def select(names: str | Iterable[str]) -> list[Op]:
 
 for _entry in read(_FILE, {}):
     _define(_entry)
+    finding.OWN.update(code.name for code in _entry.op.code.values())

@@ -14,7 +14,6 @@ import torch
 
 from flagops.checks import quoted
 from flagops.files import YAML_BYTES, Field, PathLike, read_yaml
-from flagops.registry import moved
 from flagops.registry.records import DEVICE_KINDS, Code, Op, PatchTarget
 from flagops.runtime.schema import Schema
 from flagops.runtime.spec import FLOATS, dtype_name
@@ -51,7 +50,7 @@ def _text(field: Field, pattern: str, wanted: str) -> str:
 
 
 def _code(field: Field) -> Code:
-    return Code(moved.current(_text(field, *_CODE)), field.place)
+    return Code(_text(field, *_CODE), field.place)
 
 
 def _schema(name: str, field: Field) -> Schema:
@@ -150,6 +149,7 @@ class Entry:
     op: Op
     fields: dict[str, Any]  # as written, with those inherited
     base: str = ""  # the op that it is another implementation of
+    written: Any = None  # without those inherited
 
 
 def _inherit(ops: Field, known: Mapping[str, Entry]) -> list[tuple[str, Field, str]]:
@@ -185,9 +185,9 @@ def read(path: PathLike, known: Mapping[str, Entry]) -> list[Entry]:
     """Checks the whole file, and imports none of the code that it names."""
     top = read_yaml(path).record(("version", "ops"))
     top.field("version").version(1)
-    entries = dict(known)
+    entries, written = dict(known), top.field("ops").entries()
     for name, field, base in _inherit(top.field("ops"), known):
-        entries[name] = Entry(_op(name, field), field.value, base)
+        entries[name] = Entry(_op(name, field), field.value, base, written[name].value)
         if name in {entry.op.family for entry in entries.values()}:
             field.fail("expected a name that no family has")
         if (family := entries[name].op.family) in entries:

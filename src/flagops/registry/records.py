@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from flagops.cases import Cases
 from flagops.errors import FileFormatError
-from flagops.registry.appended import fitted
+from flagops.registry import finding
 from flagops.runtime.runner import Runner
 from flagops.runtime.schema import Schema
 
@@ -25,11 +25,14 @@ class Code:
 
     name: str
     place: str
+    folder: Path | None = None  # of the user's file that has it
 
     @cached_property
     def value(self) -> Any:
         try:
-            return pkgutil.resolve_name(self.name)
+            if self.folder:  # the name may have been taken since the file was registered
+                finding.search(self.folder, [self.name.partition(":")[0]])
+            return finding.resolve(self.name)
         except (ImportError, AttributeError) as error:
             raise FileFormatError(f"{self.place}: cannot load {self.name}: {error}") from error
 
@@ -71,9 +74,19 @@ class Op:
         self.runner = Runner(
             self.name,
             self.schema,
-            lambda: fitted(self.implementation.value, self.schema),
+            lambda: self.implementation.value,
             self.mixed_devices,
         )
+
+    @property
+    def code(self) -> dict[str, Code]:
+        """All that it names, by field."""
+        named = {"implementation": self.implementation, "reference": self.reference_code}
+        named["cases"] = self.cases_code
+        for i, target in enumerate(self.targets):
+            own = {"adapter": target.adapter, "warm_up": target.warm_up}
+            named |= {f"targets[{i}]: {key}": code for key, code in own.items() if code}
+        return named | {f"peers: {peer}": code for peer, code in self.peers.items()}
 
     def is_on(self, device_type: str, target: PatchTarget) -> bool:
         """Whether enable() patches `target` unasked."""
@@ -86,7 +99,7 @@ class Op:
 
     @property
     def reference(self) -> Callable[..., Any]:
-        return fitted(self.reference_code.value, self.schema)
+        return self.reference_code.value
 
     @property
     def cases(self) -> Cases:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
-import pkgutil
 import re
 import runpy
 import sys
@@ -20,6 +18,7 @@ from flagops.errors import ArgumentError
 from flagops.eviction import Eviction, Policy, Random
 from flagops.eviction.settings import PRESETS, policy_of
 from flagops.files import expanded
+from flagops.registry import finding
 
 FULL = "full"
 BASELINES = ("recent", "random")
@@ -67,7 +66,7 @@ def _is_policy_class(value: Any) -> bool:
 
 
 def _from_file(path: Path, attribute: str) -> Any:
-    sys.path.append(str(path.resolve().parent))  # for the modules beside it
+    finding.search(path.resolve().parent, script=path)  # for the modules beside it
     names = runpy.run_path(str(path), run_name=(module := f"flagops_policy_{path.stem}"))
     if attribute:
         first, *rest = attribute.split(".")
@@ -86,8 +85,8 @@ def _own(name: str) -> tuple[_Maker, list[str]]:
         if source.endswith(".py"):
             found, files = _from_file(expanded(source), attribute), [str(expanded(source))]
         else:
-            sys.path.append(os.getcwd())  # as `python -m` would find it
-            found = pkgutil.resolve_name(name)
+            finding.search(Path.cwd(), [source])  # as `python -m` would find it
+            found = finding.resolve(name)
             files = [getattr(sys.modules[source], "__file__", None) or ""]
         found = found() if _is_policy_class(found) else found
     except (Exception, SystemExit) as error:  # a user's module may raise anything
