@@ -1,4 +1,4 @@
-"""Prints the public surface of a release, one `kind name: value` line for each item.
+"""Prints the names that a release's user docs show, one `kind name: value` line for each.
 
     PYTHONPATH=RELEASE/src python tools/record_surface.py > tests/promises/surface-VERSION.txt
 
@@ -12,7 +12,8 @@ import dataclasses
 import inspect
 import pkgutil
 import re
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,45 +23,64 @@ import torch
 
 import flagops
 from flagops import cli, registry
+from flagops.errors import FileFormatError
 from flagops.eviction import Eviction
 
 Items = Iterator[tuple[str, object]]
 
 PACKAGE = Path(flagops.__file__).parent
-MODULES = ("", ".authoring", ".eviction", ".hf", ".kv", ".ops", ".registry", ".errors")
-# Users are handed objects of these classes, and never construct one.
-HANDED_OUT = ("BatchState", "Op", "Target", "TensorSpec", "Tokens", "UBatch")
-UNSTABLE = ("flagops.runtime.runner.configured",)  # the docs say so
+PAGES = ("README.md", "docs/*.md", "examples/own_ops/*.py")
+NOT_FOR_USERS = ("architecture.md",)
+MODULES = ("", ".authoring", ".errors", ".eviction", ".hf", ".kv", ".weights")
+# Users are handed these objects, so only their members are shown: on the pages with this word.
+HANDED_OUT = {
+    "target": ("flagops.runtime.plan.Target", "Launch"),
+    "tensor": ("flagops.runtime.spec.TensorSpec", "Launch"),
+    "inputs": ("flagops.authoring.Inputs", "Cases"),
+    "tokens": ("flagops.eviction.Tokens", "Traits"),
+    "ubatch": ("flagops.kv.UBatch", "init_batch"),
+    "state": ("flagops.kv.BatchState", "init_batch"),
+}
+# The docs use these words for something else, or call them unstable.
+NOT_MEANT = r"PagedCache\.update|target\.(arch|workers)|runtime\.runner|tune --output|\.Inputs\."
+NOT_MEANT += r"|Evictor\.eviction|Traits\.totals"
+# In each file, the unknown key `?` draws a list of the known ones.
+_OP = "version: 1\nops:\n  a: {extends: moe_sum, implementation: 'a:b', %s}"
+_FILES = {
+    "config": "'?': 1",
+    "eviction": "eviction: {'?': 1}",
+    "op": _OP % "'?': 1",
+    **{
+        kind: _OP % f"targets: [{{{kind}: 'a:b', '?': 1}}]"
+        for kind in ("dispatcher", "function", "layer")
+    },
+}
 
 
 def resolve(name: str) -> Any:
     """As `from module import attribute` would."""
     parent, _, attribute = name.rpartition(".")
+    if name in HANDED_OUT:
+        return resolve(HANDED_OUT[name][0])
     if parent and hasattr(owner := resolve(parent), attribute):
         return getattr(owner, attribute)
     return pkgutil.resolve_name(name)
 
 
-def _text(root: Path, *patterns: str) -> str:
-    paths = sorted(path for pattern in patterns for path in root.glob(pattern))
-    return "\n".join(path.read_text(encoding="utf-8") for path in paths)
-
-
-def _literal(value: object) -> object:
-    if isinstance(value, int | float | str | tuple | None):
-        return value
-    return f"<{str(getattr(value, '__name__', value)).strip('<>')}>"
-
-
-def signature(function: Any) -> str:
-    """Without annotations, and with defaults that can be read back."""
-    parameters = [
-        p.replace(
-            annotation=p.empty, default=p.empty if p.default is p.empty else _literal(p.default)
+def signature(function: Any, shown: Callable[[str], bool] = bool) -> str:
+    """Of the shown parameters. `_1` holds the place of another, and `...` is any default."""
+    given = inspect.signature(function).parameters.values()
+    kept: list[inspect.Parameter] = []
+    for place, p in reversed(list(enumerate(p for p in given if p.name not in ("self", "cls")))):
+        holds_a_place = p.kind == p.POSITIONAL_OR_KEYWORD and (
+            p.default is p.empty or any(later.kind == p.kind for later in kept)
         )
-        for p in inspect.signature(function).parameters.values()
-    ]
-    return str(inspect.Signature(parameters))
+        if shown(p.name) or holds_a_place or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
+            name = p.name if shown(p.name) else f"_{place}"
+            kept.insert(0, p.replace(name=name, annotation=p.empty))
+            if p.default is not p.empty:
+                kept[0] = kept[0].replace(default=...)
+    return str(inspect.Signature(kept)).replace("Ellipsis", "...")
 
 
 def members(cls: type) -> set[str]:
@@ -71,59 +91,36 @@ def members(cls: type) -> set[str]:
             names |= {*vars(owner), *inspect.get_annotations(owner)}
             for targets in re.findall(r"^ +(self\..*?) = ", inspect.getsource(owner), re.M):
                 names.update(re.findall(r"self\.(\w+)", targets))
-    return {name for name in names if not name.startswith("_") or name == "__len__"}
+    return {name for name in names if not name.startswith("_")}
 
 
-def describe(name: str) -> Items:
-    """A public name and, if it is a class, its members."""
+def describe(name: str, shown: Callable[[str], bool] = bool) -> Items:
+    """A name and, if it is a class, its members."""
     value = resolve(name)
     if not inspect.isclass(value):
-        yield (
-            (f"call {name}", signature(value)) if inspect.isroutine(value) else (f"name {name}", "")
-        )
+        routine = inspect.isroutine(value)
+        yield (f"call {name}", signature(value, shown)) if routine else (f"name {name}", "")
     elif issubclass(value, Exception):
         bases = (base.__name__ for base in value.__mro__[1:-3] if base.__module__ == "builtins")
         yield f"error {name}", " ".join(bases)
     else:
-        plain = value.__name__ in HANDED_OUT or hasattr(value, "__members__")
-        yield (f"name {name}", "") if plain else (f"call {name}", signature(value))
-        for member in sorted(members(value)):
+        plain = name in HANDED_OUT or value.__name__ == "Inputs" or hasattr(value, "__members__")
+        yield (f"name {name}", "") if plain else (f"call {name}", signature(value, shown))
+        for member in sorted(filter(shown, members(value))):
             if inspect.isroutine(method := getattr(value, member, None)) and callable(method):
-                yield f"call {name}.{member}", signature(method)
+                yield f"call {name}.{member}", signature(method, shown)
             else:
                 yield f"name {name}.{member}", ""
-
-
-def public_names(root: Path) -> list[str]:
-    """Those in an `__all__`, and those that the docs, examples and templates use."""
-    names = {"flagops.__version__"}
-    for module in MODULES:
-        with suppress(ImportError, AttributeError):  # an earlier release lacks some
-            names.update(f"flagops{module}.{x}" for x in resolve(f"flagops{module}").__all__)
-    text = _text(root, "README.md", "docs/*.md", "examples/**/*.py", "tools/templates/*.py.in")
-    quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", text))))
-    for module, imported in re.findall(r"from (flagops\S*) import ([\w, ]+)", text):
-        for word in re.findall(r"\w+", imported):
-            names.add(f"{module}.{word}")
-            if inspect.ismodule(value := resolve(f"{module}.{word}")):
-                used = re.findall(rf"(?<![\w.]){word}\.(\w+)", text)
-                names.update(f"{module}.{word}.{x}" for x in used if hasattr(value, x))
-        defined = vars(resolve(module)).items()
-        own = {word for word, x in defined if getattr(x, "__module__", "") == module}
-        names.update(f"{module}.{word}" for word in own & quoted)
-    return sorted(names - set(UNSTABLE))
 
 
 def _ops() -> Items:
     for name, op in registry.OPS.items():
         yield f"schema {name}", str(getattr(torch.ops.flagops, name).default._schema)
-        yield f"shape {name}", signature(op.cases.make)  # the keys of a shapes file
-        yield f"default {name} family", op.family
-        yield f"default {name} on", " ".join(sorted(op.default)) or "none"
-        for target in reversed(op.targets):  # the first signature of a name decides
-            on = [kind for kind in ("cpu", "cuda") if op.is_on(kind, target)]
-            on += [f"compiled-{kind}" for kind in sorted(target.compiled)]
-            yield f"default {name} {target.name}", " ".join(on) or "none"
+        yield f"call flagops.ops.{name}", signature(getattr(flagops.ops, name))
+        yield f"family {name}", op.family
+        _, *sizes = inspect.signature(op.cases.make).parameters.values()
+        keys = (f"{p.name}{'' if p.default is p.empty else '=...'}" for p in sizes)
+        yield f"shape {name}", f"(*, {', '.join(keys)})"  # as a shapes file has them
 
 
 def parser() -> argparse.ArgumentParser:
@@ -140,7 +137,7 @@ def _flags(command: str, parser: argparse.ArgumentParser) -> Items:
             for name, child in action.choices.items():
                 yield from _flags(f"{command} {name}", child)
         elif not isinstance(action, argparse._HelpAction):
-            facts = {"default": _literal(action.default), "nargs": action.nargs}
+            facts: dict[str, object] = {"nargs": action.nargs}
             facts["required"] = action.required and action.nargs != "*"
             facts["choices"] = list(action.choices or ())
             facts["repeats"] = isinstance(action, argparse._AppendAction)
@@ -150,44 +147,77 @@ def _flags(command: str, parser: argparse.ArgumentParser) -> Items:
                 yield f"flag {command} {place}", given
 
 
-def _defaults() -> Items:
-    cache = resolve("flagops.hf.PagedCache")
-    options = vars(inspect.getmodule(cache))["Options"]
-    for name, value in vars(options()).items():
-        yield f"default hf {name}", repr(value)
-    yield "default hf page_size", options().page_size
-    plain = vars(Eviction())
-    for name in vars(inspect.getmodule(Eviction))["PRESETS"]:
-        preset = Eviction.preset(name)
-        fields = (field.name for field in dataclasses.fields(preset) if field.init)
-        changes = {x: getattr(preset, x) for x in fields if getattr(preset, x) != plain[x]}
-        yield f"default preset {name}", changes
-    for field in dataclasses.fields(next(iter(flagops.status().values()))):
-        yield f"status {field.name}", ""
+def _keys() -> Iterator[tuple[str, Collection[str]]]:
+    with tempfile.TemporaryDirectory() as folder:
+        for kind, text in _FILES.items():
+            (file := Path(folder, "file.yaml")).write_text(text, encoding="utf-8")
+            try:
+                flagops.register(file) if "ops:" in text else flagops.enable(config=file)
+            except FileFormatError as error:
+                yield kind, str(error).partition("choose from ")[2].split(", ")
+    options = vars(inspect.getmodule(resolve("flagops.hf.PagedCache")))["Options"]
+    yield "hf", [field.name for field in dataclasses.fields(options)]
+    yield "preset", vars(inspect.getmodule(Eviction))["PRESETS"]
+    yield "status", [x.name for x in dataclasses.fields(next(iter(flagops.status().values())))]
+    # Variables, and what vLLM's users see: metrics and quantisations.
+    sources = (path.read_text(encoding="utf-8") for path in PACKAGE.parent.glob("flagops*/**/*.py"))
+    pattern = r'"(FLAGOPS_[A-Z_]+|XDG_[A-Z_]+|CC|flagops_[a-z0-9_]+)"'
+    yield "word", sorted({word for source in sources for word in re.findall(pattern, source)})
 
 
 def settings() -> dict[str, str]:
     """All that is not reached by importing a name."""
-    read = re.findall(r'"(FLAGOPS_[A-Z_]+|XDG_[A-Z_]+|CC)"', _text(PACKAGE, "**/*.py"))
-    variables = ((f"env {name}", "") for name in sorted(read))
-    items = (*_ops(), *_flags("flagops", parser()), *_defaults(), *variables)
-    return {key: str(value) for key, value in items}
+    keys = ((f"key {kind} {key}", "") for kind, known in _keys() for key in known)
+    return {key: str(value) for key, value in (*_ops(), *_flags("flagops", parser()), *keys)}
+
+
+def _code(path: Path) -> str:
+    """What a page sets as code."""
+    text = path.read_text(encoding="utf-8")
+    found = re.findall(r"```.*?```|`[^`]+`", text, re.S)
+    return text if path.suffix == ".py" else "\n".join(found)
+
+
+def _names(pages: list[str]) -> list[str]:
+    words, code = _words(pages), "\n".join(pages)
+    modules = (f"flagops{module}" for module in MODULES)
+    names = {f"{x}.{word}" for x in modules for word in resolve(x).__all__ if word in words}
+    for module, imported in re.findall(r"from (flagops\S*) import ([\w, ]+)", code):
+        names.update(f"{module}.{word}" for word in re.findall(r"\w+", imported))
+    names.update(x.replace(":", ".") for x in re.findall(r"flagops\.[\w.]+:\w+", code))
+    names.update(f"flagops.cases.{word}" for word in ("Cases", "Inputs"))
+    return sorted({*names, *HANDED_OUT})
+
+
+def _words(pages: list[str]) -> set[str]:
+    code = "\n".join(pages)
+    return {*re.findall(r"\w+", code), *re.findall(r"[\w-]+", code)}
 
 
 def main() -> None:
-    root = PACKAGE.parents[1]
+    paths = sorted(path for pattern in PAGES for path in PACKAGE.parents[1].glob(pattern))
+    pages = [_code(path) for path in paths if path.name not in NOT_FOR_USERS]
     items: dict[str, object] = {}
-    seen = set()
-    for name in public_names(root):
-        value = resolve(name)
-        described = list(describe(name))
-        items.update(described[:1] if id(value) in seen else described)  # a class's members, once
-        seen.add(id(value))
-    items |= settings()
-    named = re.findall(r"flagops\.[\w.]+:[\w.]+", _text(root, "ops.yaml", "docs/*.md"))
-    items |= {f"code {name}": "" for name in sorted(named)}
+    for name in _names(pages):  # a member or a parameter counts on the pages that show its owner
+        owner = HANDED_OUT[name][1] if name in HANDED_OUT else name.rpartition(".")[2]
+        beside = [page for page in pages if owner in _words([page])]
+        (key, value), *inside = describe(name, _words(beside).__contains__)
+        items[key] = value
+        for key, own in inside:
+            member = key.rpartition(".")[2]
+            is_parameter = member in _words([str(value)]) and f".{member}" not in "".join(beside)
+            bases = (x for x in resolve(name).__bases__ if x.__module__.startswith("flagops"))
+            is_inherited = any(hasattr(base, member) for base in bases)
+            if not is_parameter and not is_inherited:
+                items[key] = own
+    words = _words(pages)
+    for key, value in settings().items():
+        word = re.split("[ .]", key)[-1]
+        if word in words or word.isdigit() or word.endswith("-penalty"):  # as `--*-penalty`
+            items[key] = value
     for key, value in items.items():
-        print(f"{key}: {value}" if value != "" else key)
+        if not re.search(NOT_MEANT, key):
+            print(f"{key}: {value}" if value != "" else key)
 
 
 if __name__ == "__main__":

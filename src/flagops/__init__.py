@@ -9,7 +9,7 @@ from flagops.registry import register
 from flagops.vllm import host as _host
 
 __all__ = ["disable", "enable", "enabled", "errors", "on_cpu", "ops", "register", "status"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _host.join()
 

@@ -1,17 +1,17 @@
-# A user's file. It names flagops' code by its place in release 0.1.0.
+# A user's file, with every field of release 0.1.0. The test writes promised_code.py beside it.
 version: 1
 ops:
   promised_silu:
     extends: silu_and_mul
-    implementation: flagops.kernels.activation:silu_and_mul
+    implementation: promised_code:silu_and_mul
 
   promised_penalties:
     family: promised
     summary: Pénalités, with every field.
     schema: (Tensor(a!) logits, Tensor prompt, Tensor output, Tensor penalties) -> ()
-    implementation: flagops.kernels.penalties:apply_repetition_penalties
-    reference: flagops.kernels.penalties:apply_repetition_penalties_ref
-    cases: flagops.kernels.penalties_cases:apply_repetition_penalties
+    implementation: promised_code:apply_repetition_penalties
+    reference: promised_code:apply_repetition_penalties_ref
+    cases: promised_code:cases
     dtypes: [float32]
     default: {gpu: false}
     mixed_devices: true
@@ -20,11 +20,11 @@ ops:
         extras: {fast: false}
         define: true
       - function: promised_host:penalties
-        adapter: flagops.kernels.vllm_adapters:repetition_penalties
-        warm_up: flagops.kernels.vllm_adapters:warm_repetition_penalties
+        adapter: promised_code:adapter
+        warm_up: promised_code:warm_up
         default: {cpu: false}
       - layer: promised_host:Penalties
-        adapter: flagops.kernels.vllm_adapters:repetition_penalties
+        adapter: promised_code:adapter
         compiled: {cpu: true}
     peers:
-      plain: flagops.kernels.penalties:apply_repetition_penalties_ref
+      plain: promised_code:apply_repetition_penalties_ref

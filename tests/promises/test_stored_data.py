@@ -1,6 +1,7 @@
 """Files of version 1 keep opening, whole. The files in tests/data are never rewritten.
 
-Release 0.1.0 wrote the tuned config and the saved caches; the other YAML files are as users write.
+Release 0.1.0 wrote the tuned config, the saved caches and the files in folders, each of which is
+named after its commit. The other files are as users write them.
 """
 
 import codecs
@@ -19,6 +20,7 @@ from tiny_models import GREEDY, batch, same_generation, tiny
 import flagops
 from flagops import hf, registry
 from flagops.bench import results, shapes
+from flagops.cli import main
 from flagops.eviction import Eviction
 from flagops.kv import KVCache, Rope
 from flagops.patch.config import choose, device_types
@@ -30,6 +32,18 @@ ENCODINGS = {
     "utf-16-le": lambda text: codecs.BOM_UTF16_LE + text.encode("utf-16-le"),
     "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
 }
+CODE = """
+from flagops.authoring import Cases
+
+def silu_and_mul(out, input):
+    gate, up = input.chunk(2, -1)
+    out.copy_(gate * gate.sigmoid() * up)
+
+def apply_repetition_penalties(logits, prompt, output, penalties): ...
+
+apply_repetition_penalties_ref = adapter = warm_up = apply_repetition_penalties
+cases = Cases(make=print, accuracy=[{"tokens": 3}], benchmark={})
+"""
 
 
 def text(name):
@@ -37,14 +51,15 @@ def text(name):
 
 
 @pytest.fixture(params=ENCODINGS)
-def stored(request, tmp_path, monkeypatch):
+def stored(request, tmp_path):
     """A folder with the text files in one encoding. Ops registered from it are taken back."""
     for path in (*DATA.glob("*-v1.yaml"), *DATA.glob("*-v1.json")):
         (tmp_path / path.name).write_bytes(ENCODINGS[request.param](text(path.name)))
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "promised_code.py").write_text(CODE)
     with suppress(InterruptedError), registry.all_or_nothing():
         yield tmp_path
         raise InterruptedError
+    sys.modules.pop("promised_code", None)
 
 
 def test_a_config(stored):
@@ -101,10 +116,28 @@ def test_benchmark_results(stored):
         assert {key: loaded[key] for key in row} == row
 
 
-def test_a_kv_cache():
+@pytest.mark.parametrize("name", ["b4143ed/results", "30c1d93/results", "30c1d93/engine"])
+def test_results_that_a_commit_wrote(name, capsys):
+    report, written = results.load(path := DATA / f"{name}.json"), json.loads(text(f"{name}.json"))
+    assert (report.machine, report.engine) == (written["machine"], written.get("engine"))
+    for result, row in zip(report.results, written["results"], strict=True):
+        assert dataclasses.asdict(result).items() >= row.items()
+    assert main(["compare", str(path), str(path)]) == 0
+    assert f"No regressions in {len(written['results'])} results" in capsys.readouterr().out
+
+
+def test_a_tuned_config_with_evidence():
+    chosen = choose(None, None, DATA / "30c1d93/tuned.yaml", False)
+    written = yaml.safe_load(text("30c1d93/tuned.yaml"))
+    assert all(chosen.devices[name] == device_types() for name in written["include"])
+    assert (chosen.tiles, chosen.tuned_for) == (written["tiles"], written["device"])
+
+
+@pytest.mark.parametrize("name", ["state-v1.safetensors", "30c1d93/state.safetensors"])
+def test_a_kv_cache(name):
     cache = KVCache(2, 2, 8, num_blocks=8, block_size=3, rope=Rope.from_base(100.0, 8))
-    cache.load(5, DATA / "state-v1.safetensors")
-    written = load_file(DATA / "state-v1.safetensors")
+    cache.load(5, DATA / name)
+    written = load_file(DATA / name)
     for layer in range(2):
         for part, loaded in zip(("positions", "keys", "values"), cache.read(5, layer), strict=True):
             assert torch.equal(loaded, written[f"{layer}.{part}"])
@@ -117,11 +150,14 @@ PAGED = {
     "self-extend": {"context": 16, "overflow": "self-extend", "group_size": 4},
     "h2o": {"eviction": Eviction.preset("h2o", 8, rerotate=True, **REGIONS)},
     "rkv-paper": {"eviction": Eviction.preset("rkv-paper", 8, window_size=4, buffer=3)},
+    "expected": {"eviction": Eviction.preset("expected-attention", 8)},
 }
+SAVED = [(kind, f"paged-{kind}-v1.kv") for kind in PAGED if kind != "expected"]
+SAVED += [(kind, f"30c1d93/paged-{kind}.kv") for kind in PAGED]
 
 
 def first_turn(kind):
-    """The model, cache and tokens of the conversation that was saved as paged-KIND-v1.kv."""
+    """The model, cache and tokens of the conversation that was saved."""
     model = tiny("llama", num_hidden_layers=1)
     generator = torch.Generator().manual_seed(0)
     for _, weight in sorted(model.named_parameters()):  # so that transformers' init may change
@@ -133,11 +169,11 @@ def first_turn(kind):
     return model, cache, {"input_ids": ids, "attention_mask": mask}
 
 
-@pytest.mark.parametrize("kind", PAGED)
-def test_a_paged_cache_goes_on_as_if_never_saved(kind):
+@pytest.mark.parametrize(("kind", "name"), SAVED)
+def test_a_paged_cache_goes_on_as_if_never_saved(kind, name):
     model, live, conversation = first_turn(kind)
     loaded = hf.PagedCache(model)
-    loaded.load(DATA / f"paged-{kind}-v1.kv")
+    loaded.load(DATA / name)
     assert [loaded.get_seq_length(), loaded.seen_tokens(0), loaded.seen_tokens(1)] == [13, 13, 9]
     for row in range(2):
         torch.testing.assert_close(loaded.kv.read(row), live.kv.read(row), atol=1e-4, rtol=1e-4)

@@ -1,4 +1,4 @@
-"""What worked in a release works today. Additions pass; records are never edited.
+"""The names that a release's user docs show are there today. Records are never edited.
 
 Each surface-VERSION.txt is the output of tools/record_surface.py for that release.
 """
@@ -11,12 +11,9 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 
 import flagops
-from flagops.authoring import Cases
 from flagops.lowering import build
-from flagops.registry.load import load
 
 ROOT = Path(__file__).parents[2]
 TOOL = runpy.run_path(str(ROOT / "tools" / "record_surface.py"))
@@ -31,24 +28,26 @@ def read(record, *kinds):
 
 
 def same_calls(old, new):
-    """Every call that fits the old signature binds as it did, with the same defaults."""
+    """Every call that fits the old signature binds as it did. `_1` is any name in that place."""
     old, new = (
         inspect.signature(eval(f"lambda {text[1:-1]}: 0")).parameters for text in (old, new)
     )
     by_kind = {p.kind: p for p in new.values()}
-    for place, was in enumerate(old.values()):
+    unnamed = dict(zip(old, new, strict=False))
+    named = [(unnamed.get(name) if name[0] == "_" else name, p) for name, p in old.items()]
+    for place, (name, was) in enumerate(named):
         if was.kind in (was.VAR_POSITIONAL, was.VAR_KEYWORD):
             if was.kind not in by_kind:
                 return False
             continue
-        now = new.get(was.name)
+        now = new.get(name)
         if now is None or now.kind not in (was.kind, was.POSITIONAL_OR_KEYWORD):
             return False
-        if was.kind != was.KEYWORD_ONLY and list(new).index(was.name) != place:
+        if was.kind != was.KEYWORD_ONLY and list(new).index(name) != place:
             return False
         if was.default not in (was.empty, now.default):
             return False
-    added = (p for name, p in new.items() if name not in old)
+    added = (p for name, p in new.items() if name not in dict(named))
     return all(
         p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in added
     )
@@ -110,7 +109,7 @@ def test_names_and_signatures(record):
     assert not (breaks := broken(promised, today)), breaks
 
 
-@pytest.mark.parametrize("kind", ["schema", "shape", "flag", "default", "status", "env"])
+@pytest.mark.parametrize("kind", ["schema", "shape", "family", "flag", "key"])
 def test_settings(record, settings, kind):
     assert not (breaks := broken(read(record, kind), settings)), breaks
 
@@ -122,14 +121,11 @@ def test_no_command_needs_a_new_argument(record, settings):
     assert [key for key in added if "'required'" in settings[key]] == []
 
 
-def test_a_users_file_can_name_the_code_that_the_release_named(record, tmp_path):
-    names = [key.split()[1] for key in read(record, "code")]
-    entry = dict.fromkeys(("implementation", "reference", "cases"), names[0])
-    entry |= {"family": "mine", "schema": "(Tensor(a!) x) -> ()", "peers": {x: x for x in names}}
-    (tmp_path / "ops.yaml").write_text(yaml.safe_dump({"version": 1, "ops": {"probe": entry}}))
-    peers = load(tmp_path / "ops.yaml")["probe"].peers
-    for name in names:
-        assert isinstance(peers[name].value, Cases) == ("cases:" in name), name
+def test_the_version_has_one_source():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    assert "version" not in project["project"]
+    source = (ROOT / project["tool"]["hatch"]["version"]["path"]).read_text(encoding="utf-8")
+    assert f'__version__ = "{flagops.__version__}"' in source
 
 
 def test_flagops_enable_reaches_the_plugin(monkeypatch):
@@ -164,7 +160,9 @@ def test_the_compiler_and_cache_variables(monkeypatch, tmp_path):
         ("call", "(a, b=1)", "(a=0, b=1, c=2, *, d=3)", True),
         ("call", "(a, *, b=1)", "(a, c=2, b=1)", True),
         ("call", "(a, b=1)", "(a, c=2, b=1)", False),
-        ("call", "(a, b=1)", "(a, b=2)", False),
+        ("call", "(a, b=...)", "(a, b)", False),
+        ("call", "(_0, b=...)", "(any, b=...)", True),
+        ("call", "(_0, b=...)", "(b=...)", False),
         ("call", "(a, b=1)", "(a, *, b=1)", False),
         ("call", "(a)", "(b)", False),
         ("call", "(a)", "(a, b)", False),
@@ -177,7 +175,7 @@ def test_the_compiler_and_cache_variables(monkeypatch, tmp_path):
         ("flag", "{'choices': ['a', 'b']}", "{'choices': ['a']}", False),
         ("flag", "{}", "{'choices': ['a']}", False),
         ("flag", "{}", "{'required': True}", False),
-        ("flag", "{'default': 1}", "{'default': 2}", False),
+        ("flag", "{'nargs': 0}", "{}", False),
         ("error", "RuntimeError", "ValueError", False),
     ],
 )

@@ -1,0 +1,136 @@
+version: 1
+device: AMD EPYC (AVX512)
+include:
+  - apply_repetition_penalties
+  - apply_penalties
+  - apply_top_k_top_p
+  - reshape_and_cache
+  - reshape_and_cache_flash
+  - copy_blocks
+  - swap_blocks
+  - rotary_embedding
+  - mrope
+  - rotary_shift
+  - paged_attention
+  - attention_mass
+  - pooled_scores
+  - mean_key_similarity
+  - key_similarity
+  - key_redundancy
+  - rms_norm
+  - fused_add_rms_norm
+  - gemma_rms_norm
+  - fused_qk_norm_rope
+  - rms_norm_static_fp8_quant
+  - silu_and_mul
+  - mul_and_silu
+  - gelu_and_mul
+  - gelu_tanh_and_mul
+  - fatrelu_and_mul
+  - swigluoai_and_mul
+  - silu_and_mul_with_clamp
+  - gelu_new
+  - gelu_fast
+  - gelu_quick
+  - static_scaled_fp8_quant
+  - dynamic_scaled_fp8_quant
+  - dynamic_per_token_scaled_fp8_quant
+  - per_token_group_fp8_quant
+  - static_scaled_int8_quant
+  - dynamic_scaled_int8_quant
+  - rms_norm_dynamic_per_token_quant
+  - rms_norm_per_block_quant
+  - silu_and_mul_per_block_quant
+  - concat_and_cache_mla
+  - convert_fp8
+  - gather_and_maybe_dequant_cache
+  - merge_attn_states
+  - topk_softmax
+  - topk_sigmoid
+  - grouped_topk
+  - moe_sum
+  - moe_align_block_size
+  - apply_min_p
+  - sample_tokens
+  - apply_packed_penalties
+  - copy_slots
+  - linear
+  - weight_only_linear
+  - scaled_mm
+  - fused_moe
+known:
+  - apply_repetition_penalties
+  - apply_penalties
+  - apply_top_k_top_p
+  - reshape_and_cache
+  - reshape_and_cache_flash
+  - copy_blocks
+  - swap_blocks
+  - rotary_embedding
+  - mrope
+  - rotary_shift
+  - paged_attention
+  - attention_mass
+  - pooled_scores
+  - mean_key_similarity
+  - key_similarity
+  - key_redundancy
+  - rms_norm
+  - fused_add_rms_norm
+  - gemma_rms_norm
+  - fused_qk_norm_rope
+  - rms_norm_static_fp8_quant
+  - silu_and_mul
+  - mul_and_silu
+  - gelu_and_mul
+  - gelu_tanh_and_mul
+  - fatrelu_and_mul
+  - swigluoai_and_mul
+  - silu_and_mul_with_clamp
+  - gelu_new
+  - gelu_fast
+  - gelu_quick
+  - static_scaled_fp8_quant
+  - dynamic_scaled_fp8_quant
+  - dynamic_per_token_scaled_fp8_quant
+  - per_token_group_fp8_quant
+  - static_scaled_int8_quant
+  - dynamic_scaled_int8_quant
+  - rms_norm_dynamic_per_token_quant
+  - rms_norm_per_block_quant
+  - silu_and_mul_per_block_quant
+  - concat_and_cache_mla
+  - convert_fp8
+  - gather_and_maybe_dequant_cache
+  - merge_attn_states
+  - topk_softmax
+  - topk_sigmoid
+  - grouped_topk
+  - moe_sum
+  - moe_align_block_size
+  - apply_min_p
+  - sample_tokens
+  - apply_packed_penalties
+  - copy_slots
+  - linear
+  - weight_only_linear
+  - scaled_mm
+  - fused_moe
+tiles: {}
+evidence:
+  swap_blocks:
+    outcome: wins (6.37x PyTorch, at worst 6.37x)
+    dtype: bfloat16
+    against: PyTorch
+    mean: 6.368
+    shapes: 1
+    ratios:
+      tokens=48, kv_heads=3, head_size=64: 6.368
+    setting:
+      device: AMD EPYC (AVX512)
+      date: '2026-12-31'
+      threads: '1'
+      python: 3.11.7
+      flagops: 0.1.0
+      torch: 2.13.0+cpu
+      triton: 3.9.0
