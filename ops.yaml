@@ -909,6 +909,8 @@ ops:
     targets:
       - hook: vllm.model_executor.kernels.linear:choose_mp_linear_kernel
         adapter: flagops.vllm.quantised:weight_only
+      - hook: vllm.model_executor.layers.quantization:register_quantization_config
+        adapter: flagops.vllm.quantised:gptq_reader
 
   scaled_mm:
     family: matmul
@@ -922,8 +924,10 @@ ops:
     dtypes: [bfloat16]
     default: {gpu: false}  # not measured
     targets:
-      - hook: vllm.model_executor.kernels.linear:choose_scaled_mm_linear_kernel
-        adapter: flagops.vllm.quantised:scaled
+      - hook: vllm.model_executor.kernels.linear:init_int8_linear_kernel
+        adapter: flagops.vllm.quantised:w8a8_int8
+      - hook: vllm.model_executor.kernels.linear:init_fp8_linear_kernel
+        adapter: flagops.vllm.quantised:w8a8_fp8
     peers:
       vLLM: flagops.bench.peers.matmul:vllm_scaled_mm
 

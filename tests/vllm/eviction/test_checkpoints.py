@@ -157,9 +157,10 @@ def check_refusals():
     refused(UnsupportedError, "bits: expected 4 or 8, got 3", GPTQ | {"bits": 3}, [plain])
     refused(UnsupportedError, "got marlin", GPTQ | {"checkpoint_format": "marlin"}, [plain])
     refused(UnsupportedError, "multiples of 8", GPTQ, [checkpoints.gptq(8, 72)], 0, 2)
-    refused(UnsupportedError, "divisor of the 48 inputs", AWQ, [checkpoints.awq(8, 96)], 1, 2)
+    either = UnsupportedError, ValueError  # 0.36 refuses these by itself
+    refused(either, "divisor of the 48 inputs|not aligned", AWQ, [checkpoints.awq(8, 96)], 1, 2)
     whole = AWQ | {"group_size": -1}
-    refused(UnsupportedError, "group_size of -1", whole, [checkpoints.awq(8, 64, -1)], 1, 2)
+    refused(either, "group_size of -1|not aligned", whole, [checkpoints.awq(8, 64, -1)], 1, 2)
 
 
 @in_a_child

@@ -16,7 +16,7 @@ from vllm.scalar_type import scalar_types
 
 from flagops.errors import FileFormatError, UnsupportedError
 from flagops.kernels.matmul.packing import GROUP
-from flagops.vllm.quantised import formats, held, kernels
+from flagops.vllm.quantised import formats, held
 
 _KNOWN = {
     "checkpoint_format": ("gptq", "gptq_v2"),
@@ -49,7 +49,7 @@ class GptqConfig(AutoGPTQConfig):
                     raise UnsupportedError(f"GPTQ: {key}: expected {wanted}, got {rule[key]}")
         is_shuffled = any(r.get("desc_act") and r.get("group_size") != -1 for r in rules)
         is_plain = not is_shuffled and all(rule.get("sym") for rule in rules)
-        if is_plain and kernels.has_amx_kernels():
+        if is_plain and held.has_amx_kernels():
             return AutoGPTQConfig.from_config(config)
         in_order: dict[str, Any] = copy.deepcopy(config) | {"desc_act": False}
         for rule in (in_order.get("dynamic") or {}).values():

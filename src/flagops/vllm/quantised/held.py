@@ -14,7 +14,11 @@ from torch.compiler import is_compiling
 from flagops import registry
 from flagops.kernels.matmul.packing import Quantised, pack
 from flagops.patch.calls import guarded
-from flagops.vllm import products
+from flagops.vllm import engine, products
+
+Answer = tuple[bool, str | None]  # to vLLM, on whether a kernel of ours serves a layer
+OURS: Answer = True, None
+THEIRS: Answer = False, "vLLM has AMX kernels for it"
 
 _library = torch.library.Library("flagops_patched", "FRAGMENT")
 _QUANTISERS = {  # of activations: with a scale for each token, and with a given one
@@ -22,6 +26,10 @@ _QUANTISERS = {  # of activations: with a scale for each token, and with a given
     torch.float8_e4m3fn: ("dynamic_per_token_scaled_fp8_quant", "static_scaled_fp8_quant"),
 }
 _weight_only = products.product("weight_only_linear")
+
+
+def has_amx_kernels() -> bool:
+    return engine.has_extension() and torch.cpu._is_amx_tile_supported()  # noqa: SLF001 (as vLLM asks)
 
 
 def _opaque(schema: str, kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -1,4 +1,4 @@
-"""Our entries in vLLM's lists of kernels, from which a checkpoint's layers choose."""
+"""AWQ and compressed-tensors' W4A16 and W8A16: our entry in vLLM's list of their kernels."""
 
 from __future__ import annotations
 
@@ -12,16 +12,9 @@ from vllm.scalar_type import scalar_types
 from flagops.errors import UnsupportedError
 from flagops.kernels.matmul.packing import GROUP
 from flagops.runtime.spec import FLOATS
-from flagops.vllm import engine
 from flagops.vllm.quantised import formats, held
 
-_Answer = tuple[bool, str | None]
 _CODES = (scalar_types.uint4, scalar_types.uint4b8, scalar_types.uint8, scalar_types.uint8b128)
-_AMX = False, "vLLM has AMX kernels for it"
-
-
-def has_amx_kernels() -> bool:
-    return engine.has_extension() and torch.cpu._is_amx_tile_supported()  # noqa: SLF001 (as vLLM asks)
 
 
 def _by_output(parameter: Any, bits: int = 0) -> Tensor:
@@ -37,13 +30,12 @@ class FlagopsWeightOnlyKernel(linear.MPLinearKernel):
         return -1
 
     @classmethod
-    def can_implement(cls, c: Any) -> _Answer:
+    def can_implement(cls, c: Any) -> held.Answer:
         if c.weight_type not in _CODES or c.act_type not in FLOATS:
             return False, f"it takes no {c.weight_type} weights with {c.act_type} activations"
-        is_theirs = has_amx_kernels() and c.act_type == torch.bfloat16
-        return (
-            _AMX if is_theirs and linear.CPUWNA16LinearKernel.can_implement(c)[0] else (True, None)
-        )
+        if held.has_amx_kernels() and c.act_type == torch.bfloat16:
+            return held.THEIRS if linear.CPUWNA16LinearKernel.can_implement(c)[0] else held.OURS
+        return held.OURS
 
     def __init__(self, c: Any, *names: Any, **named: Any) -> None:
         super().__init__(c, *names, **named)
@@ -76,66 +68,3 @@ class FlagopsWeightOnlyKernel(linear.MPLinearKernel):
         held.compile_for(layer, held.multiply, inputs, config.act_type)
 
     apply_weights = staticmethod(held.multiply)
-
-
-def _one_range(scales: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
-    """The scale and zero point that span those of a fused layer's parts."""
-    if scales.numel() == 1:
-        return scales.reshape(1), zeros.reshape(1)
-    low, high = (scales * (-128 - zeros)).min(), (scales * (127 - zeros)).max()
-    scale = ((high - low) / 255).reshape(1)
-    return scale, (-128 - low / scale).round().int()
-
-
-class FlagopsInt8Kernel(linear.Int8ScaledMMLinearKernel):
-    @classmethod
-    def is_supported(cls, compute_capability: int | None = None) -> _Answer:
-        return _AMX if has_amx_kernels() else (True, None)
-
-    @classmethod
-    def can_implement(cls, c: Any) -> _Answer:
-        return True, None
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        config = self.config
-        weight, scales, scale, zero, _ = (
-            None if (parameter := getattr(layer, name, None)) is None else parameter.data
-            for name in self.layer_param_names
-        )
-        assert weight is not None and scales is not None
-        if not config.is_static_input_scheme or scale is None:
-            scale = zero = None
-        elif config.input_symmetric or zero is None:
-            scale, zero = scale.float().max().reshape(1), None
-        else:
-            scale, zero = _one_range(scale.float(), zero.int())
-        held.hold_scaled(layer, weight, scales, scale, zero, config.input_symmetric)
-        held.release(layer, self.layer_param_names[0])
-        held.compile_for(layer, held.multiply_scaled, weight.shape[1], layer.params_dtype)
-
-    apply_weights = staticmethod(held.multiply_scaled)
-
-
-class FlagopsFp8Kernel(linear.FP8ScaledMMLinearKernel):
-    @classmethod
-    def is_supported(cls, compute_capability: int | None = None) -> _Answer:
-        return _AMX if has_amx_kernels() else (True, None)
-
-    @classmethod
-    def can_implement(cls, c: Any) -> _Answer:
-        key = c.weight_quant_key
-        if key.dtype != torch.float8_e4m3fn or min(key.scale.group_shape) > 0:
-            return False, "it takes e4m3 weights with a scale for the tensor or for each output"
-        return True, None
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        weight, scales, scale, _ = self._get_layer_params(layer)
-        weight = weight.data.T  # vLLM has turned it to [inputs, outputs]
-        is_static = self.config.activation_quant_key.scale.static
-        scale = scale.data.float().max().reshape(1) if is_static else None
-        held.hold_scaled(layer, weight, scales.data, scale, None, is_symmetric=True)
-        held.release(layer, self.layer_param_names[0])
-        held.compile_for(layer, held.multiply_scaled, weight.shape[1], self.config.input_dtype)
-
-    apply_weights = staticmethod(held.multiply_scaled)
-    apply_scaled_mm = None  # only vLLM's `apply_weights` would call it
