@@ -100,6 +100,8 @@ def _open_gpu_paths() -> None:
     _replace(f"{_MOE}.oracle.unquantized:_get_priority_backends", lambda _: [triton])
     experts = f"{_MOE}.experts.triton_moe:TritonExperts"
     _replace(f"{experts}._supports_current_device", staticmethod(lambda: True))
+    sampler = "vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p"
+    _replace(f"{sampler}_cpu", _value(f"{sampler}_pytorch"))  # 0.36's way for a small vocabulary
     # On a CPU with AMX, small weights would go to the C++.
     _replace("vllm.model_executor.layers.utils:check_cpu_sgl_kernel", lambda *_: False)
     dispatch = "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm"
