@@ -84,8 +84,8 @@ ops:
     targets:
       - dispatcher: _C_cache_ops::reshape_and_cache_flash
         define: true
-      - hook: vllm.v1.attention.selector:_cached_get_attn_backend
-        adapter: flagops.vllm.attention:serve
+      - hook: vllm.v1.attention.backends.registry:register_backend
+        adapter: flagops.vllm.cpu.attention:serve
         default: {gpu: false}
     peers:
       vLLM: torch:ops._C_cache_ops.reshape_and_cache_flash
@@ -103,9 +103,6 @@ ops:
     targets:
       - dispatcher: _C_cache_ops::copy_blocks
         define: true
-      - dispatcher: _C_cache_ops::copy_blocks_mla
-        schema: (Tensor(a!)[] kv_caches, Tensor block_mapping) -> ()
-        adapter: flagops.vllm.adapters:copy_latent_blocks
       - function: vllm.v1.worker.utils:copy_kv_cache_blocks_inplace
         adapter: flagops.vllm.adapters:copy_scheduler_blocks
         warm_up: flagops.vllm.adapters:warm_copy_scheduler_blocks
@@ -198,9 +195,9 @@ ops:
     reference: flagops.kernels.attention.paged:paged_attention_ref
     cases: flagops.kernels.attention.cases:paged_attention
     targets:
-      - hook: vllm.v1.attention.selector:_cached_get_attn_backend
-        adapter: flagops.vllm.attention:offer
-        warm_up: flagops.vllm.attention:warm_up
+      - hook: vllm.v1.attention.backends.registry:register_backend
+        adapter: flagops.vllm.cpu.attention:offer
+        warm_up: flagops.vllm.cpu.attention:warm_up
         default: {gpu: false}
     peers:
       SDPA: flagops.bench.peers.sdpa:contiguous_sdpa
@@ -837,6 +834,7 @@ ops:
       - function: vllm.v1.sample.logits_processor.builtin:MinPLogitsProcessor.apply
         adapter: flagops.vllm.adapters:min_p_processor
         warm_up: flagops.vllm.adapters:warm_min_p_processor
+        releases: "<0.35"
       - function: vllm.v1.worker.gpu.sample.min_p:apply_min_p
         adapter: flagops.vllm.adapters:min_p_by_request
         warm_up: flagops.vllm.adapters:warm_min_p_by_request

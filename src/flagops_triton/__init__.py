@@ -9,6 +9,8 @@ import importlib.util
 import os
 import sys
 
+from flagops_triton import gpus
+
 _ON = ("1", "true", "yes", "on", "checked")
 _OFF = ("0", "false", "no", "off")
 
@@ -24,7 +26,7 @@ def is_checked() -> bool:
 def is_asked_for() -> bool:
     """Whether Triton's kernels are to run on the CPU throughout this process."""
     if not (value := _setting()):
-        return patches_are_asked_for() and _vllm_has_no_other_way()
+        return may_be_implied() and not gpus.sign_of_one()
     if value.lower() not in (*_ON, *_OFF):
         raise ValueError(f"FLAGOPS_TRITON: expected 1, checked or 0, got {value!r}")
     return value.lower() in _ON
@@ -42,13 +44,9 @@ def has_gpu_wheel() -> bool:
         return False
 
 
-def _vllm_has_no_other_way() -> bool:
-    """Whether this is a process of vLLM's GPU wheel whose torch can drive no accelerator."""
-    if "vllm" not in sys.modules:
-        return False
-    from torch import version
-
-    if any(getattr(version, kind, None) for kind in ("cuda", "hip", "xpu")):
+def may_be_implied() -> bool:
+    """Whether a host without a GPU is to use its CPU: vLLM's GPU wheel has no other way there."""
+    if _setting() or not patches_are_asked_for() or "vllm" not in sys.modules:
         return False
     # TPUs and other vendors' platforms run on a CPU build of torch too.
     platforms = importlib.metadata.entry_points(group="vllm.platform_plugins").names

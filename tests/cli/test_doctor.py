@@ -46,7 +46,7 @@ def vllm(install, tmp_path):
     """Installs the mock, with a platform and some more code."""
 
     def put(code="", device="cpu", **changes):
-        install("0.35", **changes)
+        install("0.36", **changes)
         with (tmp_path / "vllm/platforms.py").open("a") as file:
             file.write(f"current_platform.device_type = {device!r}\n{code}\n")
 
@@ -101,7 +101,9 @@ def test_targets_are_patched_or_skipped_with_a_reason(doctor, vllm):
     status, text = doctor("--verbose", FLAGOPS_ENABLE="apply_penalties,apply_top_k_top_p")
     assert status == 0
     assert "patched apply_penalties: vllm.model_executor.layers.utils:apply_penalties" in text
-    assert "note skipped unknown signature (logits, quota): apply_top_k_top_p Cure:" in text
+    moved = "apply_top_k_top_p at vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p"
+    assert f"note moved {moved} is off: unknown signature (logits, quota) Cure:" in text
+    assert "note moved eviction is off: not in this release: vllm.engine.arg_utils:" in text
 
 
 @pytest.mark.parametrize("arguments", [["--model=m"], ["--warm", "--", "--enforce-eager"]])

@@ -30,7 +30,9 @@ class Engine:
         self.ring = 2 * torch.randn(LAYERS, requests, RING, 4, SIZE, device=device)
         self.compactor = Compactor(self.ring, Rope.from_base(1e4, SIZE))
         self.firsts = torch.arange(LAYERS, device=device)[:, None] * requests * WIDTH
-        self.compactor.pool = Pool(keys, values, self.firsts, 1, SIZE**-0.5, 0.0)
+        self.compactor.pool = Pool(
+            keys, values, self.firsts, 1, [range(len(keys))], SIZE**-0.5, 0.0
+        )
         self.table = torch.arange(requests * WIDTH, device=device).view(requests, WIDTH).int()
         timetable = Timetable(eviction, PROMPT, BLOCK, 32, 0)
         self.held = [self.compactor.admit(timetable, PROMPT - 8) for _ in range(requests)]

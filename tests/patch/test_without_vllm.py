@@ -106,7 +106,7 @@ sys.path[:0] = {sys.path!r}
 import flagops, torch
 import calling, mock_vllm
 
-mock = mock_vllm.MockVllm(pathlib.Path({str(tmp_path)!r}), "0.35")
+mock = mock_vllm.MockVllm(pathlib.Path({str(tmp_path)!r}), "0.36")
 sys.path.append({str(tmp_path)!r})
 flagops.enable("rotary")
 torch.ops._C.rotary_embedding(*calling.arguments_of("rotary_embedding"))

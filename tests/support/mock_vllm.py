@@ -18,19 +18,8 @@ _NEWER_ROTARY = _ROTARY.format(", int rope_dim_offset=0, bool inverse=False")
 _PENALTIES = "(Tensor! logits, Tensor prompt_mask, Tensor output_mask, Tensor penalties) -> ()"
 
 SCHEMAS = {
-    "0.11": {
-        "_C::apply_repetition_penalties_": _PENALTIES,
-        "_C::rotary_embedding": _ROTARY.format(""),
-        "_C_cache_ops::reshape_and_cache": _WRITE.format(""),
-        "_C_cache_ops::reshape_and_cache_flash": _WRITE.format(""),
-        "_C_cache_ops::copy_blocks": (
-            "(Tensor(a!)[] key_caches, Tensor[](b!) value_caches, Tensor block_mapping) -> ()"
-        ),
-        "_C_cache_ops::copy_blocks_mla": "(Tensor(a!)[] kv_caches, Tensor block_mapping) -> ()",
-        "_C_cache_ops::swap_blocks": "(Tensor src, Tensor! dst, Tensor block_mapping) -> ()",
-    },
     "0.32": {"_C::rotary_embedding": _NEWER_ROTARY},
-    "0.35": {
+    "0.36": {
         "_C::apply_repetition_penalties_": _PENALTIES,
         "_C::rotary_embedding": _NEWER_ROTARY,
         "_C_cache_ops::reshape_and_cache": _WRITE.format(", bool interleaved_v=False"),
@@ -42,7 +31,7 @@ SCHEMAS = {
 }
 
 _SOURCES = {
-    "__init__": "",
+    "__init__": "__version__ = RELEASE",
     "platforms": """
         import torch
         import mock_vllm
@@ -51,8 +40,7 @@ _SOURCES = {
             def fp8_dtype():
                 return torch.float8_e4m3fn
 
-        if RELEASE != "0.11":
-            current_platform.import_kernels = mock_vllm.current.load_extension
+        current_platform.import_kernels = mock_vllm.current.load_extension
     """,
     "_custom_ops": """
         import torch
@@ -72,7 +60,7 @@ _SOURCES = {
     """,
     "config": """
         class VllmConfig:
-            if RELEASE == "0.35":
+            if RELEASE == "0.36":
                 def compile_factors(self):
                     return {"model": "0123456789"}
             else:
@@ -144,8 +132,7 @@ _SOURCES = {
                 self.apply_top_k_top_p = apply_top_k_top_p
 
             def forward(self, logits, k):
-                mask = self.apply_top_k_top_p if RELEASE == "0.11" else apply_top_k_top_p
-                return mask(logits, k, None)
+                return self.apply_top_k_top_p(logits, k, None)
     """,
     "v1/sample/rejection_sampler": """
         from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
@@ -154,7 +141,24 @@ _SOURCES = {
         def copy_kv_cache_blocks_inplace(kv_caches, num_blocks, kv_cache_block_copies):
             pass
     """,
-    "WORKER/worker_base": """
+    "exceptions": """
+        class VLLMValidationError(Exception):
+            pass
+    """,
+    "v1/engine/input_processor": """
+        class InputProcessor:
+            def process_inputs(self, request):
+                return request
+    """,
+    "v1/engine/async_llm": """
+        class AsyncLLM:
+            def shutdown(self):
+                pass
+    """,
+    "v1/worker/worker_base": """
+        class WorkerBase:
+            compile_or_warm_up_model = load_model = shutdown = None
+
         class WorkerWrapperBase:
             def __init__(self, worker):
                 self.worker = worker
@@ -177,9 +181,8 @@ class MockVllm:
         self.ran = Counter()
         self.kernels = {}  # what a dispatcher op does besides counting
         self._libraries = []
-        usual = "logits, k, p" + ", has_topp_only_rows=True" * (release == "0.35")
+        usual = "logits, k, p" + ", has_topp_only_rows=True" * (release == "0.36")
         for name, source in _SOURCES.items():
-            name = name.replace("WORKER", "worker" if release == "0.11" else "v1/worker")
             source = textwrap.dedent(source).replace("RELEASE", repr(release))
             path = folder / "vllm" / f"{name}.py"
             path.parent.mkdir(parents=True, exist_ok=True)

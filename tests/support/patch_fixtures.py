@@ -19,6 +19,7 @@ def pristine(monkeypatch):
     monkeypatch.setattr(engine, "_has_extension", False)
     calls.fallbacks.clear()
     calls._reported.clear()
+    calls.moved.clear()
     for op in registry.OPS.values():
         op.runner.calls = 0
         # Whatever was measured.
@@ -37,7 +38,7 @@ def install(tmp_path, monkeypatch):
     """Installs a mock of some vLLM release."""
     mocks = []
 
-    def install(release="0.35", **changes):
+    def install(release="0.36", **changes):
         mocks.append(MockVllm(tmp_path, release, **changes))
         monkeypatch.syspath_prepend(tmp_path)
         return mocks[-1]

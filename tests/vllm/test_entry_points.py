@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import flagops_triton
-from flagops_triton import vllm_platform
+from flagops_triton import gpus, vllm_platform
 
 
 @pytest.fixture
@@ -45,14 +45,13 @@ def test_the_cpu_build_answers_to_the_name_vllm_only_on_request(installed, monke
 
 
 def test_the_back_end_is_implied_where_vllm_has_no_other_way(installed, monkeypatch):
-    installed("vllm", "0.35.0")
+    installed("vllm", "0.36.0")
     assert vllm_platform.find() and flagops_triton.is_asked_for()
-    assert metadata.version("vllm") == "0.35.0"
+    assert metadata.version("vllm") == "0.36.0"
     for change in (
         lambda patch: patch.setenv("FLAGOPS_TRITON", "0"),
         lambda patch: patch.setenv("FLAGOPS_ENABLE", "0"),
         lambda patch: patch.delenv("FLAGOPS_ENABLE"),
-        lambda patch: patch.setattr(torch.version, "cuda", "13.0"),
         lambda patch: patch.delitem(sys.modules, "vllm"),
     ):
         with monkeypatch.context() as patch:
@@ -60,3 +59,37 @@ def test_the_back_end_is_implied_where_vllm_has_no_other_way(installed, monkeypa
             assert vllm_platform.find() is None and not flagops_triton.is_asked_for()
     installed("vllm-npu", "1", "[vllm.platform_plugins]\nnpu = npu:find\n")
     assert vllm_platform.find() is None
+
+
+def pci(vendor, kind):
+    return {"sys/bus/pci/devices/0/vendor": vendor, "sys/bus/pci/devices/0/class": kind}
+
+
+@pytest.mark.parametrize(
+    ("build", "files", "has_gpu"),
+    [
+        ("cuda", {}, False),
+        ("cuda", pci("0x1a03", "0x030000"), False),  # a server's console
+        ("cuda", pci("0x1002", "0x030000"), False),  # a laptop's, which this torch could never use
+        ("cuda", pci("0x10de", "0x020000"), False),  # a network card
+        ("cuda", pci("0x10de", "0x030200"), True),
+        ("cuda", {"dev/nvidiactl": ""}, True),
+        ("cuda", {"dev/dxg": ""}, True),
+        ("hip", pci("0x1002", "0x120000"), True),
+    ],
+)
+def test_a_gpu_without_its_driver_keeps_vllm_off_the_cpu(
+    installed, monkeypatch, tmp_path, caplog, build, files, has_gpu
+):
+    installed("vllm", "0.36.0")
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(gpus, "ROOT", tmp_path)
+    monkeypatch.setattr(torch.version, build, "13.0")
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 0)
+    vllm_platform._warn_of_an_unusable_gpu.cache_clear()
+    assert (vllm_platform.find() is None) == has_gpu != flagops_triton.is_asked_for()
+    assert ("Mend the driver, or set FLAGOPS_TRITON=1" in caplog.text) == has_gpu
+    monkeypatch.setenv("FLAGOPS_TRITON", "1")
+    assert vllm_platform.find()

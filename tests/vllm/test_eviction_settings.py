@@ -88,6 +88,18 @@ def test_a_shift_discards_half_of_the_models_context():
     assert (table.most, table.stride, table.prefill_step) == (2016, 992, 1)
 
 
+@pytest.mark.parametrize("more", [{}, {"start_tokens": 0}, {"granularity": "per_token"}], ids=str)
+def test_a_shift_that_keeps_its_prompt_has_the_rest_of_the_context(more):
+    config = engine_config({"model_config.max_model_len": 2**17})
+    setattr(config.model_config.hf_text_config, models._TRAINED, 2048)
+    rules = Rules(config, {"policy": "shift", "keep_prompt": True} | more)
+    for prompt in (1, 31, 32, 512, 1025, 1900):
+        assert 2048 - 32 < rules.timetable(request({}, new=9000), prompt).longest <= 2048
+    rules.check_request(request({}, new=8), 2040, streams=False)  # no room, and no need of any
+    with pytest.raises(ArgumentError, match="where a kept prompt leaves room"):
+        rules.check_request(request({}, new=9), 2040, streams=False)
+
+
 @pytest.mark.parametrize(
     ("key", "value"),
     [

@@ -1,7 +1,10 @@
-"""Patching and undoing, against mocks of three vLLM releases."""
+"""Patching and undoing, against mocks of two vLLM releases."""
 
 import importlib
 import os
+import re
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from mock_vllm import SCHEMAS
 
 import flagops
 from flagops import patch, registry
+from flagops.patch import functions
 from flagops.registry.load import read
 from flagops.vllm import plugin
 
@@ -38,7 +42,7 @@ def test_every_target_of_a_release_runs_our_kernel(install, release, imported_fi
     from vllm.model_executor.layers.utils import apply_penalties
 
     cache_ops = torch.ops._C_cache_ops
-    functions = [
+    callers = [
         ("apply_repetition_penalties", _custom_ops.apply_repetition_penalties),
         ("apply_repetition_penalties", torch.ops._C.apply_repetition_penalties_),
         ("apply_penalties", apply_penalties),
@@ -47,22 +51,14 @@ def test_every_target_of_a_release_runs_our_kernel(install, release, imported_fi
         ("reshape_and_cache", cache_ops.reshape_and_cache),
         ("reshape_and_cache_flash", cache_ops.reshape_and_cache_flash),
         ("copy_blocks", cache_ops.copy_blocks),
+        ("swap_blocks", lambda a, b, pairs: cache_ops.swap_blocks(a, b, a[0].nbytes, pairs)),
     ]
-    if release == "0.11":
-        functions += [
-            ("swap_blocks", cache_ops.swap_blocks),
-            ("copy_blocks", lambda k, v, pairs: cache_ops.copy_blocks_mla(k + v, pairs)),
-        ]
-    else:
-        functions += [
-            ("swap_blocks", lambda a, b, pairs: cache_ops.swap_blocks(a, b, a[0].nbytes, pairs))
-        ]
-    assert [name for name, function in functions if not is_served(name, function)] == []
+    assert [name for name, function in callers if not is_served(name, function)] == []
     assert not vllm.ran
 
 
-def test_the_sampler_of_0_35(install):
-    install("0.35")
+def test_the_sampler_of_0_36(install):
+    install("0.36")
     flagops.enable("sampling")
     from vllm.v1.worker.gpu.sample.min_p import apply_min_p
     from vllm.v1.worker.gpu.sample.penalties import apply_penalties
@@ -89,8 +85,8 @@ def test_ops_that_share_a_function_pass_on_each_others_calls(install, caplog, ve
     assert "static_scaled_fp8_quant" in patched() and not caplog.messages
 
 
-def test_keywords_and_the_extra_argument_of_0_35(install):
-    install("0.35")
+def test_keywords_and_the_extra_argument_of_0_36(install):
+    install("0.36")
     flagops.enable()
     mask = samplers().apply_top_k_top_p
     assert top_two(lambda x, k: mask(logits=x, p=None, k=k, has_topp_only_rows=False)) == TOP_TWO
@@ -180,10 +176,10 @@ def test_a_python_target_falls_back_too(install):
 
 
 def test_version_drift_skips_only_what_has_drifted(install, tmp_path):
-    extra = SCHEMAS["0.35"][ROTARY].replace(") ->", ", float gain=1.) ->")
+    extra = SCHEMAS["0.36"][ROTARY].replace(") ->", ", float gain=1.) ->")
     stub = {"_C_cache_ops::reshape_and_cache": "() -> ()"}
     vllm = install(
-        schemas=SCHEMAS["0.35"] | {ROTARY: extra} | stub, top_k_parameters="logits, k, p, min_p"
+        schemas=SCHEMAS["0.36"] | {ROTARY: extra} | stub, top_k_parameters="logits, k, p, min_p"
     )
     (tmp_path / "vllm/model_executor/layers/utils.py").unlink()
     flagops.enable()
@@ -191,13 +187,67 @@ def test_version_drift_skips_only_what_has_drifted(install, tmp_path):
     assert (
         "unknown signature" in reasons["rotary_embedding"] and "gain" in reasons["rotary_embedding"]
     )
-    assert "unknown signature" in reasons["reshape_and_cache"]
+    assert "a stub" in reasons["reshape_and_cache"]
     assert "unknown signature (logits, k, p, min_p)" in reasons["apply_top_k_top_p"]
     assert "not in this release" in reasons["apply_penalties"]
-    assert "build lacks this op" in reasons["copy_blocks"]
+    assert "build lacks this op" in reasons["fused_qk_norm_rope"]
     rotate()
     assert vllm.ran[ROTARY] == 1
     assert is_served("reshape_and_cache_flash", resolve("_C_cache_ops::reshape_and_cache_flash"))
+
+
+@each_release
+def test_a_moved_target_is_named_once_unless_the_release_never_had_it(install, caplog, release):
+    install(release)
+    for _ in range(2):
+        flagops.enable("apply_min_p")
+        flagops.disable()
+    assert caplog.text.count("apply_min_p at vllm.v1.sample.logits_") == (release == "0.32")
+    assert len(caplog.messages) == (release == "0.32")
+
+
+@pytest.mark.parametrize("failure", [AttributeError, ImportError])
+def test_a_hook_that_breaks_midway_is_undone_and_takes_no_other(install, caplog, failure):
+    install()
+    from vllm.config import VllmConfig
+
+    def break_midway(request, undo):
+        functions.replace(VllmConfig, "half", print, undo)
+        raise failure("no LinearKernel")
+
+    with mock.patch.dict(patch._PATCHERS, hook=break_midway):
+        flagops.enable(["scaled_mm", "rotary_embedding", "apply_min_p"])
+    assert patched() == {"rotary_embedding", "apply_min_p"} and not hasattr(VllmConfig, "half")
+    assert re.search("scaled_mm at vllm.* is off: .*no LinearKernel", caplog.text)
+
+
+def test_a_moved_method_of_the_workers_takes_no_other_hook(install, caplog):
+    install()
+    from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
+
+    del WorkerBase.compile_or_warm_up_model
+    flagops.enable("apply_penalties")
+    (message,) = caplog.messages
+    assert "WorkerBase.compile_or_warm_up_model" in message
+    assert {"shutdown", "flagops_counts"} <= vars(WorkerWrapperBase).keys()
+
+
+def test_an_engine_that_does_not_evict_refuses_a_request_to(install):
+    install()
+    from vllm.exceptions import VLLMValidationError
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    def ask(**keys):
+        request = SimpleNamespace(sampling_params=SimpleNamespace(extra_args=keys or None))
+        assert InputProcessor().process_inputs(request) is request
+
+    with flagops.enabled([]):
+        ask()
+        ask(other=1, flagops_policy=" None", flagops_budget=64)
+        for key in ("flagops_budget", "FLAGOPS_Policy", "flagops_bugdet"):
+            with pytest.raises(VLLMValidationError, match=f"^{key.lower()}: expected an engine"):
+                ask(**{key: "shift"})
+    ask(flagops_budget=64)
 
 
 def test_nothing_is_defined_while_the_extension_may_yet_load(install, caplog):
@@ -245,7 +295,7 @@ def test_another_implementation_does_not_inherit_batch_invariance(tmp_path):
 
 def test_a_cap_on_the_fused_activation_is_left_to_vllm(install):
     name = "silu_and_mul_per_block_quant"
-    vllm = install("0.35", schemas={f"_C::{name}": registry.OPS[name].schema.text})
+    vllm = install("0.36", schemas={f"_C::{name}": registry.OPS[name].schema.text})
     flagops.enable(name)
     for cap, originals in ((None, 0), (torch.ones(()), 1)):
         torch.ops._C.silu_and_mul_per_block_quant(*arguments_of(name)[:4], cap)

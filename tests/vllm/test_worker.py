@@ -3,12 +3,14 @@
 import importlib
 import logging
 import os
+import threading
 from threading import get_ident
 from types import SimpleNamespace
 
 import pytest
 import torch
 from calling import arguments_of, binary_key
+from local_vllm import wait_for
 
 import flagops
 from flagops import registry
@@ -16,6 +18,7 @@ from flagops.patch import verification
 from flagops.runtime import cpu
 from flagops.runtime.plan import Target
 from flagops.runtime.runner import Runner
+from flagops.vllm import progress
 
 pytestmark = pytest.mark.usefixtures("pristine")
 
@@ -51,23 +54,21 @@ class Worker:
         self.steps.append("shutdown")
 
 
-def wrapper_class(release="0.35"):
-    package = "vllm.worker" if release == "0.11" else "vllm.v1.worker"
-    return importlib.import_module(f"{package}.worker_base").WorkerWrapperBase
+def wrapper_class():
+    return importlib.import_module("vllm.v1.worker.worker_base").WorkerWrapperBase
 
 
-@pytest.mark.parametrize("release", ["0.11", "0.35"])
-def test_a_worker_warms_up_and_logs(install, caplog, monkeypatch, release):
-    install(release)
+def test_a_worker_warms_up_and_logs(install, caplog, monkeypatch):
+    install()
     caplog.set_level(logging.INFO, "vllm.flagops")
-    stock = dict(vars(wrapper_class(release)))
+    stock = dict(vars(wrapper_class()))
     flagops.enable(["apply_penalties", "rotary_embedding"])
     runner, planned = registry.OPS["apply_penalties"].runner, []
     runner.forget()
     plan = runner._steps
     monkeypatch.setattr(runner, "_steps", lambda *call: planned.append(call) or plan(*call))
 
-    wrapper = wrapper_class(release)(Worker())
+    wrapper = wrapper_class()(Worker())
     assert wrapper.compile_or_warm_up_model() == "times"
     assert planned
     positions, query, *rest = arguments_of("rotary_embedding")
@@ -82,7 +83,7 @@ def test_a_worker_warms_up_and_logs(install, caplog, monkeypatch, release):
         "patched but never called: apply_penalties",
     ]
     flagops.disable()
-    assert dict(vars(wrapper_class(release))) == stock
+    assert dict(vars(wrapper_class())) == stock
 
 
 def test_every_warm_up_runs(install, caplog):
@@ -165,6 +166,19 @@ def test_kernels_are_built_off_the_workers_thread(install, cold, monkeypatch):
     wrapper.compile_or_warm_up_model()
     wrapper.shutdown()
     assert len(threads) == 3 and get_ident() not in threads
+
+
+def test_a_long_start_says_what_it_is_doing(install, caplog, monkeypatch):
+    install()
+    caplog.set_level(logging.INFO, "vllm.flagops")
+    monkeypatch.setattr(progress, "SECONDS", 0.01)
+    flagops.enable([])
+    wrapper = wrapper_class()(Worker())
+    wrapper.worker.compile_or_warm_up_model = lambda: wait_for(lambda: "still" in caplog.text)
+    wrapper.compile_or_warm_up_model()
+    wrapper.shutdown()
+    assert "still compiling kernels" in caplog.text
+    assert "flagops-progress" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_a_failed_warm_up_does_not_stop_the_worker(install, caplog):

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -37,8 +37,25 @@ class Pool(NamedTuple):
     values: Tensor
     firsts: Tensor  # [layers, 1]: each layer's page of block 0
     step: int  # pages from one block of a layer to the next
+    parts: Sequence[range]  # the pages in use; a number between those may overlap a page
     scale: float
     soft_cap: float
+
+    def writable(self, *slots: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """For each part: its keys and values, and the slots by its own numbers, or -1."""
+        block = self.keys.shape[1]
+        for part in self.parts:
+            if len(part) == len(self.keys):
+                yield self.keys, self.values, *slots
+            else:
+                own = slice(part.start, part.stop, part.step)
+                yield self.keys[own], self.values[own], *(_within(part, block, x) for x in slots)
+
+
+def _within(pages: range, block: int, slots: Tensor) -> Tensor:
+    page = slots // block - pages.start
+    is_inside = (page >= 0) & (page % pages.step == 0) & (page < pages.stop - pages.start)
+    return torch.where(is_inside, page // pages.step * block + slots % block, -1)
 
 
 @dataclass
@@ -96,7 +113,7 @@ class Compactor:
         self._rows = list(reversed(range(ring.shape[1])))
         self._early: list[tuple[slice, Tokens]] = []
         self.forgives = False  # a policy's failure; before the first request, it is to raise
-        self._has_logged = False
+        self.failures = 0
 
     def admit(self, timetable: Timetable, t: int) -> Held:
         """A request whose first `t` tokens are in the cache, with none dropped."""
@@ -232,12 +249,12 @@ class Compactor:
         except Exception:
             if isinstance(eviction.algorithm, str) or not self.forgives:
                 raise
-            if not self._has_logged:  # raising would end the engine, and every other request
+            if not self.failures:  # raising would end the engine, and every other request
                 name = type(eviction.algorithm).__name__
                 logging.getLogger("flagops").exception(
                     "flagops: the policy %s failed. Whenever it does, the newest tokens stay.", name
                 )
-                self._has_logged = True
+            self.failures += 1
         newest = replace(eviction, algorithm="recent", window_size=None, refined_algorithm=None)
         return survivors(newest, tokens, job.spared)
 
@@ -257,7 +274,8 @@ class Compactor:
             keys[places] = held.start_keys
             turns += held.dropped
         slots.masked_fill_(deltas == 0, -1)
-        ops.rotary_shift(keys, slots.flatten(), deltas.flatten(), *self._rope)
+        for part, _, inside in self.pool.writable(slots.flatten()):
+            ops.rotary_shift(part, inside, deltas.flatten(), *self._rope)
 
     def _move(self, pages: Pages, entries: Tensor, head: int, job: _Job) -> Tensor:
         """Empties the blocks after the head. Returns the survivors' entries without those."""
@@ -272,7 +290,8 @@ class Compactor:
             (pages.blocks.gather(1, x // block).long() * block + x % block).masked_fill(~moving, -1)
             for x in (sources, targets)
         )
-        ops.copy_slots(pages.keys, self.pool.values, source_slots.flatten(), target_slots.flatten())
+        for part in self.pool.writable(source_slots.flatten(), target_slots.flatten()):
+            ops.copy_slots(*part)
         moved = torch.arange(job.held, device=entries.device).repeat(len(entries), 1)
         moved[:, head:end] = targets
         moved[:, head:] -= job.drop

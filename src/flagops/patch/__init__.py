@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ import torch
 from flagops import registry
 from flagops.files import PathLike
 from flagops.patch import calls, dispatcher, functions, host, verification
-from flagops.patch.calls import NotInstalled, Request, Skip, logger
+from flagops.patch.calls import Moved, NotInstalled, Request, Skip, logger
 from flagops.patch.config import Names, Selection, choose, device_types
 from flagops.patch.report import OpStatus
 from flagops.runtime import hardware, runner
@@ -49,7 +50,7 @@ def enable(
     include: Names = None,
     exclude: Names = None,
     config: PathLike | None = None,
-    verify: bool = False,
+    verify: bool | None = None,
     eviction: Mapping[str, Any] | bool | None = None,
 ) -> None:
     """Patch ops into torch and its host, vLLM, in place of whatever an earlier call patched.
@@ -59,6 +60,7 @@ def enable(
         exclude: Op or family names to leave out.
         config: A YAML file with the same settings, such as `flagops tune` writes.
         verify: Compare each op's first calls with the original, and retire it if they differ.
+            By default it does so on a GPU.
         eviction: How the engines built from now on evict, in place of the config's settings.
     """
     apply(choose(include, exclude, config, verify, eviction))
@@ -81,7 +83,7 @@ def enabled(
     include: Names = None,
     exclude: Names = None,
     config: PathLike | None = None,
-    verify: bool = False,
+    verify: bool | None = None,
     eviction: Mapping[str, Any] | bool | None = None,
 ) -> Iterator[None]:
     """`enable()` for the length of a block; afterwards what was patched before is patched again."""
@@ -144,11 +146,13 @@ def _patch(selection: Selection) -> None:
     verification.retired.clear()
     verification.checked.clear()
     verification.passed.clear()
-    wrap = verification.verified if selection.verify else calls.guarded
     if no_cpu := runner.unavailable(torch.device("cpu")):
         logger.warning("flagops: keeping the originals on the CPU: %s", no_cpu)
     # Counting GPUs, unlike using one, leaves the process safe to fork.
     unusable = {"cpu": no_cpu, "cuda": None if torch.cuda.device_count() else "torch sees no GPU"}
+    wrap: calls.Wrap = verification.verified if selection.verify else calls.guarded
+    if selection.verify is None and not all(unusable[kind] for kind in verification.UNPROVEN):
+        wrap = partial(verification.verified, unasked=True)
     for name in selection.devices:
         op = registry.OPS[name]
         for target in dict.fromkeys(target.name for target in op.targets):
@@ -164,12 +168,16 @@ def _patch(selection: Selection) -> None:
                     is_on = fills_gap or "cpu" in wanted
                     raise Skip(no_cpu if is_on else "off by default on this device")
                 request = Request(op, variants, devices, wrap, host.current, selection.named)
-                _PATCHERS[variants[0].kind](request, _state.undo)
+                with calls.whole_or_not(_state.undo) as undo:
+                    _PATCHERS[variants[0].kind](request, undo)
                 _state.patched[name].append(target)
             except NotInstalled as package:
                 _state.skipped[name][target] = host.current.absence(str(package))
             except Skip as reason:
                 _state.skipped[name][target] = str(reason)
+                releases = variants[0].releases
+                if isinstance(reason, Moved) and (not releases or host.current.is_among(releases)):
+                    calls.note_moved(f"{name} at {target}", reason)
     if host.current.is_installed():
         host.current.attach(status, _state.undo)
         if selection.eviction is not None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ Wrap = Callable[[Op, Callable[..., Any] | None, Callable[..., Any] | None], Call
 
 logger = logging.getLogger("flagops")
 fallbacks: Counter[str] = Counter()
+moved: dict[str, str] = {}  # hook -> what this release lacks
 _reported: set[tuple[str, type]] = set()
 _DECLINED = (ArgumentError, UnsupportedError, MemoryError)  # from an op: it wrote nothing
 
@@ -30,6 +32,10 @@ class NotInstalled(Skip):
     """The package of a target is missing; the message is its name."""
 
 
+class Moved(Skip):
+    """The installed release lacks a name that a hook needs, or has changed it."""
+
+
 @dataclass(frozen=True)
 class Request:
     """One target to patch."""
@@ -40,6 +46,33 @@ class Request:
     wrap: Wrap
     host: Host
     compiled: bool  # enter compiled graphs, even where the target would not unasked
+
+
+def note_moved(hook: str, reason: object) -> None:
+    if moved.get(hook) != str(reason):
+        moved[hook] = str(reason)
+        logger.warning("flagops: %s is off: %s", hook, reason)
+
+
+@contextmanager
+def whole_or_not(undo: ExitStack) -> Iterator[ExitStack]:
+    """For one hook's patches: `undo` takes them over, unless they fail midway."""
+    with ExitStack() as own:
+        try:
+            yield own
+        except (AttributeError, ImportError) as error:
+            raise Moved(f"not in this release: {error}") from None
+        undo.enter_context(own.pop_all())
+
+
+@contextmanager
+def alone(hook: str, undo: ExitStack | None = None) -> Iterator[ExitStack]:
+    """If the release has moved what this hook needs, it is named, and the others go on."""
+    try:
+        with whole_or_not(undo or ExitStack()) as own:
+            yield own
+    except Moved as reason:
+        note_moved(hook, reason)
 
 
 def note_fallback(op: Op, error: Exception) -> None:

@@ -38,7 +38,7 @@ _FIRST_OPS = """
 @dataclass(frozen=True)
 class Selection:
     devices: dict[str, list[str]]  # op name -> the torch device types to patch it on
-    verify: bool = False
+    verify: bool | None = None  # None: where the kernels are unproven
     tiles: dict[str, dict[str, int]] = field(default_factory=dict)
     tuned_for: str = ""  # the device that `tiles` and the choice of ops were measured on
     files: list[str] = field(default_factory=list)  # users' registry files, for workers to load
@@ -99,7 +99,7 @@ class Config:
     register: list[Path] = field(default_factory=list)
     include: list[str] | None = None
     exclude: list[str] = field(default_factory=list)
-    verify: bool = False
+    verify: bool | None = None
     device: str = ""
     tiles: dict[str, dict[str, int]] = field(default_factory=dict)
     named: bool = False
@@ -135,7 +135,7 @@ def read_config(path: PathLike) -> Config:
         register,
         include,
         _names(file.field("exclude", None)),
-        file.field("verify", False).of(bool),
+        file["verify"].of(bool) if "verify" in file else None,
         shortened(device, 400),
         _tiles(file.field("tiles", None)),
         named,
@@ -146,7 +146,11 @@ def read_config(path: PathLike) -> Config:
 
 @registry.all_or_nothing()
 def choose(
-    include: Names, exclude: Names, config: PathLike | None, verify: bool, eviction: Any = None
+    include: Names,
+    exclude: Names,
+    config: PathLike | None,
+    verify: bool | None,
+    eviction: Any = None,
 ) -> Selection:
     """`include` and `eviction` replace the file's; exclusions add up."""
     file = Config() if config is None else read_config(config)
@@ -169,7 +173,6 @@ def choose(
         taken.update((registry.origin(name), kind) for kind in kinds)
         if kinds and not devices[name]:
             del devices[name]
+    verify = file.verify if verify is None else verify or bool(file.verify)
     files = list(registry.FILES)
-    return Selection(
-        devices, file.verify or verify, file.tiles, file.device, files, named, eviction
-    )
+    return Selection(devices, verify, file.tiles, file.device, files, named, eviction)

@@ -12,7 +12,7 @@ import torch
 
 from flagops.cases import tensors_in
 from flagops.errors import UnsupportedError
-from flagops.patch.calls import NotInstalled, Request, Skip
+from flagops.patch.calls import Moved, NotInstalled, Request, Skip
 from flagops.registry import Op, destroy, fake_kernel
 from flagops.registry.records import PatchTarget
 from flagops.runtime.schema import parameters_of
@@ -128,8 +128,10 @@ def patch(request: Request, undo: ExitStack) -> None:
         overloads = _define(request, undo)
     else:
         matching = [variant for variant in variants if accepts(op, variant, schema)]
+        if not schema.arguments:
+            raise Skip("a stub in this build")
         if not matching:
-            raise Skip(f"unknown signature {schema}")
+            raise Moved(f"unknown signature {schema}")
         overloads = {name: matching[0]}
     library = _library(name.partition("::")[0], undo)
     for overload, variant in overloads.items():

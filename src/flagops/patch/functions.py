@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagops.patch.calls import NotInstalled, Request, Skip
+from flagops.patch.calls import Moved, NotInstalled, Request
 from flagops.registry.records import PatchTarget
 
 
@@ -38,8 +38,12 @@ def find(name: str) -> tuple[Any, str]:
     except Exception as error:  # a foreign module may raise anything while it is imported
         if isinstance(error, ModuleNotFoundError) and error.name == package:
             raise NotInstalled(package) from None
-        raise Skip(f"not in this release: {error}") from None
+        raise Moved(f"not in this release: {name} ({error})") from None
     return owner, attribute
+
+
+def value(name: str) -> Any:
+    return getattr(*find(name))
 
 
 def _rebind(package: str, old: Any, new: Any) -> None:
@@ -48,10 +52,10 @@ def _rebind(package: str, old: Any, new: Any) -> None:
         for name, module in list(sys.modules.items())
         if name.partition(".")[0] == package
     ]
-    # Layers may keep a function from the time they were built, as samplers do.
+    # Layers may keep a function from the time they were built, as routers do.
     layers = [held for held in gc.get_referrers(old) if type(held) is dict and "_modules" in held]
     for namespace in namespaces + layers:
-        namespace.update({key: new for key, value in list(namespace.items()) if value is old})
+        namespace.update({key: new for key, held in list(namespace.items()) if held is old})
 
 
 def replace(owner: Any, attribute: str, new: Callable[..., Any], undo: ExitStack) -> None:
@@ -77,22 +81,22 @@ def matching(
     try:
         names = list(inspect.signature(function).parameters)
     except (TypeError, ValueError) as error:
-        raise Skip(f"unknown signature: {error}") from None
+        raise Moved(f"unknown signature: {error}") from None
     for variant in variants:
         if variant.adapter and accepts(variant, names):
             return variant, variant.adapter.value
-    raise Skip(f"unknown signature ({', '.join(names)})")
+    raise Moved(f"unknown signature ({', '.join(names)})")
 
 
 def device_type(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> str | None:
     """That of a call's first tensor."""
     if arguments and type(arguments[0]) is Tensor and arguments[0].is_cpu:  # the usual, quickly
         return "cpu"
-    for value in (*arguments, *keywords.values()) if keywords else arguments:
-        if type(value) is list and value:
-            value = value[0]
-        if isinstance(value, Tensor):
-            return "cpu" if value.is_cpu else value.device.type  # the first is much quicker
+    for given in (*arguments, *keywords.values()) if keywords else arguments:
+        if type(given) is list and given:
+            given = given[0]
+        if isinstance(given, Tensor):
+            return "cpu" if given.is_cpu else given.device.type  # the first is much quicker
     return None
 
 

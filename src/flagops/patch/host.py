@@ -15,6 +15,7 @@ class Host:
     name: str  # as messages spell it
     package: str
     is_installed: Callable[[], bool]
+    is_among: Callable[[str], bool]  # whether its release meets a specifier, such as "<0.36"
     load_extension: Callable[[], None]  # has it register its own ops, before any is overridden
     has_extension: Callable[[], bool]
     wants_invariance: Callable[[], str]  # the setting that asks for batch-invariant ops, or ""

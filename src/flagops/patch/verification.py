@@ -1,4 +1,4 @@
-"""`enable(verify=True)`: early calls run both ways, and an op that disagrees is retired."""
+"""`verify`: early calls run both ways, and an op that disagrees is retired."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 from flagops.cases import compare, tensors_in
-from flagops.patch import calls
+from flagops.patch import calls, functions
 from flagops.registry import Op
 
 CHECKED_CALLS = 8
+UNPROVEN = {"cuda"}  # device types on which no test has run the kernels as they are now
 retired: dict[str, str] = {}  # op name -> why
 passed: set[str] = set()  # the ops that have been logged as verified
 _host_log = logging.getLogger("vllm.flagops")  # a server shows this one's INFO lines
@@ -98,18 +100,37 @@ def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def _on_reference(op: Op, adapter: Callable[..., Any] | None) -> Callable[..., Any]:
+    def reference(*arguments: Any) -> Any:
+        return op.reference(*op.schema.complete(arguments))
+
+    return partial(adapter, reference) if adapter else reference
+
+
 def verified(
-    op: Op, adapter: Callable[..., Any] | None, original: Callable[..., Any] | None
+    op: Op,
+    adapter: Callable[..., Any] | None,
+    original: Callable[..., Any] | None,
+    unasked: bool = False,
 ) -> Callable[..., Any]:
-    """Like `calls.guarded`. A call that is being checked keeps the original's result."""
-    unchecked = calls.guarded(op, adapter, original)
-    if original is None:
+    """Like `calls.guarded`. A call that is being checked keeps the original's result.
+
+    `unasked`, it checks only on unproven devices, where the reference stands in for a missing
+    original. A result that matches is then kept, so that early calls give the bits of later ones.
+    """
+    unchecked, has_original = calls.guarded(op, adapter, original), original is not None
+    if not (has_original or unasked):
         return unchecked
+    stock = original or _on_reference(op, adapter)
 
     def call(*arguments: Any, **keywords: Any) -> Any:
-        if op.name in retired:
+        if unasked and functions.device_type(arguments, keywords) not in UNPROVEN:
+            return unchecked(*arguments, **keywords)
+        # A graph keeps what it has captured, so nothing could retire the kernel there.
+        is_early = unasked and has_original and op.name not in passed and _is_capturing()
+        if op.name in retired or is_early:
             calls.fallbacks[op.name] += 1
-            return original(*arguments, **keywords)
+            return stock(*arguments, **keywords)
         is_idle = torch.compiler.is_compiling() or _pauses or checked[call] >= CHECKED_CALLS
         if is_idle or _is_capturing():
             return unchecked(*arguments, **keywords)
@@ -118,14 +139,16 @@ def verified(
             ours = adapter(trial, *arguments, **keywords) if adapter else trial(*arguments)
             trial.results = trial.written()
         except Exception as error:
+            if not has_original:
+                raise
             calls.note_fallback(op, error)
             ours = NotImplemented
         finally:
             trial.restore()
         if ours is NotImplemented:
-            return original(*arguments, **keywords)
+            return (stock if has_original else unchecked)(*arguments, **keywords)
         try:
-            theirs = original(*arguments, **keywords)
+            theirs = stock(*arguments, **keywords)
         except Exception as error:  # as a build's stubs do
             calls.logger.warning(
                 "flagops: %s is not verified: the original raised %r", op.name, error
@@ -146,6 +169,9 @@ def verified(
                 passed.add(op.name)
                 message = "flagops: %s is verified: %d calls matched the original"
                 _host_log.info(message, op.name, CHECKED_CALLS)
+        if unasked and op.name not in retired:
+            trial.restore()
+            return unchecked(*arguments, **keywords)
         return theirs
 
     return call

@@ -38,6 +38,7 @@ _BOUNDS = ("rtol", "atol")
 _CODE = r"[\w.]+:[\w.]+", "module:attribute"
 _NAME = r"[a-z][a-z0-9_]*", "a lower-case identifier"
 _EXTRA = r"((Tensor!?|int|int\[\]|float|bool)\?? )?\w+", "a name, or a type and a name"
+_RELEASES = r"(<|>=)[0-9]+\.[0-9]+", "a bound such as '<0.36' or '>=0.35'"
 _TARGET_NAMES = dict.fromkeys(_TARGET_KEYS, _CODE) | {"dispatcher": (r"\w+::\w+", "namespace::op")}
 
 
@@ -74,7 +75,7 @@ def _target(op_name: str, field: Field) -> PatchTarget:
     if len(kinds) != 1:
         field.fail(f"expected exactly one of the keys {', '.join(_TARGET_KEYS)}")
     (kind,) = kinds
-    entry = field.record((kind, "default", *_TARGET_KEYS[kind]))
+    entry = field.record((kind, "default", "releases", *_TARGET_KEYS[kind]))
     needs_adapter = kind != "dispatcher" or "schema" in entry
     extras: dict[str, Field] = {}
     types: dict[str, str] = {}
@@ -93,6 +94,7 @@ def _target(op_name: str, field: Field) -> PatchTarget:
         default=_by_device(entry.field("default", {})),
         compiled=frozenset(t for t, on in _by_device(entry.field("compiled", {})).items() if on),
         extra_types=types,
+        releases=_text(entry["releases"], *_RELEASES) if "releases" in entry else "",
     )
 
 

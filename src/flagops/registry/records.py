@@ -51,6 +51,7 @@ class PatchTarget:
     default: Mapping[str, bool] = field(default_factory=dict)  # overrides the op's, by device type
     compiled: frozenset[str] = frozenset()  # device types on which a layer enters graphs unasked
     extra_types: Mapping[str, str] = field(default_factory=dict)  # where the values do not say
+    releases: str = ""  # those of vLLM that have it, if not all do
 
 
 @dataclass(eq=False)

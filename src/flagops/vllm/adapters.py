@@ -187,10 +187,6 @@ def swap_sized_blocks(
     run(src, dst, block_mapping)
 
 
-def copy_latent_blocks(run: Run, kv_caches: list[Tensor], block_mapping: Tensor) -> None:
-    run(kv_caches, [], block_mapping)
-
-
 def group_quant_by_strides(run: Run, *arguments: object) -> None:
     """The last two arguments only repeat what the scales' strides say."""
     run(*arguments[:-2])
@@ -266,7 +262,7 @@ def warm_gather(run: Run, worker: Any) -> None:
     integers = torch.zeros(2, 2, dtype=torch.int32, device=worker.device)
     for layer in attention_layers(worker.vllm_config):
         if hasattr(layer.impl, "kv_lora_rank"):
-            cache = layer.kv_cache[0] if isinstance(layer.kv_cache, list) else layer.kv_cache
+            cache = layer.kv_cache
             to = cache.new_empty(2, cache.shape[-1], dtype=worker.vllm_config.model_config.dtype)
             scale, spans = to.new_ones((), dtype=torch.float32), integers[0]
             run(cache, to, integers, spans, 1, layer.impl.kv_cache_dtype, scale, spans)

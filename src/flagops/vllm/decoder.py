@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from flagops.patch import functions
-from flagops.patch.calls import Request, Skip
+from flagops.patch.calls import Request, Skip, alone
 from flagops.vllm import worker
 
 _ROUTED = "vllm.model_executor.models.registry:_TRANSFORMERS_SUPPORTED_MODELS"
@@ -85,15 +85,16 @@ def _forward(original: Callable[..., Any], request: Request) -> Callable[..., An
 
 def reach(request: Request, undo: ExitStack) -> None:
     """Patches the layers that vLLM has loaded, now or later: importing them takes seconds."""
-    if "LlamaForCausalLM" not in getattr(*functions.find(_ROUTED)):
+    if "LlamaForCausalLM" not in functions.value(_ROUTED):
         raise Skip("this release has a Llama of its own")
-    waiting = dict(_LAYERS)
+    waiting, late = dict(_LAYERS), undo.enter_context(ExitStack())
 
     def patch_loaded(_: Any = None) -> None:
         if request.variants[0].name.partition(":")[0] in sys.modules:
             for module in waiting.keys() & sys.modules.keys():
-                if layer := getattr(sys.modules[module], waiting.pop(module), None):
-                    functions.replace(layer, "forward", _forward(layer.forward, request), undo)
+                with alone(f"{request.op.name} in {waiting[module]}"):
+                    layer = functions.value(f"{module}:{waiting.pop(module)}")
+                    functions.replace(layer, "forward", _forward(layer.forward, request), late)
 
     patch_loaded()
     worker.after("load_model", patch_loaded, undo)

@@ -18,6 +18,13 @@ def is_installed() -> bool:
     return sys.modules.get("vllm") is not None or importlib.util.find_spec("vllm") is not None
 
 
+def is_among(releases: str) -> bool:
+    import vllm
+    from packaging.specifiers import SpecifierSet  # vLLM requires it
+
+    return SpecifierSet(releases).contains(vllm.__version__, prereleases=True)
+
+
 def load_extension() -> None:
     """Have vLLM register its ops now. Loading later would replace our overrides, or abort.
 
@@ -27,12 +34,7 @@ def load_extension() -> None:
     if _has_extension or not is_installed():
         return
     try:
-        from vllm.platforms import current_platform
-
-        if hasattr(current_platform, "import_kernels"):
-            current_platform.import_kernels()
-        else:  # 0.11 loads it with this module
-            importlib.import_module("vllm._custom_ops")
+        _platform().import_kernels()
     except Exception as error:  # a build for other hardware may raise anything
         logger.warning("flagops: vLLM's extension did not load: %s", error)
     schemas = torch._C._jit_get_all_schemas()  # noqa: SLF001 (torch lists its ops nowhere else)
@@ -60,7 +62,7 @@ def runs_on_cpu() -> bool:
 
 def has_our_platform() -> bool:
     """Whether this is the GPU wheel, on a CPU."""
-    return type(_platform()).__module__ == "flagops.vllm.cpu_platform"
+    return type(_platform()).__module__ == "flagops.vllm.cpu.platform"
 
 
 def start_once(model: str, *arguments: str) -> None:

@@ -4,15 +4,18 @@ from contextlib import ExitStack
 from typing import Any
 
 from flagops import patch
-from flagops.patch.calls import NotInstalled, Request, logger
+from flagops.patch.calls import NotInstalled, Request, alone, logger
 from flagops.patch.host import Host
 from flagops.patch.report import Status
-from flagops.vllm import engine, layers, metrics, worker
+from flagops.vllm import engine, layers, metrics, requests, worker
 
 
 def _attach(status: Status, undo: ExitStack) -> None:
     worker.hook(status, undo)
-    metrics.hook(status, undo)
+    with alone("the report to /metrics", undo) as own:
+        metrics.hook(status, own)
+    with alone("the check of requests' flagops_ keys", undo) as own:
+        requests.hook(own)
     if not engine.allows_plugin():
         logger.warning("flagops: VLLM_PLUGINS leaves flagops out, so workers stay unpatched")
 
@@ -42,6 +45,7 @@ def join() -> None:
     """Patches nothing: it tells `enable()` where to."""
     facts = (
         engine.is_installed,
+        engine.is_among,
         engine.load_extension,
         engine.has_extension,
         engine.wants_invariance,

@@ -33,8 +33,7 @@ def fused_add_rms_norm(run: Run, self: Any, x: Tensor, residual: Tensor | None =
 
 def gemma_rms_norm(run: Run, self: Any, x: Tensor, residual: Tensor | None = None) -> Any:
     if residual is not None:
-        # 0.11 widens a float16 residual, which would overflow in these models.
-        if x.dtype == torch.float16 or not _can_add(x, residual):
+        if not _can_add(x, residual):
             return NotImplemented
         residual = residual.clone()  # this layer changes no input
     out = torch.empty_like(x, memory_format=torch.contiguous_format)

@@ -16,12 +16,12 @@ import torch
 from torch.compiler import is_compiling
 
 from flagops.patch import functions
-from flagops.patch.calls import Request, Skip
+from flagops.patch.calls import Moved, Request
 from flagops.registry import Op, writes_only
 from flagops.registry.records import PatchTarget
 
 SIGNATURE = "forward_native"  # `forward` itself takes anything
-CACHE_KEYS = ("compute_hash", "compile_factors")  # of VllmConfig: a digest, or in 0.35 a mapping
+CACHE_KEYS = ("compute_hash", "compile_factors")  # of VllmConfig: a digest, or from 0.35 a mapping
 
 _library = torch.library.Library("flagops_patched", "FRAGMENT")
 _in_graphs: dict[str, Callable[..., Any]] = {}  # by op name, while it is patched
@@ -47,10 +47,10 @@ def _graph_op(name: str, schema: str) -> Callable[..., None]:
 
 def mark_cache_key(describe: Callable[[], str], undo: ExitStack) -> None:
     """Or else vLLM could load a graph that was traced with other patches."""
-    config = getattr(*functions.find("vllm.config:VllmConfig"))
+    config = functions.value("vllm.config:VllmConfig")
     method = next((name for name in CACHE_KEYS if hasattr(config, name)), None)
     if method is None:
-        raise Skip("this release's compile-cache key is unknown")
+        raise Moved(f"not in this release: VllmConfig.{CACHE_KEYS[-1]}")
     original = getattr(config, method)
 
     def marked(*arguments: Any, **keywords: Any) -> Any:

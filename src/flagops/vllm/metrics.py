@@ -11,7 +11,6 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from flagops.patch import functions, verification
-from flagops.patch.calls import Skip
 from flagops.patch.report import Status
 from flagops.vllm.worker import logger, wrapper
 
@@ -25,6 +24,7 @@ _BY_OP = {
 _EVICTED = {
     "flagops_evicted_tokens_total": "Tokens that eviction dropped from the KV cache.",
     "flagops_freed_blocks_total": "KV blocks that eviction gave back to the pool.",
+    "flagops_policy_failures_total": "Evictions in which a user's policy failed.",
 }
 Counts = list[tuple[str, str, int]]  # the metric, the op or "", and the value
 
@@ -90,12 +90,8 @@ async def _ask(client: Any) -> list[Counts]:
 
 
 def hook(status: Status, undo: ExitStack) -> None:
-    if workers := wrapper():
-        functions.replace(workers, _METHOD, lambda owner: _count(status, owner), undo)
-    try:
-        front_end = getattr(*functions.find("vllm.v1.engine.async_llm:AsyncLLM"))
-    except Skip:
-        return
+    functions.replace(wrapper(), _METHOD, lambda owner: _count(status, owner), undo)
+    front_end = functions.value("vllm.v1.engine.async_llm:AsyncLLM")
     build, shut_down = front_end.__init__, front_end.shutdown
 
     @functools.wraps(build)

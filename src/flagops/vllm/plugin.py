@@ -3,12 +3,14 @@
 import os
 
 from flagops import patch
+from flagops.patch.calls import alone
 from flagops.patch.config import Selection
 from flagops.vllm import quantised
 
 
 def load() -> None:
-    quantised.register_names()
+    with alone("--quantization flagops_int8 and flagops_int4"):
+        quantised.register_names()
     if (inherited := os.environ.get(patch.INHERITED)) is not None:
         if inherited:
             patch.apply(Selection.from_json(inherited))

@@ -6,21 +6,19 @@ import logging
 import multiprocessing.util
 import os
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from flagops import registry
 from flagops.patch import functions, verification
-from flagops.patch.calls import Skip
+from flagops.patch.calls import alone
 from flagops.patch.report import Status
-from flagops.vllm import warm_up
+from flagops.vllm import progress, warm_up
 
 logger = logging.getLogger("vllm.flagops")  # under vLLM's logger, to share its handlers
 
-_WRAPPERS = (
-    "vllm.v1.worker.worker_base:WorkerWrapperBase",
-    "vllm.worker.worker_base:WorkerWrapperBase",
-)
+_BASE = "vllm.v1.worker.worker_base"
 _exit_logs: dict[int, Callable[[], Any]] = {}  # by process, since workers fork
 
 
@@ -56,51 +54,50 @@ def _start(worker: Any, status: Status) -> None:
 
 
 def wrapper() -> Any:
-    """The class through which every call reaches a worker, or None."""
-    for name in _WRAPPERS:
-        with suppress(Skip):
-            return getattr(*functions.find(name))
-    return None
+    """The class through which every call reaches a worker."""
+    return functions.value(f"{_BASE}:WorkerWrapperBase")
 
 
-def _original(owner: type, method: str) -> Callable[..., Any]:
-    """The wrapper passes on to its worker whatever it does not define."""
-    return getattr(owner, method, None) or (
-        lambda self, *arguments, **keywords: getattr(self.worker, method)(*arguments, **keywords)
-    )
+def around(method: str, action: Callable[[Any, Callable[[], Any]], Any], undo: ExitStack) -> None:
+    """In each worker's process, `action` gets the worker and makes its call of `method`."""
+    functions.find(f"{_BASE}:WorkerBase.{method}")
+    # The wrapper passes on to its worker whatever it does not define.
+    own = getattr(wrapper(), method, None)
+
+    def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        original = partial(own, self) if own else getattr(self.worker, method)
+        return action(self.worker, partial(original, *arguments, **keywords))
+
+    functions.replace(wrapper(), method, call, undo)
 
 
 def after(method: str, action: Callable[[Any], None], undo: ExitStack) -> None:
     """Run `action` on each worker, in its process, when its `method` has returned."""
-    if (owner := wrapper()) is None:
-        raise Skip("this release's workers are unknown")
-    original = _original(owner, method)
 
-    def call_and_act(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        result = original(self, *arguments, **keywords)
-        action(self.worker)
+    def call_and_act(worker: Any, call: Callable[[], Any]) -> Any:
+        result = call()
+        action(worker)
         return result
 
-    functions.replace(owner, method, call_and_act, undo)
+    around(method, call_and_act, undo)
 
 
 def hook(status: Status, undo: ExitStack) -> None:
     """Run `_start` in each worker once its model and cache exist, before vLLM's own warm-up."""
-    if (owner := wrapper()) is None:
-        return
-    its_warm_up = _original(owner, "compile_or_warm_up_model")
-    shutdown = _original(owner, "shutdown")
 
-    def start_and_warm_up(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        _start(self.worker, status)
-        result = its_warm_up(self, *arguments, **keywords)
+    def start(worker: Any, its_warm_up: Callable[[], Any]) -> Any:
+        with progress.reported("compiling kernels and warming up"):
+            _start(worker, status)
+            result = its_warm_up()
         # Dummy input proves little (position 0 rotates nothing), so real requests are checked too.
         verification.checked.clear()
         return result
 
-    def log_and_shut_down(self: Any, *arguments: Any, **keywords: Any) -> Any:
+    def end(_: Any, shut_down: Callable[[], Any]) -> Any:
         _exit_logs.pop(os.getpid(), lambda: None)()
-        return shutdown(self, *arguments, **keywords)
+        return shut_down()
 
-    functions.replace(owner, "compile_or_warm_up_model", start_and_warm_up, undo)
-    functions.replace(owner, "shutdown", log_and_shut_down, undo)
+    with alone("the workers' warm-up", undo) as own:
+        around("compile_or_warm_up_model", start, own)
+    with alone("the workers' last log line", undo) as own:
+        around("shutdown", end, own)

@@ -19,7 +19,7 @@ from flagops.patch import dispatcher, functions
 from flagops.runtime.schema import parameters_of
 from flagops.vllm import engine, layers, worker
 
-RELEASES = ("0.11.0", "0.35.0")
+RELEASES = ("0.35.0", "0.36.0")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "flagops-tests/wheels"
 TARGETS = dict.fromkeys((op, target.name) for op in registry.OPS.values() for target in op.targets)
 
@@ -123,7 +123,7 @@ def test_ops_that_we_define_take_vllms_types(version):
 
 
 def test_the_warm_ups_find_what_they_read():
-    sources = release("0.35.0").sources
+    sources = release(RELEASES[-1]).sources
     for path, names in {
         "v1/worker/gpu/model_runner": "kv_caches kv_cache_config replayssm_block_copy_tensors",
         "model_executor/layers/attention/mla_attention": (
@@ -132,7 +132,7 @@ def test_the_warm_ups_find_what_they_read():
     }.items():
         for name in names.split():
             assert f"self.{name} = " in sources[f"vllm/{path}.py"], name
-    dummy_run = release("0.35.0").definition(
+    dummy_run = release(RELEASES[-1]).definition(
         "vllm.v1.worker.gpu.model_runner:GPUModelRunner._dummy_run"
     )
     assert "skip_eplb" in [argument.arg for argument in dummy_run.args.kwonlyargs]
@@ -159,8 +159,8 @@ def test_ops_that_vllm_calls_are_found_in_its_extension(version):
 
 @pytest.mark.parametrize("version", RELEASES)
 def test_the_hooks_have_their_anchors(version):
-    assert any(release(version).definition(name) for name in worker._WRAPPERS)
-    config = "vllm.config:VllmConfig" if version == "0.11.0" else "vllm.config.vllm:VllmConfig"
+    assert release(version).has(f"{worker._BASE}:WorkerBase.compile_or_warm_up_model")
+    config = "vllm.config.vllm:VllmConfig"
     assert sum(release(version).has(f"{config}.{name}") for name in layers.CACHE_KEYS) == 1
     executor = release(version).sources["vllm/v1/executor/abstract.py"]
     assert re.search(r'collective_rpc\(\s*"compile_or_warm_up_model"', executor)

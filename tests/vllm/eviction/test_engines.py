@@ -3,6 +3,7 @@
 They come before test_requests.py, since a process that has had an engine cannot fork another.
 """
 
+import asyncio
 import functools
 import json
 import os
@@ -14,7 +15,7 @@ import urllib.request
 from collections import Counter
 
 import pytest
-from evicting_engine import CLOSE, SIZES, SMALL, asking, engine, prompt
+from evicting_engine import CLOSE, SETTINGS, SIZES, SMALL, asking, engine, prompt
 from eviction_oracles import ShortKeys, masked, shifted, through_hf
 from local_vllm import PATIENCE, forking, free_port, running, wait_for
 from tiny_engines import random_model
@@ -71,7 +72,7 @@ def test_async_scheduling_on_the_other_attention(monkeypatch):
     ours = ["paged_attention", "reshape_and_cache_flash"]
     is_official = flagops.vllm.engine.has_our_platform()
     with engine({}, include="sampling" if is_official else ours) as llm:
-        assert hasattr(llm.worker.layers[0].impl, "halves") != is_official
+        assert getattr(llm.worker.layers[0].impl, "serves", False) != is_official
         check_policies(llm)
         assert llm.seen["ahead"]
 
@@ -97,6 +98,49 @@ def test_a_shift_outruns_the_trained_length():
             llm.run((prompt(250), asking(20, {"policy": "rkv"})))
         (result,) = llm.run((prompt(250), asking(None, {"policy": "none"})))
         assert len(result.outputs[0].token_ids) == 6
+
+
+@in_a_child
+def test_a_window_that_hides_nothing_a_kept_prompt_and_embeddings():
+    sizes = {"max_position_embeddings": 256, "sliding_window": 256}
+    eviction = {"policy": "shift", "keep_prompt": True}
+    with engine(eviction, "mistral", sizes, enable_prompt_embeds=True) as llm:
+        (result,) = llm.run((prompt(64), asking(250)))
+        assert llm.error(result, shifted, 225, 64 + 32, 64) < CLOSE
+        # 0.36 sends a worker only those of a prompt's embeddings that are not cached.
+        ids, keys = prompt(200), {"policy": "recent", "budget": 64, "keep_prompt": False}
+        embedded = {"prompt_embeds": llm.model.get_input_embeddings().weight[ids]}
+        for is_cached in (False, True):
+            (result,) = llm.llm.generate(embedded, asking(40, keys), use_tqdm=False)
+            result.prompt_token_ids = ids
+            assert bool(result.num_cached_tokens) == is_cached
+            assert llm.error(result, masked, 64) < CLOSE
+
+
+@in_a_child
+def test_a_request_must_fit_one_of_the_data_parallel_engines(tmp_path):
+    from vllm import AsyncEngineArgs
+    from vllm.exceptions import VLLMValidationError
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    async def serve():
+        settings = SETTINGS | {"num_gpu_blocks_override": 9, "data_parallel_size": 2}
+        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(tmp_path), **settings))
+
+        async def length_of_reply(length, params):
+            results = llm.generate({"prompt_token_ids": prompt(length)}, params, str(length))
+            return len([result async for result in results][-1].outputs[0].token_ids)
+
+        try:
+            with pytest.raises(VLLMValidationError, match="the 256 tokens of the pool"):
+                await length_of_reply(300, asking(4))
+            assert await length_of_reply(250, asking(None, {"policy": "none"}, logprobs=None)) == 7
+        finally:
+            llm.shutdown()
+
+    random_model("qwen3", **SIZES).save_pretrained(tmp_path)
+    flagops.enable([], eviction={"policy": "recent", "budget": 128})
+    asyncio.run(asyncio.wait_for(serve(), PATIENCE))
 
 
 class Flat(Policy):
@@ -187,6 +231,7 @@ def test_a_server_with_a_config_file_and_its_metrics(tmp_path):
         server.terminate()
         server.wait(PATIENCE)
 
+    assert "policy_failures_total" in after and not after["policy_failures_total"]
     assert (after["evicted_tokens_total"], after["freed_blocks_total"]) == (128 + 224, 11)
     own = re.findall(r"flagops worker \d+ called: .*?silu_and_mul=(\d+)", log.read_text())
     calls = 'calls_total{op="silu_and_mul"}'

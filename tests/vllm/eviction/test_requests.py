@@ -152,6 +152,17 @@ def test_bad_requests_are_refused_and_the_engine_lives(llm):
     assert llm.error(result, masked, 192) < CLOSE
 
 
+def test_the_core_refuses_what_another_front_end_would_let_through(llm):
+    from vllm.exceptions import VLLMValidationError
+
+    core = llm.llm.llm_engine
+    ids = {"type": "token", "prompt_token_ids": prompt(50)}
+    request = core.input_processor.process_inputs("a", ids, asking(9), ("generate",))
+    request.sampling_params.extra_args = {"flagops_budget": 100}
+    with pytest.raises(VLLMValidationError, match="flagops_budget: expected a multiple"):
+        core.engine_core.add_request(request)
+
+
 def test_the_buffers_that_a_graph_reads_stay_put(llm, monkeypatch):
     """As on a GPU: every step gives attention the same table and lengths, and writes the ring."""
     worker, places = llm.worker, set()

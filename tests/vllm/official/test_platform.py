@@ -13,10 +13,8 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
-import pytest
 from tiny_engines import Engine
 
-from flagops.errors import UnsupportedError
 from flagops_triton import vllm_platform
 
 PATIENCE = 900  # seconds
@@ -30,33 +28,38 @@ def test_it_is_offered_only_on_request_and_to_the_gpu_wheel(monkeypatch):
         patch.setenv("FLAGOPS_TRITON", "0")
         assert vllm_platform.find() is None
         patch.delenv("FLAGOPS_TRITON")
-        assert vllm_platform.find()  # FLAGOPS_ENABLE implies it, with a CPU build of torch
+        assert vllm_platform.find()  # FLAGOPS_ENABLE implies it, on a host without a GPU
         patch.delenv("FLAGOPS_ENABLE")
         assert vllm_platform.find() is None
     monkeypatch.setattr("importlib.metadata.version", lambda _: "0.32.0+cpu")
     assert vllm_platform.find() is None
 
 
-def test_a_moved_method_of_the_platform_is_named(forked):
+def test_this_release_has_moved_no_hook():
+    from flagops.bench.doctor import serving
+    from flagops.bench.doctor.findings import isolated
+
+    findings = list(isolated("vLLM", lambda: serving.plugin_in_vllm(False), ""))
+    assert {finding.level for finding in findings} == {"ok"}, findings
+
+
+def test_moved_hooks_are_named_and_a_model_that_needs_none_of_them_runs(forked, caplog):
     @forked
     def _():
+        from vllm.model_executor.layers.fused_moe.oracle import unquantized
         from vllm.platforms.cpu import CpuPlatform
+
+        del unquantized._get_priority_backends
+        engine = Engine("qwen3")
+        replies, calls = engine.generate()
+        assert engine.error(replies) < 1e-4 and calls["linear"] and calls["paged_attention"]
+        assert "unquantized:_get_priority_backends" in caplog.text
 
         for base in CpuPlatform.__mro__:
             with suppress(AttributeError, TypeError):
                 del base.register_triton_kernel_overrides
-        with pytest.raises(UnsupportedError, match=r"CpuPlatform\.register_triton_kernel_overr"):
-            importlib.reload(sys.modules["flagops.vllm.cpu_platform"])
-
-
-def test_a_moved_function_is_named_at_start(forked):
-    @forked
-    def _():
-        from vllm.model_executor.layers.fused_moe.oracle import unquantized
-
-        del unquantized._get_priority_backends
-        with pytest.raises(UnsupportedError, match="unquantized:_get_priority_backends"):
-            Engine("llama")
+        importlib.reload(sys.modules["flagops.vllm.cpu.platform"])
+        assert "CpuPlatform.register_triton_kernel_overrides" in caplog.text
 
 
 def greedy_tokens(folder):
@@ -69,16 +72,19 @@ def greedy_tokens(folder):
         yield made[0, -TOKENS:].tolist()
 
 
-def test_serve_gives_transformers_tokens_without_a_library_of_vllms(smollm, tmp_path):
+def test_make_serve_gives_transformers_tokens_without_a_library_of_vllms(smollm, tmp_path):
     import psutil
 
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", smollm, "--host=127.0.0.1"]
-    command += [f"--port={port}", "--dtype=float32", "--enforce-eager", "--max-model-len=128"]
     # By default the server kills its workers at once, which races with their last line.
-    command += ["--max-num-seqs=8", f"--shutdown-timeout={PATIENCE}"]
+    more = f"--dtype=float32 --max-model-len=128 --max-num-seqs=8 --shutdown-timeout={PATIENCE}"
+    make = ["make", "--dry-run", "--assume-old=.venv-official/.ready", "--no-print-directory"]
+    make += ["serve", f"MODEL={smollm}", f"PORT={port}", f"ARGS={more}"]
+    line = subprocess.check_output(make, cwd=Path(__file__).parents[3], text=True)
+    line = line.replace(".venv-official/bin", str(Path(sys.executable).parent))
+    command = ["sh", "-c", f"exec env {line}"]
     body = {"prompt": PROMPTS, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
     request = urllib.request.Request(
         f"http://127.0.0.1:{port}/v1/completions",
@@ -87,6 +93,8 @@ def test_serve_gives_transformers_tokens_without_a_library_of_vllms(smollm, tmp_
     )
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     log, variables = tmp_path / "log", os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    for name in ("VLLM_CPU_KVCACHE_SPACE", "FLAGOPS_ENABLE", "FLAGOPS_TRITON"):
+        del variables[name]
     with log.open("w") as out:
         server = subprocess.Popen(
             command, env=variables, stdout=out, stderr=out, start_new_session=True
@@ -111,6 +119,7 @@ def test_serve_gives_transformers_tokens_without_a_library_of_vllms(smollm, tmp_
         print(log.read_text())  # shown on failure
 
     text = log.read_text()
+    assert "Traceback" not in text.partition("startup complete")[0] and " is off: " not in text
     assert "to the original" not in text and "warm-up failed" not in text
     (called,) = re.findall(r"flagops worker \d+ called: ([^;]*)", text)
     calls = {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", called)}

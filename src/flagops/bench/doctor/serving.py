@@ -12,9 +12,12 @@ from importlib import metadata
 import flagops_triton
 from flagops import patch
 from flagops.bench.doctor.findings import Finding, reason
+from flagops.patch import calls, functions
 from flagops.vllm import engine, plugin
+from flagops.vllm.eviction import hooks
 
 REINSTALL = "install a vLLM that was built for this torch and this hardware"
+_MOVED = "update flagops, or install a release of vLLM that its README names"
 _GROUPS = ("vllm.general_plugins", "vllm.platform_plugins", "triton.backends")
 
 
@@ -49,9 +52,7 @@ def _platform() -> Iterator[Finding]:
         yield Finding("BROKEN", "vLLM", f"it fails to import: {reason(error)}", REINSTALL)
         return
     if not device:
-        cure = (
-            "to run on the CPU, set FLAGOPS_TRITON=1 and allow the plugin; or else a GPU's driver"
-        )
+        cure = "mend the GPU's driver; to run on the CPU, set FLAGOPS_TRITON=1 and allow the plugin"
         yield Finding("BROKEN", "vLLM", "it finds no device that it can run on", cure)
     elif engine.has_our_platform():
         yield Finding("ok", "vLLM", "the GPU wheel runs on the CPU, with flagops as its back end")
@@ -60,7 +61,8 @@ def _platform() -> Iterator[Finding]:
         yield Finding("BROKEN", "vLLM", text, "unset VLLM_TARGET_DEVICE")
     else:
         yield Finding("ok", "vLLM", f"it runs on {device}")
-    if device == "cpu" and not os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+    is_sized = os.environ.get("VLLM_CPU_KVCACHE_SPACE") or engine.has_our_platform()
+    if device == "cpu" and not is_sized:
         text = "on a CPU vLLM claims nearly all memory, and stops if that much is not free"
         yield Finding("note", "memory", text, "set VLLM_CPU_KVCACHE_SPACE to the KV cache's GiB")
 
@@ -75,8 +77,8 @@ def _targets(verbose: bool) -> Iterator[Finding]:
                 yield Finding("ok", "skipped" if why else "patched", text)
             function = target.rpartition(":")[2]
             short = target if "::" in target else name + f" ({function})" * (function != name)
-            is_stub = why.endswith("() -> ()")
-            groups["a stub in this build" if is_stub else why.partition(": ")[0]].append(short)
+            if f"{name} at {target}" not in calls.moved:
+                groups[why.partition(": ")[0]].append(short)
     if not (patched := groups.pop("")):
         cure = "cure what is broken above, and see what FLAGOPS_ENABLE includes"
         yield Finding("note", "patched", "nothing", cure)
@@ -85,10 +87,17 @@ def _targets(verbose: bool) -> Iterator[Finding]:
         yield Finding("ok", "patched", f"{len(patched)} targets of {', '.join(ops)}")
     for why, targets in groups.items():
         text = f"{why}: {', '.join(dict.fromkeys(targets))}"
-        if why.startswith("unknown signature"):
-            yield Finding("note", "skipped", text, "vLLM's own code runs; update flagops")
-        elif not verbose:
+        if not verbose:
             yield Finding("ok", "skipped", text if patched else f"{why}: {len(targets)} targets")
+
+
+def _try_later_hooks() -> None:
+    """Those that only a worker, or an engine that evicts, would look for."""
+    with calls.alone("eviction"):
+        hooks.check()
+    if engine.has_our_platform():
+        with calls.alone("the platform's own hooks"):
+            functions.value("vllm.platforms:current_platform").register_triton_kernel_overrides()
 
 
 def plugin_in_vllm(verbose: bool) -> Iterator[Finding]:
@@ -114,6 +123,10 @@ def plugin_in_vllm(verbose: bool) -> Iterator[Finding]:
     if is_asked:
         yield Finding("ok", "enable", f"{setting} is valid")
     if has_vllm:
+        _try_later_hooks()
         for record in warnings.buffer:
-            yield Finding("note", "enable", record.getMessage().removeprefix("flagops: "))
+            if not (record.args and next(iter(record.args)) in calls.moved):
+                yield Finding("note", "enable", record.getMessage().removeprefix("flagops: "))
         yield from _targets(verbose)
+        for hook, why in calls.moved.items():
+            yield Finding("note", "moved", f"{hook} is off: {why}", _MOVED)

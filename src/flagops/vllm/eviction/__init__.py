@@ -11,39 +11,31 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from flagops.errors import ArgumentError, UnsupportedError
+from flagops.errors import UnsupportedError
 from flagops.patch import functions
-from flagops.patch.calls import Skip
-from flagops.vllm import engine
-from flagops.vllm.eviction import models, settings
+from flagops.patch.calls import Moved
+from flagops.vllm import engine, requests
+from flagops.vllm.eviction import hooks, models, settings
 from flagops.vllm.eviction.hooks import wrap
-from flagops.vllm.eviction.rules import Rules, refuse
+from flagops.vllm.eviction.rules import FEWEST_BLOCKS, Rules, refuse
 from flagops.vllm.eviction.scheduler import Scheduling
 from flagops.vllm.eviction.worker import Evicting
 from flagops.vllm.worker import after
 
 Method = Callable[..., Any]
 _CPU_BLOCK = 32  # a group's size; vLLM's own 128 would make evictions coarse
-_POOL_CHECKS = ("kv_cache_planning", "kv_cache_utils")  # its module in 0.35, and in 0.32
 
 
-def _replace(wrapper: Method, undo: ExitStack, *names: str) -> None:
-    """`wrapper` gets the first of `names` that exists, and then its arguments."""
-    for name in names:
-        try:
-            place = functions.find(name)
-        except Skip:
-            continue
-        original = getattr(*place)
+def _replace(hook: str, wrapper: Method, undo: ExitStack) -> None:
+    """`wrapper` gets the original, and then its arguments."""
+    place = hooks.place(hook)
+    original = getattr(*place)
 
-        @functools.wraps(original)
-        def replacement(*arguments: Any, _original: Method = original, **keywords: Any) -> Any:
-            return wrapper(_original, *arguments, **keywords)
+    @functools.wraps(original)
+    def replacement(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(original, *arguments, **keywords)
 
-        return functions.replace(*place, replacement, undo)
-    raise UnsupportedError(
-        f"eviction: expected a vLLM that has {names[0]}, as 0.32 and 0.35 do, got one without"
-    )
+    functions.replace(*place, replacement, undo)
 
 
 def _choose_block_size(original: Method, arguments: Any, *more: Any, **named: Any) -> Any:
@@ -58,17 +50,21 @@ def _allow_small_pool(original: Method, *more: Any, **named: Any) -> None:
         original(*more, **named)
 
 
-def _check_request(rules: Rules, original: Method, *more: Any, **named: Any) -> Any:
-    """Bad settings must fail here, in the front end: an error in the scheduler ends the engine."""
-    from vllm.exceptions import VLLMValidationError
+def _note_pool(original: Method, client: Any, *more: Any, **named: Any) -> None:
+    """A front end adds up its engines' blocks, but a request has to fit one engine."""
+    cache = client.vllm_config.cache_config
+    before = cache.num_gpu_blocks or 0
+    original(client, *more, **named)
+    if blocks := (cache.num_gpu_blocks or 0) - before:
+        setattr(cache, FEWEST_BLOCKS, min(blocks, getattr(cache, FEWEST_BLOCKS, blocks)))
 
-    request = original(*more, **named)
+
+def _checked(rules: Rules, request: Any) -> Any:
+    """Bad settings must fail before the scheduler, where an error would end the engine."""
     prompt = request.prompt_embeds if request.prompt_token_ids is None else request.prompt_token_ids
-    try:
-        if request.sampling_params:
+    if request.sampling_params:
+        with requests.as_bad_request():
             rules.check_request(request.sampling_params, len(prompt), request.resumable)
-    except ArgumentError as error:
-        raise VLLMValidationError(str(error)) from None
     return request
 
 
@@ -81,9 +77,9 @@ class _Builder:
     def front_end(
         self, original: Method, owner: Any, vllm_config: Any, *more: Any, **named: Any
     ) -> None:
-        rules = Rules(vllm_config, self._defaults)
+        rules = owner.flagops_eviction = Rules(vllm_config, self._defaults)
         # Before the original, which hands the method on.
-        wrap(owner, "process_inputs", functools.partial(_check_request, rules))
+        wrap(owner, "process_inputs", lambda make, *a, **k: _checked(rules, make(*a, **k)))
         original(owner, vllm_config, *more, **named)
 
     def scheduler(self, original: Method, scheduler: Any, *more: Any, **named: Any) -> None:
@@ -98,7 +94,7 @@ class _Builder:
 
     def core(self, original: Method, core: Any, vllm_config: Any) -> Any:
         """If only the scheduler or only a worker evicted, attention would read others' blocks."""
-        stock = getattr(*functions.find("vllm.v1.core.sched.scheduler:Scheduler"))
+        stock = functions.value(hooks.SCHEDULER)
         is_ours = issubclass(vllm_config.scheduler_config.get_scheduler_cls(), stock)
         refuse({"a scheduler that does not extend vLLM's": not is_ours})
         try:
@@ -107,17 +103,24 @@ class _Builder:
             theirs = [None]
         differs = any(own != self._summary for own in theirs)
         refuse({"workers with other settings; give FLAGOPS_ENABLE on every host": differs})
+        # Again, since vLLM has front ends that are not written in Python.
+        rules = Rules(vllm_config, self._defaults)
+        wrap(core, "preprocess_add_request", lambda add, request: add(_checked(rules, request)))
         return original(core, vllm_config)
 
 
 def install(checked: settings.Settings, undo: ExitStack) -> None:
+    try:
+        hooks.check()
+    except Moved as reason:
+        raise UnsupportedError(f"eviction: expected a vLLM that it knows; {reason}") from None
     builder = _Builder(checked)
-    _replace(_choose_block_size, undo, "vllm.engine.arg_utils:EngineArgs.create_engine_config")
-    checks = (f"vllm.v1.core.{module}:_check_enough_kv_cache_memory" for module in _POOL_CHECKS)
-    _replace(_allow_small_pool, undo, *checks)
+    _replace("config", _choose_block_size, undo)
+    _replace("pool check", _allow_small_pool, undo)
     if settings.rerotates(checked):
-        _replace(models.lengthened, undo, "vllm.config.model:ModelConfig.get_and_verify_max_len")
-    _replace(builder.front_end, undo, "vllm.v1.engine.input_processor:InputProcessor.__init__")
-    _replace(builder.core, undo, "vllm.v1.engine.core:EngineCore._initialize_kv_caches")
-    _replace(builder.scheduler, undo, "vllm.v1.core.sched.scheduler:Scheduler.__init__")
+        _replace("length", models.lengthened, undo)
+    _replace("front end", builder.front_end, undo)
+    _replace("engine ready", _note_pool, undo)
+    _replace("core", builder.core, undo)
+    _replace("scheduler", builder.scheduler, undo)
     after("load_model", builder.worker, undo)

@@ -19,12 +19,19 @@ _SIDE_BY_SIDE = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
 
 def _is_transposed(layer: Any) -> bool:
     """vLLM's C++ stores a page's keys transposed, and then its values."""
-    return layer.attn_backend.get_name() == "CPU_ATTN" and not hasattr(layer.impl, "halves")
+    return layer.attn_backend.get_name() == "CPU_ATTN" and not getattr(layer.impl, "serves", False)
 
 
 def _shape(layer: Any) -> tuple[Any, ...]:
     cap = getattr(layer.impl, "logits_soft_cap", None) or 0.0
     return float(layer.impl.scale), float(cap), layer.num_heads, layer.num_kv_heads, layer.head_size
+
+
+def drop_idle_windows(layers: Sequence[Any], context: int) -> None:
+    """A window that spans all that attention ever sees hides nothing, and needs a full cache."""
+    for layer in layers:
+        if (layer.sliding_window or 0) >= context:
+            layer.sliding_window = None
 
 
 def check(layers: Sequence[Any]) -> None:
@@ -61,6 +68,35 @@ def _halves(layer: Any, block: int) -> tuple[Tensor, ...]:
     return keys.permute(0, 3, 1, 2), values.transpose(1, 2)
 
 
+def _overlaps(cache: Tensor, unit: int, pages: range) -> bool:
+    """Whether such pages share memory, if they start `unit` elements apart for each number."""
+    axes = zip(
+        (pages.step * unit, *cache.stride()[1:]), (len(pages), *cache.shape[1:]), strict=True
+    )
+    extent = 1
+    for stride, size in sorted(axis for axis in axes if axis[1] > 1):
+        if stride < extent:
+            return True
+        extent += stride * (size - 1)
+    return False
+
+
+def _parts(cache: Tensor, unit: int, layers: Sequence[range]) -> list[range]:
+    """The layers' pages as few runs, of which none overlaps itself.
+
+    On a GPU vLLM starts each layer on 2 MiB, which need not be a whole number of pages.
+    """
+    step = layers[0].step
+    for spacing in (1, step):
+        runs: dict[int, range] = {}
+        for pages in sorted(layers, key=lambda pages: pages.start):
+            first = runs.get(pages.start % spacing, pages).start
+            runs[first % spacing] = range(first, pages.stop, spacing)
+        if not any(_overlaps(cache, unit, run) for run in runs.values()):
+            return list(runs.values())
+    return list(layers)
+
+
 def pool(layers: Sequence[Any], block: int) -> Pool:
     pairs = [_halves(layer, block) for layer in layers]
     places = {(keys.untyped_storage().data_ptr(), keys.stride()) for keys, _ in pairs}
@@ -72,4 +108,6 @@ def pool(layers: Sequence[Any], block: int) -> Pool:
     count = max(offsets) // unit + (len(lowest[0]) - 1) * step + 1
     keys, values = (x.as_strided((count, *x.shape[1:]), (unit, *x.stride()[1:])) for x in lowest)
     firsts = torch.tensor(offsets, device=keys.device)[:, None] // unit
-    return Pool(keys, values, firsts, step, *_shape(layers[0])[:2])
+    own = [range(x // unit, x // unit + (len(lowest[0]) - 1) * step + 1, step) for x in offsets]
+    parts = _parts(layers[0].kv_cache, unit, own)
+    return Pool(keys, values, firsts, step, parts, *_shape(layers[0])[:2])

@@ -9,9 +9,10 @@ from flagops.checks import expected
 from flagops.errors import ArgumentError, FlagopsError, UnsupportedError
 from flagops.eviction.timetable import RING, Timetable
 from flagops.runtime.spec import dtype_name
-from flagops.vllm import engine
+from flagops.vllm import engine, requests
 from flagops.vllm.eviction import models, settings
 
+FEWEST_BLOCKS = "flagops_fewest_blocks"  # in a front end's cache config: of its engines
 _DRAFTERS = ("ngram", "suffix")  # these have no KV cache of their own
 
 
@@ -83,12 +84,12 @@ class Rules:
 
     def timetable(self, params: Any, prompt: int) -> Timetable | None:
         """None for a request that runs as in stock vLLM. An error names the request's key."""
-        changes = settings.request_keys(params.extra_args)
+        changes = requests.keys(params.extra_args)
         try:
             table = self._checked(settings.overridden(self.defaults, changes), prompt)
         except FlagopsError as error:
-            keys = [settings.PREFIX + key for key in changes]
-            message = settings.PREFIX * isinstance(error, ArgumentError) + str(error)
+            keys = [requests.PREFIX + key for key in changes]
+            message = requests.PREFIX * isinstance(error, ArgumentError) + str(error)
             if keys and not message.lower().startswith(tuple(f"{key}:".lower() for key in keys)):
                 message += f" (the request set {', '.join(keys)})"[:300]
             raise ArgumentError(message) from None
@@ -98,14 +99,14 @@ class Rules:
         """For the scheduler and workers, where an exception would end the engine."""
         try:
             return self.timetable(params, prompt) if params and params.max_tokens else None
-        except ArgumentError:  # only a front end other than vLLM's Python one lets it through
+        except ArgumentError:  # `check_request` has refused all but vLLM's own warm-up requests
             return None
 
     @property
     def pool(self) -> int:
         """In tokens. vLLM keeps one block for itself."""
         cache = self.config.cache_config
-        return (cache.num_gpu_blocks - 1) * cache.block_size
+        return (getattr(cache, FEWEST_BLOCKS, cache.num_gpu_blocks) - 1) * cache.block_size
 
     def peak(self, table: Timetable) -> int:
         return table.peak(self.config.max_concurrent_batches)
@@ -113,7 +114,7 @@ class Rules:
     def check_request(self, params: Any, prompt: int, streams: bool) -> None:
         """Refuses what could never finish, and shortens a reply whose length was left open."""
         model, table = self.config.model_config, self.timetable(params, prompt)
-        chosen = settings.overridden(self.defaults, settings.request_keys(params.extra_args))
+        chosen = settings.overridden(self.defaults, requests.keys(params.extra_args))
         if streams and settings.evicts(chosen):
             raise ArgumentError(
                 "streaming input cannot be evicted from; set flagops_policy to none"
@@ -121,6 +122,8 @@ class Rules:
         limits = {}
         if not (table and table.eviction.rerotate):
             cure = "only flagops_policy shift, or flagops_rerotate, goes beyond them"
+            if chosen.get("keep_prompt"):
+                cure += ", and only where a kept prompt leaves room"
             limits[models.trained_length(model)] = f"the model's {{:,}} positions; {cure}"
         if not table or self.peak(table) > self.pool:
             cure = "a smaller flagops_budget, with flagops_prefill_step for a long prompt, would"

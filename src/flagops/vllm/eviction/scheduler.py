@@ -7,7 +7,7 @@ from typing import Any
 
 from flagops.errors import UnsupportedError
 from flagops.eviction.timetable import RING, Timetable
-from flagops.vllm.eviction.hooks import wrap
+from flagops.vllm.eviction.hooks import place, wrap
 from flagops.vllm.eviction.rules import Rules, refuse
 
 Method = Callable[..., Any]
@@ -30,7 +30,7 @@ class Scheduling:
         self._longest_hit: int | None = None
         # No Python runs in a full graph, so there a step's queries must all fit the ring.
         self._all_in_graphs = config.compilation_config.cudagraph_mode.mixed_mode().name == "FULL"
-        wrap(scheduler, "_reserve_prefill_lookahead", self._clip)
+        wrap(scheduler, place("chunk")[1], self._clip)
         wrap(self._manager, "remove_skipped_blocks", self._free_gap)
         wrap(self._manager, "get_num_blocks_to_allocate", self._count_blocks)
         wrap(self._manager, "cache_blocks", self._publish)

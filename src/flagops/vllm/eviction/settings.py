@@ -27,7 +27,6 @@ from flagops.eviction.settings import (
 from flagops.eviction.timetable import RING, Timetable
 
 Settings = dict[str, Any]
-PREFIX = "flagops_"  # of a request's keys
 _OWN = ("policy", "algorithm")  # the keys that may hold a user's policy
 _PER_HEAD = [name for name, x in PRESETS.items() if ALGORITHMS[x["algorithm"]].traits.per_head]
 _NAMES = [*(name for name in PRESETS if name not in _PER_HEAD), "shift", "none"]
@@ -134,11 +133,6 @@ def restored(checked: Settings) -> Settings:
     return {k: load(v["pickle"]) if isinstance(v, dict) else v for k, v in checked.items()}
 
 
-def request_keys(extra_args: Mapping[Any, Any] | None) -> Settings:
-    items = (extra_args or {}).items()
-    return {k[len(PREFIX) :]: v for k, v in items if str(k).lower().startswith(PREFIX)}
-
-
 def overridden(engine: Settings, changes: Settings) -> Settings:
     """A request's settings. It may name presets, and never code."""
     own = _read(changes, may_name_code=False)
@@ -168,7 +162,7 @@ def timetable(settings: Settings, prompt: int, block: int, trained: int) -> Time
         raise ArgumentError(re.sub(r"^Eviction(\.preset)?: ", "", str(error))) from None
 
 
-def _timetable(given: Settings, prompt: int, block: int, trained: int) -> Timetable:
+def _timetable(given: Settings, prompt: int, block: int, trained: int) -> Timetable | None:
     name = given.pop("policy", "adaptive-rkv")
     if isinstance(name, Policy):
         name, given = "rkv", {"algorithm": name} | given
@@ -182,9 +176,13 @@ def _timetable(given: Settings, prompt: int, block: int, trained: int) -> Timeta
     if name == "shift":
         # As in llama.cpp: when the context is full, half of what may go does.
         name, given = "recent", {"rerotate": True, "prefill_step": 1} | given
-        budget = given.setdefault(
-            "budget", (trained - max(given["prefill_step"], 1)) // group * group
-        )
+        if "budget" not in given:
+            kept = (prompt if start else prompt + group - 1) // group * group  # as `protected`
+            room = trained - max(given["prefill_step"], 1) - kept * given.get("keep_prompt", False)
+            given["budget"] = room // group * group
+            if kept and given.get("keep_prompt") and given["budget"] < start + unit:
+                return None  # the prompt leaves nothing that could go
+        budget = given["budget"]
         given.setdefault("stride", max((budget - start) // 2 // unit, 1) * unit)
     budget, stride = given.pop("budget", 672), given.pop("stride", unit)
     step = given.pop("prefill_step", _PREFILL_STEP if given.get("during_prefill") else 0)

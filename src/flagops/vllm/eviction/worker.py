@@ -38,6 +38,7 @@ class Evicting:
     def __init__(self, runner: Any, rules: Rules) -> None:
         config, device = rules.config, runner.device
         self._runner, self._rules, self.layers = runner, rules, engine.attention_layers(config)
+        pages.drop_idle_windows(self.layers, models.trained_length(config.model_config))
         pages.check(self.layers)
         requests, layer = config.scheduler_config.max_num_seqs, self.layers[0]
         # A captured graph reads these, so they keep their addresses.
@@ -117,10 +118,10 @@ class Evicting:
             self.compactor.release(held)
             self._dropped_earlier += held.dropped
 
-    def totals(self) -> tuple[int, int]:
-        """The tokens and blocks that have been dropped so far."""
+    def totals(self) -> tuple[int, int, int]:
+        """The tokens and blocks that have been dropped so far, and the failures of a policy."""
         tokens = self._dropped_earlier + sum(held.dropped for held in self.held.values())
-        return tokens, tokens // self._rules.config.cache_config.block_size
+        return tokens, tokens // self._rules.config.cache_config.block_size, self.compactor.failures
 
     def _execute(self, original: Method, output: Any, *more: Any, **named: Any) -> Any:
         if not named.get("dummy_run"):
@@ -136,9 +137,8 @@ class Evicting:
                 self._forget(request_id)
             for new in output.scheduled_new_reqs:  # from 0.35, resumed ones come as new too
                 self._forget(new.req_id)
-                prompt = new.prompt_embeds if new.prompt_token_ids is None else new.prompt_token_ids
                 self._timetables[new.req_id] = self._rules.admitted(
-                    new.sampling_params, len(prompt)
+                    new.sampling_params, new.prompt_len
                 )
                 self._computed[new.req_id] = new.num_computed_tokens
         try:

@@ -10,25 +10,21 @@ from contextlib import ExitStack
 from typing import Any
 
 from flagops.patch import functions
-from flagops.patch.calls import Request, Skip, logger
+from flagops.patch.calls import Request, Skip
 from flagops.vllm import engine, layers, products
 
 _KERNELS = "vllm.model_executor.kernels.linear"
 _METHODS = "vllm.model_executor.layers.quantization"
 
 
-def _value(name: str) -> Any:
-    return getattr(*functions.find(name))
-
-
 def _ours(request: Request, name: str) -> Any:
     if "cpu" not in request.devices or not engine.runs_on_cpu():
         raise Skip("quantised checkpoints are served in engines on a CPU")
-    return _value(f"{__name__}.{name}")
+    return functions.value(f"{__name__}.{name}")
 
 
 def _serve(request: Request, ours: type, undo: ExitStack) -> None:
-    op, has_amx = request.op, _value(f"{__name__}.held:has_amx_kernels")
+    op, has_amx = request.op, functions.value(f"{__name__}.held:has_amx_kernels")
     # One cache may serve several CPUs.
     layers.mark_cache_key(lambda: f"{ours.__name__} {op.name}{op.schema.text} {has_amx()}", undo)
     products.route(op.name, request.wrap(op, None, op.reference), undo)
@@ -36,7 +32,10 @@ def _serve(request: Request, ours: type, undo: ExitStack) -> None:
 
 def _go_first(request: Request, kernel: str, table: str, undo: ExitStack) -> None:
     """vLLM takes the first of a list that can serve, and `register_linear_kernel` only appends."""
-    lists, cpu = _value(f"{_KERNELS}:{table}"), _value("vllm.platforms:PlatformEnum.CPU")
+    lists, cpu = (
+        functions.value(f"{_KERNELS}:{table}"),
+        functions.value("vllm.platforms:PlatformEnum.CPU"),
+    )
     ours = _ours(request, kernel)
     _serve(request, ours, undo)
     lists.setdefault(cpu, []).insert(0, ours)
@@ -58,13 +57,13 @@ def w8a8_fp8(request: Request, undo: ExitStack) -> None:
 
 def gptq_reader(request: Request, undo: ExitStack) -> None:
     """The registry has no undo, so vLLM's reader is registered again. Another plugin's stays."""
-    register = _value(f"{_METHODS}:register_quantization_config")
-    registered = _value(f"{_METHODS}:get_quantization_config")
-    stock = _value(f"{_METHODS}.auto_gptq:AutoGPTQConfig")
+    register = functions.value(f"{_METHODS}:register_quantization_config")
+    registered = functions.value(f"{_METHODS}:get_quantization_config")
+    stock = functions.value(f"{_METHODS}.auto_gptq:AutoGPTQConfig")
     ours = _ours(request, "gptq:GptqConfig")
     _serve(request, ours, undo)
     for name in {"gptq", "auto_gptq", "gptq_marlin"} & {
-        *_value(f"{_METHODS}:QUANTIZATION_METHODS")
+        *functions.value(f"{_METHODS}:QUANTIZATION_METHODS")
     }:
         if registered(name) is stock:
             register(name)(ours)
@@ -73,11 +72,6 @@ def gptq_reader(request: Request, undo: ExitStack) -> None:
 
 def register_names() -> None:
     """Lets `--quantization` name ours. It patches nothing, and imports what vLLM itself will."""
-    try:
-        register = _value(f"{_METHODS}:register_quantization_config")
-        configs = _value(f"{__name__}.names:CONFIGS")
-    except Skip as reason:
-        logger.warning("flagops: --quantization has no flagops_int8 or flagops_int4: %s", reason)
-        return
-    for config in configs:
+    register = functions.value(f"{_METHODS}:register_quantization_config")
+    for config in functions.value(f"{__name__}.names:CONFIGS"):
         register(config.get_name())(config)

@@ -15,7 +15,8 @@ import torch
 
 from flagops.errors import UnsupportedError
 from flagops.patch import functions
-from flagops.patch.calls import Skip
+from flagops.patch.calls import alone, logger
+from flagops.runtime import runner
 from flagops.vllm import linear
 
 _BASE = "vllm.platforms.cpu:CpuPlatform"
@@ -25,22 +26,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TYPICAL_ROWS = 32
 
 
-def _find(name: str) -> tuple[Any, str]:
-    try:
-        return functions.find(name)
-    except Skip as reason:
-        raise UnsupportedError(
-            f"FLAGOPS_TRITON: expected a vLLM that has {name}, as 0.35 does, got one without "
-            f"({reason})"
-        ) from None
-
-
-def _value(name: str) -> Any:
-    return getattr(*_find(name))
-
-
 def _replace(name: str, new: Any) -> None:
-    functions.replace(*_find(name), new, ExitStack())
+    functions.replace(*functions.find(name), new, ExitStack())
 
 
 @functools.cache
@@ -63,7 +50,7 @@ class _Overlay:
 
 
 def _overlay(name: str, **changes: Any) -> None:
-    setattr(*_find(name), _Overlay(_value(name), **changes))
+    setattr(*functions.find(name), _Overlay(functions.value(name), **changes))
 
 
 def _can_pack(weight: torch.Tensor) -> bool:
@@ -93,20 +80,26 @@ def _use_onednn(original: Callable[..., None], layer: Any, remove_weight: bool) 
 @functools.cache
 def _open_gpu_paths() -> None:
     """Where vLLM asks for a GPU, or turns to its C++ on a CPU, it is to launch its kernels."""
-    _overlay(f"{_WRITER}:torch", cuda=_Overlay(torch.cuda, get_device_capability=lambda _: (9, 0)))
-    _overlay(f"{_WRITER}:current_platform", has_device_capability=lambda _: True)
-    _overlay(f"{_MOE}.router.router_factory:current_platform", is_cpu=lambda: False)
-    triton = _value(f"{_MOE}.oracle.unquantized:UnquantizedMoeBackend.TRITON")
-    _replace(f"{_MOE}.oracle.unquantized:_get_priority_backends", lambda _: [triton])
-    experts = f"{_MOE}.experts.triton_moe:TritonExperts"
-    _replace(f"{experts}._supports_current_device", staticmethod(lambda: True))
-    sampler = "vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p"
-    _replace(f"{sampler}_cpu", _value(f"{sampler}_pytorch"))  # 0.36's way for a small vocabulary
-    # On a CPU with AMX, small weights would go to the C++.
-    _replace("vllm.model_executor.layers.utils:check_cpu_sgl_kernel", lambda *_: False)
-    dispatch = "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm"
-    original = functools.partial(_use_onednn, _value(dispatch))
-    _replace(dispatch, functools.partial(linear.dispatch, original))
+    with alone("vLLM's own write to an fp8 cache on a CPU"):
+        cuda = _Overlay(torch.cuda, get_device_capability=lambda _: (9, 0))
+        _overlay(f"{_WRITER}:torch", cuda=cuda)
+        _overlay(f"{_WRITER}:current_platform", has_device_capability=lambda _: True)
+    with alone("the routing of experts on a CPU"):
+        _overlay(f"{_MOE}.router.router_factory:current_platform", is_cpu=lambda: False)
+    with alone("vLLM's Triton kernel for experts on a CPU"):
+        triton = functions.value(f"{_MOE}.oracle.unquantized:UnquantizedMoeBackend.TRITON")
+        _replace(f"{_MOE}.oracle.unquantized:_get_priority_backends", lambda _: [triton])
+        experts = f"{_MOE}.experts.triton_moe:TritonExperts"
+        _replace(f"{experts}._supports_current_device", staticmethod(lambda: True))
+    with alone("vLLM's own top-k and top-p on a CPU"):
+        sampler = "vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p"
+        _replace(f"{sampler}_cpu", functions.value(f"{sampler}_pytorch"))
+    with alone("keeping small weights from vLLM's C++ on a CPU with AMX"):
+        _replace("vllm.model_executor.layers.utils:check_cpu_sgl_kernel", lambda *_: False)
+    with alone("the choice of a product for linear layers"):
+        dispatch = "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm"
+        original = functools.partial(_use_onednn, functions.value(dispatch))
+        _replace(dispatch, functools.partial(linear.dispatch, original))
 
 
 def _keep_freed_memory() -> None:
@@ -116,7 +109,12 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
-class Platform(_value(_BASE)):  # type: ignore[misc]
+@functools.cache
+def _announce() -> None:
+    logger.warning("flagops: vLLM runs on the CPU here. FLAGOPS_TRITON=0 forbids that.")
+
+
+class Platform(functions.value(_BASE)):  # type: ignore[misc]
     @classmethod
     def import_kernels(cls) -> None:
         _define_ops()
@@ -129,7 +127,9 @@ class Platform(_value(_BASE)):  # type: ignore[misc]
             if getattr(attn_selector_config, feature):
                 raise UnsupportedError(f"FLAGOPS_TRITON: no attention on a CPU has {feature}")
         name = "TRITON_MLA" if attn_selector_config.use_mla else "TRITON_ATTN"
-        backend = _value(f"vllm.v1.attention.backends.registry:AttentionBackendEnum.{name}")
+        backend = functions.value(
+            f"vllm.v1.attention.backends.registry:AttentionBackendEnum.{name}"
+        )
         if selected_backend not in (None, backend):
             raise UnsupportedError(
                 f"FLAGOPS_TRITON: attention backend: expected {name} or none, "
@@ -139,6 +139,11 @@ class Platform(_value(_BASE)):  # type: ignore[misc]
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        if reason := runner.unavailable(torch.device("cpu")):
+            raise UnsupportedError(f"flagops cannot run vLLM on this CPU: {reason}")
+        if vllm_config.parallel_config.worker_cls == "auto":
+            _announce()
+            vllm_config.parallel_config.worker_cls = "flagops.vllm.cpu.worker.Worker"
         super().check_and_update_config(vllm_config)
         ops = vllm_config.compilation_config.custom_ops
         if not {"+rotary_embedding", "-rotary_embedding"} & set(ops):
@@ -150,7 +155,7 @@ class Platform(_value(_BASE)):  # type: ignore[misc]
     @classmethod
     def opaque_attention_op(cls) -> bool:
         """Only a graph needs attention wrapped as an op, which costs two dispatches a layer."""
-        config = _value("vllm.config:get_current_vllm_config_or_none")()
+        config = functions.value("vllm.config:get_current_vllm_config_or_none")()
         return not (config and config.model_config and config.model_config.enforce_eager)
 
     @classmethod
@@ -163,4 +168,5 @@ class Platform(_value(_BASE)):  # type: ignore[misc]
 
 for _name in vars(Platform):  # vLLM would never call the override of a method that has moved
     if not _name.startswith("_"):
-        _find(f"{_BASE}.{_name}")
+        with alone(f"the platform's {_name}"):
+            functions.find(f"{_BASE}.{_name}")

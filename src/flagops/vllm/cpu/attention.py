@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import pkgutil
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -27,14 +29,7 @@ from flagops.vllm.adapters import Run
 
 _TRITON, _CPP = "TRITON_ATTN", "CPU_ATTN"
 _CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")  # vLLM's Triton attention stores no e5m2
-_FOREIGN_FEATURES = (
-    "has_sink",
-    "use_mm_prefix",
-    "use_non_causal",
-    "use_rswa",
-    "use_dcp",
-    "use_per_head_quant_scales",
-)
+_REGISTRY = "vllm.v1.attention.backends.registry"
 
 
 def _write(
@@ -88,6 +83,19 @@ _ADAPTERS: dict[str, tuple[Callable[..., Any], str]] = {
 _calls = {name: _stock(name, *entry) for name, entry in _ADAPTERS.items()}
 
 
+def _suits_the_engine() -> bool:
+    """The one that is being built. A back end that its user has named wins."""
+    config = functions.value("vllm.config:get_current_vllm_config")()
+    model, chosen = config.model_config, config.attention_config
+    return not (
+        chosen.backend
+        or chosen.backend_per_kind
+        or chosen.use_non_causal
+        or config.parallel_config.decode_context_parallel_size > 1
+        or (model and (model.is_mm_prefix_lm or model.rswa_window))
+    )
+
+
 class _Impl:
     """Comes before the `AttentionImpl` of the back end that is extended."""
 
@@ -96,8 +104,16 @@ class _Impl:
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        _, head_size, scale, _, alibi_slopes, window, _, soft_cap, *_ = arguments
-        self.serves = alibi_slopes is None and keywords.get("chunk_lookback", -1) < 0
+        _, head_size, scale, _, alibi_slopes, window, dtype, soft_cap, kind, *_ = arguments
+        self.serves = (
+            kind == "decoder"
+            and alibi_slopes is None
+            and keywords.get("sinks") is None
+            and head_size <= LARGEST_HEAD
+            and dtype in _CACHE_DTYPES
+            and keywords.get("chunk_lookback", -1) < 0
+            and _suits_the_engine()
+        )
         self.settings = float(scale), None, None, window or 0, float(soft_cap or 0)
         self._head_size, self._cache = head_size, torch.empty(0)
         self._halves: tuple[Tensor, ...] = ()
@@ -139,11 +155,18 @@ class _Impl:
         return super().forward(*call, output_scale, output_block_scale)  # type: ignore[misc]
 
 
+def _member() -> Any:
+    """That of vLLM's list of back ends which this engine's platform chooses."""
+    name = _TRITON if engine.has_our_platform() else _CPP
+    return functions.value(f"{_REGISTRY}:AttentionBackendEnum.{name}")
+
+
 @functools.cache
-def _extended(stock: Any) -> type:
+def _extended(path: str) -> type:
+    stock = pkgutil.resolve_name(path)
     facts = {"shares_layout": stock.get_name() == _TRITON}
     impl = type("FlagopsAttentionImpl", (_Impl, stock.get_impl_cls()), facts)
-    layouts = getattr(*functions.find("vllm.v1.kv_cache_interface:KVCacheLayout"))
+    layouts = functions.value("vllm.v1.kv_cache_interface:KVCacheLayout")
     # A head's keys are read fastest where they lie together.
     preferred = stock.supported_kv_cache_layouts() or tuple(
         sorted(layouts, key=lambda layout: layout is not layouts.LBHNC)
@@ -152,16 +175,21 @@ def _extended(stock: Any) -> type:
         "get_impl_cls": staticmethod(lambda: impl),
         "supported_kv_cache_layouts": staticmethod(lambda: preferred),
     }
-    return type("FlagopsAttentionBackend", (stock,), methods)
+    return type("Backend", (stock,), methods | {"__module__": __name__})
 
 
-def _can_serve(config: Any) -> bool:
-    return (
-        config.attn_type == "decoder"
-        and config.head_size <= LARGEST_HEAD
-        and config.kv_cache_dtype in _CACHE_DTYPES
-        and not any(getattr(config, feature, False) for feature in _FOREIGN_FEATURES)
-    )
+def __getattr__(name: str) -> type:
+    """vLLM imports a back end when a layer needs it, which takes seconds."""
+    if name != "Backend":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _extended(_member().value)
+
+
+def _forget_choices() -> None:
+    """vLLM remembers the class that it chose for each kind of layer."""
+    for function in vars(sys.modules.get("vllm.v1.attention.selector", object)).values():
+        if hasattr(function, "cache_clear"):
+            function.cache_clear()
 
 
 def serve(request: Request, undo: ExitStack) -> None:
@@ -175,20 +203,17 @@ def serve(request: Request, undo: ExitStack) -> None:
 
 
 def offer(request: Request, undo: ExitStack) -> None:
-    """Layers built from now on get the back end, unless the user has named one."""
-    place = functions.find(request.variants[0].name)
+    """Layers built from now on get the back end."""
+    register = functions.value(request.variants[0].name)
     if not (request.compiled or engine.has_our_platform()):
         raise Skip("off by default: this build has attention of its own")
     serve(request, undo)
-    original = getattr(*place)
-
-    @functools.wraps(original)
-    def choose(backend: Any, attn_selector_config: Any, *more: Any, **keywords: Any) -> Any:
-        stock = original(backend, attn_selector_config, *more, **keywords)
-        is_free = backend is None and stock.get_name() in (_TRITON, _CPP)
-        return _extended(stock) if is_free and _can_serve(attn_selector_config) else stock
-
-    functions.replace(*place, choose, undo)
+    if (member := _member()).is_overridden():
+        raise Skip(f"another plugin has replaced {member.name}")
+    undo.callback(_forget_choices)
+    undo.callback(member.clear_override)
+    register(member, f"{__name__}.Backend")
+    _forget_choices()
 
 
 def warm_up(run: Run, worker: Any) -> None:

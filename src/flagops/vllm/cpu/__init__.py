@@ -1,0 +1,1 @@
+"""What an engine needs on a CPU alone."""

@@ -1,0 +1,38 @@
+"""The worker of the GPU wheel on a CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm.utils.cpu_resource_utils import get_allowed_cpu_list, get_memory_node_info
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from flagops.patch.calls import alone
+from flagops.vllm import progress
+
+_USUAL_SHARE, _LARGEST_SHARE = 0.25, 0.8  # of the free memory, for the KV cache
+_SPARE = 1.1  # vLLM keeps a block for itself, and pads groups of layers
+
+
+class Worker(CPUWorker):
+    def load_model(self, *arguments: Any, **keywords: Any) -> Any:
+        with progress.reported("loading the weights"):
+            return super().load_model(*arguments, **keywords)
+
+    def _default_cache_bytes(self) -> int:
+        """Enough for the longest request, if that can be had."""
+        layers = self.get_kv_cache_layer_configs().values()
+        longest = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+        parallel = self.parallel_config
+        workers = parallel.world_size * max(parallel.data_parallel_size_local, 1)
+        free = get_memory_node_info(get_allowed_cpu_list()[0].numa_node).available_memory / workers
+        return int(min(max(_USUAL_SHARE * free, _SPARE * longest), _LARGEST_SHARE * free))
+
+    def determine_available_memory(self) -> int:
+        """Unless it is told a size, vLLM wants 92% of all memory, and stops if less is free."""
+        cache = self.cache_config
+        with alone("the default size of the KV cache"):
+            if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
+                cache.kv_cache_memory_bytes = self._default_cache_bytes()
+        with progress.reported("compiling the model, which --enforce-eager leaves out"):
+            return super().determine_available_memory()

@@ -1,0 +1,29 @@
+"""Says what a worker is doing while a stage of its start takes long."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+SECONDS = 15.0  # between lines
+
+
+@contextmanager
+def reported(stage: str) -> Iterator[None]:
+    started, is_done = time.monotonic(), threading.Event()
+
+    def report() -> None:
+        while not is_done.wait(SECONDS):
+            logging.getLogger("vllm.flagops").info(
+                "flagops: still %s, after %.0f s. Later starts reuse what is compiled now.",
+                *(stage, time.monotonic() - started),
+            )
+
+    thread = threading.Thread(target=report, name="flagops-progress", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_done.set()
+        thread.join()
