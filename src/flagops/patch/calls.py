@@ -73,6 +73,8 @@ def alone(hook: str, undo: ExitStack | None = None) -> Iterator[ExitStack]:
             yield own
     except Moved as reason:
         note_moved(hook, reason)
+    except NotInstalled:
+        pass
 
 
 def note_fallback(op: Op, error: Exception) -> None:
