@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
-import secrets
-import shutil
+import stat
+import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -88,11 +89,12 @@ def read_text(path: PathLike, most: int = _TEXT_BYTES) -> str:
     """UTF-8 or UTF-16, with or without a byte order mark, of at most `most` bytes."""
     try:
         with expanded(path).open("rb") as stream:
-            content = stream.read(most + 1)  # a device or a pipe has no size, and may have no end
+            size = os.fstat(stream.fileno()).st_size  # a device or a pipe has none, nor an end
+            content = stream.read(most + 1) if size <= most else b""
     except OSError as error:
         error.filename = shortened(str(expanded(path)), 400)
         raise
-    if len(content) > most:
+    if max(size, len(content)) > most:
         _refuse(path, f"expected a text file of at most {most >> 20} MiB, got a larger one")
     try:
         return content.decode(
@@ -164,15 +166,28 @@ def read_yaml(path: PathLike) -> Field:
 
 
 def read_json(path: PathLike) -> Field:
-    return _parsed(path, read_text(path, _JSON_BYTES))
+    return parsed_json(path, read_text(path, _JSON_BYTES))
 
 
-def json_lines(path: PathLike, lines: list[str]) -> list[Field]:
-    """The value on each line that is not blank."""
-    return [_parsed(f"{path}: line {n}", line) for n, line in enumerate(lines, 1) if line.strip()]
+def lines(path: PathLike, text: str, most: int) -> dict[int, str]:
+    """Those that are not blank, by number."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    found, number, end = {}, 1, 0
+    for match in itertools.islice(re.finditer(r"\S.*", text), most + 1):
+        number += text.count("\n", end, match.start())
+        end = match.end()
+        found[number] = text[text.rfind("\n", 0, match.start()) + 1 : end]
+    if len(found) > most:
+        _refuse(path, f"expected at most {most:,} lines, got more")
+    return found
 
 
-def _parsed(path: PathLike, text: str) -> Field:
+def json_lines(path: PathLike, lines: dict[int, str]) -> Iterator[Field]:
+    """One at a time, since a value takes many times the memory of its text."""
+    return (parsed_json(f"{path}: line {number}", line) for number, line in lines.items())
+
+
+def parsed_json(path: PathLike, text: str) -> Field:
     depth = values = 0
     for match in _JSON_TOKEN.finditer(text):  # before the parser, which recurses
         token = match[0]
@@ -235,6 +250,10 @@ class Field:
             return [] if self.value is None else [self]
         return [Field(item, f"{self.place}[{i}]") for i, item in enumerate(self.value)]
 
+    def count(self) -> int:
+        """Of `items`, without making them."""
+        return len(self.value) if isinstance(self.value, list) else int(self.value is not None)
+
     def choice(self, choices: Collection[str]) -> str:
         word = self.of(str).strip().lower()
         if word not in choices:
@@ -271,20 +290,29 @@ def writable(path: PathLike) -> Path:
     return final
 
 
+def _copy_access(old: os.stat_result, path: Path) -> None:
+    for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+        with suppress(OSError):  # as far as this user may
+            os.chown(path, *owner)
+    # What one group was allowed is not for another.
+    lost = 0 if path.stat().st_gid == old.st_gid else stat.S_IRWXG & ~(old.st_mode << 3)
+    path.chmod(stat.S_IMODE(old.st_mode) & ~lost)
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """A temporary path that replaces `path` if the block ends normally."""
+    """A temporary path that replaces `path` if the block ends normally.
+
+    Its folder is private, so nobody opens it before it has the old file's permissions.
+    """
     final = writable(path)
-    temporary = final.with_name(f".{final.name}.{secrets.token_hex(4)}")
-    try:
-        yield temporary
+    with tempfile.TemporaryDirectory(prefix=".flagops-", dir=final.parent) as folder:
+        yield (temporary := Path(folder, final.name))
         with open(temporary, "rb") as written:
             os.fsync(written.fileno())
         if final.exists():
-            shutil.copymode(final, temporary)
+            _copy_access(final.stat(), temporary)
         os.replace(temporary, final)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def write_text(path: PathLike, text: str) -> None:

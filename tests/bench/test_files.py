@@ -1,11 +1,15 @@
 """Shapes, results and config files: old ones open, and wrong ones name their file and field."""
 
+import tracemalloc
+
 import pytest
 import yaml
 
 import flagops
-from flagops import registry
+from flagops import files, registry
 from flagops.bench import results, shapes
+from flagops.bench.evaluation import task_file
+from flagops.bench.model import prompts
 from flagops.errors import FileFormatError
 
 
@@ -101,3 +105,31 @@ def test_a_malformed_tuned_config(tmp_path, content, words):
     with pytest.raises(FileFormatError, match=f"c.yaml: {words}"):
         flagops.enable(config=tmp_path / "c.yaml")
     assert not any(record.patched for record in flagops.status().values())
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, None])
+def test_a_file_is_private_while_it_is_written_and_keeps_its_mode(tmp_path, mode):
+    (path := tmp_path / ("n" * 255)).touch()
+    path.chmod(mode) if mode else None
+    wanted = path.stat().st_mode
+    if not mode:
+        path.unlink()
+    with files.replacing(path) as temporary:
+        temporary.write_text("secret")
+        assert not temporary.stat().st_mode & 0o077 or not temporary.parent.stat().st_mode & 0o077
+    assert (path.stat().st_mode, list(tmp_path.iterdir())) == (wanted, [path])
+
+
+@pytest.mark.parametrize(
+    ("name", "line"), [("a.txt", "Why?\n"), ("a.jsonl", '{"a": []}\r\n'), ("a.txt", "\n")]
+)
+@pytest.mark.parametrize("read", [prompts.read, task_file.read])
+def test_too_many_lines_are_refused_in_little_memory(tmp_path, read, name, line):
+    (tmp_path / name).write_text(line * (4_000_000 // len(line)))
+    tracemalloc.start()
+    try:
+        with pytest.raises(FileFormatError, match=r"10,000|no lines"):
+            read(tmp_path / name)
+        assert tracemalloc.get_traced_memory()[1] < 40 << 20  # of which the read asks for 32 MiB
+    finally:
+        tracemalloc.stop()

@@ -49,6 +49,18 @@ def test_a_real_slowdown_is_caught_in_the_same_noise(slowed, small, large):
         assert sum(caught) >= share * len(caught) > 0
 
 
+@pytest.mark.parametrize("slowed", [2, 3])
+def test_a_slowdown_that_the_noise_hides_is_not_passed_as_none(slowed):
+    pairs = itertools.permutations(zip(runs(), runs(slowed), strict=True), 2)
+    changes = [c for (old, _), (_, new) in pairs for c in regressions.changes(old, new)]
+    assert changes and all(c.regressed or c.unsure for c in changes)
+
+
+def test_steady_runs_are_sure():
+    steady = OneThread(1, 1, 0.05)
+    assert not change(steady, steady).unsure and not change(steady, steady, reads=(3, 3)).unsure
+
+
 def change(old, new, threaded=1e-3, reads=(0, 0)):
     before = Result("op", "", {}, "", True, timings={OURS: Timing(1e-3, 0)}, one_thread=old)
     after = replace(before, timings={OURS: Timing(threaded, 0)}, one_thread=new)

@@ -205,6 +205,45 @@ def test_a_slowed_kernel_fails_compare(bench, flagops_command, after_kernel, mon
     assert status == 1 and line.startswith("swap_blocks") and "on one thread +100%" in line
 
 
+def test_compare_fails_on_results_that_have_gone(flagops_command, data, report):
+    old, all_of_them = data / "results-v1.json", report.results
+    untimed = dataclasses.replace(all_of_them[2], timings={}, skipped="not on this device")
+    for report.results in (all_of_them[:2], [*all_of_them[:2], untimed]):
+        Path("new.json").write_text(report.to_json())
+        status, output = flagops_command("compare", old, "new.json")
+        (line,) = (line for line in output.splitlines() if "REGRESSION" in line)
+        assert status == 1 and line.startswith("rotary_embedding")
+        assert flagops_command("compare", old, "new.json", "cache")[0] == 0
+
+
+def test_check_names_the_ops_that_it_did_not_run(flagops_command, monkeypatch):
+    def decline(*arguments):
+        raise UnsupportedError("not on this device")
+
+    monkeypatch.setattr(registry.OPS["moe_sum"].runner, "call", decline)
+    status, output = flagops_command("check", "moe_sum", "swap_blocks", "--dtype=bf16", *CPU)
+    assert status == 0 and "Not run: moe_sum\n" in output and "All match" not in output
+
+
+def test_bench_overwrites_neither_an_input_nor_a_file_beside_its_report(
+    bench, flagops_command, data
+):
+    Path("a.partial.json").write_text("mine")
+    assert bench("--json", "a.json")[0] == 0
+    assert [x.read_text() for x in Path().glob("a.partial*")] == ["mine"]
+    Path("in.yaml").write_text(shapes := (data / "shapes-v1.yaml").read_text())
+    Path("link").symlink_to("in.yaml")
+    Path("empty.yaml").write_text("")
+    for flags in (
+        "--shapes in.yaml --json link",
+        "--model m --prompts in.yaml --html in.yaml",
+        "--model m --config empty.yaml --markdown empty.yaml",
+    ):
+        status, output = flagops_command("bench", *flags.split())
+        assert status == 2 and "got an input of this command" in output
+    assert Path("in.yaml").read_text() == shapes
+
+
 def test_compare_fails_on_a_wrong_result_and_on_nothing_in_common(flagops_command, data, report):
     first = report.results[0]
     first.timings, first.wrong, first.skipped = {}, True, "WRONG"

@@ -194,3 +194,56 @@ def test_a_policy_that_fails_is_named_and_costs_no_results(run, tmp_path):
     status, _, err = run(*PERPLEXITY, "--policy=broken_policy:Oldest")
     assert status == 2 and "Oldest.scores: expected numbers, got NaN" in err
     assert [row["policy"] for row in saved()["rows"]] == ["full"]
+
+
+@pytest.mark.parametrize("first", [(), ("--json=other.json", "--html=notes.html")])
+def test_a_page_that_was_not_named_is_not_overwritten(run, tmp_path, first):
+    flags, page = (
+        (*PERPLEXITY, "--samples=1", "--policy=recent", "--budget=16"),
+        tmp_path / "notes.html",
+    )
+    run(*flags, *first) if first else page.write_text("<p>Mine</p>")
+    before = page.read_bytes()
+    status, _, err = run(*flags, "--json=notes.json")
+    assert status == 2 and "notes.html exists" in err and page.read_bytes() == before
+    assert not (tmp_path / "notes.json").exists()
+    assert run(*flags, "--json=notes.json", "--html=notes.html")[0] == 0
+    (tmp_path / "notes.json").unlink()
+    assert run(*flags, "--json=notes.json")[0] == 0  # the page is now its own
+
+
+def test_no_input_is_overwritten(run, folder, tmp_path):
+    for path in (tmp_path / "mine.py", folder / "config.json", folder / "model.safetensors"):
+        before = path.read_bytes()
+        status, _, err = run(*PERPLEXITY, "--policy=mine.py", f"--html={path}")
+        assert status == 2 and "a file of its own" in err and path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--task context.jsonl", "context.jsonl: line 2: expected at most the model's 256"),
+        ("--task question.jsonl", "question.jsonl: line 2: expected at most the model's 256"),
+        ("--task passkey --tokens 1000000 --samples 1000", "at most the model's 256"),
+        ("--task perplexity --text long --tokens 9 --samples 2 --scored-tokens 8", ""),
+    ],
+)
+def test_little_of_a_long_text_is_tokenised(run, tmp_path, tokenised, flags, message):
+    short, long = {"context": "w1", "question": "w2", "answer": "w3"}, "w1 w2 " * 1_000_000
+    for key in ("context", "question"):
+        (tmp_path / f"{key}.jsonl").write_text(
+            f"{json.dumps(short)}\n{json.dumps(short | {key: long})}"
+        )
+    (tmp_path / "long").write_text(long)
+    status, _, err = run(*flags.split(), "--policy=recent", "--budget=8")
+    assert status == 2 * bool(message) and message in err
+    assert sum(tokenised) < 100_000
+
+
+def test_weights_that_the_checkpoint_lacks_are_refused(run, folder, tmp_path):
+    model = shutil.copytree(folder, tmp_path / "model")
+    tiny("llama", num_hidden_layers=1).save_pretrained(model)
+    shutil.copy(folder / "config.json", model)
+    status, _, err = run(*PERPLEXITY, model=model)
+    assert status == 2 and "lacks model.layers.1.input_layernorm.weight" in err
+    assert not (tmp_path / "evaluation.json").exists()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tiny_models import attention_calls, tiny
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -251,3 +252,35 @@ def test_rerotation_goes_on_only_if_the_kept_prompt_leaves_room(run, context, ne
 def test_bad_eviction(run, flags, message):
     status, out, err = run("--prompt", words(range(300)), *flags)
     assert (status, out) == (2, "") and message in err
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--chat", "--budget 64", "--budget 50% --rerotate --evict-during-prefill"]
+)
+def test_a_prompt_far_past_the_context_is_not_tokenised_whole(run, tmp_path, tokenised, flags):
+    (tmp_path / "prompt").write_text("w1 w2 " * 1_000_000)
+    status, _, err = run("--prompt-file", tmp_path / "prompt", *flags.split())
+    assert status == 2 and "the prompt has over " in err and 0 < sum(tokenised) < 100_000
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "shape", "message"),
+    [
+        ("llama", "model.norm.weight", None, "lacks model.norm.weight"),
+        ("llama", "model.norm.weight", (3,), "other shapes of model.norm.weight ([3], not"),
+        ("mixtral", "model.layers.0.block_sparse_moe.experts.1.w1.weight", None, "experts.gate_up"),
+        ("mixtral", "model.layers.0.block_sparse_moe.experts.1.w2.weight", None, "experts.down"),
+        ("llama", "value_head.weight", (3,), "has no use for value_head.weight"),
+    ],
+)
+def test_weights_that_do_not_fit_are_named(run, folder, tmp_path, kind, name, shape, message):
+    model = shutil.copytree(folder, tmp_path / "model")
+    tiny(kind).save_pretrained(model)
+    weights = {key: x.clone() for key, x in load_file(model / "model.safetensors").items()}
+    weights.update({name: torch.ones(shape)}) if shape else weights.pop(name)
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    status, out, err = run("--prompt", "w1 w2 w3", "--max-new-tokens", 2, model=model)
+    assert (status, out) == (
+        (0, stock_text([1, 2, 3], 2) + "\n") if "no use" in message else (2, "")
+    )
+    assert message in err

@@ -7,11 +7,13 @@ named after its commit. The other files are as users write them.
 import codecs
 import dataclasses
 import json
+import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import stored_evaluation
 import torch
 import yaml
 from safetensors.torch import load_file
@@ -124,6 +126,33 @@ def test_results_that_a_commit_wrote(name, capsys):
         assert dataclasses.asdict(result).items() >= row.items()
     assert main(["compare", str(path), str(path)]) == 0
     assert f"No regressions in {len(written['results'])} results" in capsys.readouterr().out
+
+
+def test_an_evaluation_is_reported_and_never_mixed_with_todays(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    stored_evaluation.prepare()
+    file = Path(shutil.copy(DATA / "30c1d93/evaluation.json", tmp_path))
+    page = Path(shutil.copy(DATA / "30c1d93/evaluation-head.html", "evaluation.html"))
+
+    def run(*flags):
+        before, status = file.read_bytes(), main([*stored_evaluation.COMMAND, *flags])
+        assert file.read_bytes() == before
+        return status, "".join(capsys.readouterr())
+
+    status, said = run()
+    assert status == 0 and "flagops: 0.1.0" in page.read_text()
+    for row in json.loads(file.read_text())["summary"]:
+        assert f"{row.get('perplexity', 0):.2f}" in said or f"{row['task']}: even the full" in said
+    for flags in (["--policy=h2o"], ["--again", "snapkv"], ["--task=late-passkey"]):
+        status, said = run(*flags)
+        assert status == 2 and f"flagops was '0.1.0', and is now '{flagops.__version__}'" in said
+    assert "during_decode was True" in run("--evict-prompt-only")[1]
+    file.write_text(
+        file.read_text().replace('"w43 w74 w74 w74", "right": false', '"-5", "right": true')
+    )
+    assert "rules judge 3 of its replies otherwise" in run()[1]
+    assert main([*stored_evaluation.COMMAND, "--again"]) == 0
+    assert json.loads(file.read_text())["setup"]["flagops"] == flagops.__version__
 
 
 def test_a_tuned_config_with_evidence():

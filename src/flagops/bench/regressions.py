@@ -12,6 +12,7 @@ from flagops.bench.results import CORE_CACHE_BYTES, DIRECT, OURS, OneThread, Rep
 # Between processes, memory placement alone moves a median by more than the spread within one.
 NOISE_FLOOR = 0.25
 _SPREADS = 2
+_HIDDEN = 4  # times the floor: a slowdown that a pass must rule out. By default, twofold.
 _BEYOND_PLACEMENT = 4  # no placing of a CPU's threads has slowed an op this many times
 # Threads that take this many times as long as one thread have waited for a core: a scheduler's
 # time slice is milliseconds, whatever the op.
@@ -26,7 +27,7 @@ class Change:
     result: Result
     words: str
     regressed: bool = False
-    paired: bool = True
+    unsure: bool = False  # it passes, but the noise could hide a slowdown to half the speed
 
 
 def _slowdown(old: Result, new: Result) -> float:
@@ -39,13 +40,20 @@ def _slowdown(old: Result, new: Result) -> float:
     return ours / max(statistics.median_low(ratios.values() or [1]), 1)
 
 
-def _slowdown_on_one_thread(old: OneThread, new: OneThread) -> float:
-    return min(new.seconds / old.seconds, new.yardsticks / old.yardsticks)
+def _slowdowns_on_one_thread(old: OneThread, new: OneThread) -> list[float]:
+    return [new.seconds / old.seconds, new.yardsticks / old.yardsticks]
+
+
+def _judged(new: Result, words: str, slowdowns: list[float], noise: float, floor: float) -> Change:
+    """It regresses if every measure says so. It is sure to be fine only if none leaves a doubt."""
+    regressed = min(slowdowns) > 1 + noise
+    could_hide = max(slowdowns) * (1 + noise) > 1 + _HIDDEN * max(floor, NOISE_FLOOR)
+    return Change(new, words, regressed, could_hide and not regressed)
 
 
 def _change(old: Result, new: Result, floor: float) -> Change:
     if not (old.timings and new.timings):
-        return Change(new, new.skipped or "not timed in both runs", new.wrong)
+        return Change(new, new.skipped or "not timed in both runs", new.wrong or bool(old.timings))
     before, after = old.timings[OURS], new.timings[OURS]
     slowdown = _slowdown(old, new)
     words = (
@@ -53,26 +61,33 @@ def _change(old: Result, new: Result, floor: float) -> Change:
     )
     if not (old.one_thread and new.one_thread):
         noise = max(floor, _SPREADS * (before.spread + after.spread))
-        return Change(new, f"{words}, noise {noise:.0%})", slowdown > 1 + noise)
-    alone = _slowdown_on_one_thread(old.one_thread, new.one_thread)
+        return _judged(new, f"{words}, noise {noise:.0%})", [slowdown], noise, floor)
+    alone, least = _slowdowns_on_one_thread(old.one_thread, new.one_thread), floor
     if old.reads and new.reads:
-        alone, floor = min(alone, new.reads / old.reads), floor * _LARGE
+        alone, least = [*alone, new.reads / old.reads], floor * _LARGE
     elif new.reads or new.traffic > CORE_CACHE_BYTES:
-        floor *= _LARGE_WITHOUT_READS
-    noise = math.hypot(floor, old.one_thread.spread + new.one_thread.spread)  # independent causes
+        least *= _LARGE_WITHOUT_READS
+    noise = math.hypot(least, old.one_thread.spread + new.one_thread.spread)  # independent causes
     starved = after.median > _STARVED * new.one_thread.seconds
     lost_threads = not starved and slowdown > max(_BEYOND_PLACEMENT, 1 + noise)
     words += ", but slower than one thread, so not judged" * starved
-    words += f"; on one thread {alone - 1:+.0%}, noise {noise:.0%})"
-    return Change(new, words, alone > 1 + noise or lost_threads)
+    words += f"; on one thread {min(alone) - 1:+.0%}, noise {noise:.0%})"
+    return Change(new, words, True) if lost_threads else _judged(new, words, alone, noise, floor)
 
 
 def changes(old: Report, new: Report, floor: float = NOISE_FLOOR) -> list[Change]:
-    """One for each result that both runs have, and for each other wrong one of `new`."""
+    """One for each result that both runs have, each that has gone, and each other wrong one."""
     before, found = {result.key: result for result in old.results}, []
     for result in new.results:
         if result.key in before and before[result.key].shape == result.shape:
-            found.append(_change(before[result.key], result, floor))
+            found.append(_change(before.pop(result.key), result, floor))
         elif result.wrong:
-            found.append(Change(result, result.skipped, regressed=True, paired=False))
-    return found
+            found.append(Change(result, result.skipped, regressed=True))
+    gone = (result for result in before.values() if result.timings)
+    return found + [Change(result, "not in the new run", regressed=True) for result in gone]
+
+
+def in_common(old: Report, new: Report) -> bool:
+    """Whether there is anything to judge."""
+    shapes = {result.key: result.shape for result in old.results}
+    return any(x.wrong or shapes.get(x.key) == x.shape for x in new.results)

@@ -14,11 +14,12 @@ import torch
 from flagops import registry
 from flagops.bench import one_thread, peers
 from flagops.bench.measure import measure
+from flagops.bench.outputs import beside, check
 from flagops.bench.reports import text
 from flagops.bench.results import Report, describe_machine
 from flagops.bench.shapes import Shapes
 from flagops.errors import ArgumentError, UnsupportedError
-from flagops.files import expanded, writable, write_text
+from flagops.files import write_text
 
 Renderer = Callable[[Report], str]
 
@@ -33,17 +34,6 @@ def renderer(kind: str) -> Renderer:
             f"an HTML report needs {error.name}: pip install {error.name}"
         ) from None
     return page
-
-
-def check_outputs(outputs: Mapping[str, Path]) -> None:
-    """Before the long work, and not after it."""
-    if len(set(map(writable, outputs.values()))) < len(outputs):
-        paths = ", ".join(map(str, dict.fromkeys(outputs.values())))
-        raise ArgumentError(f"each report needs its own file, got {paths}")
-
-
-def _partial(path: Path) -> Path:
-    return path.with_name(f"{path.stem}.partial{path.suffix}")
 
 
 @contextmanager
@@ -67,10 +57,11 @@ def run(
 ) -> Report:
     """Time every shape and write `outputs` (kind -> path). No dtypes means each op's first.
 
-    An unfinished run is written beside each output as NAME.partial.EXT, never over it.
+    An unfinished run is written beside each output as NAME.partial.EXT, over no file at all.
     """
     renderers = {path: renderer(kind) for kind, path in outputs.items()}
-    check_outputs(outputs)
+    check(outputs.values())
+    partial = {path: beside(path, "partial", outputs.values()) for path in renderers}
     jobs = [
         (op, label, shape, dtype)
         for op in map(registry.OPS.__getitem__, shapes)
@@ -101,7 +92,7 @@ def run(
                 print(f": {text.verdict(results[0])}", file=sys.stderr)
                 report.results += results
                 if "json" in outputs:  # outlives even a kill
-                    write_text(_partial(outputs["json"]), report.to_json())
+                    write_text(partial[outputs["json"]], report.to_json())
             if device.type == "cpu" and "json" in outputs:
                 print("timing each shape again on one thread, for compare", file=sys.stderr)
                 one_thread.add_to([result for result in report.results if result.timings])
@@ -110,9 +101,9 @@ def run(
         print("\ninterrupted", file=sys.stderr)
     finally:
         for path, render in renderers.items() if report.results else ():
-            written = path if report.complete else _partial(path)
+            written = path if report.complete else partial[path]
             write_text(written, render(report))
             print(f"wrote {written}", file=sys.stderr)
         if report.complete and "json" in outputs:
-            expanded(_partial(outputs["json"])).unlink(missing_ok=True)
+            partial[outputs["json"]].unlink(missing_ok=True)
     return report

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from flagops.bench import suite
+from flagops.bench.outputs import check
 from flagops.bench.reports import text
 from flagops.cli import bench_model
 from flagops.cli import options as shared
@@ -22,9 +23,9 @@ def _run(options: argparse.Namespace) -> int:
     if given := [name for name in bench_model.OPTIONS if getattr(options, name) is not None]:
         raise ArgumentError(f"--{given[0].replace('_', '-')} needs --model")
     shared.require_device(options)
-    report = suite.run(
-        shared.chosen_shapes(options), options.dtype or (), options.device, outputs, options.quick
-    )
+    shapes = shared.chosen_shapes(options)
+    check(outputs.values(), [options.shapes])
+    report = suite.run(shapes, options.dtype or (), options.device, outputs, options.quick)
     print(text.terminal(report))
     return 130 if not report.complete else 1 if any(r.wrong for r in report.results) else 0
 

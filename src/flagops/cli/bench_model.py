@@ -12,6 +12,7 @@ import torch
 
 from flagops.bench.model import prompts, report, suite
 from flagops.bench.model.findings import LEAST_ROUNDS, STOCK, Findings, Setting, Workload
+from flagops.bench.outputs import check
 from flagops.checks import expected, whole
 from flagops.errors import ArgumentError
 from flagops.patch.config import choose
@@ -19,11 +20,14 @@ from flagops.patch.config import choose
 _SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "seed": int}
 _SAMPLING |= dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), float)
 _USUAL = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
+_MOST_REQUESTS = 1 << 16
 OPTIONS = ("config", "also", "prompts", "batch", "tokens", "rounds", "one_at_a_time", *_SAMPLING)
 
 
 def _workloads(options: argparse.Namespace) -> list[Workload]:
     batches = [whole("--batch", size, 1) for size in dict.fromkeys(options.batch or (1, 8, 32))]
+    if max(batches) > _MOST_REQUESTS:
+        raise expected("--batch", f"at most {_MOST_REQUESTS:,}", f"{max(batches):,}")
     given = {name: value for name in _SAMPLING if (value := getattr(options, name)) is not None}
     kind = "greedy" if not given or given.get("temperature") == 0 else "sampled"
     workloads = [Workload(f"{kind}, batch {n}", n, given or {"temperature": 0}) for n in batches]
@@ -64,6 +68,7 @@ def run(options: argparse.Namespace, outputs: Mapping[str, Path]) -> int:
         _settings(options),
     )
     asked = prompts.read(options.prompts) if options.prompts else prompts.BUILT_IN
+    check(outputs.values(), [options.prompts, *(options.config or ())], options.model)
     # Each engine takes most of a GPU's memory.
     suite.run(found, asked, outputs, not (options.one_at_a_time or torch.cuda.device_count()))
     print(report.terminal(found), end="")

@@ -24,6 +24,7 @@ class _Row:
     notes: dict[str, None] = field(default_factory=dict)
     checked: bool = False
     missed: bool = False
+    whole: bool = True  # no case was left out
 
 
 def _row(op: Op, dtypes: list[torch.dtype], device: torch.device) -> _Row:
@@ -46,6 +47,7 @@ def _row(op: Op, dtypes: list[torch.dtype], device: torch.device) -> _Row:
             [f"{name}, {miss}"] * bool(miss) + [f"not run: {x}" for x in unsupported]
         )
         row.missed |= not passed
+        row.whole &= not unsupported and not (passed and op.runner.calls == calls)
     return row
 
 
@@ -65,6 +67,7 @@ def _compiled_row(op: Op, dtypes: list[torch.dtype], arch: str) -> _Row:
             refused = isinstance(error, UnsupportedError) and not isinstance(error, LoweringError)
             row.notes[f"{'not compiled' if refused else 'failed'}: {error}"] = None
             row.missed |= not refused
+            row.whole &= not refused
     row.checked = bool(binaries) or row.missed
     registers = max((binary.registers for binary in binaries.values()), default=0)
     spills = sum(bool(binary.spilled_bytes) for binary in binaries.values())
@@ -80,7 +83,8 @@ def _run(options: argparse.Namespace) -> int:
     else:
         shared.require_device(options)
         print(f"Worst absolute error against the reference, on {hardware.name(options.device)}")
-    ops, missed, checked = shared.chosen_ops(options), [], False
+    ops, checked = shared.chosen_ops(options), False
+    missed, left_out, in_part = list[str](), list[str](), list[str]()
     for op in ops:
         dtypes = [dtype for dtype in op.dtypes if dtype in (options.dtype or op.dtypes)]
         with runner.configured(checked=True):
@@ -94,10 +98,17 @@ def _run(options: argparse.Namespace) -> int:
         print("".join(f"    {note}\n" for note in row.notes), end="", flush=True)
         missed += [op.name] * row.missed
         checked |= row.checked
+        if not (row.checked and row.whole):
+            (in_part if row.checked else left_out).append(op.name)
     if not checked:
         raise UnsupportedError("nothing could be checked")
-    fine = "All compile." if options.arch else "All match."
-    print(f"MISSED: {', '.join(missed)}" if missed else fine)
+    verb, done = ("compile", "compiled") if options.arch else ("match", "run")
+    groups = {f"Not {done}": left_out, f"Only partly {done}": in_part, "MISSED": missed}
+    for words, names in groups.items():
+        if names:
+            print(f"{words}: {', '.join(names)}")
+    if not missed:
+        print(f"The cases that were {done} {verb}." if left_out or in_part else f"All {verb}.")
     return 1 if missed else 0
 
 

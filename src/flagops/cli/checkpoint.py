@@ -2,13 +2,40 @@
 
 from __future__ import annotations
 
+import logging
+import re
 import sys
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 from safetensors import SafetensorError
 
+from flagops.checks import printable, shortened
 from flagops.errors import FileFormatError, UnsupportedError
 from flagops.files import expanded
+
+_NAMED = 8
+
+
+def _some(names: Iterable[str]) -> str:
+    names = sorted(names)
+    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+    return shortened(", ".join(names[:_NAMED]), 800) + more
+
+
+@contextmanager
+def _load_report() -> Iterator[list[logging.LogRecord]]:
+    """Collects transformers' warnings about the weights, and shows none."""
+    logger, records = logging.getLogger("transformers.modeling_utils"), list[logging.LogRecord]()
+    level, collect = logger.level, records.append
+    logger.setLevel(logging.WARNING)
+    logger.addFilter(collect)  # type: ignore[arg-type]
+    try:
+        yield records
+    finally:
+        logger.removeFilter(collect)  # type: ignore[arg-type]
+        logger.setLevel(level)
 
 
 class Checkpoint:
@@ -34,17 +61,40 @@ class Checkpoint:
         self.tokenizer = self._load(transformers.AutoTokenizer)
 
     def model(self, dtype: Any) -> Any:
+        """transformers draws at random the weights that it cannot load, and only logs that."""
         import transformers
 
-        return self._load(transformers.AutoModelForCausalLM, dtype=dtype)
+        options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        with _load_report() as records:
+            try:
+                model, found = self._load(transformers.AutoModelForCausalLM, **options)
+            except RuntimeError:  # as when one of the experts that it joins is missing
+                report = "\n".join(record.getMessage() for record in records)
+                if not (names := re.findall(r"^(\S.*?) +\|.*CONVERSION", report, re.M)):
+                    raise
+                self._refuse(f"the checkpoint's weights do not add up to {_some(names)}")
+        problems = []
+        if missing := found["missing_keys"]:
+            problems.append(f"the checkpoint lacks {_some(missing)}")
+        if other := found["mismatched_keys"]:
+            shapes = (f"{name} ({list(got)}, not {list(wanted)})" for name, got, wanted in other)
+            problems.append(f"its config asks for other shapes of {_some(shapes)}")
+        if problems:
+            self._refuse("; ".join(problems))
+        if unused := found["unexpected_keys"]:  # such as a vision tower, or an extra head
+            note = f"{self._name}: {type(model).__name__} has no use for {_some(unused)}"
+            print(f"flagops: {printable(note)}", file=sys.stderr)
+        return model
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise FileFormatError(printable(f"{self._name}: {problem}")) from None
 
     def _load(self, kind: Any, **options: Any) -> Any:
         """What transformers raises about a model's files is the user's to mend."""
         try:
             return kind.from_pretrained(self._source, trust_remote_code=False, **options)
         except SafetensorError as error:
-            problem = f"the weights are truncated or damaged: {error}"
-            raise FileFormatError(f"{self._name}: {problem}") from None
+            self._refuse(f"the weights are truncated or damaged: {error}")
         except ValueError as error:
             raise FileFormatError(f"{self._name}: {error}") from None
         except ImportError as error:  # such as for a quantised checkpoint

@@ -7,36 +7,47 @@ import math
 from pathlib import Path
 from typing import Any
 
+from flagops import registry
 from flagops.bench import regressions, results
 from flagops.bench.reports import text
 from flagops.cli import options as shared
 from flagops.errors import ArgumentError
 
 
+def _chosen(words: list[str], present: set[str]) -> set[str]:
+    """A file may hold ops that are not registered here."""
+    names = [word.strip() for word in ",".join(words).split(",")]
+    others = registry.select(name for name in names if name not in present)
+    return {*names, *(op.name for op in others)}
+
+
 def _run(options: argparse.Namespace) -> int:
     if not 0 <= options.noise < math.inf:
         raise ArgumentError(f"--noise: expected a share such as 0.25, got {options.noise}")
     old, new = results.load(options.old), results.load(options.new)
-    changes = regressions.changes(old, new, options.noise)
-    if not changes:
+    if options.ops:
+        names = _chosen(options.ops, {result.op for result in old.results + new.results})
+        old.results, new.results = ([x for x in r.results if x.op in names] for r in (old, new))
+    if not regressions.in_common(old, new):
         raise ArgumentError(
             f"{options.old} and {options.new} have no op, shape and dtype in common"
         )
     for key in ("device", "threads"):
         if old.machine.get(key) != new.machine.get(key):
             print(f"Note: {key} differs: {old.machine.get(key)} -> {new.machine.get(key)}")
-    rows = [
-        (c.result.op, text.label(c.result), c.result.dtype, c.words, "REGRESSION" * c.regressed)
-        for c in changes
-    ]
+    changes, rows = regressions.changes(old, new, options.noise), []
+    for c in changes:
+        verdict = "REGRESSION" if c.regressed else "UNSURE" if c.unsure else ""
+        rows.append((c.result.op, text.label(c.result), c.result.dtype, c.words, verdict))
     print(text.aligned(rows))
     for path, report in ((options.old, old), (options.new, new)):
         if not report.complete:
             print(f"Note: {path} is from an interrupted run")
-    if absent := len(old.results) - sum(change.paired for change in changes):
-        print(f"Note: {absent} results of {options.old} are not in {options.new}")
     count = sum(change.regressed for change in changes)
-    print(f"{count or 'No'} regression{'s' * (count != 1)} in {len(changes)} results.")
+    unsure = sum(change.unsure for change in changes)
+    print(f"{count or 'No'} regression{'s' * (count != 1)} in {len(changes) - unsure} results.")
+    if unsure:
+        print(f"{unsure} more are too noisy to judge: time those ops again, on a quieter machine.")
     return 1 if count else 0
 
 
@@ -45,6 +56,7 @@ def add_command(commands: Any) -> None:
     parser = shared.command(commands, "compare", _run, purpose)
     parser.add_argument("old", type=Path, metavar="OLD.json")
     parser.add_argument("new", type=Path, metavar="NEW.json")
+    parser.add_argument("ops", nargs="*", metavar="OP", help="ops or families (default: all)")
     parser.add_argument(
         "--noise",
         type=float,

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from flagops.bench.evaluation import built_in, contenders, report, task_file
+from flagops.bench import outputs
+from flagops.bench.evaluation import built_in, contenders, judging, report, task_file
 from flagops.bench.evaluation.findings import Findings
 from flagops.bench.evaluation.results import MOST_REPLIES, Results
 from flagops.bench.evaluation.tasks import Task
-from flagops.checks import expected, quoted, suggestion
+from flagops.checks import expected, printable, quoted, suggestion
 from flagops.cli import options as shared
 from flagops.cli.checkpoint import Checkpoint
 from flagops.errors import ArgumentError, UnsupportedError
@@ -23,6 +24,7 @@ from flagops.files import expanded, read_text, writable, write_text
 
 _TASKS = ("passkey", "late-passkey", "perplexity")
 _POLICIES = ("adaptive-rkv", "snapkv")
+_ABOUT = 100  # tokens by which a passkey's prompt may fall short of --tokens
 _BUDGETS = ("25%", "50%")
 # Options that only one kind of task reads, and their defaults.
 _BUILT_IN = {"tokens": 2048, "samples": 10, "scored_tokens": 256, "text": None}
@@ -51,35 +53,77 @@ def _task_files(options: argparse.Namespace) -> dict[str, task_file.Contexts]:
 
 
 def _page_path(options: argparse.Namespace, inputs: list[Any]) -> Path:
-    results = writable(options.json)
-    page = options.html or options.json.with_suffix(".html")
-    if writable(page) in (results, *(expanded(path).resolve() for path in inputs if path)):
-        raise expected("--html", "a file of its own", f"{page}, which this command also uses")
+    page, results = options.html or options.json.with_suffix(".html"), writable(options.json)
+    outputs.check([options.json], inputs, options.model)
+    try:
+        outputs.check([page], [*inputs, results], options.model)
+    except ArgumentError:
+        raise expected(
+            "--html", "a file of its own", f"{page}, which this command also uses"
+        ) from None
+    if not options.html and writable(page).exists():
+        if not report.is_page_of(writable(page), expanded(options.json)):
+            raise ArgumentError(
+                f"{page} exists, and is not the report of {options.json}; name one with --html"
+            )
     return page
 
 
-def _tasks(
-    options: argparse.Namespace, files: dict[str, task_file.Contexts], text: str, tokenizer: Any
-) -> list[Task]:
-    ours = built_in.BuiltIn(tokenizer, text, options.tokens, options.samples, options.scored_tokens)
-    asking = options.max_new_tokens, options.chat, options.question == "after"
-    return [
-        task_file.task(name, files[name], tokenizer, *asking) if name in files else ours.task(name)
-        for name in options.task
-    ]
-
-
-def _check_sizes(tasks: list[Task], contenders: int, positions: int) -> None:
-    for task in tasks:
-        for sample in task.samples:
-            if (needed := task.positions(sample)) > positions:
-                wanted = f"at most the model's {positions:,} tokens, with all that follows a prompt"
-                raise expected(f"{task.name}: {sample.name}", wanted, f"{needed:,}")
-    replies = contenders * sum(len(x.questions) or 1 for task in tasks for x in task.samples)
-    if replies > MOST_REPLIES:
+def _check_before_tokenising(
+    options: argparse.Namespace,
+    files: dict[str, task_file.Contexts],
+    contenders: int,
+    checkpoint: Checkpoint,
+) -> None:
+    ours, most = (
+        [x for x in options.task if x not in files],
+        checkpoint.config.max_position_embeddings,
+    )
+    questions = sum(len(asked) for contexts in files.values() for asked in contexts.values())
+    if (replies := contenders * (questions + len(ours) * options.samples)) > MOST_REPLIES:
         raise expected(
             "questions x policies x budgets", f"at most {MOST_REPLIES:,}", f"{replies:,}"
         )
+    for name in ours:
+        needed = options.tokens + (options.scored_tokens if name == "perplexity" else 0)
+        if needed > most + _ABOUT:
+            raise task_file.too_long(name, most, f"about {needed:,}; lower --tokens")
+    for name, contexts in files.items():
+        task_file.check_lengths(name, contexts, checkpoint.tokenizer, most, options.max_new_tokens)
+
+
+def _tasks(
+    options: argparse.Namespace,
+    files: dict[str, task_file.Contexts],
+    text: str,
+    checkpoint: Checkpoint,
+    release: str,
+) -> list[Task]:
+    tokenizer, most = checkpoint.tokenizer, checkpoint.config.max_position_embeddings
+    ours = built_in.BuiltIn(tokenizer, text, options.tokens, options.samples, options.scored_tokens)
+    find = judging.first_mentions if release == "0.1.0" else judging.mentions
+    asking = options.max_new_tokens, options.chat, options.question == "after", find
+    tasks = [
+        task_file.task(name, files[name], tokenizer, *asking) if name in files else ours.task(name)
+        for name in options.task
+    ]
+    for task in tasks:
+        for sample in task.samples:
+            if (needed := task.positions(sample)) > most:
+                raise task_file.too_long(f"{task.name}: {sample.name}", most, f"{needed:,}")
+    return tasks
+
+
+def _closed(results: Results, tasks: list[Task], chosen: list[contenders.Contender]) -> Findings:
+    """Reports what another release measured. The file stays as it is."""
+    changed = results.judge_again(tasks, chosen)
+    if not (found := Findings(tasks, chosen, results)).done:
+        results.refuse_to_add("none of them is what this command asks for")
+    note = f"{results.name} is from flagops {results.release}, so nothing is measured or added"
+    if changed:
+        note += f"; today's rules judge {changed:,} of its replies otherwise"
+    print(printable(note), file=sys.stderr)
+    return found
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -88,22 +132,24 @@ def _run(options: argparse.Namespace) -> int:
     text = read_text(options.text) if options.text else built_in.default_text()
     policies, budgets = options.policy or _POLICIES, options.budget or _BUDGETS
     chosen = contenders.chosen(policies, budgets, options.evict_prompt_only)
-    page, results = _page_path(options, [*files, options.text]), Results(options.json)
+    results = Results(options.json)
+    page = _page_path(options, [*files, options.text, *(path for x in chosen for path in x.files)])
     if options.again is not None:
         names = [*options.task, *dict.fromkeys(x.policy for x in chosen)]
         for name in set(options.again).difference(names):
             raise expected("--again", "a task or a policy", f"{name}; {suggestion(name, names)}")
         results.discard(options.again)
+        if results.is_closed:
+            results.refuse_to_add("not measured again in part")
     shared.require_device(options)
     checkpoint = Checkpoint(options.model)
     from flagops import hf
     from flagops.bench.evaluation import suite
 
-    config, tokenizer = checkpoint.config, checkpoint.tokenizer
-    if not tokenizer.is_fast:
+    if not checkpoint.tokenizer.is_fast:
         raise UnsupportedError(f"{options.model}: its tokenizer cannot say where a token stands")
-    tasks = _tasks(options, files, text, tokenizer)
-    _check_sizes(tasks, len(chosen), config.max_position_embeddings)
+    _check_before_tokenising(options, files, len(chosen), checkpoint)
+    tasks = _tasks(options, files, text, checkpoint, results.release)
     results.expect(tasks, chosen)
 
     # Most CPUs multiply 16-bit matrices several times slower than float32 ones.
@@ -111,17 +157,27 @@ def _run(options: argparse.Namespace) -> int:
     model = checkpoint.model(dtype)
     hf.enable(model.to(options.device), fused=False)
     results.expect_setup(suite.setup(options.model, model))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # for names that the locale cannot show
+        sys.stdout.reconfigure(errors="replace")
+
+    def write_page(found: Findings) -> None:
+        write_text(page, report.page(found, options.json.name).encode(errors="replace").decode())
+
+    if results.is_closed:
+        write_page(found := _closed(results, tasks, chosen))
+        print(f"{report.terminal(found)}\n\nWrote {page}")
+        if found.done < found.planned:
+            results.refuse_to_add("not completed")
+        return 0
     status = 0
     try:
-        suite.run(model, tokenizer, tasks, chosen, results)
+        suite.run(model, checkpoint.tokenizer, tasks, chosen, results)
     except KeyboardInterrupt:
         status = 130
     finally:  # a user's policy may raise anything
         found = Findings(tasks, chosen, results)
         results.save(found.summary())
-        write_text(page, report.page(found).encode(errors="replace").decode())
-    if isinstance(sys.stdout, io.TextIOWrapper):  # for names that the locale cannot show
-        sys.stdout.reconfigure(errors="replace")
+        write_page(found)
     print(f"{report.terminal(found)}\n\nWrote {options.json} and {page}")
     return status
 

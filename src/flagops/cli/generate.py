@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from flagops.bench.lengths import far_over
 from flagops.cli import options as shared
 from flagops.cli.checkpoint import Checkpoint
 from flagops.errors import ArgumentError, UnsupportedError
@@ -97,26 +98,32 @@ def _eviction(options: argparse.Namespace) -> Eviction | None:
 
 
 def _fit(
-    options: argparse.Namespace, config: Any, prompt: int, eviction: Eviction | None
+    options: argparse.Namespace,
+    config: Any,
+    prompt: int,
+    eviction: Eviction | None,
+    over: bool = False,
 ) -> tuple[dict[str, Any], int]:
-    """The cache's options and the limit on new tokens, for a prompt of this length."""
+    """The cache's options and the limit on new tokens, for a prompt of this length.
+
+    If the prompt is `over` that length, only a refusal counts.
+    """
     from flagops.hf.options import Options, self_extend_group
 
     trained = config.max_position_embeddings
     context = options.context or trained
+    note = (lambda _: None) if over else _note
+    sizes = f"the prompt has {'over ' * over}{prompt:,} tokens, but the context holds {context:,}"
     if context > trained:
-        _note(f"--context {context} is beyond the {trained:,} positions that the model knows")
+        note(f"--context {context} is beyond the {trained:,} positions that the model knows")
     chosen: dict[str, Any] = {"context": context, "eviction": eviction}
     new = options.max_new_tokens
     budget = most_kept(eviction, prompt, config.num_hidden_layers) if eviction else 0
     most = budget + protected(eviction, prompt) if eviction else 0
     if eviction and eviction.keep_prompt and prompt > context:
-        raise ArgumentError(
-            f"the prompt has {prompt:,} tokens, but the context holds {context:,}; --keep-prompt "
-            "needs a prompt that fits"
-        )
+        raise ArgumentError(f"{sizes}; --keep-prompt needs a prompt that fits")
     if eviction and eviction.keep_prompt and budget < context <= most:
-        _note(
+        note(
             f"eviction has no effect: the kept prompt and the budget come to {most:,} tokens, "
             f"which is not below the context of {context:,}"
         )
@@ -125,21 +132,17 @@ def _fit(
         if eviction.during_prefill and prompt > context:
             chosen["chunk_size"] = min(context - most, 512)
         elif prompt > context:
-            raise ArgumentError(
-                f"the prompt has {prompt:,} tokens, but the context holds {context:,}; add "
-                "--evict-during-prefill"
-            )
+            raise ArgumentError(f"{sizes}; add --evict-during-prefill")
         if not eviction.during_decode:
             new = min(new, context - min(most, prompt) + 1)
     elif eviction and prompt > context:
         raise ArgumentError(
-            f"the prompt has {prompt:,} tokens, but the context holds {context:,}; use --rerotate "
-            "and --evict-during-prefill, with a budget below the context"
+            f"{sizes}; use --rerotate and --evict-during-prefill, with a budget below the context"
         )
     elif options.overflow == "error":
         if prompt > context:
             raise ArgumentError(
-                f"the prompt has {prompt:,} tokens, but the context holds {context:,}; use "
+                f"{sizes}; use "
                 "--overflow self-extend to keep all of it, --overflow shift to forget the oldest "
                 "tokens, " + ("a larger --context, " * (prompt <= trained)) + "or a shorter prompt"
             )
@@ -152,7 +155,7 @@ def _fit(
         warnings.simplefilter("always")
         Options().updated(config, chosen)
     for warning in caught:
-        _note(str(warning.message))
+        note(str(warning.message))
     return chosen, new
 
 
@@ -199,6 +202,8 @@ def _run(options: argparse.Namespace) -> int:
     from flagops.hf.models import cache_argument
 
     config, tokenizer = checkpoint.config, checkpoint.tokenizer
+    if least := far_over(tokenizer, text, options.context or config.max_position_embeddings):
+        _fit(options, config, least, eviction, over=True)  # before all of it is tokenised
     prompt = _prompt_tokens(options, tokenizer, text)
     cache_options, limit = _fit(options, config, len(prompt), eviction)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # `_fit` has told them

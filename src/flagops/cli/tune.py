@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 
-from flagops.bench import model_config, shapes, tune, tuned_config
+from flagops.bench import model_config, outputs, shapes, tune, tuned_config
 from flagops.cli import options as shared
 from flagops.errors import ArgumentError
-from flagops.files import writable
 
 
 def _for_model(options: argparse.Namespace) -> tuple[shapes.Shapes, torch.dtype | None]:
@@ -34,11 +33,11 @@ def _for_model(options: argparse.Namespace) -> tuple[shapes.Shapes, torch.dtype 
 
 def _run(options: argparse.Namespace) -> int:
     shared.require_device(options)
-    writable(options.output)
     if options.model is None:
         chosen, dtype = shared.chosen_shapes(options), options.dtype
     else:
         chosen, dtype = _for_model(options)
+    outputs.check([options.output], [options.shapes], options.model or "")
     before = tuned_config.read(options.output)
     found = tune.tune(chosen, dtype, options.device, before, options.model or "")
     for note in tuned_config.write(options.output, found, options.device):

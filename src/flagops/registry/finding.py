@@ -28,7 +28,7 @@ def _files(name: str, folder: Path | None = None) -> dict[str, str]:
 
     It imports nothing. A package without an `__init__.py` has no file.
     """
-    files, module, path = {}, "", [str(folder)]
+    files, module, path = dict[str, str](), "", [str(folder)]
     for part in name.split("."):
         module = f"{module}.{part}".lstrip(".")
         if not folder and module in sys.modules:

@@ -1,4 +1,4 @@
-"""The built-in tasks, task files, and which replies are right."""
+"""The built-in tasks, and task files."""
 
 import json
 
@@ -7,32 +7,10 @@ from word_model import VOCABULARY, word_tokenizer, words
 
 from flagops.bench.evaluation import task_file
 from flagops.bench.evaluation.built_in import BuiltIn
-from flagops.bench.evaluation.tasks import is_right
 from flagops.errors import ArgumentError, FileFormatError
 
 GOOD = {"context": "w1 w2 w3", "question": "w4", "answer": "w2"}
 TEXT = words(i % 80 for i in range(400))
-
-
-@pytest.mark.parametrize(
-    ("reply", "answer", "right"),
-    [
-        (" 25845. The", "25845", True),
-        ("258451", "25845", False),
-        ("12.5 metres", "12", False),
-        ("2.12", "12", False),
-        ("It is NEW\n york, I think", "New York.", True),
-        ("Inessa", "Ines", False),
-        ("Жанна", "анна", False),
-        ("首都是北京市", "北京", True),
-        ("cafe\u0301", "café", True),
-        ("in C++11", "C++", True),
-        ("abc", "a.c", False),
-        ("", ".", False),
-    ],
-)
-def test_an_answer_must_stand_as_whole_words(reply, answer, right):
-    assert is_right(reply, ["something else", answer]) is right
 
 
 @pytest.mark.parametrize("name", ["passkey", "prose-passkey"])
@@ -56,6 +34,14 @@ def test_passages_follow_each_other_and_need_enough_text():
     assert first.prompt + first.continuation + second.prompt == list(range(46))
     with pytest.raises(ArgumentError, match="at least 520 tokens, got 400"):
         BuiltIn(word_tokenizer(), TEXT, 20, 20, 5).task("perplexity")
+
+
+def test_a_long_text_gives_the_tokens_that_it_would_as_a_whole():
+    tokens = [i * i % 79 for i in range(100_000)]
+    ours = BuiltIn(word_tokenizer(), words(tokens), 9000, 3, 5)
+    ours.task("prose-passkey")
+    samples = ours.task("perplexity").samples
+    assert [x for one in samples for x in one.prompt + one.continuation] == tokens[: 3 * 9006]
 
 
 def written(tmp_path, *lines, encoding="utf-8"):

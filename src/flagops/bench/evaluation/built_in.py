@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import random
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from flagops.bench.evaluation.tasks import Question, Sample, Task, encoded, mentions
+from flagops.bench import lengths
+from flagops.bench.evaluation.judging import mentions
+from flagops.bench.evaluation.tasks import Question, Sample, Task, encoded
 from flagops.checks import expected
 
 _OPENING = "A pass key is hidden in the long text below. Find it and remember it.\n\n"
@@ -16,6 +17,8 @@ _KEY = "The pass key is {key}. Remember it. {key} is the pass key. "
 _QUESTION = "What is the pass key? The pass key is"
 _ENDING = "\n\n" + _QUESTION
 REPLY_TOKENS = 8
+_MARGIN = 1000  # tokens before the text is cut, so that the cut changes none that is used
+_SHORT = 1 << 20  # characters that can be tokenised just to say how many tokens they are
 # Chapters of Python's documentation, (c) Python Software Foundation, that do not overlap.
 _TOPICS = (
     *("specialnames", "types", "compound", "string-methods", "formatstrings", "debugger"),
@@ -50,6 +53,7 @@ class BuiltIn:
     tokens: int  # in a prompt, about
     samples: int
     scored_tokens: int
+    _read: tuple[list[int], list[str]] = field(default=([], []), init=False)  # of the text
 
     def task(self, name: str) -> Task:
         if name == "perplexity":
@@ -57,6 +61,7 @@ class BuiltIn:
                 f"The perplexity of {self.scored_tokens:,} tokens of text, after the "
                 f"{self.tokens:,} before them were compressed."
             )
+            self._read_up_to(self.samples * (self.tokens + self.scored_tokens + 1))
             return Task(name, about, [self._passage(i) for i in range(self.samples)])
         kind = _PASSKEYS[name]
         about = (
@@ -67,17 +72,25 @@ class BuiltIn:
         samples = [self._passkey(kind, i) for i in range(self.samples)]
         return Task(name, about, samples, REPLY_TOKENS, pictured=self.samples // 2)
 
-    @cached_property
-    def _whole(self) -> tuple[list[int], list[str]]:
-        return encoded(self.tokenizer, self.text, first=False)[:2]
+    def _read_up_to(self, needed: int) -> None:
+        """Tokenises little more of the text than is used."""
+        if len(self._read[0]) >= needed:
+            return
+        end, least = lengths.counted(self.tokenizer, self.text, needed + _MARGIN)
+        got = f"about {least:,}"
+        if least > 0.9 * needed or end < _SHORT:
+            ids, pieces, _ = encoded(self.tokenizer, self.text[:end], first=False)
+            sure = len(ids) - (0 if end == len(self.text) else _MARGIN // 2)
+            self._read = ids[:sure], pieces[:sure]
+            got = f"{len(self._read[0]):,}"
+        if len(self._read[0]) < needed:
+            got += "; lower --tokens or --samples, or give a longer --text"
+            raise expected("the text", f"at least {needed:,} tokens", got)
 
     def stretch(self, start: int, count: int) -> tuple[list[int], list[str]]:
         """Some tokens of the text, and their words."""
-        ids, pieces = self._whole
-        if len(ids) < start + count:
-            needed = self.samples * (self.tokens + self.scored_tokens + 1) if start else count
-            got = f"{len(ids):,}; lower --tokens or --samples, or give a longer --text"
-            raise expected("the text", f"at least {needed:,} tokens", got)
+        self._read_up_to(start + count)
+        ids, pieces = self._read
         return ids[start : start + count], pieces[start : start + count]
 
     def _passage(self, index: int) -> Sample:

@@ -32,6 +32,7 @@ class Contender:
     budget: Budget | None = None
     eviction: Eviction | None = None
     code: str = ""  # a digest of a user's source files
+    files: tuple[str, ...] = ()  # those that its name leads to
 
     def seeded(self, seed: int) -> Eviction | None:
         """Or `random` would keep the same places in every prompt."""
@@ -135,5 +136,6 @@ def chosen(policies: Sequence[str], budgets: Sequence[str], prompt_only: bool) -
         for name, (maker, files) in makers.items():
             eviction = _made(name, maker, size)
             eviction = replace(eviction, during_decode=False) if prompt_only else eviction
-            contenders.append(Contender(name, size, eviction, _code(files, eviction) * bool(files)))
+            code = _code(files, eviction) if files else ""
+            contenders.append(Contender(name, size, eviction, code, tuple(files)))
     return contenders

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
+import urllib.parse
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from flagops.bench.evaluation import findings
@@ -121,9 +124,21 @@ def _pictures(standings: Standings) -> list[list[_Picture]]:
     return [group for group in groups if group]
 
 
-def page(found: Findings) -> str:
+def is_page_of(page: Path, results: Path) -> bool:
+    """Whether `page` is the report of these results. Those of release 0.1.0 do not say whose."""
+    with page.open("rb") as stream:
+        head = stream.read(1 << 14).decode(errors="replace")
+    if source := re.search(r'<meta name="flagops-results" content="(.*)">', head):
+        return urllib.parse.unquote(source[1], errors="surrogateescape") == results.name
+    opening = '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n<title>Eviction on '
+    return results.exists() and head.lstrip().startswith(opening)
+
+
+def page(found: Findings, source: str = "") -> str:
+    """`source` is the name of the results file."""
     return TEMPLATES.get_template("evaluation.html").render(
         found=found,
+        source=urllib.parse.quote(source, errors="surrogateescape"),
         unfinished=_unfinished(found),
         legend=LEGEND,
         baselines=BASELINES,

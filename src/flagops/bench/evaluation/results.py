@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import time
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+import flagops
 from flagops.bench.evaluation.contenders import Budget, Contender
-from flagops.bench.evaluation.tasks import Task
+from flagops.bench.evaluation.tasks import Task, is_right
 from flagops.checks import quoted
 from flagops.errors import ArgumentError
 from flagops.files import Field, read_text, writable, write_text
@@ -18,6 +20,7 @@ from flagops.files import Field, read_text, writable, write_text
 FORMAT, VERSION = "flagops evaluate", 1
 MOST_REPLIES = 200_000  # in one run, so that its file stays below the next limit
 _MOST_BYTES = 512 << 20
+_HEAD_BYTES = 1 << 20
 _Key = tuple[str, str, str, Budget | None]
 Row = dict[str, Any]
 _PLACE = ("task", "sample", "policy", "budget")
@@ -57,6 +60,14 @@ def _difference(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | No
     return None
 
 
+def _asked_for(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What a command decides of a policy's settings, besides its name and budget."""
+    return {
+        "code": settings.get("code"),
+        "during_decode": settings.get("during_decode") is not False,
+    }
+
+
 class Results:
     def __init__(self, path: Path) -> None:
         self.name, self._path = str(path), writable(path)
@@ -65,8 +76,21 @@ class Results:
         self._contenders: dict[tuple[str, Budget | None], dict[str, Any]] = {}
         self._rows: dict[_Key, Row] = {}
         self._next_save = -math.inf
+        if self._path.exists() and self._path.stat().st_size > _HEAD_BYTES:
+            with self._path.open("rb") as stream:  # another program's JSON may be large too
+                if FORMAT.encode() not in stream.read(_HEAD_BYTES).replace(b"\0", b""):
+                    self._load("")
         if self._path.exists() and (text := read_text(path, _MOST_BYTES)).strip():
             self._load(text)
+
+    @property
+    def release(self) -> str:
+        """Of the flagops that measured the results. Only that one adds to them."""
+        return self.setup.get("flagops", "") if self._rows else flagops.__version__
+
+    @property
+    def is_closed(self) -> bool:
+        return self.release != flagops.__version__
 
     def _load(self, text: str) -> None:
         try:
@@ -116,14 +140,41 @@ class Results:
             self._tasks[task.name] = wanted
         for x in contenders:
             if (key := (x.policy, x.budget)) in measured:
-                difference = _difference(self._contenders[key], x.settings())
+                saved, wanted = self._contenders[key], x.settings()
+                if self.is_closed:  # its release may have had other fields and defaults
+                    saved, wanted = _asked_for(saved), _asked_for(wanted)
+                difference = _difference(saved, wanted)
                 self._refuse(f"another {x.policy}", difference, f"--again {x.policy}")
             self._contenders[key] = x.settings()
 
     def expect_setup(self, setup: dict[str, Any]) -> None:
+        if self.is_closed:  # nothing is added, so today's versions do not count
+            versions = {"flagops", "torch", "transformers"}
+            if setup["transformers"] != self.setup.get("transformers"):
+                versions.add("weights")  # whose digest holds that version
+            setup = self.setup | {name: x for name, x in setup.items() if name not in versions}
         if self._rows:
             self._refuse("another setup", _difference(self.setup, setup), "--again")
         self.setup = setup
+
+    def judge_again(self, tasks: Sequence[Task], contenders: Sequence[Contender]) -> int:
+        """Another release's replies, by today's rules. Returns how many verdicts change."""
+        changed = 0
+        for task, contender in itertools.product(tasks, contenders):
+            for sample in task.samples:
+                replies = (self.row(task.name, sample.name, contender) or {}).get("replies", ())
+                for reply, question in zip(replies, sample.questions, strict=False):
+                    right = is_right(reply["text"], question.answers)
+                    changed += right != reply["right"]
+                    reply["right"] = right
+        return changed
+
+    def refuse_to_add(self, what: str) -> NoReturn:
+        raise ArgumentError(
+            f"{self.name} has results for another setup: flagops was {quoted(self.release)}, and "
+            f"is now {quoted(flagops.__version__)}. They can be reported, but {what}. Name only "
+            "what the file has, or another file with --json, or discard them with --again"
+        )
 
     def row(self, task: str, sample: str, contender: Contender) -> Row | None:
         return self._rows.get((task, sample, contender.policy, contender.budget))

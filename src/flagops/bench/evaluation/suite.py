@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+import flagops
 from flagops.bench.evaluation.contenders import Contender
 from flagops.bench.evaluation.measure import outcomes
 from flagops.bench.evaluation.results import Results
@@ -29,11 +30,12 @@ def setup(name: str, model: Any) -> dict[str, Any]:
     for weight in model.parameters():
         values = weight.detach().flatten()[:: weight.numel() // _SAMPLED | 1]
         parts.append(values.float().cpu().contiguous().numpy().tobytes())
-    packages = ("flagops", "torch", "transformers")
+    packages = ("torch", "transformers")
     return {
         "model": name,
         "dtype": dtype_name(model.dtype),
         "device": model.device.type,
+        "flagops": flagops.__version__,
         **{package: importlib.metadata.version(package) for package in packages},
         "weights": digest(*parts),
     }

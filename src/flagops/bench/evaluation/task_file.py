@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flagops.bench.evaluation.tasks import Encoded, Question, Sample, Task, encoded, mentions
-from flagops.checks import quoted, shortened
+from flagops.bench import lengths
+from flagops.bench.evaluation.judging import Span, mentions
+from flagops.bench.evaluation.tasks import Encoded, Question, Sample, Task, encoded
+from flagops.checks import expected, quoted, shortened
 from flagops.errors import ArgumentError
-from flagops.files import Field, json_lines, read_text
+from flagops.files import Field, json_lines, lines, read_text
 
 MOST_QUESTIONS = 10_000
 _MOST_ANSWERS = 100
@@ -41,9 +44,9 @@ def _text(field: Field, what: str) -> str:
 
 
 def _answers(field: Field) -> list[str]:
-    if not 0 < len(items := field.items()) <= _MOST_ANSWERS:
-        field.fail(f"expected 1 to {_MOST_ANSWERS} right answers, got {len(items):,}")
-    for item in items:
+    if not 0 < field.count() <= _MOST_ANSWERS:
+        field.fail(f"expected 1 to {_MOST_ANSWERS} right answers, got {field.count():,}")
+    for item in (items := field.items()):
         if type(item.value) is int:
             item.value = str(item.value)
         elif type(item.value) in (float, bool):  # 2.50 and true can be spelt in several ways
@@ -68,30 +71,28 @@ def _fields(line: Field) -> list[Field]:
 
 def read(path: Path) -> Contexts:
     """Lines with the same context are joined, so that it is compressed once."""
-    lines = re.split(r"\r\n|\r|\n", read_text(path))
+    written = lines(path, read_text(path), MOST_QUESTIONS)
     contexts: Contexts = {}
     count = 0
-    if sum(bool(line.strip()) for line in lines) > MOST_QUESTIONS:
-        Field(None, str(path)).fail(f"expected at most {MOST_QUESTIONS:,} lines, got more")
-    for number, text in enumerate(map(str.strip, lines), 1):
-        if text and (text[0] != "{" or text == "{"):
+    for number, text in written.items():
+        if (text := text.strip())[0] != "{" or text == "{":
             got = quoted(shortened(text, 60))
             Field(None, f"{path}: line {number}").fail(
                 f"expected an object on each line, as in JSON lines, got {got}"
             )
-    for line in json_lines(path, lines):
+    for line in json_lines(path, written):
         context, question, answer = _fields(line)
         place = line.place.rpartition(": ")[2]
         pairs = [(place, question, answer)]
+        if (count := count + question.count()) > MOST_QUESTIONS:
+            line.fail(f"expected at most {MOST_QUESTIONS:,} questions in the file, got more")
         if isinstance(question.value, list):
-            questions, answers = question.items(), answer.items()
-            if not 0 < len(questions) == len(answers):
-                got = f"{len(questions):,} and {len(answers):,}"
+            if not 0 < question.count() == answer.count():
+                got = f"{question.count():,} and {answer.count():,}"
                 line.fail(f"expected as many questions as answers, and at least one, got {got}")
+            questions, answers = question.items(), answer.items()
             places = (f"{place}, question {i + 1}" for i in range(len(questions)))
             pairs = list(zip(places, questions, answers, strict=True))
-        if (count := count + len(pairs)) > MOST_QUESTIONS:
-            line.fail(f"expected at most {MOST_QUESTIONS:,} questions in the file, got more")
         contexts.setdefault(_text(context, "a context"), []).extend(
             Asked(name, _text(q, "a question"), _answers(a)) for name, q, a in pairs
         )
@@ -114,8 +115,31 @@ def _frame(tokenizer: Any) -> tuple[Encoded, Encoded]:
     return before, after
 
 
+def check_lengths(name: str, contexts: Contexts, tokenizer: Any, most: int, reply: int) -> None:
+    """Refuses a text that cannot fit before any tokens are kept. The longest come first."""
+    longest = ((text, max(asked, key=lambda x: len(x.text))) for text, asked in contexts.items())
+    for text, asked in sorted(longest, key=lambda x: -len(x[0]) - len(x[1].text)):
+        if len(text.encode()) + len(asked.text.encode()) + reply <= most:
+            continue  # a token is a byte or more
+        least = sum(lengths.counted(tokenizer, x, most).least for x in (text, asked.text))
+        if (needed := least + reply - 1) > most:
+            raise too_long(f"{name}: {asked.place}", most, f"at least {needed:,}")
+
+
+def too_long(place: str, most: int, got: str) -> ArgumentError:
+    return expected(
+        place, f"at most the model's {most:,} tokens, with all that follows a prompt", got
+    )
+
+
 def task(
-    name: str, contexts: Contexts, tokenizer: Any, reply_tokens: int, chat: bool, late: bool
+    name: str,
+    contexts: Contexts,
+    tokenizer: Any,
+    reply_tokens: int,
+    chat: bool,
+    late: bool,
+    find: Callable[[str, list[str]], list[Span]] = mentions,
 ) -> Task:
     before, after = _frame(tokenizer) if chat else (_NOTHING, _NOTHING)
     samples = []
@@ -129,7 +153,7 @@ def task(
             words = f"\n\n{asked.text}" if chat else f"\n\nQuestion: {asked.text}\nAnswer:"
             tail = encoded(tokenizer, words, first=False)
             ids = tail.ids + after.ids
-            evidence = [len(before.ids) + i for i in body.covering(mentions(text, asked.answers))]
+            evidence = [len(before.ids) + i for i in body.covering(find(text, asked.answers))]
             question = Question(shortened(asked.text, 500), ids * late, asked.answers, evidence)
             if late:
                 later.append(question)

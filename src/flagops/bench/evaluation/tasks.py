@@ -1,16 +1,14 @@
-"""What a task is made of, and when a reply is right."""
+"""What a task is made of."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import re
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-Span = tuple[int, int]
+from flagops.bench.evaluation.judging import Span, mentions
 
 
 class Question(NamedTuple):
@@ -61,6 +59,10 @@ def digest(*parts: bytes) -> str:
     return total.hexdigest()[:16]
 
 
+def is_right(reply: str, answers: Iterable[str]) -> bool:
+    return bool(mentions(reply, list(answers)))
+
+
 class Encoded(NamedTuple):
     ids: list[int]
     pieces: list[str]
@@ -86,31 +88,3 @@ def encoded(tokenizer: Any, text: str, first: bool = True, markup: bool = False)
         pieces.append(text[done:end])
         done = max(done, end)
     return Encoded(found.input_ids, pieces, found.offset_mapping)
-
-
-def _joins(character: str) -> bool:
-    """Whether a neighbouring letter would be of the same word. East Asian text has no spaces."""
-    return character.isalnum() and unicodedata.east_asian_width(character) not in "WF"
-
-
-def mentions(text: str, answers: Sequence[str]) -> list[Span]:
-    """Where an answer stands as whole words, in any letter case and with any spacing."""
-    spans = []
-    for answer in answers:
-        words = (answer.strip().removesuffix(".") or answer).split()
-        pattern = r"\s+".join(map(re.escape, words))
-        pattern = r"(?<!\d[.,])" * words[0][0].isdigit() + pattern  # 5 is not in 2.5, nor 2
-        pattern += r"(?![.,]\d)" * words[-1][-1].isdigit()
-        for match in re.finditer(f"(?=({pattern}))", text, re.IGNORECASE):
-            start, end = match.span(1)
-            edges = (text[max(edge - 1, 0) : edge + 1] for edge in (start, end))
-            if not any(len(pair) == 2 and all(map(_joins, pair)) for pair in edges):
-                spans.append((start, end))
-    return spans
-
-
-def is_right(reply: str, answers: Sequence[str]) -> bool:
-    reply, *answers = (
-        unicodedata.normalize("NFKC", text).replace("\u2019", "'") for text in (reply, *answers)
-    )
-    return bool(mentions(reply, answers))

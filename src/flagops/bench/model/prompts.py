@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
-from flagops.files import Field, json_lines, read_json, read_text
+from flagops.files import Field, json_lines, lines, parsed_json, read_text
 
 _TOPICS = "rivers bread comets chess glass wolves maps rain".split()
 BUILT_IN = [f"Fact {i // 8 + 1} about {_TOPICS[i % 8]} is that" for i in range(32)]
@@ -26,17 +27,17 @@ def _prompt(line: Field) -> str:
 
 def read(path: Path) -> list[str]:
     """One on each line that is not blank, as it stands or in JSON; or a JSON file's list."""
-    text = read_text(path)
-    lines, start = text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), text.lstrip()
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or start.startswith('{"')
+    text, file = read_text(path), Field(None, str(path))
+    start = found[0] if (found := re.search(r"\S.?", text)) else ""
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or start == '{"'
     if is_json and start.startswith("["):
-        prompts = list(map(_prompt, read_json(path).items()))
+        if (listed := parsed_json(path, text)).count() > _MOST:
+            file.fail(f"expected at most {_MOST:,} prompts, got {listed.count():,}")
+        prompts = list(map(_prompt, listed.items()))
     elif is_json:
-        prompts = list(map(_prompt, json_lines(path, lines)))
+        prompts = list(map(_prompt, json_lines(path, lines(path, text, _MOST))))
     else:
-        prompts = [line for line in lines if line.strip()]
-    if not 0 < len(prompts) <= _MOST:
-        Field(None, str(path)).fail(
-            f"expected 1 to {_MOST:,} prompts, one on each line, got {len(prompts):,}"
-        )
+        prompts = list(lines(path, text, _MOST).values())
+    if not prompts:
+        file.fail(f"expected 1 to {_MOST:,} prompts, one on each line, got 0")
     return prompts

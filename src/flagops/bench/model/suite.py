@@ -13,7 +13,7 @@ from typing import Any
 
 from flagops.bench.model import process, report
 from flagops.bench.model.findings import Findings, Run, Setting, divergence
-from flagops.bench.suite import check_outputs, terminate_as_interrupt
+from flagops.bench.suite import terminate_as_interrupt
 from flagops.errors import ArgumentError
 from flagops.files import write_text
 
@@ -86,7 +86,6 @@ def run(
     found: Findings, prompts: Sequence[str], outputs: Mapping[str, Path], together: bool
 ) -> None:
     """Fills `found`. The logs are kept only if an engine fails."""
-    check_outputs(outputs)
     logs = Path(tempfile.mkdtemp(prefix="flagops-bench-"))
     session = _Session(found, prompts, logs)
     try:

@@ -16,7 +16,9 @@ import torch
 
 import flagops
 from flagops import registry
+from flagops.bench.lengths import far_over
 from flagops.bench.results import describe_machine
+from flagops.checks import expected
 from flagops.errors import ArgumentError
 from flagops.runtime.spec import dtype_name
 
@@ -85,12 +87,17 @@ class Engine:
         options = parser.parse_args([f"--model={model_folder(model)}", *arguments])
         self._engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(options))
         config, tokenizer = self._engine.vllm_config, self._engine.get_tokenizer()
+        most = config.model_config.max_model_len
+        for prompt in sorted(prompts, key=len, reverse=True):
+            if least := far_over(tokenizer, prompt, most):
+                got = f"one of over {least:,}; shorten it, or raise --max-model-len"
+                raise expected("--prompts", f"prompts of under {most:,} tokens", got)
         self._prompts = [tokenizer.encode(prompt) for prompt in prompts]
         return {
             "machine": describe_machine(config.device_config.device),
             "dtype": dtype_name(config.model_config.dtype),
             "mode": "eager" if config.model_config.enforce_eager else "compiled",
-            "room": config.model_config.max_model_len - max(map(len, self._prompts)),
+            "room": most - max(map(len, self._prompts)),
         }
 
     def _steps(self, prompts: list[list[int]], **sampling: Any) -> Iterator[list[Any]]:
