@@ -8,15 +8,19 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import triton
 from triton.backends.compiler import BaseBackend, GPUTarget
 
 TARGET = GPUTarget("cpu", "flagops", 1)
+# Every kernel claims all of it. Launchers divide the two, and rightly get one program for a thread.
+SHARED_BYTES = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     debug: bool = False
     sanitize_overflow: bool = False
+    enable_fp_fusion: bool = True
     backend_name: str = "cpu"
     arch: str = "cpu"
     supported_fp8_dtypes: tuple[str, ...] = ("fp8e4nv", "fp8e5")
@@ -29,7 +33,6 @@ class Options:
     num_ctas: int = 1
     num_stages: int = 1
     warp_size: int = 1
-    enable_fp_fusion: bool = True
     launch_cooperative_grid: bool = False
     launch_pdl: bool = False
     instrumentation_mode: str = ""
@@ -37,6 +40,10 @@ class Options:
     enable_reflect_ftz: None = None
     maxnreg: None = None
     ptx_options: None = None
+    ptx_version: None = None
+    sched4reg: None = None
+    clc: None = None
+    min_shared_mem: None = None
     extern_libs: None = None
     ir_override: None = None
     waves_per_eu: None = None
@@ -44,6 +51,8 @@ class Options:
     kpack: None = None
     allow_flush_denorm: None = None
     schedule_hint: None = None
+    llvm_fn_attrs: None = None
+    wgp_cu_mode: None = None
 
     def hash(self) -> str:
         return repr(self)
@@ -53,7 +62,7 @@ def _simplified(module: Any, metadata: dict[str, Any]) -> Any:
     from flagops.lowering import triton_api
 
     module = triton_api.simplified(module, module.context)
-    metadata.update(name=module.get_entry_func_name(), shared=0)
+    metadata.update(name=module.get_entry_func_name(), shared=SHARED_BYTES)
     return module
 
 
@@ -61,9 +70,10 @@ def _built(module: Any, metadata: dict[str, Any]) -> bytes:
     """Builds now, so that a refusal comes at once and a warm-up leaves nothing to do."""
     from flagops.runtime import foreign, runner
 
-    kernel = foreign.Kernel(metadata["name"], module.str())
+    text = module.str() + ("" if metadata["enable_fp_fusion"] else foreign.UNFUSED)
+    kernel = foreign.Kernel(metadata["name"], text)
     _ = kernel.checked if runner.settings().checked else kernel.plain
-    return module.str().encode()
+    return text.encode()
 
 
 class Compiler(BaseBackend):
@@ -71,7 +81,10 @@ class Compiler(BaseBackend):
 
     @staticmethod
     def supports_target(target: GPUTarget) -> bool:
-        return target == TARGET
+        """Inductor writes a target of its own for a CPU. That one is triton-cpu's, if installed."""
+        return target == TARGET or (
+            target.backend == "cpu" and "cpu" not in triton.backends.backends
+        )
 
     def hash(self) -> str:
         from flagops.lowering import build
@@ -79,7 +92,9 @@ class Compiler(BaseBackend):
         return build.toolchain_digest().hex()
 
     def parse_options(self, options: dict[str, Any]) -> Options:
-        return Options(debug=bool(options.get("debug")))
+        fuses = options.get("enable_fp_fusion")
+        fuses = triton.knobs.language.default_fp_fusion if fuses is None else fuses
+        return Options(debug=bool(options.get("debug")), enable_fp_fusion=bool(fuses))
 
     def add_stages(self, stages: dict[str, Any], options: Options, language: Any) -> None:
         stages.update({"ttir": _simplified, self.binary_ext: _built})

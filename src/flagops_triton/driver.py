@@ -6,6 +6,7 @@ import os
 import statistics
 import time
 import timeit
+import warnings
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -14,13 +15,19 @@ from triton.backends.driver import DriverBase
 
 from flagops_triton import compiler, is_asked_for
 
+# What NVIDIA's and AMD's drivers report. Launchers divide by these, so none is zero.
+_PROPERTIES = {
+    **{"max_shared_mem": compiler.SHARED_BYTES, "max_num_regs": 1 << 16, "warpSize": 1},
+    **{"max_threads_per_sm": 1 << 11, "arch": "cpu"},
+    **{"sm_clock_rate": 3_000_000, "mem_clock_rate": 3_000_000, "mem_bus_width": 64},  # nominal
+}
+
 
 class _Utilities:
-    def get_device_properties(self, device: object) -> dict[str, int]:
+    def get_device_properties(self, device: object) -> dict[str, Any]:
         import torch
 
-        sizes = {"max_shared_mem": 1 << 20, "max_num_regs": 1 << 16, "warpSize": 1}
-        return sizes | {"multiprocessor_count": torch.get_num_threads()}
+        return _PROPERTIES | {"multiprocessor_count": torch.get_num_threads()}
 
     def load_binary(self, name: str, binary: bytes, *_: Any) -> tuple[Any, Any, int, int, int]:
         """A module, a function, its registers and spills, and the most threads of a program."""
@@ -59,6 +66,8 @@ class Driver(DriverBase):
         from flagops.runtime import foreign
 
         foreign.hide_from_dynamo()
+        # Inductor looks for a back end by the name "cpu", and then goes on with the active one.
+        warnings.filterwarnings("ignore", "Could not find an active CPU backend")
 
     @classmethod
     def is_active(cls) -> bool:

@@ -128,6 +128,85 @@ def test_a_lock_is_no_race(on_cpu):
     assert total.item() == sum(range(5000))
 
 
+@triton.jit
+def _relay(out, flags, values):
+    """Each program waits for the one before it."""
+    own, i = tl.program_id(0), tl.arange(0, 4)
+    tl.atomic_poll(flags + own, 1)
+    tl.atomic_store(
+        values + own * 4 + 4 + i, tl.atomic_load(values + own * 4 + i, i < 3) + 1, i < 3
+    )
+    tl.atomic_store(flags + own + 1, tl.atomic_load(flags + own))
+    tl.store(out + own * 4 + i, tl.atomic_poll(flags + own + i % 2, i // 2, timeout_ns=1000))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
+def test_atomic_loads_stores_and_polls(on_cpu, dtype):
+    flags, values = torch.eye(9, dtype=torch.int32)[0], torch.zeros(9, 4, dtype=dtype)
+    _relay[(8,)](found := torch.empty(8, 4, dtype=torch.bool), flags, values)
+    assert values.tolist() == [[n, n, n, 0] for n in range(9)]
+    assert found.tolist() == [[False, False, True, True]] * 8
+
+
+@triton.jit
+def _update(old, x, y):
+    i = tl.arange(0, 4)
+    new, chosen = tl.load(y + i), i < 3
+    tl.store(old + i, tl.atomic_add(x + i, new, chosen), chosen)
+    tl.atomic_max(x + 4 + i, new, chosen)
+    tl.atomic_min(x + 8 + i, new, chosen)
+    tl.atomic_xchg(x + 12 + i, new, chosen)
+    tl.atomic_cas(x + 16 + i, tl.load(old + i), new)
+    if new.dtype.is_int():
+        tl.atomic_and(x + 20 + i, new, chosen)
+        tl.atomic_or(x + 24 + i, new, chosen)
+        tl.atomic_xor(x + 28 + i, new, chosen)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float64, torch.int64, torch.uint32], ids=str
+)
+def test_each_atomic_update(dtype):
+    a, b = (torch.tensor(x).to(dtype) for x in ([5, -3, -6, 7], [-2, 4, -9, 1]))
+    x, old = a.repeat(8, 1), torch.zeros(4, dtype=dtype)
+    with flagops.on_cpu():
+        _update[(1,)](old, x, b)
+    a, b = a.long(), b.long()
+    wanted = torch.stack([a + b, a.maximum(b), a.minimum(b), b, b, a & b, a | b, a ^ b])
+    wanted[:, 3], count = a[3], 5 if dtype.is_floating_point else 8
+    assert x[:count].tolist() == wanted[:count].to(dtype).tolist()
+    assert old[:3].tolist() == a[:3].tolist()
+
+
+@triton.jit
+def _residue(out, x):
+    i = tl.arange(0, 64)
+    tl.store(out + i, tl.load(x + i) * tl.load(x + 64 + i) - tl.load(x + 128 + i))
+
+
+def test_without_fusion_a_product_is_rounded():
+    x, out = torch.randn(3, 64), torch.ones(64)
+    x[2] = x[0] * x[1]
+    with flagops.on_cpu():
+        _residue[(1,)](torch.empty(64), x)  # its build must not be taken for the other
+        _residue[(1,)](out, x, enable_fp_fusion=False)
+    assert not out.any()
+
+
+def test_launchers_can_divide_by_what_the_driver_reports():
+    with flagops.on_cpu():
+        device = triton.runtime.driver.active.utils.get_device_properties(None)
+        built = _scale.warmup(torch.ones(8), torch.ones(8), None, 8, grid=(1,))
+        built._init_handles()
+    registers = built.n_regs * device["warpSize"] * built.metadata.num_warps
+    assert (
+        device["max_num_regs"] // registers
+        >= 1
+        == device["max_shared_mem"] // built.metadata.shared
+    )
+    assert all(device.values()) and device["multiprocessor_count"] == torch.get_num_threads()
+
+
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_leaving_the_block_undoes_it():
     @triton.jit
@@ -154,6 +233,30 @@ def test_a_first_launch_under_torch_compile(monkeypatch, tmp_path):
 
     with flagops.on_cpu():
         assert torch.compile(scaled, backend="eager")(torch.ones(4)).tolist() == [7] * 4
+
+
+@triton.autotune([triton.Config({"BLOCK": n}) for n in (16, 64)], [], restore_value=["x"])
+@triton.jit
+def _add_sines(x, y, count, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + i, tl.load(x + i, i < count) + tl.sin(tl.load(y + i, i < count)), i < count)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Could not find an active CPU")
+def test_inductor_launches_a_kernel(monkeypatch, tmp_path):
+    @torch.library.triton_op("flagops_tests::add_sines", mutates_args=["x"])
+    def add_sines(x: torch.Tensor, y: torch.Tensor) -> None:
+        torch.library.wrap_triton(_add_sines)[grid](x, y, x.numel())
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    compiled = torch.compile(lambda x, y: add_sines(x, y), fullgraph=True, dynamic=True)
+    with flagops.on_cpu():
+        for count in (100, 333):
+            x, y = torch.ones(count), torch.arange(float(count))
+            compiled(x, y)
+            torch.testing.assert_close(x, 1 + y.sin())
+    assert len(list(tmp_path.glob("*/_add_sines.flagops"))) == 2
 
 
 SCRIPT = """

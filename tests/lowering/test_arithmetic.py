@@ -69,35 +69,14 @@ def test_casts(source, target):
     assert torch.equal(convert(x, target), x.to(target))
 
 
-FUNCTIONS = "exp exp2 log log2 sqrt rsqrt sin cos erf floor ceil abs sigmoid".split()
-
-
-@triton.jit
-def _functions(x_ptr, y_ptr, count):
-    i = tl.program_id(0) * 64 + tl.arange(0, 64)
-    x = tl.load(x_ptr + i, i < count)
-    results = (
-        tl.exp(x), tl.exp2(x), tl.log(x), tl.log2(x), tl.sqrt(x), tl.rsqrt(x), tl.sin(x),
-        tl.cos(x), tl.erf(x), tl.floor(x), tl.ceil(x), tl.abs(x), tl.sigmoid(x),
-    )  # fmt: skip
-    for n in tl.static_range(len(results)):
-        tl.store(y_ptr + n * count + i, results[n], i < count)
-
-
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_functions(name):
-    x = torch.cat(
-        [torch.tensor(SPECIAL), torch.linspace(-90, 90, 5001), torch.logspace(-40, 6, 999)]
-    )
-    y = torch.empty(len(FUNCTIONS), len(x))
-    run(_functions, (triton.cdiv(len(x), 64),), x, y, len(x))
-    actual, wanted = y[FUNCTIONS.index(name)], getattr(torch, name)(x.double()).float()
-    # Angles are reduced exactly up to 2^28; subnormal results are flushed to zero.
-    covered = ~(x.isfinite() & (x.abs() > 2**28)) if name in ("sin", "cos") else ...
-    absolute = 6e-7 if name in ("sin", "cos", "erf") else 3e-38
-    torch.testing.assert_close(
-        actual[covered], wanted[covered], rtol=5e-7, atol=absolute, equal_nan=True
-    )
+@pytest.mark.parametrize("dtype", NARROW[:2], ids=str)
+def test_float64_narrows_in_one_rounding(dtype):
+    values = every_value(dtype).double()
+    values = values[values.isfinite()].unique()
+    ties = values[:-1] / 2 + values[1:] / 2
+    for edge, wanted in ((-INF, values[:-1]), (INF, values[1:])):
+        assert torch.equal(convert(ties.nextafter(torch.tensor(edge)), dtype).double(), wanted)
+    assert_same(convert(torch.tensor(SPECIAL).double(), dtype), torch.tensor(SPECIAL).to(dtype))
 
 
 @triton.jit

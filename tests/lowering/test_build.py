@@ -1,5 +1,6 @@
 """The compile cache and the choice of compiler, in fresh processes."""
 
+import ctypes
 import os
 import platform
 import runpy
@@ -60,6 +61,46 @@ def test_a_home_that_cannot_be_written(tmp_path):
     assert not list(tmp_path.glob("flagops-*"))
 
 
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """Builds a library in the cache at `tmp_path`, and returns its path."""
+    monkeypatch.setenv("FLAGOPS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(build, "cache_directory", build.cache_directory.__wrapped__)
+    monkeypatch.setattr(build, "prune", build.prune.__wrapped__)
+    return lambda name, value=1: build.library_path(name, "", lambda: f"int value = {value};")
+
+
+def value_in(library):
+    return ctypes.c_int.in_dll(build.load(library), "value").value
+
+
+def test_what_another_user_could_have_written_is_not_loaded(cached, tmp_path):
+    first = cached("shared", 1)
+    first.chmod(0o777)
+    assert value_in(cached("shared", 2)) == 2
+    tmp_path.chmod(0o777)
+    own = cached("shared", 3)
+    assert own.parent.parent == tmp_path and value_in(own) == 3
+    assert cached("shared", 4) == own and "3" in own.with_suffix(".c").read_text()
+    own.parent.chmod(0o777)
+    assert not cached("shared").is_relative_to(tmp_path)
+
+
+def test_the_cache_drops_what_is_old_or_too_much_and_only_its_own(cached, tmp_path, monkeypatch):
+    def names():
+        return sorted(path.name.split("-")[0] for path in tmp_path.iterdir())
+
+    (tmp_path / "mine.so").touch()
+    for path in (cached("old"), cached("used"), tmp_path / "mine.so"):
+        os.utime(path, (0, 0))
+    cached("used")
+    size = cached("new").stat().st_size
+    assert names() == ["mine.so", "new", "new", "used", "used"]
+    monkeypatch.setattr(build, "_KEPT_BYTES", 1.5 * size)
+    cached("last")
+    assert names() == ["last", "last", "mine.so", "new", "new"]
+
+
 def test_other_cpu_features_get_other_entries(tmp_path):
     succeeds(python("-c", PENALISE, FLAGOPS_CACHE_DIR=tmp_path))
     succeeds(python("-c", PENALISE, FLAGOPS_CACHE_DIR=tmp_path, FLAGOPS_CFLAGS=""))
@@ -88,7 +129,7 @@ def narrower_targets():
 
 @pytest.mark.parametrize("flags", narrower_targets())
 def test_the_lowering_on_narrower_vectors(flags):
-    names = ("arithmetic", "memory", "tiles", "weave")
+    names = ("arithmetic", "maths", "memory", "tiles", "weave")
     files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     succeeds(python("-m", "pytest", "-qx", *files, FLAGOPS_CFLAGS=flags))
 

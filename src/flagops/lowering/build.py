@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
+import stat
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,6 +32,8 @@ _FLAGS = (
 )
 _NATIVE_FLAGS = {"x86_64": ("-march=native",), "aarch64": ("-mcpu=native",)}
 _DIGEST_BYTES = 32
+_ENTRY = re.compile(r".*-[0-9a-f]{24}\.so")
+_KEPT_SECONDS, _KEPT_BYTES = 30 * 24 * 3600, 1 << 30
 
 
 class BuildError(LoweringError):
@@ -74,13 +80,27 @@ def toolchain_digest() -> bytes:
     return digest.digest()
 
 
+def _is_private(status: os.stat_result) -> bool:
+    """Whether no other user can write it. Whoever can write a library can run code as this user."""
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _require_private(directory: Path) -> None:
+    directory.mkdir(0o755, parents=True, exist_ok=True)
+    if not _is_private(directory.lstat()):
+        raise PermissionError(f"other users can write to {directory}")
+
+
 @functools.cache
 def cache_directory() -> Path:
-    """The cache folder, or a private temporary one if that cannot be written."""
+    """The cache folder; this user's part of a shared one; or else a temporary one."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "flagops")
     try:
-        directory = expanded(os.environ.get("FLAGOPS_CACHE_DIR") or default).absolute()
-        directory.mkdir(parents=True, exist_ok=True)
+        directory = expanded(os.environ.get("FLAGOPS_CACHE_DIR") or default)
+        directory.mkdir(0o755, parents=True, exist_ok=True)
+        directory = directory.resolve()
+        if not _is_private(directory.stat()):
+            _require_private(directory := directory / f"user-{os.geteuid()}")
         tempfile.TemporaryFile(dir=directory).close()
     except OSError:
         directory, owner = Path(tempfile.mkdtemp(prefix="flagops-")), os.getpid()
@@ -91,10 +111,32 @@ def cache_directory() -> Path:
 def _is_intact(path: Path) -> bool:
     """Loading a truncated library can kill the process, so each ends with its own checksum."""
     try:
+        if not (_is_private(path.parent.lstat()) and _is_private(path.lstat())):
+            return False
+        os.utime(path)  # `prune` goes by this, and so spares what is about to be loaded
         content = path.read_bytes()
     except OSError:
         return False
     return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
+
+
+@functools.cache
+def prune(directory: Path) -> None:
+    """Removes entries that have long been unused, or that newer ones leave no room for."""
+    entries = []
+    for library in directory.iterdir():
+        if _ENTRY.fullmatch(library.name):
+            with contextlib.suppress(OSError):  # another process is pruning too
+                status, code = library.stat(), library.with_suffix(".c").stat()
+                entries.append((status.st_mtime, status.st_size + code.st_size, library))
+    total, oldest = 0, time.time() - _KEPT_SECONDS
+    for used, size, library in sorted(entries, reverse=True):
+        total += size
+        if used < oldest or total > _KEPT_BYTES:
+            with contextlib.suppress(OSError):
+                if library.stat().st_mtime == used:
+                    library.unlink()
+                    library.with_suffix(".c").unlink()
 
 
 def library_path(name: str, identity: str, source: Callable[[], str], *link: str) -> Path:
@@ -111,13 +153,15 @@ def library_path(name: str, identity: str, source: Callable[[], str], *link: str
 
 
 def _build(path: Path, source: str, link: tuple[str, ...]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    _require_private(path.parent)
+    prune(path.parent)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".build-") as work:
         code, library = Path(work, "kernel.c"), Path(work, "kernel.so")
         code.write_text(source, encoding="utf-8", errors="replace")
         _compile(f"-I{C_DIRECTORY}", str(code), "-o", str(library), *link)
         content = library.read_bytes()
         library.write_bytes(content + hashlib.sha256(content).digest())
+        library.chmod(0o755)
         os.replace(code, path.with_suffix(".c"))
         os.replace(library, path)
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from flagops.lowering import LoweringError
 
 VIEWS = ("tt.broadcast", "tt.expand_dims", "tt.splat", "tt.trans")  # they only rearrange
+NARROW_FLOATS = ("f16", "bf16", "f8E4M3FN", "f8E5M2")
 _SPOKEN = {"tt.elementwise_inline_asm": "inline assembly (tl.inline_asm_elementwise)"}
 
 

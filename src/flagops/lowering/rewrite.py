@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from flagops.lowering import addressing, packing
-from flagops.lowering.ir import Op, Value
+from flagops.lowering import addressing, combiners, packing
+from flagops.lowering.ir import NARROW_FLOATS, Op, Value
 
-NARROW_FLOATS = ("f16", "bf16", "f8E4M3FN", "f8E5M2")
+ODD = " odd"  # marks a float32 that is rounded to odd, so that rounding it again does no harm
 _FLOAT_CASTS = ("arith.extf", "arith.truncf", "tt.fp_to_fp")
 _FLOAT_ARITHMETIC = (
     *(f"arith.{name}f" for name in ("add", "sub", "mul", "div", "rem", "neg", "cmp")),
@@ -30,10 +30,12 @@ def _through_float32(op: Op) -> list[Op]:
             wide = Value(f"{op.result.name}_wide{index}", replace(operand.type, element="f32"))
             before.append(_cast("arith.extf", operand, wide, op))
             op.operands[index] = wide
-    if op.result.type.element in NARROW_FLOATS:
-        narrow = op.result
-        op.results = [Value(f"{narrow.name}_exact", replace(narrow.type, element="f32"), op)]
-        after.append(_cast("arith.truncf", op.result, narrow, op))
+    for index, narrow in enumerate(op.results):
+        if narrow.type.element in NARROW_FLOATS:
+            op.results[index] = Value(
+                f"{narrow.name}_exact", replace(narrow.type, element="f32"), op
+            )
+            after.append(_cast("arith.truncf", op.results[index], narrow, op))
     return [*before, op, *after]
 
 
@@ -46,8 +48,15 @@ def _summing_in_float32(dot: Op) -> list[Op]:
 
 def _rewritten(op: Op, same: dict[Value, Value]) -> list[Op]:
     op.operands = [same.get(operand, operand) for operand in op.operands]
+    if op.name == "tt.reduce":
+        combiners.settle_arg_extreme(op)
     for block in op.blocks:
         block.ops = [new for old in block.ops for new in _rewritten(old, same)]
+    if op.name in ("tt.reduce", "tt.scan"):
+        combiners.keep_totals_wide(op)
+        return _through_float32(op)
+    if op.name == "math.fma" and op.result.type.element in NARROW_FLOATS:
+        op.text += ODD
     if op.name == "tt.reshape" and op.result.type == op.operands[0].type:
         same[op.result] = op.operands[0]
         return []
@@ -61,6 +70,8 @@ def _rewritten(op: Op, same: dict[Value, Value]) -> list[Op]:
         steps[-1].text = op.text  # its rounding
         if source in NARROW_FLOATS and result in NARROW_FLOATS:
             op.name = "arith.bitcast"
+        elif source == "f64" and "rtz" not in op.text:
+            op.text += ODD
         return steps
     if op.name == "scf.for":
         return addressing.with_carried_offsets(op)

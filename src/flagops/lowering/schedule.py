@@ -14,10 +14,11 @@ from functools import partial
 from flagops.lowering.ir import VIEWS, Op, Value, walk
 from flagops.lowering.pointers import Origins, lane_steps
 
-_WRITES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas")
+_WRITES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas", "tt.atomic_store")
 _SINKS = (
     *(*_WRITES, "tt.reduce", "tt.scan", "tt.dot", "tt.dot_scaled", "tt.reshape", "tt.split"),
     *("tt.join", "tt.cat", "tt.histogram", "tt.gather", "tt.call", "tt.map_elementwise"),
+    *("tt.atomic_load", "tt.atomic_poll"),
 )
 _FREE = (*VIEWS, "arith.constant", "arith.extf", "tt.bitcast", "tt.load")
 _LOOPS = ("scf.for", "scf.while")

@@ -38,7 +38,9 @@ def _build(
     specialisation: triton_api.Specialisation, checked: bool, groups: tuple[int, ...]
 ) -> HostKernel:
     identity, triton_ir = specialisation.identity(), specialisation.triton_ir
-    return HostKernel(specialisation.name, identity, triton_ir, checked, groups)
+    is_own = specialisation.kernel.__module__.startswith("flagops.kernels.")  # see floats.h
+    flags = ["-DOWN_KERNEL"] if is_own else []
+    return HostKernel(specialisation.name, identity, triton_ir, checked, groups, flags)
 
 
 def _kernel(key: _Key) -> HostKernel:

@@ -21,6 +21,7 @@ from flagops.runtime import driver, runner, tensors
 from flagops.runtime.driver.encoding import check_argument_count, word
 from flagops.runtime.host_kernel import EVEN_SHARES, ON_DEMAND, SERIAL, Extent, HostKernel, extent
 
+UNFUSED = "// enable_fp_fusion=False\n"  # ends the IR of a kernel that was compiled so
 _THREADED_SECONDS = 20e-6  # a launch that would take less stays on the calling thread
 _FEW_PROGRAMS = 2048  # up to here they may be uneven, and handing them out singly costs little
 _NARROW = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -82,8 +83,9 @@ class Kernel:
     """What Triton holds as a loaded function. Each form is built when it is first needed."""
 
     def __init__(self, name: str, triton_ir: str) -> None:
+        flags = ["-ffp-contract=off"] if triton_ir.endswith(UNFUSED) else []
         self._build = functools.partial(
-            HostKernel, name.strip("_")[:100], triton_ir, lambda: triton_ir
+            HostKernel, name.strip("_")[:100], triton_ir, lambda: triton_ir, flags=flags
         )
 
     @functools.cached_property

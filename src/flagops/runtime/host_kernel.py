@@ -39,7 +39,10 @@ def extent(tensor: torch.Tensor) -> Extent:
 
 
 class HostKernel:
-    """`identity` stands for the IR in the cache. Without `groups`, any two pointers may alias."""
+    """`identity` stands for the IR in the cache. Without `groups`, any two pointers may alias.
+
+    `flags` are for the C compiler.
+    """
 
     def __init__(
         self,
@@ -48,13 +51,14 @@ class HostKernel:
         triton_ir: Callable[[], str],
         checked: bool,
         groups: Sequence[int] | None = None,
+        flags: Sequence[str] = (),
     ) -> None:
         if checked:
             _checker()
         key = f"{identity} {checked} {groups}"
         options = ("-lm", "-O1") if checked else ("-lm",)  # the checker's calls take the time
         self.path = build.library_path(
-            name, key, lambda: lower(triton_ir(), checked, groups), *options
+            name, key, lambda: lower(triton_ir(), checked, groups), *options, *flags
         )
         self._library = library = build.load(self.path)
         sites = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(library, "sites")))

@@ -50,13 +50,14 @@ def devices() -> Iterator[Finding]:
 
 def cache() -> Finding:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "flagops")
-    wanted = Path(os.path.expanduser(os.environ.get("FLAGOPS_CACHE_DIR") or default)).absolute()
-    if build.cache_directory() != wanted:
+    wanted = Path(os.path.expanduser(os.environ.get("FLAGOPS_CACHE_DIR") or default)).resolve()
+    used = build.cache_directory()
+    if used not in (wanted, wanted / f"user-{os.geteuid()}"):
         text = f"{wanted} cannot be written, so it is not used and every start compiles anew"
         return Finding("BROKEN", "cache", text, "make it writable, or set FLAGOPS_CACHE_DIR")
-    if count := sum(not path.name.startswith("doctor-") for path in wanted.glob("*.so")):
-        return Finding("ok", "cache", f"{wanted}, {count} compiled libraries")
-    text = f"{wanted} is empty, so the first start on a CPU compiles"
+    if count := sum(not path.name.startswith("doctor-") for path in used.glob("*.so")):
+        return Finding("ok", "cache", f"{used}, {count} compiled libraries")
+    text = f"{used} is empty, so the first start on a CPU compiles"
     return Finding("note", "cache", text, "flagops doctor --warm")
 
 

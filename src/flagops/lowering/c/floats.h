@@ -18,6 +18,17 @@ INLINE v_f32 maxnum_f32(v_f32 a, v_f32 b) { return select_f32(b != b, a, larger(
 INLINE v_f32 minnum_f32(v_f32 a, v_f32 b) { return select_f32(b != b, a, smaller(a, b)); }
 INLINE v_f32 maximum_f32(v_f32 a, v_f32 b) { return select_f32(b != b, b, larger(b, a)); }
 INLINE v_f32 minimum_f32(v_f32 a, v_f32 b) { return select_f32(b != b, b, smaller(b, a)); }
+/* A reduction passes over NaN, and gives it only for a row of nothing else. flagops' OWN_KERNELs
+ * are written not to need that: their total is never NaN, so that one instruction does. */
+#ifdef OWN_KERNEL
+#define NO_TOTAL(worst) worst
+INLINE v_f32 maxnum_total(v_f32 total, v_f32 x) { return larger(x, total); }
+INLINE v_f32 minnum_total(v_f32 total, v_f32 x) { return smaller(x, total); }
+#else
+#define NO_TOTAL(worst) __builtin_nanf("")
+#define maxnum_total maxnum_f32
+#define minnum_total minnum_f32
+#endif
 INLINE v_f32 abs_f32(v_f32 x) { return (v_f32)((v_i32)x & ~SIGN_BIT); }
 INLINE v_f32 with_sign_of(v_f32 magnitude, v_f32 x) {
     return (v_f32)((v_i32)magnitude | ((v_i32)x & SIGN_BIT));
@@ -172,6 +183,14 @@ INLINE v_f32 sqrt_f32(v_f32 x) {
 #endif
     return x;
 }
+INLINE v_f32 fma_f32(v_f32 a, v_f32 b, v_f32 c) {
+#if X86 && defined(__FMA__)
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+#else
+    for (int lane = 0; lane < LANES; lane++) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+#endif
+    return c;
+}
 INLINE v_f32 rsqrt_f32(v_f32 x) { return 1 / sqrt_f32(x); }
 INLINE v_f32 floor_f32(v_f32 x) {
     v_f32 whole = with_sign_of(CONVERT(CONVERT(abs_f32(x), i32), f32), x);
@@ -179,56 +198,84 @@ INLINE v_f32 floor_f32(v_f32 x) {
 }
 INLINE v_f32 ceil_f32(v_f32 x) { return -floor_f32(-x); }
 
-/* 2^n * e^r for |r| <= ln(2)/2, where `biased` is n + EXP_ROUNDER. The scale is 2^(n-1) and the
- * series is doubled, so that n = 128 fits and n = -126 gives zero: subnormal results are slow. */
-#define EXP_ROUNDER (0x1.8p23f + 126)
-INLINE v_f32 scaled_exp(v_f32 biased, v_f32 r) {
-    v_f32 series = F32(2.f / 720) * r + 2.f / 120;
-    series = ((((series * r + 2.f / 24) * r + 2.f / 6) * r + 1) * r + 2) * r + 2;
-    return series * (v_f32)((v_i32)biased << 23);
+/* The polynomials here are fitted for the least largest error. This is 2 e^r for |r| <= ln(2) / 2. */
+INLINE v_f32 twice_exp(v_f32 r) {
+    v_f32 series = (r * 0.0027640874f + 0.0167373605f) * r + 0.0833365396f;
+    return (((series * r + 0.333330423f) * r + 0.999999881f) * r + 2) * r + 2;
 }
-INLINE v_f32 exp_f32(v_f32 x) {
-    x = smaller(F32(89), larger(F32(-87.5f), x));
+/* `biased` is n + EXP_ROUNDER, and the scale 2^(n-1): n = 128 fits, and n = -126 gives zero. */
+#define EXP_ROUNDER (0x1.8p23f + 126)
+INLINE v_f32 half_power(v_f32 biased) { return (v_f32)((v_i32)biased << 23); }
+/* e^x * 2^raised and 2^(x + raised). Results below 2^-125 become zero. */
+INLINE v_f32 raised_exp(v_f32 x, v_i32 raised) {
     v_f32 biased = x * 1.44269504f + EXP_ROUNDER, n = biased - EXP_ROUNDER;
-    return scaled_exp(biased, x - n * 0x1.62e4p-1f - n * 1.42860682e-6f);
+    return twice_exp(x - n * 0x1.62e4p-1f - n * 1.42860682e-6f) * half_power((v_f32)((v_i32)biased + raised));
+}
+INLINE v_f32 raised_exp2(v_f32 x, v_i32 raised) {
+    v_f32 biased = x + EXP_ROUNDER;
+    return twice_exp((x - (biased - EXP_ROUNDER)) * 0.693147181f) * half_power((v_f32)((v_i32)biased + raised));
+}
+INLINE v_f32 normal_exp(v_f32 x) { return raised_exp(smaller(F32(89), larger(F32(-87.5f), x)), splat_i32(0)); }
+INLINE v_f32 normal_exp2(v_f32 x) { return raised_exp2(smaller(F32(128.25f), larger(F32(-126), x)), splat_i32(0)); }
+#ifdef OWN_KERNEL /* They add up such weights, and some CPUs take a hundred cycles for a subnormal. */
+#define exp_f32 normal_exp
+#define exp2_f32 normal_exp2
+#else
+/* A negative x is raised by 2^32, and lowered in a product of its own. The bound then gives zero. */
+#define LOWERED(x) (v_f32)(0x3f800000 - ((v_i32)(x) >> 31 & 32 << 23))
+INLINE v_f32 exp_f32(v_f32 x) {
+    return raised_exp(smaller(F32(89), larger(F32(-109.5f), x)), (v_i32)x >> 31 & 32) * LOWERED(x);
 }
 INLINE v_f32 exp2_f32(v_f32 x) {
-    x = smaller(F32(128.25f), larger(F32(-126), x));
-    v_f32 biased = x + EXP_ROUNDER;
-    return scaled_exp(biased, (x - (biased - EXP_ROUNDER)) * 0.693147181f);
+    return raised_exp2(smaller(F32(128.25f), larger(F32(-158), x)), (v_i32)x >> 31 & 32) * LOWERED(x);
 }
+#endif
 
-INLINE v_f32 log_f32(v_f32 x) {
+/* The exponent and the mantissa's logarithm are scaled apart, so log2 of a power of two is whole. */
+INLINE v_f32 scaled_log(v_f32 x, f32 of_two, f32 of_e) {
     v_i32 tiny = x < 0x1p-126f;
     v_i32 bits = (v_i32)select_f32(tiny, x * 0x1p24f, x);
     v_i32 exponent = (bits - 0x3f3504f3) >> 23; /* leaves a mantissa in [sqrt(1/2), sqrt(2)) */
-    v_f32 m = (v_f32)(bits - (exponent << 23));
-    v_f32 s = (m - 1) / (m + 1), z = s * s;
-    v_f32 series = (((z * (2.f / 9) + 2.f / 7) * z + 2.f / 5) * z + 2.f / 3) * z + 2;
-    v_f32 y = CONVERT(exponent - (tiny & 24), f32) * 0.693147181f + s * series;
+    v_f32 f = (v_f32)(bits - (exponent << 23)) - 1, s = f / (f + 2), z = s * s;
+    v_f32 series = (((z * (2.f / 9) + 2.f / 7) * z + 2.f / 5) * z + 2.f / 3) * z;
+    v_f32 y = CONVERT(exponent - (tiny & 24), f32) * of_two + (f - s * (f - series)) * of_e;
     y = select_f32(x == 0, F32(-INFINITE), select_f32(x < INFINITE, y, x));
     return (v_f32)((v_i32)y | (x < 0));
 }
-INLINE v_f32 log2_f32(v_f32 x) { return log_f32(x) * 1.44269504f; }
+INLINE v_f32 log_f32(v_f32 x) { return scaled_log(x, 0.693147181f, 1); }
+INLINE v_f32 log2_f32(v_f32 x) { return scaled_log(x, 1, 1.44269504f); }
 
-/* sin(x + quarter_turns * pi/2). Reducing in double keeps full accuracy up to |x| = 2^28. */
-INLINE v_f32 turned_sin(v_f32 x, int quarter_turns) {
-    v_f64 wide = CONVERT(x, f64);
+/* sin(size + quarter_turns * pi/2). The first part of pi/2 has 25 bits, so its multiples are exact
+ * up to 2^28. Larger angles are left to libm. */
+OUTLINE void turn_far(f32 *y, const f32 *size, u32 lanes, int quarter_turns) {
+    for (int i = 0; i < LANES; i++)
+        if (lanes >> i & 1) y[i] = quarter_turns ? __builtin_cos(size[i]) : __builtin_sin(size[i]);
+}
+INLINE v_f32 turned_sin(v_f32 size, int quarter_turns) {
+    v_f64 wide = CONVERT(size, f64);
     v_f64 n = wide * 0.6366197723675814 + 0x1.8p52 - 0x1.8p52;
-    v_f32 r = CONVERT(wide - n * 1.5707963267948966, f32), z = r * r;
+    v_f32 r = CONVERT(wide - n * 0x1.921fb5p0 - n * 1.5893254773528196e-8, f32), z = r * r;
     v_i32 quadrant = CONVERT(n, i32) + quarter_turns;
     v_f32 sine = (((z * (1.f / 362880) - 1.f / 5040) * z + 1.f / 120) * z - 1.f / 6) * z * r + r;
     v_f32 cosine = z * (-1.f / 3628800) + 1.f / 40320;
     cosine = (((cosine * z - 1.f / 720) * z + 1.f / 24) * z - 0.5f) * z + 1;
-    return (v_f32)((v_i32)select_f32((quadrant & 1) != 0, cosine, sine) ^ (quadrant & 2) << 30);
+    v_f32 y = (v_f32)((v_i32)select_f32((quadrant & 1) != 0, cosine, sine) ^ (quadrant & 2) << 30);
+    u32 far = lane_bits(size > 0x1p28f);
+    if (__builtin_expect(!far, 1)) return y;
+    v_f32 mended = y, angles = size;
+    turn_far((f32 *)&mended, (f32 *)&angles, far, quarter_turns);
+    return mended;
 }
-INLINE v_f32 sin_f32(v_f32 x) { return turned_sin(x, 0); }
-INLINE v_f32 cos_f32(v_f32 x) { return turned_sin(x, 1); }
+INLINE v_f32 sin_f32(v_f32 x) { return (v_f32)((v_i32)turned_sin(abs_f32(x), 0) ^ ((v_i32)x & SIGN_BIT)); }
+INLINE v_f32 cos_f32(v_f32 x) { return turned_sin(abs_f32(x), 1); }
 
-/* Abramowitz and Stegun 7.1.26: the absolute error is about 5e-7 in float32. */
+/* Near zero a polynomial, and beyond it one for log2(1 - erf). From 4 on, erf rounds to 1. */
 INLINE v_f32 erf_f32(v_f32 x) {
-    v_f32 t = 1 / (abs_f32(x) * 0.3275911f + 1);
-    v_f32 series = (t * 1.061405429f - 1.453152027f) * t + 1.421413741f;
-    series = ((series * t - 0.284496736f) * t + 0.254829592f) * t;
-    return with_sign_of(abs_f32(1 - series * exp_f32(-x * x)), x);
+    v_f32 size = smaller(F32(4), abs_f32(x)), z = size * size;
+    v_f32 near = (z * -0.000600823143f + 0.00499699824f) * z - 0.0267695524f;
+    near = ((near * z + 0.112819083f) * z - 0.376125038f) * z + 0.128379151f;
+    v_f32 far = (size * 0.000308063143f - 0.0046329312f) * size + 0.0330067426f;
+    far = ((far * size - 0.151835725f) * size - 0.917166054f) * size - 1.62809682f;
+    far = 1 - raised_exp2(far * size, splat_i32(0));
+    return with_sign_of(select_f32(size < 0.92f, near * size + size, far), x);
 }

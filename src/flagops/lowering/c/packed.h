@@ -96,15 +96,20 @@ INLINE void pack_bytes(int K, int N, const i8 *from, i32 *to) {
 
 INLINE int is_spread(int format) { return parts_in_word(format) > 1 || word_bytes(format) < 4; }
 
+/* A row's words from k on. Elements that are narrower than a word become float32. */
+INLINE v_i32 row_words(int format, i64 row, int k, int words) {
+    i64 at = row + k * word_bytes(format);
+    u32 lanes = first_lanes(words - k);
+    return word_bytes(format) == 4   ? load_i32(at, 4, lanes, splat_i32(0))
+           : format == FORMAT_f16    ? (v_i32)from_f16(load_i16(at, 2, lanes, splat_i16(0)))
+           : format == FORMAT_f8E5M2 ? (v_i32)from_f8E5M2(load_i8(at, 1, lanes, splat_i8(0)))
+                                     : (v_i32)from_f8E4M3FN(load_i8(at, 1, lanes, splat_i8(0)));
+}
+
 /* A left row as the words that are broadcast: part p of word k goes to to[p * width + k]. */
 INLINE void spread_row(int format, int words, i64 row, int width, i32 *to) {
     for (int k = 0; k < words; k += LANES) {
-        i64 at = row + k * word_bytes(format);
-        u32 lanes = first_lanes(words - k);
-        v_i32 x = word_bytes(format) == 4 ? load_i32(at, 4, lanes, splat_i32(0))
-                  : format == FORMAT_f16  ? (v_i32)from_f16(load_i16(at, 2, lanes, splat_i16(0)))
-                  : format == FORMAT_f8E5M2 ? (v_i32)from_f8E5M2(load_i8(at, 1, lanes, splat_i8(0)))
-                                            : (v_i32)from_f8E4M3FN(load_i8(at, 1, lanes, splat_i8(0)));
+        v_i32 x = row_words(format, row, k, words);
         UNROLL for (int p = 0; p < parts_in_word(format); p++) AT(i32, to + p * width + k) = part_of(format, x, p);
     }
 }
@@ -112,7 +117,8 @@ INLINE void spread_row(int format, int words, i64 row, int width, i32 *to) {
 /* The weights that come next are fetched meanwhile, `pace` bytes at a time: those that follow each
  * strip, or where b was packed from `rows`, the same part of the N rows that follow those. */
 typedef struct {
-    int format, M, N, words, width, row_bytes, in_halves, turn;
+    int format, given; /* of b, and of the rows: they differ where packing widened them */
+    int M, N, words, width, row_bytes, in_halves, turn;
     i64 b, stride, ahead, pace, leap;
     const i64 *a, *rows;
     const f32 *room, *start;
@@ -133,7 +139,7 @@ INLINE void pack_rows(Product *p, int pace) {
         for (int k = 0; k < p->words; k += LANES) {
             v_f32 square[LANES];
             UNROLL for (int i = 0; i < LANES; i++) {
-                square[i] = load_f32(p->rows[n + i] + 4 * k, 4, first_lanes(p->words - k), F32(0));
+                square[i] = (v_f32)row_words(p->given, p->rows[n + i], k, p->words);
                 fetch_in_rows(p, p->ahead), p->ahead += pace;
             }
             turn_square(square);
@@ -189,7 +195,7 @@ INLINE void packed_block(Product *p, int rows, int m, int n, int end) {
     v_f32 sum[6][MOST_VECTORS], raised[6];
     const f32 *left[6];
     UNROLL for (int i = 0; i < rows; i++) {
-        left[i] = is_spread(format) ? p->room + (m + i) * p->width * parts_in_word(format) : (const f32 *)p->a[m + i];
+        left[i] = is_spread(p->given) ? p->room + (m + i) * p->width * parts_in_word(format) : (const f32 *)p->a[m + i];
         raised[i] = F32(0);
         UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = F32(0);
     }
@@ -229,7 +235,8 @@ INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64
     const int most = X86 && !is_integer(format) ? 6 : 4;
     /* Sixteen products of a byte and a nibble fit 16 bits. */
     const int in_halves = X86 && !NATIVE_I8 && format > FORMAT_i8 && K <= 32;
-    Product p = {format, M, N, depth / steps, width, turned * K / steps * 4, in_halves,
+    Product p = {turned && size < 4 ? FORMAT_f32 : format, format, M, N, depth / steps, width,
+                 turned * K / steps * size, in_halves,
                  .b = b, .stride = stride, .a = a, .rows = b_rows, .room = (f32 *)room, .start = start, .c = c};
     if (is_spread(format))
         for (int i = 0; i < MIN(live + 1, M); i++)
@@ -243,7 +250,7 @@ INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64
         /* Packing takes about as long as multiplying eight rows, and fetches that share. */
         const int stretch = 256 * (K / steps) / MAX(p.words, 1), share = (live + 8) * 256;
         p.leap = N * (b_rows[1] - b_rows[0]), p.pace = (p.pace * stretch * live + share - 1) / share;
-        pack_rows(&p, (LANES * 4 * stretch * 8 + share - 1) / share);
+        pack_rows(&p, (LANES * size * stretch * 8 + share - 1) / share);
     } else {
         p.ahead = b + MAX(bytes, LEAST_FAR) + (format == FORMAT_high_nibbles) * bytes / 2;
     }

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 from flagops.lowering.emit import compress, elementwise
-from flagops.lowering.emit.forms import LANE, Buffer, Scalar, c_type
+from flagops.lowering.emit.forms import Buffer, Scalar, c_type
 from flagops.lowering.emit.loops import LONG_ROW, Row, Writer
-from flagops.lowering.ir import Block, Op, Value
+from flagops.lowering.ir import Block, Op, Type, Value
 
-# The total is never NaN, so one instruction does. A row of only NaN gives the identity.
-_PASSING_NAN = {"arith.maxnumf": "larger", "arith.minnumf": "smaller"}
+_PASSING_NAN = {"arith.maxnumf": "maxnum_total", "arith.minnumf": "minnum_total"}
 _IDENTITIES = {
     **dict.fromkeys(("arith.addi", "arith.addf", "arith.ori", "arith.xori", "arith.maxui"), "0"),
     **{"arith.muli": "1", "arith.mulf": "1", "arith.andi": "-1", "arith.minui": "-1"},
-    **{"arith.maxnumf": "-INFINITE", "arith.minnumf": "INFINITE"},
+    **{"arith.maxnumf": "NO_TOTAL(-INFINITE)", "arith.minnumf": "NO_TOTAL(INFINITE)"},
     **{"arith.maximumf": "-INFINITE", "arith.minimumf": "INFINITE"},
     **{"arith.maxsi": "INT{bits}_MIN", "arith.minsi": "INT{bits}_MAX"},
 }
@@ -45,36 +45,38 @@ def _evaluated(row: Row, block: Block) -> list[Value]:
 
 
 def _by_vectors(writer: Writer, op: Op) -> None:
-    """A reduction with any body, such as argmax's, along a long row. As on a GPU, it commutes."""
-    block, shape = op.blocks[0], op.operands[0].type.shape
+    """A reduction with any body along a long row. Neighbours pair up, so it need not commute."""
+    block, (*rows, length) = op.blocks[0], op.operands[0].type.shape
     sources, buffers = list(map(writer.dense, op.operands)), result_buffers(writer, op)
-    totals = {writer.fresh("total"): c_type(operand.type.element) for operand in op.operands}
+    elements = [c_type(operand.type.element) for operand in op.operands]
+    halves = [
+        writer.buffer(writer.fresh("half"), Type(x, (length // 2,))).address for x in elements
+    ]
 
-    def combine(items: list[str]) -> list[str]:
+    def pair_up(first: str, second: str, to: str) -> None:
+        """Each operand's vectors lie at these offsets from its `_items` and its half."""
         row = Row(writer)
-        for argument, code in zip(block.arguments, [*totals, *items], strict=True):
-            row.bind(argument, row.temporary(argument.type.element, code))
-        results = list(map(row.vector, _evaluated(row, block)))
-        return row.body + [f"{total} = {x};" for total, x in zip(totals, results, strict=True)]
+        for argument, (lanes, (x, half)) in zip(
+            block.arguments,
+            itertools.product(("EVEN", "ODD"), zip(elements, halves, strict=True)),
+            strict=True,
+        ):
+            both = f"AT({x}, {half}_items + {first}), AT({x}, {half}_items + {second})"
+            row.bind(argument, row.temporary(x, f"SHUFFLE({both}, {lanes})"))
+        results = zip(elements, halves, list(map(row.vector, _evaluated(row, block))), strict=True)
+        writer.line(*row.body, *(f"AT({x}, {half} + {to}) = {new};" for x, half, new in results))
 
-    with writer.each_index(shape[:-1]) as outer:
-        pairs = zip(totals.values(), sources, strict=True)
-        items = [f"AT({element}, {source.at((*outer, LANE))})" for element, source in pairs]
-        writer.line("i32 j = 0;")
-        writer.line(
-            *(
-                f"v_{x} {name} = {item};"
-                for (name, x), item in zip(totals.items(), items, strict=True)
-            )
-        )
-        with writer.braces(f"while ((j += LANES) < {shape[-1]})"):
-            writer.line(*combine(items))
-        with writer.braces("for (i32 half = LANES / 2; half; half /= 2)"):
-            writer.line(
-                *combine([f"BY_LANE({x}, {name}[lane ^ half])" for name, x in totals.items()])
-            )
-        for buffer, total in zip(buffers, totals, strict=True):
-            writer.line(f"*({buffer.at(outer or ('0',))}) = {total}[0];")
+    with writer.each_index(tuple(rows)) as outer:
+        for x, half, source in zip(elements, halves, sources, strict=True):
+            writer.line(f"const {x} *{half}_items = {source.at((*outer, '0'))};")
+        with writer.braces(f"for (i32 pairs = {length // 2}; pairs >= LANES; pairs /= 2)"):
+            with writer.braces("for (i32 j = 0; j < pairs; j += LANES)"):
+                pair_up("2 * j", "2 * j + LANES", "j")
+            writer.line(*(f"{half}_items = {half};" for half in halves))
+        with writer.braces("for (i32 pairs = LANES / 2; pairs; pairs /= 2)"):
+            pair_up("0", "0", "0")
+        for buffer, half in zip(buffers, halves, strict=True):
+            writer.line(f"*({buffer.at(outer or ('0',))}) = {half}[0];")
 
 
 def _one_by_one(writer: Writer, op: Op) -> None:
@@ -112,7 +114,7 @@ def reduce(writer: Writer, op: Op) -> None:
 
     def combine(a: str, b: str) -> str:
         if combiner.name in _PASSING_NAN and element == "f32":
-            return f"{_PASSING_NAN[combiner.name]}({b}, {a})"
+            return f"{_PASSING_NAN[combiner.name]}({a}, {b})"
         return elementwise.RULES[combiner.name](combiner, [a, b], True)
 
     if axis < len(source.type.shape) - 1:
@@ -173,13 +175,20 @@ def write_scan(writer: Writer, op: Op) -> None:
         row.sweep()
 
 
+def _as_index(row: Row, value: Value) -> str:
+    """The IR does not say which integers are unsigned, but no valid index is negative."""
+    element, code = value.type.element, row.scalar(value)
+    return f"({code} & 1)" if element == "i1" else f"((u{element[1:]}){code})"
+
+
 def histogram(writer: Writer, op: Op) -> None:
     (bins,), (buffer,) = op.result.type.shape, result_buffers(writer, op)
     writer.line(f"for (i32 j = 0; j < {bins}; j++) *({buffer.at(('j',))}) = 0;")
     with writer.each_index(op.operands[0].type.shape) as index:
-        value, *mask = map(Row(writer, index).scalar, op.operands)
-        counted = " && ".join([f"({value}) >= 0", f"({value}) < {bins}", *mask])
-        writer.line(f"if ({counted}) ++*({buffer.at((f'({value})',))});")
+        row = Row(writer, index)
+        value, mask = _as_index(row, op.operands[0]), map(row.scalar, op.operands[1:])
+        counted = " && ".join([f"{value} < {bins}", *mask])
+        writer.line(f"if ({counted}) ++*({buffer.at((value,))});")
 
 
 def reshape(writer: Writer, op: Op) -> None:
@@ -211,7 +220,7 @@ def gather(writer: Writer, op: Op) -> None:
     held, (buffer,) = writer.dense(source), result_buffers(writer, op)
     with writer.each_element(indices.type.shape) as row:
         # An index past the end gives some value of the tile, and never leaves it.
-        chosen = f"({row.scalar(indices)} & {source.type.shape[axis] - 1})"
+        chosen = f"({_as_index(row, indices)} & {source.type.shape[axis] - 1})"
         place = held.at((*row.index[:axis], chosen, *row.index[axis + 1 :]))
         writer.line(f"*({buffer.at(row.index)}) = *({place});")
 

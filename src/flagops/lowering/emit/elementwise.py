@@ -10,8 +10,8 @@ import torch
 
 from flagops.lowering.emit import libdevice
 from flagops.lowering.emit.forms import byte_size, c_type
-from flagops.lowering.ir import Op
-from flagops.lowering.rewrite import NARROW_FLOATS
+from flagops.lowering.ir import NARROW_FLOATS, Op
+from flagops.lowering.rewrite import ODD
 
 Rule = Callable[[Op, list[str], bool], str]  # op, operands, whether those are vectors
 RULES: dict[str, Rule] = {}
@@ -101,7 +101,8 @@ _OPERATORS = {
     **{f"arith.{name}": "+" for name in ("addi", "addf")},
     **{f"arith.{name}": "-" for name in ("subi", "subf")},
     **{f"arith.{name}": "*" for name in ("muli", "mulf")},
-    **{"arith.divf": "/", "tt.precise_divf": "/", "arith.shli": "<<", "arith.shrsi": ">>"},
+    **dict.fromkeys(("arith.divf", "tt.precise_divf", "tt.approx_divf"), "/"),
+    **{"arith.shli": "<<", "arith.shrsi": ">>"},
     **{"arith.andi": "&", "arith.ori": "|", "arith.xori": "^"},
 }
 
@@ -148,11 +149,6 @@ def _multiply_high(op: Op, operands: list[str], vector: bool) -> str:
 @_rule("arith.negf")
 def _negate(op: Op, operands: list[str], vector: bool) -> str:
     return f"-{operands[0]}"
-
-
-@_rule("math.fma")
-def _multiply_add(op: Op, operands: list[str], vector: bool) -> str:
-    return "{} * {} + {}".format(*operands)
 
 
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -208,13 +204,13 @@ _FUNCTIONS = {
     **{f"math.{name}": name for name in ("exp", "exp2", "log", "log2", "sin", "cos", "erf")},
     **{f"math.{name}": name for name in ("sqrt", "rsqrt", "floor", "ceil")},
     **{f"arith.{name}f": name for name in ("maxnum", "minnum", "maximum", "minimum")},
-    **{"math.absf": "abs", "tt.precise_sqrt": "sqrt"},
+    **{"math.absf": "abs", "math.fma": "fma", "tt.precise_sqrt": "sqrt"},
 }
 
 
 @_rule(*_FUNCTIONS)
 def _function(op: Op, operands: list[str], vector: bool) -> str:
-    name = _FUNCTIONS[op.name]
+    name = "odd_fma" if op.text.endswith(ODD) else _FUNCTIONS[op.name]
     if _source(op) != "f32":
         return _each_lane(op, libdevice.FLOAT64[name], operands, vector)
     return _call(f"{name}_f32", "f32", operands, vector)
@@ -256,6 +252,8 @@ def _change_float(op: Op, operands: list[str], vector: bool) -> str:
         return _call(f"from_{source}", _source(op), operands, vector)
     if op.name == "arith.truncf" and "rtz" in op.text:
         return _call(f"toward_zero_{target}", source, operands, vector)
+    if op.text.endswith(ODD):
+        return _call("odd_f32", source, operands, vector)
     if target in NARROW_FLOATS:
         return _call(f"to_{target}", "f32", operands, vector)
     return _convert(operands[0], source, target, vector)

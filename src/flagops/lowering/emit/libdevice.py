@@ -1,34 +1,39 @@
 """CUDA's libdevice by its symbols' names: C for one lane, or the name of a helper on vectors."""
 
-_UNARY = (
-    *("acos", "acosh", "asin", "asinh", "atan", "atanh", "cbrt", "ceil", "cos", "cosh", "erf"),
-    *("erfc", "exp", "exp10", "exp2", "expm1", "fabs", "floor", "ilogb", "j0", "j1", "lgamma"),
-    *("llrint", "llround", "log", "log10", "log1p", "log2", "logb", "nearbyint", "rint", "round"),
-    *("sin", "sinh", "sqrt", "tan", "tanh", "tgamma", "trunc", "y0", "y1"),
-)
-_BINARY = (
-    *("atan2", "copysign", "fdim", "fmod", "hypot", "jn", "ldexp", "nextafter", "pow", "powi"),
-    *("remainder", "scalbn", "yn"),
-)
-_OF_LIBM = {
-    name + suffix: f"__builtin_{name}{suffix}({arguments})"
-    for names, arguments in ((_UNARY, "{0}"), (_BINARY, "{0}, {1}"), (("fma",), "{0}, {1}, {2}"))
-    for name in names
-    for suffix in ("", "f")
+_EXACT = {
+    "{0}": "ceil fabs floor ilogb logb nearbyint rint round sqrt trunc",
+    "{0}, {1}": "copysign fdim fmod ldexp nextafter remainder scalbn",
+    "{0}, {1}, {2}": "fma",
 }
-# These compute in float64, for both widths.
+_ROUNDED = {  # float32 is computed in float64
+    "{0}": "acos acosh asin asinh atan atanh cos cosh erf erfc exp exp10 exp2 expm1 log log10 "
+    "log1p log2 sin sinh tan tanh",
+    "{0}, {1}": "atan2 hypot pow",
+}
+_ROUGH = {"{0}": "cbrt j0 j1 lgamma tgamma y0 y1", "{0}, {1}": "jn yn"}  # float64 in long double
+_OF_LIBM = {
+    name + suffix: f"__builtin_{name}{own}({arguments})"
+    for table, widths in ((_EXACT, ("", "f")), (_ROUNDED, ("", "")), (_ROUGH, ("l", "")))
+    for arguments, names in table.items()
+    for name in names.split()
+    for suffix, own in zip(("", "f"), widths, strict=True)
+}
+# These serve both widths.
 _DERIVED = {
     "rsqrt": "1 / __builtin_sqrt({0})",
-    "rcbrt": "1 / __builtin_cbrt({0})",
-    "rhypot": "1 / __builtin_hypot({0}, {1})",
-    "norm3d": "__builtin_hypot(__builtin_hypot({0}, {1}), {2})",
-    "norm4d": "__builtin_hypot(__builtin_hypot({0}, {1}), __builtin_hypot({2}, {3}))",
-    "sinpi": "__builtin_sin(PI * __builtin_remainder({0}, 2))",
-    "cospi": "__builtin_cos(PI * __builtin_remainder({0}, 2))",
-    "normcdf": "__builtin_erfc({0} / -ROOT_TWO) / 2",
-    "normcdfinv": "-ROOT_TWO * inverse_erfc(2.0 * {0})",
+    "powi": _OF_LIBM["pow"],
+    "rcbrt": "1 / __builtin_cbrtl({0})",
+    "rhypot": "1 / __builtin_hypotl({0}, {1})",
+    "norm3d": "__builtin_hypotl(__builtin_hypotl({0}, {1}), {2})",
+    "norm4d": "__builtin_hypotl(__builtin_hypotl({0}, {1}), __builtin_hypotl({2}, {3}))",
+    "sinpi": "sin_of_half_turns({0})",
+    "cospi": "sin_of_half_turns(0.5L - __builtin_fabs(__builtin_remainder({0}, 2)))",
+    "normcdf": "normal_below({0})",
+    "normcdfinv": "0 - ROOT_TWO * inverse_erfc(2.0L * {0})",
     "erfinv": "inverse_erf({0})",
     "erfcinv": "inverse_erfc({0})",
+    "llrint": "saturated_i64(__builtin_rint({0}))",
+    "llround": "saturated_i64(__builtin_round({0}))",
 }
 _DERIVED |= {f"r{name}": f"1 / {_DERIVED[name]}" for name in ("norm3d", "norm4d")}
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
@@ -43,7 +48,12 @@ def _bits(source: str, target: str) -> str:
 LANE_BY_LANE = {
     **_OF_LIBM,
     **{name + suffix: code for name, code in _DERIVED.items() for suffix in ("", "f")},
-    **{f"{w}{name}_rn": f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items() for w in "fd"},
+    **{
+        f"{w}{name}_rn": f"UNFUSED(UNFUSED({{0}}) {sign} UNFUSED({{1}}))"
+        for name, sign in _OPERATORS.items()
+        for w in "fd"
+    },
+    **{"frsqrt_rn": _DERIVED["rsqrt"], "normcdff": "__builtin_erfc({0} / -(f64)ROOT_TWO) / 2"},
     **{f"{w}rcp_rn": "1 / {0}" for w in "fd"},
     **{"dsqrt_rn": _OF_LIBM["sqrt"], "fma_rn": _OF_LIBM["fma"], "fmaf_rn": _OF_LIBM["fmaf"]},
     **{"fdividef": "{0} / {1}", "saturatef": "__builtin_fminf(__builtin_fmaxf({0}, 0), 1)"},
@@ -54,7 +64,7 @@ LANE_BY_LANE = {
     },
     **dict.fromkeys(("finitef", "isfinited"), "!!__builtin_isfinite({0})"),
     **{
-        f"{source}2{name}_{mode}": f"({type_})__builtin_{rounding}({{0}})"
+        f"{source}2{name}_{mode}": f"saturated_{type_}(__builtin_{rounding}({{0}}))"
         for source in ("float", "double")
         for name, type_ in _INTEGERS.items()
         for mode, rounding in _ROUNDINGS.items()
@@ -81,7 +91,7 @@ LANE_BY_LANE = {
 ON_VECTORS = {
     **{f"{name}f": f"{name}_f32" for name in ("exp", "exp2", "log", "log2", "sin", "cos", "erf")},
     **{f"{name}f": f"{name}_f32" for name in ("sqrt", "rsqrt", "floor", "ceil", "tanh")},
-    **{"fabsf": "abs_f32", "fsqrt_rn": "sqrt_f32", "frsqrt_rn": "rsqrt_f32"},
+    **{"fabsf": "abs_f32", "fsqrt_rn": "sqrt_f32", "fmaf": "fma_f32"},
 }
 
 # Triton's own functions, by the names of their float32 helpers.

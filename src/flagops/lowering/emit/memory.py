@@ -7,13 +7,15 @@ import re
 from flagops.lowering.emit import across, compress, weave
 from flagops.lowering.emit.forms import Affine, Scalar, byte_size, c_type
 from flagops.lowering.emit.loops import LONG_ROW, Row, Writer
-from flagops.lowering.ir import Op, Value
-from flagops.lowering.rewrite import NARROW_FLOATS
+from flagops.lowering.ir import NARROW_FLOATS, Op, Value
 from flagops.lowering.schedule import load_of
 
 # For each op that touches memory: its kind in checker.c, and which operand is its mask.
-ACCESSES = {"tt.load": (0, 1), "tt.store": (1, 2), "tt.atomic_rmw": (2, 2), "tt.atomic_cas": (2, 3)}
 _SYNCHRONISES = 3
+ACCESSES = {
+    **{"tt.load": (0, 1), "tt.store": (1, 2), "tt.atomic_rmw": (2, 2), "tt.atomic_cas": (2, 3)},
+    **{"tt.atomic_load": (2, 1), "tt.atomic_store": (2, 2), "tt.atomic_poll": (_SYNCHRONISES, 3)},
+}
 
 _UPDATES = {
     **{"exch": "{new}", "add": "{old} + {new}", "fadd": "{old} + {new}"},
@@ -207,6 +209,39 @@ def atomic(writer: Writer, op: Op) -> None:
                     writer.line(f"do updated = {update}; while (!{swap});")
         writer.line(f"*({buffer.at(row.index or ('0',))}) = old;")
     writer.homes[op.result] = buffer if shape else Scalar(f"{name}[0]")
+
+
+def atomic_read(writer: Writer, op: Op) -> None:
+    """A load, or a poll: loads until one gives the expected value, or the time is up."""
+    pointer, (buffer,) = op.operands[0], across.result_buffers(writer, op)
+    element, began = c_type(pointer.type.pointee), writer.fresh("began")
+    if has_timeout := " timeout " in op.text:
+        writer.line(f"u64 {began} = nanoseconds();")
+    with writer.each_element(pointer.type.shape) as row:
+        load = f"__atomic_load(({element} *){row.scalar(pointer)}, &seen, __ATOMIC_ACQUIRE);"
+        writer.line(f"{element} seen = 0;")
+        if op.name == "tt.atomic_load":
+            writer.line(f"if ({_selected(row, op)}) {load}")
+            result = "seen"
+        else:
+            result = f"-(seen == {row.scalar(op.operands[1])})"
+            patience = has_timeout and f"nanoseconds() - {began} < {row.scalar(op.operands[2])}"
+            writer.line(f"do {load} while (!{result} && {patience or 1});")
+        writer.line(f"*({buffer.at(row.index or ('0',))}) = {result};")
+
+
+def atomic_store(writer: Writer, op: Op) -> None:
+    pointer, value = op.operands[:2]
+    element = c_type(value.type.element)
+    with (
+        writer.holding(writer.schedule.read_first[op]),
+        writer.each_element(value.type.shape) as row,
+    ):
+        place = f"({element} *){row.scalar(pointer)}"
+        writer.line(f"{element} stored = {row.scalar(value)};")
+        writer.line(
+            f"if ({_selected(row, op)}) __atomic_store({place}, &stored, __ATOMIC_RELEASE);"
+        )
 
 
 def inspect(writer: Writer, op: Op, argument: int, status: int, is_used: bool) -> None:

@@ -109,7 +109,9 @@ def streamed_rows(writer: Writer, op: Op) -> Value | None:
     """The right factor's transpose, if its rows and the left factor's can be read in place."""
     left, right, _ = op.operands
     turning = writer.pending(right, "tt.trans")
-    if not turning or len(right.type.shape) != 2 or left.type.element not in ("f32", "bf16", "i8"):
+    if not turning or len(right.type.shape) != 2 or left.type.element not in STEPS:
+        return None
+    if left.type.element != right.type.element:
         return None
     rows, inside = turning.operands[0], writer.schedule.loops
     loads = [_plain_load(writer, x)[0] for x in (left, rows)]

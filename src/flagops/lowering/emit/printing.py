@@ -6,8 +6,7 @@ import re
 
 from flagops.lowering.emit.forms import c_string, c_type
 from flagops.lowering.emit.loops import Writer
-from flagops.lowering.ir import Op
-from flagops.lowering.rewrite import NARROW_FLOATS
+from flagops.lowering.ir import NARROW_FLOATS, Op
 
 
 def _conversion(element: str, code: str, signed: bool, hexadecimal: bool) -> tuple[str, str]:

@@ -22,8 +22,8 @@ def is_long(value: Value) -> bool:
 
 
 def _needs_plain_order(op: Op) -> bool:
-    if op.name == "tt.reduce":
-        return any(map(is_long, op.results))
+    if op.name == "tt.reduce":  # a body of one op commutes
+        return any(map(is_long, op.results if len(op.blocks[0].ops) == 2 else op.operands))
     if op.name == "tt.print":
         return True
     moves_lanes = op.name == "tt.trans" or (schedule.is_sink(op) and op.name.startswith("tt."))
