@@ -305,3 +305,28 @@ def test_a_write_past_the_caches_is_the_same(cache, size, device, monkeypatch):
         wanted = torch.zeros_like(written).flatten(0, 1)
         wanted[[5, 6, 31]] = stored[[0, 1, 3]]
         assert torch.equal(written.flatten(0, 1), wanted)
+
+
+@writes
+def test_the_last_token_wins_a_repeated_slot(name, tiles):
+    key, value = torch.randn(2, 40, 2, 16)
+    slots = torch.randint(-1, 12, (40,), generator=torch.Generator().manual_seed(0))
+    write = Write(name, key, value, slots).run()
+    for slot, token in {
+        slot: token for token, slot in enumerate(slots.tolist()) if slot >= 0
+    }.items():
+        assert all(map(torch.equal, write.slot(slot), (key[token], value[token])))
+
+
+def test_slots_that_a_copy_or_a_shift_would_race_for_are_refused(refused):
+    keys, values = torch.randn(2, 2, 16, 2, 8)
+    for *slots, message in [
+        ([1, 2, 3], [0, 1, 2], "slot 1 as source and destination"),
+        ([1, 2, 3], [7, -1, 7], "slot 7 twice"),
+    ]:
+        refused("copy_slots", (keys, values, *map(torch.tensor, slots)), message)
+    turned = torch.tensor([5, -1, -1, 5]), torch.ones(4, dtype=torch.int64), torch.ones(4)
+    refused("rotary_shift", (keys, *turned, True), "slot 5 twice")
+    wanted = keys[0, [1, 1, 1, 3]]
+    ops.copy_slots(keys, values, torch.tensor([1, 1, -1, 3, 0]), torch.tensor([0, 2, 0, 3, -1]))
+    assert torch.equal(keys[0, :4], wanted)

@@ -36,12 +36,22 @@ def test_a_request_draws_alike_in_any_batch(device):
 
 
 def test_non_finite_rows_and_a_temperature_of_zero(tiles, device):
-    rows = [[NAN] * 3, [-INF] * 3, [-INF, 0, -INF], [NAN, 1, INF], [NAN, NAN, -9], [1, 3, 3]]
+    rows = [[0, NAN, NAN], [-INF] * 3, [-INF, 0, -INF], [NAN, 1, INF], [NAN, NAN, -9], [1, 3, 3]]
     temperature = torch.tensor([1, 1, 1, 1, 1, 0.0], device=device)
     for seed in range(5):
         seeds = torch.full((6,), seed, device=device)
         tokens = draw(torch.tensor(rows, device=device), seeds, None, temperature)
         assert tokens.tolist() == [0, 0, 1, 2, 2, 1]
+
+
+@pytest.mark.parametrize("other", [NAN, -INF])
+def test_a_row_that_nan_has_emptied_gives_no_token(device, other, refused):
+    logits, seeds = torch.zeros(2, 5000, device=device), torch.arange(2, device=device)
+    logits[1], logits[1, 4500] = other, NAN
+    if device.type == "cpu":
+        refused("sample_tokens", (torch.full((2,), 7), logits, seeds), "only NaN or -inf in row 1")
+    else:
+        assert draw(logits, seeds)[1] == -1
 
 
 def test_an_infinite_temperature_draws_evenly_among_unmasked_tokens(device):

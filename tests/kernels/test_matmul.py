@@ -41,6 +41,67 @@ def test_every_count_of_rows_and_a_rows_bits_do_not_depend_on_it(prepare, device
         assert torch.equal(out[:rows], whole[:rows]) or device.type != "cpu"
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+def test_a_weight_may_start_anywhere_in_its_buffer(dtype):
+    flat = torch.randint(-128, 128, (3 + 64 * 64,)).to(dtype)
+    for weight in (flat[start:][: 64 * 64].view(64, 64) for start in range(4)):
+        assert torch.equal(weights.unpack(weights.pack(weight), 64, 64), weight)
+        if dtype == torch.int8:
+            packed = weights.pack_codes(weight, torch.ones(64, 1), None, 8, -1)
+            assert torch.equal(weights.dequantise(packed, 64, 64), weight.float())
+
+
+def product_of(form, dtype):
+    """A function of `out` and `x`, and the square weight that it multiplies by."""
+    weight, one = torch.randn(INPUTS, INPUTS).to(dtype), torch.ones(1)
+    if form == 4:
+        packed = weights.quantise(weight, form)
+        return (
+            lambda out, x: ops.weight_only_linear(out, x, *packed),
+            weights.dequantise(packed, INPUTS, INPUTS),
+        )
+    held = weights.pack(weight) if form == "packed" else weight
+    if dtype.itemsize > 1:
+        return lambda out, x: ops.linear(out, x, held), weight
+    return lambda out, x: ops.scaled_mm(
+        out, x, held.T if form == "plain" else held, one, one
+    ), weight
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [
+        *((form, torch.float16) for form in ("plain", "packed", 4)),
+        *(("plain", dtype) for dtype in (torch.float32, torch.float8_e4m3fn)),
+    ],
+    ids=str,
+)
+def test_rows_are_independent_in_every_form_and_in_place(form, dtype):
+    (product, weight), x = product_of(form, dtype), torch.randn(140, INPUTS).to(dtype)
+    whole = torch.empty(140, INPUTS, dtype=dtype if dtype.itemsize > 1 else torch.float32)
+    product(whole, x)
+    close(whole, x.double() @ weight.double().T, 2**-10)
+    for rows in (1, 3, 8, 9, 33):
+        product(out := whole.new_empty(rows, INPUTS), x[-rows:])
+        assert torch.equal(out, whole[-rows:])
+    if dtype == whole.dtype:
+        product(x, x)
+        assert torch.equal(x, whole)
+
+
+@pytest.mark.parametrize("inputs", [256, 2**17 + 64])
+def test_integer_sums_and_zero_points_never_wrap(inputs, device):
+    a, b = (
+        torch.full((2, inputs), -128).char(),
+        torch.tensor([[-128], [100]]).char().repeat(1, inputs),
+    )
+    azp, one = torch.tensor([[0], [-(2**20)]]).int(), torch.ones(1)
+    given = a, b.T, one, one, one.expand(2), b.sum(1, dtype=torch.int32), azp
+    ops.scaled_mm(out := torch.empty(2, 2, device=device), *(x.to(device) for x in given))
+    wanted = (a.double() - azp) @ b.double().T + 1
+    torch.testing.assert_close(out.cpu(), wanted.float())
+
+
 @pytest.mark.parametrize(("bits", "group"), [(4, 32), (4, 128), (4, -1), (8, 96)])
 def test_codes_stand_for_their_weight_to_the_inputs_precision(bits, group, device):
     low, size = -128 * (bits == 8), INPUTS if group < 0 else group

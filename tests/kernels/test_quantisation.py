@@ -78,3 +78,11 @@ def test_a_power_of_two_scale_has_vllms_floor(device, eps):
         function(x, codes, scales, 128, eps, -448.0, 448.0, True)
         assert scales.log2().flatten().tolist() == [-33, -33, -32, -7]
         assert codes.float()[:, 0].tolist() == [0, 2.0**-7, 448, 384]
+
+
+@pytest.mark.parametrize("zero", [2**22 + 1, -(2**23), 2**31 - 1, -(2**31)])
+def test_a_huge_zero_point_is_added_exactly(device, zero):
+    x = (torch.tensor([[0, -zero, 3 - zero, -100 - zero, 512 - zero]]).float()).to(device)
+    given = torch.ones(1, device=device), torch.tensor([zero], dtype=torch.int32, device=device)
+    result = quantise("static_scaled_int8_quant", x, torch.int8, *given)
+    assert torch.equal(result, (x.double() + zero).clamp(-128, 127).float())

@@ -103,6 +103,8 @@ def test_outputs_that_overlap_are_refused(x):
     memory = torch.ones(5, 64)
     with pytest.raises(ArgumentError, match=r"fused_add_rms_norm: input: .*overlaps it in part"):
         flagops.ops.fused_add_rms_norm(memory[1:], memory[:4], torch.ones(64), 1e-6)
+    with pytest.raises(ArgumentError, match=r"fused_add_rms_norm: residual: .*the same tensor"):
+        flagops.ops.fused_add_rms_norm(memory, memory, torch.ones(64), 1e-6)
     with pytest.raises(ArgumentError, match="elements are distinct"):
         norm(x, memory.as_strided((4, 64), (32, 1)))
     assert (memory == 1).all()

@@ -17,6 +17,7 @@ from flagops.files import Field, PathLike, expanded
 from flagops.registry import finding
 from flagops.registry.load import Entry, read
 from flagops.registry.records import Op
+from flagops.runtime import autograd
 
 __all__ = ["OPS", "Op", "register", "select"]
 
@@ -37,13 +38,16 @@ def writes_only(*arguments: Any, **keywords: Any) -> None:
 def fake_kernel(op: Op) -> Callable[..., Any]:
     """The shapes of returned tensors come from the reference, which is plain PyTorch."""
 
-    def returning(*arguments: Any) -> Any:
+    def fake(*arguments: Any) -> Any:
+        autograd.outputs(op.schema, arguments)  # the compiled graph runs where none requires grad
+        if not op.schema.returns:
+            return None
         results = op.reference(*op.schema.complete(arguments))
         if isinstance(results, torch.Tensor):
             return results.new_empty(results.shape)
         return tuple(result.new_empty(result.shape) for result in results)
 
-    return returning if op.schema.returns else writes_only
+    return fake
 
 
 def destroy(library: torch.library.Library) -> None:

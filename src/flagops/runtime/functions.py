@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from flagops.runtime import tensors
+from flagops.runtime import overlap, tensors
 from flagops.runtime.schema import Schema
 
 WROTE_NOTHING = "flagops: the function had written nothing"  # a note on its exception
@@ -37,6 +37,8 @@ class PlainFunction:
 
     def __call__(self, key: Hashable, function: Callable[..., Any], given: tuple[Any, ...]) -> Any:
         _, specs = self._schema.describe(given)
+        if placed := overlap.placing(list(tensors.each(given))):
+            given = tensors.with_copies(given, overlap.sharing(specs, placed).copied)
         outputs = [x for x, spec in zip(tensors.each(given), specs, strict=True) if spec.written]
         watched = key not in self._served and sum(x.nbytes for x in outputs) <= _MOST_WATCHED_BYTES
         before = list(map(_bytes, outputs)) if watched else []

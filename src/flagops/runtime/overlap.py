@@ -1,8 +1,8 @@
 """Arguments that share memory.
 
-An op acts as if it read its inputs before it wrote. A tensor may be given twice, as for an op in
-place. An input that shares only part of an output is copied first. Outputs that share a part, or
-whose own elements coincide, are refused.
+An op acts as if it read its inputs before it wrote. So an input that shares memory with an output
+is copied first, and outputs that share memory, or whose own elements coincide, are refused. Only
+where a launcher allows it does a kernel get one tensor twice.
 """
 
 from __future__ import annotations
@@ -81,7 +81,10 @@ def has_repeats(spec: TensorSpec) -> bool:
     )
 
 
-def sharing(specs: Sequence[TensorSpec], placed: Placing) -> Sharing:
+def sharing(
+    specs: Sequence[TensorSpec], placed: Placing, in_place: Sequence[set[int]] = ()
+) -> Sharing:
+    """`in_place` has the sets of slots that may be one tensor."""
     for spec in specs:
         if spec.written and has_repeats(spec):
             raise spec.error("an output whose elements are distinct", f"strides {spec.strides}")
@@ -94,10 +97,12 @@ def sharing(specs: Sequence[TensorSpec], placed: Placing) -> Sharing:
             if not (a.written or b.written) or (shared := share(a, b, other - at)) is False:
                 continue
             twice = at == other and _axes(a) == _axes(b)
-            if not twice and a.written != b.written:
+            is_allowed = twice and any({a.slot, b.slot} <= slots for slots in in_place)
+            if not is_allowed and a.written != b.written:
                 copied.add(b.slot if a.written else a.slot)
-            elif not twice and shared:
-                raise b.error(f"memory apart from {a.name}'s", "a tensor that overlaps it in part")
+            elif not is_allowed and (twice or shared):
+                got = "the same tensor" if twice else "a tensor that overlaps it in part"
+                raise b.error(f"memory apart from {a.name}'s", got)
             else:
                 groups[a.slot] = groups[b.slot] = first
     return Sharing(frozenset(copied), groups)

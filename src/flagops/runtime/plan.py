@@ -151,6 +151,7 @@ class Target:
     workers: int  # threads or multiprocessors
     tiles: Mapping[str, int] = field(default_factory=dict)  # tuned choices
     choices: dict[str, tuple[int, ...]] = field(default_factory=dict)  # what could be tuned
+    in_place: list[set[int]] = field(default_factory=list)  # slots that may be one tensor
 
     @property
     def is_host(self) -> bool:
@@ -162,6 +163,10 @@ class Target:
         choices = self.choices[name] = gpu if self.gpu_tiles else cpu
         tuned = self.tiles.get(name)
         return tuned if tuned in choices else choices[0]
+
+    def allow_in_place(self, *tensors: TensorSpec | None) -> None:
+        """Says that the kernels are right if these are one tensor, which then needs no copy."""
+        self.in_place.append({tensor.slot for tensor in tensors if tensor})
 
     def require(self, dtype: torch.dtype) -> None:
         """Refuse a dtype that this device's Triton cannot convert."""

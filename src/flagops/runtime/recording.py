@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from flagops.runtime import driver
+from flagops.runtime import autograd, driver
 from flagops.runtime.runner import Runner
 
 Call = tuple[Runner, tuple[Any, ...]]  # with all its arguments
@@ -17,11 +17,13 @@ Call = tuple[Runner, tuple[Any, ...]]  # with all its arguments
 
 def recorded(calls: Sequence[Call], device: torch.device) -> Callable[[], None]:
     """A function that makes these calls, on whatever their tensors then hold."""
+    every = (x for runner, arguments in calls for x in autograd.outputs(runner.schema, arguments))
+    written = list({id(x): x for x in every if not x.is_inference()}.values())
     if device.type == "cuda":
-        return _Graph(calls, device)
+        return _Graph(calls, device, written)
     found = [runner.program(arguments) for runner, arguments in calls]
     if all(program for program, _ in found):
-        return _Native(calls, found)
+        return _Native(calls, found, written)
     return lambda: _one_by_one(calls)  # as in the checked mode
 
 
@@ -36,7 +38,13 @@ def _count(runners: Counter[Runner]) -> None:
 
 
 class _Native:
-    def __init__(self, calls: Sequence[Call], found: list[tuple[Any, list[torch.Tensor]]]) -> None:
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        found: list[tuple[Any, list[torch.Tensor]]],
+        written: list[torch.Tensor],
+    ) -> None:
+        self._written = written
         self._runners = Counter(runner for runner, _ in calls)
         self._found = found  # it owns all that the addresses below point to
         size = max((program.scratch_bytes for program, _ in found), default=0)
@@ -55,14 +63,17 @@ class _Native:
         if failure := driver.library().run_calls(self._calls, len(self._found), scratch, threads):
             program, tensors = self._found[failure >> 32]
             raise program.failure(failure % 2**32, tensors)
+        autograd.note_writes(self._written)
         _count(self._runners)
 
 
 class _Graph:
     """The first run compiles the kernels, and the second captures them."""
 
-    def __init__(self, calls: Sequence[Call], device: torch.device) -> None:
-        self._calls, self._device = calls, device
+    def __init__(
+        self, calls: Sequence[Call], device: torch.device, written: list[torch.Tensor]
+    ) -> None:
+        self._calls, self._device, self._written = calls, device, written
         self._runners = Counter(runner for runner, _ in calls)
         self._is_warm = False
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -81,3 +92,4 @@ class _Graph:
             else:
                 _count(self._runners)
             self._graph.replay()
+        autograd.note_writes(self._written)

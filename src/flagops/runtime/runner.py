@@ -19,7 +19,7 @@ import torch
 import flagops_triton
 from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
-from flagops.runtime import driver, overlap, tensors
+from flagops.runtime import autograd, driver, overlap, tensors
 from flagops.runtime.functions import PlainFunction
 from flagops.runtime.plan import HostStep, Launch, Target
 from flagops.runtime.schema import Schema
@@ -210,9 +210,14 @@ class Runner:
         given = list(tensors.each(arguments))
         if lazy := frozenset(slot for slot, x in enumerate(given) if tensors.is_lazy(x)):
             return lazy
-        self._device(specs)
-        copied, groups = overlap.sharing(specs, overlap.placing(given))
-        return copied or _Draft(*self._steps(described, specs), groups)
+        target = self.target(self._device(specs))
+        placed = overlap.placing(given)
+        # The launcher may need other strides than a view has, so what is copied anyway comes first.
+        if copied := overlap.sharing(specs, placed, [set(range(len(specs)))]).copied:
+            return copied
+        steps = self._steps(described, specs, target)
+        copied, groups = overlap.sharing(specs, placed, target.in_place)
+        return copied or _Draft(*steps, groups)
 
     def _plan(self, arguments: Sequence[Any]) -> _Plan | frozenset[int]:
         if isinstance(draft := self._draft(arguments), frozenset):
@@ -233,7 +238,7 @@ class Runner:
         if not self.plans:
             return
         if isinstance(draft := self._draft(arguments), frozenset):
-            return self.prepare(pool, *_with_copies(arguments, draft))
+            return self.prepare(pool, *tensors.with_copies(arguments, draft))
         _, device, results, groups = draft
         if device.type == "cuda":
             from flagops.runtime.gpu import GpuProgram
@@ -253,11 +258,13 @@ class Runner:
         try:
             if native_key is None and tensors.belongs_to_dispatcher(arguments):
                 return self._dispatch(arguments)
+            written = autograd.outputs(self.schema, arguments)
             result = self._run(native_key, arguments, failure)
         except (ArgumentError, UnsupportedError) as error:
             if not str(error).startswith(f"{self.name}: "):
                 error.args = (f"{self.name}: {error}",)
             raise
+        autograd.note_writes(written)
         self._counter.value += 1
         return result
 
@@ -299,7 +306,7 @@ class Runner:
         if plan is None:
             return self._function(key, self._launcher(), arguments)
         if isinstance(plan, frozenset):
-            return self._run(None, _with_copies(arguments, plan))
+            return self._run(None, tensors.with_copies(arguments, plan))
         programs, results = plan.programs, _allocated(plan.results)
         if failure > 0:  # a replay has written something, so it must not be repeated
             raise programs[0].failure(failure, given)
@@ -312,13 +319,9 @@ class Runner:
                 plan.native_keys.add(native_key)
                 self._native_plans[native_key] = encoded
             elif self.call == self._call_in_python:
-                replay = driver.make_replay(self._native_plans, self._serve, self._counter)
+                writes = bytes(parameter.mutated for parameter in self.schema.parameters)
+                replay = driver.make_replay(self._native_plans, self._serve, self._counter, writes)
                 self.call = replay or self.call
-
-
-def _with_copies(arguments: Sequence[Any], slots: frozenset[int]) -> tuple[Any, ...]:
-    given = list(tensors.each(arguments))
-    return tensors.replaced(arguments, {slot: given[slot].detach().clone() for slot in slots})
 
 
 def _allocated(results: list[TensorSpec]) -> list[torch.Tensor]:

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -42,9 +42,9 @@ def each(arguments: Sequence[Any]) -> Iterator[torch.Tensor]:
                 yield item
 
 
-def replaced(arguments: Sequence[Any], new: dict[int, torch.Tensor]) -> tuple[Any, ...]:
-    """The arguments with other tensors in some slots."""
-    found = (new.get(slot, tensor) for slot, tensor in enumerate(each(arguments)))
+def with_copies(arguments: Sequence[Any], slots: Collection[int]) -> tuple[Any, ...]:
+    """The arguments with copies of the tensors in some slots."""
+    found = (x.detach().clone() if slot in slots else x for slot, x in enumerate(each(arguments)))
 
     def put(value: Any) -> Any:
         return next(found) if isinstance(value, torch.Tensor) else value

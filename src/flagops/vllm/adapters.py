@@ -5,6 +5,7 @@ It is given logits or, if it names its parameter so, the worker.
 An adapter returns `NotImplemented` for a call that belongs to another op.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,9 +53,24 @@ def warm_repetition_penalties(run: Run, logits: Tensor) -> None:
 def top_k_top_p(
     run: Run, logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True
 ) -> Tensor:
+    if k is not None and logits.numel() and _sampler_keeps_ties():
+        k = _with_ties(logits, k)
     if k is not None or p is not None:
         run(logits, k, p)
     return logits
+
+
+def _sampler_keeps_ties() -> bool:
+    """vLLM's kernels keep exactly k tokens, as ours does. Its PyTorch form keeps all that tie."""
+    own = vars(sys.modules["vllm.v1.sample.ops.topk_topp_sampler"])
+    return not (own.get("HAS_TRITON", True) or "apply_top_k_top_p_cpu" in own)
+
+
+def _with_ties(logits: Tensor, k: Tensor) -> Tensor:
+    is_on = (k > 0) & (k < logits.shape[1])
+    ranks = torch.where(is_on, k, 1).long()[:, None]
+    least = logits.topk(int(ranks.max())).values.gather(1, ranks - 1)
+    return torch.where(is_on, (logits >= least).sum(1, dtype=k.dtype), k)
 
 
 def warm_top_k_top_p(run: Run, logits: Tensor) -> None:

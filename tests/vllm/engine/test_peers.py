@@ -62,3 +62,18 @@ def test_no_target_has_an_unknown_signature_in_this_build():
         status = flagops.status()
     for name in PEERS:
         assert status[name].patched or not registry.OPS[name].targets, status[name].skipped
+
+
+@pytest.mark.parametrize("p", [None, 0.9])
+def test_the_patched_top_k_keeps_the_ties_that_vllm_keeps(p):
+    from vllm.v1.sample.ops import topk_topp_sampler as sampler
+
+    logits = torch.randn(4, 3000, generator=torch.Generator().manual_seed(0)).mul(4).round() / 2
+    k, p = torch.tensor([1, 20, 500, 3000], dtype=torch.int32), p and torch.full((4,), p)
+    wanted = sampler.apply_top_k_top_p(logits.clone(), k.clone(), p)
+    with flagops.enabled():
+        actual = sampler.apply_top_k_top_p(logits.clone(), k, p)
+        assert flagops.status()["apply_top_k_top_p"].calls
+    # Which of equal logits top-p keeps is left to an unstable sort in vLLM.
+    assert torch.equal(actual.sort().values, wanted.sort().values)
+    assert p is not None or torch.equal(actual, wanted)

@@ -103,6 +103,7 @@ def _launch(
 ) -> Launch:
     *leading, width = check_rows(input) if gate == "all" else gated_shape(input)
     out.expect(input.dtype, *leading, width)
+    target.allow_in_place(out, input)  # only without a gate can they be alike
     cpu = (512, 1024) if gate == "even" else (4096, 1024)  # split tiles are never cut short
     block = target.tile("BLOCK", cpu=cpu, gpu=(1024, 2048))
     return Launch(

@@ -97,6 +97,8 @@ def merge_attn_states(
         if lse:
             lse.expect(torch.float32, num_heads, tokens)
         strides[f"{name}_head"], strides[f"{name}_token"] = lse.strides if lse else (0, 0)
+    target.allow_in_place(output, prefix_output, suffix_output)
+    target.allow_in_place(output_lse, prefix_lse, suffix_lse)
     dims = power_of_two(head_size)
     row_bytes = dims * output.dtype.itemsize
     heads = rows_for_wide_loads(target, target.tile("HEADS", cpu=(16, 32), gpu=(8, 16)), row_bytes)

@@ -229,6 +229,7 @@ def copy_blocks(
             raise cache.error(
                 f"{caches[0].shape[0]} blocks, as in {caches[0].name}", cache.shape[0]
             )
+    target.allow_in_place(*caches)  # layers may share a cache
     if caches:
         yield from _check_mapping(target, block_mapping, caches[0], caches[0])
     # Caches whose blocks lie alike in memory share a launch, and normally all do.
@@ -266,6 +267,7 @@ def swap_blocks(
     if not dst.ndim or dst.shape[1:] != src.shape[1:]:
         raise dst.error(f"blocks of shape {src.shape[1:]}, as in src", f"shape {dst.shape}")
     block_mapping.expect(INDICES, "pairs", 2)
+    target.allow_in_place(src, dst)
     if src.device == dst.device == block_mapping.device:
         yield from _check_mapping(target, block_mapping, src, dst)
         yield _copy(target, src, dst, block_mapping, [])

@@ -19,6 +19,7 @@ from flagops.kernels.common import (
     warps_for,
 )
 from flagops.kernels.rows import own_place
+from flagops.kernels.slots import last_writers
 from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, FP8_FORMATS, INDICES, TensorSpec
 
@@ -108,7 +109,7 @@ def concat_and_cache_mla(
         cache.dtype, "blocks", "block_size", latent_size + rotary_size
     )
     used_scale = _fp8_scale(scale, cache)
-    yield from require_below(target, slot_mapping, blocks * block_size, padded=True)
+    slots = yield from last_writers(target, slot_mapping, blocks * block_size)
     yield Launch(
         _concat_and_cache_mla_kernel,
         (tokens,),
@@ -116,7 +117,7 @@ def concat_and_cache_mla(
         latent=kv_c,
         rotary=k_pe,
         cache=cache,
-        slots=slot_mapping,
+        slots=slots,
         scale=used_scale,
         num_slots=blocks * block_size,
         block_size=block_size,

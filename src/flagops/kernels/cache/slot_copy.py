@@ -6,6 +6,7 @@ import triton.language as tl
 
 from flagops.kernels.cache.write import write_heads
 from flagops.kernels.common import require_below, rows_for_wide_loads, warps_for
+from flagops.kernels.slots import require_distinct
 from flagops.runtime.plan import Launch, Steps, Target, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
 
@@ -69,6 +70,8 @@ def copy_slots(
     dst_slots.expect(INDICES, pairs)
     for slots in (src_slots, dst_slots):
         yield from require_below(target, slots, blocks * block_size, padded=True)
+    yield from require_distinct(target, dst_slots, src_slots)
+    target.allow_in_place(key_cache, value_cache)
     itemsize, dims = key_cache.dtype.itemsize, min(power_of_two(max(key_size, value_size)), 256)
     rows = min(power_of_two(heads), 8) if target.gpu_tiles else 1
     rows = rows_for_wide_loads(target, rows, dims * itemsize)

@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 
 from flagops.kernels.common import (
-    require_below,
     rounded,
     rows_for_wide_loads,
     stored_as,
     to_fp8_ref,
     warps_for,
 )
+from flagops.kernels.slots import last_writers
 from flagops.runtime.plan import Launch, Steps, Target, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, FP8_FORMATS, INDICES, TensorSpec
 
@@ -181,7 +181,7 @@ def reshape_and_cache_flash(
     merged = [x.try_view(*x.shape[:-2], 1, heads * x.shape[-1]) for x in tensors]
     if all(merged) and scales["k_scale_step"] is scales["v_scale_step"] is None:
         key, value, key_cache, value_cache = filter(None, merged)
-    yield from require_below(target, slot_mapping, blocks * block_size, padded=True)
+    slots = yield from last_writers(target, slot_mapping, blocks * block_size)
     parts = _parts(target)
     written = tokens * key.shape[1] * (key.shape[2] + value.shape[2]) * key_cache.dtype.itemsize
     yield Launch(
@@ -193,7 +193,7 @@ def reshape_and_cache_flash(
         value=value,
         key_cache=key_cache,
         value_cache=value_cache,
-        slots=slot_mapping,
+        slots=slots,
         **scales,
         num_slots=blocks * block_size,
         block_size=block_size,
@@ -319,7 +319,7 @@ def reshape_and_cache(
     value_cache.expect(key_cache.dtype, blocks, heads, head_size, block_size)
     scales = _scale("k_scale", k_scale, key_cache, heads)
     scales |= _scale("v_scale", v_scale, value_cache, heads)
-    yield from require_below(target, slot_mapping, blocks * block_size, padded=True)
+    slots = yield from last_writers(target, slot_mapping, blocks * block_size)
     parts = _parts(target)
     yield Launch(
         _reshape_and_cache_kernel,
@@ -330,7 +330,7 @@ def reshape_and_cache(
         value=value,
         key_cache=key_cache,
         value_cache=value_cache,
-        slots=slot_mapping,
+        slots=slots,
         **scales,
         num_slots=blocks * block_size,
         block_size=block_size,

@@ -120,6 +120,7 @@ def fused_moe(
     experts, choices, settings = w13.shape[0], tokens * top_k, (group_size, round_input)
     up = Weight(w13, input.dtype, 2 * width, size, (experts,), w13_scales, w13_zeros, *settings)
     down = Weight(w2, input.dtype, size, width, (experts,), w2_scales, w2_zeros, *settings)
+    target.allow_in_place(out, input)  # only the last launch writes it
     if not out.numel:
         return
     yield from require_below(target, topk_ids, experts, padded=True)

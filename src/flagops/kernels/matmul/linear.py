@@ -50,6 +50,7 @@ def weight_only_linear(
     round_input: bool,
 ) -> Steps:
     sizes = _sizes(out, input, bias)
+    target.allow_in_place(out, input)  # only the first launch reads it
     weight = Weight(codes, input.dtype, *sizes, (), scales, zeros, group_size, round_input)
     yield from product(target, out, input, weight, bias)
 
@@ -129,7 +130,7 @@ def scaled_mm_ref(
 ) -> None:
     sums = a.double() @ (b if b.ndim == 2 else unpack(b, out.shape[1], a.shape[1]).T).double()
     if azp_adj is not None:
-        sums -= azp_adj.reshape(1, -1) * (1 if azp is None else azp.reshape(-1, 1))
+        sums -= azp_adj.reshape(1, -1).long() * (1 if azp is None else azp.reshape(-1, 1))
     out.copy_(
         sums * a_scales.reshape(-1, 1) * b_scales.reshape(1, -1) + (0 if bias is None else bias)
     )

@@ -55,8 +55,10 @@ def _strips(x: Tensor) -> Tensor:
     """[outputs, inputs] as [PANEL / STRIP, panels, inputs / steps, STRIP, steps]."""
     steps = steps_of(x.dtype)
     words = _padded(x.detach(), PANEL, steps).unflatten(-1, (-1, steps))
-    if steps > 1:
-        words = words.contiguous().view(torch.int32)  # which torch moves several times as fast
+    if steps > 1:  # torch moves int32 several times as fast, if they start on a whole word
+        flat = words.contiguous().view(-1)
+        flat = flat.clone() if flat.storage_offset() % steps else flat
+        words = flat.view(torch.int32).view(*words.shape[:-1], 1)
     strips = words.unflatten(-3, (-1, PANEL // STRIP, STRIP)).transpose(-5, -4).transpose(-3, -2)
     return strips.clone(memory_format=torch.contiguous_format).view(x.dtype)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton.language as tl
 
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
@@ -82,6 +83,13 @@ class Weight:
         return (x.strides[0] if self.experts else 0, x.strides[-3]) if x else (0, 0)
 
     @property
+    def sums(self) -> Any:
+        """The dtype of its sums. 2^17 products of int8 may not fit 32 bits."""
+        if self.dtype != torch.int8:
+            return tl.float32
+        return tl.int32 if self.inputs < 2**17 else tl.int64
+
+    @property
     def terms(self) -> int:
         """Each term has 8 bits, so as many as the input has bytes lose nothing of note."""
         return 0 if not self.scales else 1 if self.round_input else self.dtype.itemsize
@@ -157,6 +165,7 @@ def product(
         steps=(*steps[2:], bias.strides[0] if bias else 0),
         STEPS=weight.steps,
         TERMS=terms,
+        SUMS=weight.sums,
         **tiles,
         **arguments | given,
     )

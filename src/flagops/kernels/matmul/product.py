@@ -24,10 +24,12 @@ def _unpacked(strips, STEPS: tl.constexpr):
 
 
 @triton.jit
-def _dense(x, rows, weight, columns, outputs, inputs, STEPS: tl.constexpr, DEPTH: tl.constexpr):
+def _dense(
+    x, rows, weight, columns, outputs, inputs,
+    STEPS: tl.constexpr, DEPTH: tl.constexpr, SUMS: tl.constexpr,
+):  # fmt: skip
     """`x` and `weight` are (pointer, strides). STEPS is 0 for a weight that is not packed."""
-    IS_INTEGER: tl.constexpr = x[0].dtype.element_ty == tl.int8
-    sums = tl.zeros((rows.shape[0], PANEL), tl.int32 if IS_INTEGER else tl.float32)
+    sums = tl.zeros((rows.shape[0], PANEL), SUMS)
     for start in range(0, inputs, DEPTH):
         depth = start + tl.arange(0, DEPTH)[None, :]
         at = rows[:, None] * x[1][0] + depth.to(tl.int64) * x[1][1]
@@ -40,7 +42,10 @@ def _dense(x, rows, weight, columns, outputs, inputs, STEPS: tl.constexpr, DEPTH
             own = tl.minimum(columns, outputs - 1).to(tl.int64)[:, None]
             at = own * weight[1][0] + depth.to(tl.int64) * weight[1][1]
             right = tl.trans(tl.load(weight[0] + at, depth < inputs, 0.0))
-        sums = tl.dot(left, right, sums, input_precision="ieee", out_dtype=sums.dtype)
+        if SUMS == tl.int64:
+            sums += tl.dot(left, right, out_dtype=tl.int32)
+        else:
+            sums = tl.dot(left, right, sums, input_precision="ieee", out_dtype=SUMS)
     return sums
 
 
@@ -91,6 +96,7 @@ def _tile(
     out, x, weight, row_scales_ptr, row_sums_ptr, scales_ptr, zeros_ptr, bias_ptr, lists_ptr,
     steps, span, panel, sizes,
     STEPS: tl.constexpr, TERMS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
+    SUMS: tl.constexpr,
 ):  # fmt: skip
     """The arguments are the kernel's. `out`, `x` and `weight` are (pointer, strides)."""
     first, count, fan = span
@@ -104,12 +110,13 @@ def _tile(
         split = (x[0], row_scales_ptr, row_sums_ptr)
         sums = _grouped(split, sources, weight, scales_ptr, zeros_ptr, inputs, group_size, TERMS)
     else:
-        sums = _dense(x, rows // fan, weight, columns, outputs, inputs, STEPS, DEPTH)
+        sums = _dense(x, rows // fan, weight, columns, outputs, inputs, STEPS, DEPTH, SUMS)
         if zeros_ptr is not None:
-            offsets = _along(zeros_ptr, steps[3], columns, outputs)[None, :]
+            # A row of little spread has a zero point of 2^20, which a column's sum multiplies.
+            offsets = _along(zeros_ptr, steps[3], columns, outputs).to(tl.int64)[None, :]
             if row_sums_ptr is not None:
                 offsets *= _along(row_sums_ptr, steps[1], places, count)[:, None]
-            sums -= offsets
+            sums = sums - offsets
         if scales_ptr is not None:
             sums = sums.to(tl.float32) * _along(row_scales_ptr, steps[0], places, count)[:, None]
             sums *= _along(scales_ptr, steps[2], columns, outputs)[None, :]
@@ -161,6 +168,7 @@ def product_kernel(
     zeros_strides,
     STEPS: tl.constexpr,
     TERMS: tl.constexpr,  # 0, or how many int8 stand for each input of a quantised weight
+    SUMS: tl.constexpr,  # their dtype, without TERMS
     DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
     SIZES: tl.constexpr,  # of tiles, each a quarter of the last: the smallest that fits serves
@@ -184,7 +192,7 @@ def product_kernel(
                         row_scales_ptr, row_sums_ptr, scales, zeros, bias_ptr, lists_ptr,
                         (row_scales_step, row_sums_step, steps[0], steps[1], steps[2]),
                         (first, count, fan), panel, (outputs, inputs, group_size),
-                        STEPS, TERMS, DEPTH, ROWS >> 2 * i,
+                        STEPS, TERMS, DEPTH, ROWS >> 2 * i, SUMS,
                     )  # fmt: skip
 
 

@@ -106,6 +106,7 @@ def _norm(
         scale.expect_scalar()
     check_epsilon("epsilon", epsilon)
     target.require(out.dtype)
+    target.allow_in_place(out, x)
     tile = row_tile(target, hidden, x.dtype.itemsize, gpu=(8192, 4096))
     return Launch(
         _rms_norm_kernel,

@@ -27,6 +27,16 @@ def quantised(x, zero_point, dtype: tl.constexpr):
 
 
 @triton.jit
+def _with_any_zero(x, zero_point, dtype: tl.constexpr):
+    """`quantised` rounds only below 2^22, so the bulk of a large zero point is added first."""
+    if zero_point is None:
+        return quantised(x, 0, dtype)
+    else:
+        bulk = zero_point // 2**21 * 2**21
+        return quantised(x + bulk, zero_point - bulk, dtype)
+
+
+@triton.jit
 def _largest_magnitude(x, BLOCK: tl.constexpr):
     largest = 0.0
     for start in range(0, x[2], BLOCK):
@@ -78,14 +88,16 @@ def _per_tensor_kernel(
         largest = tl.max(load_tile((partials_ptr, 1, num_partials), 0, PARTIALS))
         scale = tl.maximum(tl.math.div_rn(largest, LARGEST), TINY)
         tl.store(scale_ptr, scale, tl.program_id(0) + start == 0)
-    zero_point = 0 if zero_point_ptr is None else tl.load(zero_point_ptr)
+    zero_point = None if zero_point_ptr is None else tl.load(zero_point_ptr)
     inverse = tl.math.div_rn(1.0, tl.maximum(scale, TINY))
     if TILED:
-        store_tile(out, start, quantised(values * inverse, zero_point, out_ptr.dtype.element_ty))
+        store_tile(
+            out, start, _with_any_zero(values * inverse, zero_point, out_ptr.dtype.element_ty)
+        )
     else:
         for start in range(0, hidden, BLOCK):
             values = load_tile(x, start, BLOCK) * inverse
-            store_tile(out, start, quantised(values, zero_point, out_ptr.dtype.element_ty))
+            store_tile(out, start, _with_any_zero(values, zero_point, out_ptr.dtype.element_ty))
 
 
 @triton.jit(do_not_specialize_on_alignment=["scales_ptr", "zero_points_ptr", "cap_ptr"])

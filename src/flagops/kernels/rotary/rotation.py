@@ -14,6 +14,7 @@ from flagops.kernels.common import (
     to_fp8_ref,
     warps_for,
 )
+from flagops.kernels.slots import require_distinct
 from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
 
@@ -317,6 +318,7 @@ def rotary_shift(
         k_scale.expect_scalar()  # a rotation is linear, so the scale cancels
     target.require(key_cache.dtype)
     yield from require_below(target, slots, blocks * block_size, padded=True)
+    yield from require_distinct(target, slots)
     entries = target.tile("ENTRIES", cpu=(128, 32), gpu=(8, 16))
     if target.gpu_tiles:  # only once the GPU is full
         entries = max(min(entries, count // (32 * target.workers)), 1)

@@ -1,6 +1,7 @@
 """The sampler's last steps: min-p masking, and drawing a token."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -188,6 +189,40 @@ def _pick(weights, goal):
 
 
 @triton.jit
+def _is_lost(row, best, BLOCK: tl.constexpr):
+    """Whether a row has nothing to draw because of NaN. One of only -inf is padding."""
+    count = 0
+    if not best > -INF:
+        for start in range(0, row[2], BLOCK):
+            x = load_tile(row, start, BLOCK)
+            count += tl.sum((x != x).to(tl.int32))
+    return count > 0
+
+
+@triton.jit(do_not_specialize=["batch"])
+def _none_lost_kernel(logits_ptr, bests_ptr, batch, vocab, logits_strides, BLOCK: tl.constexpr):
+    """One program covers every row. It runs on the host only."""
+    tiles = tl.cdiv(vocab, BLOCK)
+    for index in range(batch.to(tl.int64)):
+        row = (logits_ptr + index * logits_strides[0], logits_strides[1], vocab)
+        best = _best((bests_ptr + index * tiles, 1, tiles), 32)
+        tl.device_assert(not _is_lost(row, best, BLOCK), "a row of NaN")
+
+
+def _require_numbers(logits: TensorSpec, bests: Scratch, block: int) -> Launch:
+    def explain(tensors: Sequence[torch.Tensor]) -> Exception:
+        x = tensors[logits.slot]
+        row = int((x.isnan().any(1) & ~(x > -torch.inf).any(1)).nonzero()[0])
+        return logits.error("a token to draw in each row", f"only NaN or -inf in row {row}")
+
+    sizes = dict(zip(("batch", "vocab"), logits.shape, strict=True))
+    grid = (min(logits.numel, 1),)
+    return Launch(
+        _none_lost_kernel, grid, explain=explain, logits=logits, bests=bests, BLOCK=block, **sizes
+    )
+
+
+@triton.jit
 def _sample_tokens_kernel(
     tokens_ptr,  # [batch], overwritten
     logits_ptr,  # [batch, vocab]
@@ -220,7 +255,8 @@ def _sample_tokens_kernel(
     sums *= _weights(bests, best, sharpness)
     tile, left = _pick(sums, uniform * tl.sum(sums))
     place, _ = _pick(_weights(load_tile(row, tile * BLOCK, BLOCK, -INF), best, sharpness), left)
-    tl.store(tokens_ptr + index * tokens_strides[0], tile * BLOCK + place)
+    token = tl.where(_is_lost(row, best, BLOCK), -1, tile * BLOCK + place)
+    tl.store(tokens_ptr + index * tokens_strides[0], token)
 
 
 def sample_tokens(
@@ -241,6 +277,8 @@ def sample_tokens(
     block = target.tile("BLOCK", cpu=(2048, 4096), gpu=(2048, 1024))
     bests, masses = (Scratch(torch.float32, (batch, ceil_div(vocab, block))) for _ in range(2))
     yield _survey(logits, block, bests, masses, temperature)
+    if target.is_host:
+        yield _require_numbers(logits, bests, block)
     yield Launch(
         _sample_tokens_kernel,
         (batch,),

@@ -16,7 +16,12 @@ from flagops.runtime import tensors
 
 _HERE = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent / "lib"
-_THREAD_KEYS = "_ZN3c104impl26raw_local_dispatch_key_setE"
+_TORCH_SYMBOLS = (  # those of replay.c that are in no stable interface
+    "_ZN3c104impl26raw_local_dispatch_key_setE",
+    "_ZN3c108GradMode10is_enabledEv",
+    "_ZNK3c1010TensorImpl13requires_gradEv",
+    "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
+)
 _KEYS_WITHIN = 176  # bytes: the least that a TensorImpl has
 
 
@@ -78,10 +83,23 @@ def _offsets() -> tuple[int | None, int | None]:
     return _offset(id(probe), size, handle), _offset(handle, _KEYS_WITHIN, tensors.keys_of(probe))
 
 
+def _version_offset() -> int | None:
+    """Where it points to its version counter, which a detached alias shares."""
+    probes = []
+    with torch._C._DisableTorchDispatch():  # noqa: SLF001 (as above)
+        with torch.inference_mode(False):
+            probes += [plain := torch.empty(0, device="cpu"), plain.detach()]
+        with torch.inference_mode():  # which makes none
+            probes.append(torch.empty(0, device="cpu"))
+    words = ((ctypes.c_uint64 * 8).from_address(x._cdata)[:] for x in probes)  # noqa: SLF001 (too)
+    found = [i for i, (a, b, c) in enumerate(zip(*words, strict=True)) if a == b != c == 0]
+    return 8 * found[0] if len(found) == 1 else None
+
+
 @functools.cache
 def _replay_factory() -> Callable[[object], Callable[..., None]] | None:
-    offsets = _offsets()
-    if None in offsets or not hasattr(library(), _THREAD_KEYS):
+    offsets = *_offsets(), _version_offset()
+    if None in offsets or not all(hasattr(library(), name) for name in _TORCH_SYMBOLS):
         return None
     objects = (None, True, torch.Tensor, torch.nn.Parameter, bool, int, float, str, list)
     words: list[Any] = [
@@ -99,7 +117,13 @@ def make_replay(
     plans: dict[bytes, bytes],
     on_miss: Callable[[bytes | None, tuple[Any, ...], int], None],
     counter: ctypes.c_int64,
+    writes: bytes,
 ) -> Callable[..., None] | None:
-    """A native function that runs the plan stored for its arguments' signature, and counts it."""
+    """A native function that runs the plan stored for its arguments' signature, and counts it.
+
+    `writes` has a byte for each parameter: whether it is written.
+    """
     factory = _replay_factory()
-    return factory((plans, on_miss, ctypes.addressof(counter), counter)) if factory else None
+    return (
+        factory((plans, on_miss, ctypes.addressof(counter), writes, counter)) if factory else None
+    )

@@ -1,7 +1,8 @@
 /* Finds a call's plan from its Python arguments, and runs it, without running any Python.
  *
  * It calls only the stable C interfaces of CPython and torch, declared here so that no headers are
- * needed. Beyond those it reads torch's dispatch keys, of each tensor and of the thread.
+ * needed. Beyond those it reads torch's dispatch keys, of each tensor and of the thread, and
+ * does for autograd what ../autograd.py does.
  */
 #define _GNU_SOURCE
 #include <string.h>
@@ -29,6 +30,7 @@ intptr_t PyList_Size(PyObject *);
 PyObject *PyDict_GetItem(PyObject *, PyObject *);
 PyObject *PyBytes_FromStringAndSize(const char *, intptr_t);
 char *PyBytes_AsString(PyObject *);
+int PyBytes_AsStringAndSize(PyObject *, char **, intptr_t *);
 const char *PyUnicode_AsUTF8AndSize(PyObject *, intptr_t *);
 long long PyLong_AsLongLongAndOverflow(PyObject *, int *);
 PyObject *PyLong_FromLongLong(long long);
@@ -51,20 +53,29 @@ size_t aoti_torch_dtype_element_size(int32_t);
 /* The keys that this thread includes, and those that it excludes. */
 extern __thread int64_t thread_keys[2] __asm__("_ZN3c104impl26raw_local_dispatch_key_setE")
     __attribute__((weak));
+_Bool grad_is_enabled(void) __asm__("_ZN3c108GradMode10is_enabledEv") __attribute__((weak));
+_Bool requires_grad(void *) __asm__("_ZNK3c1010TensorImpl13requires_gradEv") __attribute__((weak));
+void bump_version(void *) __asm__("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE")
+    __attribute__((weak));
 
 /* Filled in by __init__.py. A tensor object holds its torch handle at `handle_offset`, and that
- * its dispatch keys at `keys_offset`. For the two sets of keys, see tensors.py. */
+ * its dispatch keys at `keys_offset` and its version counter, if it has one, at `version_offset`.
+ * For the sets of keys, see tensors.py. */
 struct {
     PyObject *none, *truth, *tensor_type, *parameter_type, *bool_type, *int_type, *float_type,
         *str_type, *list_type;
-    int64_t handle_offset, keys_offset, unusual_keys, tracing_keys, cuda_key;
+    int64_t handle_offset, keys_offset, version_offset, unusual_keys, tracing_keys, cuda_key;
 } python;
 
 #define LOW_ADDRESSES ((int64_t)1 << 40)
 enum { MAX_WORDS = 4096, MAX_TENSORS = 512 };
 enum { IS_NONE = -1, IS_BOOL = -2, IS_INT = -3, IS_FLOAT = -4, IS_STR = -5, IS_LIST = -6 };
 enum { OVERLAPS = -7 };
-typedef struct { int64_t size, count, words[MAX_WORDS], tensors[MAX_TENSORS], ends[MAX_TENSORS]; } Signature;
+typedef struct {
+    int64_t size, count, words[MAX_WORDS], tensors[MAX_TENSORS], ends[MAX_TENSORS];
+    int64_t is_written, outputs; /* of the argument at hand; how many have a version counter */
+    void *versioned[MAX_TENSORS];
+} Signature;
 
 static int append(Signature *signature, const void *words, int64_t count) {
     if (signature->size + count > MAX_WORDS) return 0;
@@ -83,6 +94,11 @@ static int describe_tensor(Signature *signature, void *tensor) {
     int64_t device = keys & python.cuda_key ? CUDA : 0, rank, *sizes, *strides, address, stored;
     int32_t index = 0, dtype;
     if (keys & python.unusual_keys || signature->count == MAX_TENSORS) return 0;
+    if (signature->is_written) {
+        if (requires_grad(*(void **)tensor) && grad_is_enabled()) return 0;
+        if (*(void **)(*(char **)tensor + python.version_offset))
+            signature->versioned[signature->outputs++] = tensor;
+    }
     if (device == CUDA && aoti_torch_get_device_index(tensor, &index)) return 0;
     if (aoti_torch_get_dtype(tensor, &dtype) || aoti_torch_get_dim(tensor, &rank) ||
         aoti_torch_get_sizes(tensor, &sizes) || aoti_torch_get_strides(tensor, &strides) ||
@@ -161,13 +177,19 @@ static int describe_overlaps(Signature *signature) {
     return 1;
 }
 
-/* `state` is (plans by signature, on_miss, address of the call counter). A miss, or a failed
- * launch, is handed to on_miss(signature or None, arguments, failure), which plans or explains. */
+/* `state` is (plans by signature, on_miss, address of the call counter, a byte for each parameter
+ * that says if it is written). A miss, or a failed launch, is handed to on_miss(signature or None,
+ * arguments, failure), which plans or explains. */
 static PyObject *replay(PyObject *state, PyObject *const *arguments, intptr_t count) {
     Signature signature;
-    signature.size = signature.count = 0;
-    intptr_t described = 0;
-    while (described < count && describe(&signature, arguments[described], 0)) described++;
+    signature.size = signature.count = signature.outputs = 0;
+    intptr_t described = 0, parameters;
+    char *writes;
+    PyBytes_AsStringAndSize(PyTuple_GetItem(state, 3), &writes, &parameters);
+    for (; described < count && described < parameters; described++) {
+        signature.is_written = writes[described];
+        if (!describe(&signature, arguments[described], 0)) break;
+    }
     PyObject *key = NULL, *stored = NULL, *result = NULL;
     int64_t failure = 0;
     int is_traced = (thread_keys[0] & ~thread_keys[1] & python.tracing_keys) != 0;
@@ -184,6 +206,7 @@ static PyObject *replay(PyObject *state, PyObject *const *arguments, intptr_t co
         if (thread) PyEval_RestoreThread(thread);
         Py_DecRef(stored);
         if (!failure) {
+            for (int64_t i = 0; i < signature.outputs; i++) bump_version(signature.versioned[i]);
             ++*(int64_t *)PyLong_AsVoidPtr(PyTuple_GetItem(state, 2));
             Py_IncRef(result = python.none);
         }
