@@ -104,6 +104,8 @@ def _tiles(target: Target, weight: Weight) -> dict[str, Any]:
         return rows | {"DEPTH": 128 // size, "num_stages": 2}
     if weight.scales:
         return {"ROWS": target.tile("QUANTISED_ROWS", cpu=(16, 32), gpu=()), "SIZES": 3, "DEPTH": 0}
+    if not weight.is_packed:  # it is packed on the way, into 32-bit words that should fit L1
+        size = 4 // steps_of(weight.dtype)
     depth = target.tile("DEPTH_BYTES", cpu=(512, 256, 1024), gpu=()) // size
     return {"ROWS": target.tile("ROWS", cpu=(128, 64), gpu=()), "SIZES": 3, "DEPTH": depth}
 
