@@ -86,19 +86,14 @@ def test_what_another_user_could_have_written_is_not_loaded(cached, tmp_path):
     assert not cached("shared").is_relative_to(tmp_path)
 
 
-def test_the_cache_drops_what_is_old_or_too_much_and_only_its_own(cached, tmp_path, monkeypatch):
-    def names():
-        return sorted(path.name.split("-")[0] for path in tmp_path.iterdir())
-
+def test_a_full_cache_drops_the_least_used_of_its_own_files(cached, tmp_path, monkeypatch):
     (tmp_path / "mine.so").touch()
-    for path in (cached("old"), cached("used"), tmp_path / "mine.so"):
-        os.utime(path, (0, 0))
-    cached("used")
-    size = cached("new").stat().st_size
-    assert names() == ["mine.so", "new", "new", "used", "used"]
-    monkeypatch.setattr(build, "_KEPT_BYTES", 1.5 * size)
-    cached("last")
-    assert names() == ["last", "last", "mine.so", "new", "new"]
+    for age, path in enumerate((cached("idle"), cached("used"), tmp_path / "mine.so")):
+        os.utime(path, (9 - age, 9 - age))
+    monkeypatch.setattr(build, "_KEPT_BYTES", 1.5 * cached("used").stat().st_size)
+    cached("new")
+    names = sorted(path.name.split("-")[0] for path in tmp_path.iterdir())
+    assert names == ["mine.so", "new", "new", "used", "used"]
 
 
 def test_other_cpu_features_get_other_entries(tmp_path):

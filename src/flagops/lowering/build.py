@@ -15,7 +15,6 @@ import shutil
 import stat
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -33,7 +32,7 @@ _FLAGS = (
 _NATIVE_FLAGS = {"x86_64": ("-march=native",), "aarch64": ("-mcpu=native",)}
 _DIGEST_BYTES = 32
 _ENTRY = re.compile(r".*-[0-9a-f]{24}\.so")
-_KEPT_SECONDS, _KEPT_BYTES = 30 * 24 * 3600, 1 << 30
+_KEPT_BYTES = 1 << 30
 
 
 class BuildError(LoweringError):
@@ -122,17 +121,17 @@ def _is_intact(path: Path) -> bool:
 
 @functools.cache
 def prune(directory: Path) -> None:
-    """Removes entries that have long been unused, or that newer ones leave no room for."""
+    """Removes the least recently used entries. Age alone is no reason: an image may hold them."""
     entries = []
     for library in directory.iterdir():
         if _ENTRY.fullmatch(library.name):
             with contextlib.suppress(OSError):  # another process is pruning too
                 status, code = library.stat(), library.with_suffix(".c").stat()
                 entries.append((status.st_mtime, status.st_size + code.st_size, library))
-    total, oldest = 0, time.time() - _KEPT_SECONDS
+    total = 0
     for used, size, library in sorted(entries, reverse=True):
         total += size
-        if used < oldest or total > _KEPT_BYTES:
+        if total > _KEPT_BYTES:
             with contextlib.suppress(OSError):
                 if library.stat().st_mtime == used:
                     library.unlink()
