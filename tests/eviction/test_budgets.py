@@ -6,6 +6,9 @@ import torch
 from flagops.errors import ArgumentError
 from flagops.eviction import Eviction, Evictor, Policy, Recent, Traits
 from flagops.eviction.settings import PRESETS
+from flagops.kv import Rope
+
+UNROTATED = Rope(torch.zeros(1))
 
 
 def held_after(evictor, steps):
@@ -25,7 +28,7 @@ def held_after(evictor, steps):
 
 
 def counts(eviction, steps, **place):
-    return [held.shape[1] for held in held_after(Evictor(eviction, **place), steps)]
+    return [held.shape[1] for held in held_after(Evictor(eviction, rope=UNROTATED, **place), steps)]
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -70,13 +73,18 @@ def test_ends_that_were_asked_for_shrink_only_to_fit():
 
 def test_when_a_ratio_evicts():
     steps = [-60, 40, 1, 1, 98, 1]
-    assert counts(Eviction.preset("tova", ratio=0.29), steps) == [60, 29, 29, 29, 58, 58]
-    only_prompts = Eviction.preset("tova", ratio=0.29, during_decode=False)
-    assert counts(only_prompts, steps) == [60, 29, 30, 31, 58, 59]
+    assert counts(Eviction.preset("tova", ratio=0.29), steps) == [60, 29, 30, 31, 58, 59]
     in_chunks = Eviction.preset("tova", ratio=0.29, during_prefill=True)
-    assert counts(in_chunks, steps) == [17, 29, 29, 29, 58, 58]
-    of_the_reply = Eviction.preset("tova", ratio=0.02, keep_prompt=True)
-    assert counts(of_the_reply, [100, 1, 1, 1]) == [100, 101, 102, 102]
+    assert counts(in_chunks, steps) == [17, 29, 30, 31, 58, 59]
+    assert counts(Eviction.preset("tova", ratio=0.9), [750, 1, 1]) == [675, 675, 675]
+    only_prompts = Eviction.preset("tova", ratio=0.9, during_decode=False)
+    assert counts(only_prompts, [750, 1, 1]) == [675, 676, 677]
+
+
+@pytest.mark.parametrize(("keep_prompt", "first", "most"), [(False, 4, 672), (True, 8, 680)])
+def test_a_short_prompts_share_leaves_its_reply_the_default_budget(keep_prompt, first, most):
+    held = counts(Eviction.preset("tova", ratio=0.5, keep_prompt=keep_prompt), [8] + [1] * 700)
+    assert held == [min(first + step, most) for step in range(701)]
 
 
 class Shares(Recent):

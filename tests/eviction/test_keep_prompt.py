@@ -6,13 +6,15 @@ import torch
 from flagops.errors import ArgumentError
 from flagops.eviction import Eviction, Evictor, choose_survivors
 from flagops.eviction.settings import PRESETS
+from flagops.kv import Rope
 
+UNROTATED = Rope(torch.zeros(1))
 REGIONS = {"group_size": 4, "start_tokens": 4, "recent_tokens": 4}
 
 
 def held_after(eviction, steps, device):
     """[kv_heads, tokens] after each step: the numbers of the tokens that are left."""
-    generator, evictor = torch.Generator().manual_seed(0), Evictor(eviction)
+    generator, evictor = torch.Generator().manual_seed(0), Evictor(eviction, rope=UNROTATED)
     queries, keys = (torch.randn(n, 200, 16, generator=generator).to(device) for n in (4, 2))
     held, seen = torch.zeros(2, 0, dtype=torch.int64, device=device), 0
     for count, more in steps:

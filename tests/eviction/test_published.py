@@ -122,10 +122,15 @@ def test_values_come_with_each_layers_own_fp8_scale(device):
 def test_what_a_preset_lacks_is_named(noted):
     eviction = preset("expected-attention", 9)
     queries, keys = noted["queries"][0], noted["keys"][0]
+    evictor = Evictor(eviction, rope=Rope(noted["inv_freq"]))
     with pytest.raises(UnsupportedError, match=r"pass values to Evictor\.step"):
-        Evictor(eviction).step(queries, keys)
+        evictor.step(queries, keys)
     with pytest.raises(ArgumentError, match=r"step: values: expected a tensor \(2, 81, 16\)"):
-        Evictor(eviction).step(queries, keys, values=queries)
+        evictor.step(queries, keys, values=queries)
+    with pytest.raises(ArgumentError, match="Evictor: rope: expected the model's Rope"):
+        Evictor(eviction)
+    with pytest.raises(ArgumentError, match="the KVCache's rope: expected the model's Rope"):
+        CacheEvictor(KVCache(2, 2, 16, 4), eviction)
     with pytest.raises(UnsupportedError, match="one fixed rotation to undo, got 'mrope'"):
         in_a_cache(noted, eviction, 81, Rope(noted["inv_freq"], unshiftable="mrope"))
     with pytest.raises(UnsupportedError, match="ExpectedAttention observes every query"):

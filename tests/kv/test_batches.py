@@ -1,6 +1,8 @@
 """Batch plans, attention through the cache, and the decode loop."""
 
 import copy
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -199,6 +201,41 @@ def test_a_skipped_layer_holds_zeros_and_never_other_keys(then, layers, options,
         Layers(cache).grow(1)
     for data in (copy.deepcopy(cache) if then == "copy" else cache).read(1)[1:]:
         assert [x.unique().tolist() for x in data] == [[i in layers] for i in (0, 1)]
+
+
+@pytest.mark.parametrize("layers", [[], [0]], ids=str)
+def test_tokens_that_another_change_left_without_keys_are_not_attended_to(layers, tmp_path):
+    cache, _ = over_old_keys(layers)
+    cache.seq_cp(1, 2)
+    Layers(cache).grow(4)
+    cache.seq_add(2, 0, -1, 3)
+    cache.save(2, tmp_path / "state")
+    cache.load(3, tmp_path / "state")
+    ones = torch.ones(1, 2, 8)
+
+    def compute(ubatch):
+        return sum(ubatch.attend(layer, ones, ones, ones) for layer in (0, 1))
+
+    for seq, start in ((1, 0), (2, 3), (3, 3)):
+        with pytest.raises(ValueError, match=rf"no keys at .*seq_rm\({seq}, {start}, -1\)"):
+            cache.decode(Batch([seq]), compute)
+        cache.seq_rm(seq, start, -1)
+        assert torch.equal(cache.decode(Batch([seq]), compute), 2 * ones)
+
+
+def test_threads_take_turns():
+    cache, query = make(64), torch.zeros(1, 2, 8)
+
+    def reply(seq):
+        def compute(ubatch):
+            time.sleep(1e-3)
+            return sum(ubatch.attend(layer, query, query, query + seq) for layer in (0, 1))
+
+        return [cache.decode(Batch([seq]), compute).mean().item() for _ in range(12)]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(reply, range(3))) == [pytest.approx([2 * x] * 12) for x in range(3)]
+    audit(cache)
 
 
 def test_attention_sees_zeros_where_a_decode_attended_nowhere():

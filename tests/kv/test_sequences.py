@@ -25,6 +25,26 @@ def filled(count, **options):
     return cache, fill(cache, 0, count)
 
 
+@pytest.mark.parametrize(
+    "shift",
+    [
+        lambda cache: cache.seq_add(0, 2, -1, 3),
+        lambda cache: cache.seq_div(0, 0, -1, 2),
+        lambda cache: context_shift(cache, 0, 1),
+        lambda cache: SelfExtend(2, 4).apply(cache, 0),
+    ],
+)
+def test_keys_are_shifted_only_if_their_rotation_is_stated(shift):
+    (unknown, _), (unrotated, raw) = (filled(8, rope=rope) for rope in (None, [None, None]))
+    before = books(unknown)
+    with pytest.raises(NotImplementedError, match="has no rope"):
+        shift(unknown)
+    assert books(unknown) == before
+    assert reuse_chunks(unknown, 0, "ABCDEFGH", "ABEFGHX", 2) == 2
+    shift(unrotated)
+    assert books(unrotated) != before and torch.equal(unrotated.read(0)[1][:, -1], raw[:, -1])
+
+
 def test_copy_remove_and_keep():
     cache, _ = filled(6, block_size=1)
     cache.seq_cp(0, 1, -1, 4)

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import pickle
 import random
+import re
 import sys
 import tempfile
 import time
@@ -218,22 +219,15 @@ class Machine:
         return [(i, *t[1:]) for i, t in enumerate(kept)] if self.eviction.rerotate else kept
 
     def skip(self, seq):
-        """By hand, attending in one layer or in none."""
-        start, layer = self.following(seq), self.random.choice([*LAYERS, None])
+        """By hand, attending in no layer."""
+        start = self.following(seq)
         tokens = [self.token(start + i) for i in range(self.random.randint(1, 5))]
         state = self.cache.init_batch(Batch([seq] * len(tokens)))
         if state.status == Status.SUCCESS:
             state.apply()
-            if layer is not None:
-                _, keys, values = map(torch.from_numpy, tensors(tokens, layer))
-                try:
-                    state.ubatch.attend(layer, keys, keys, values)
-                except InjectedError:
-                    layer = None
             for i in LAYERS:
-                added = tokens if i == layer else [(*t[:2], 0, 0, 0) for t in tokens]
-                self.after[seq, i] = self.model[seq, i] + added
-            self.cache.seq_rm(seq, 0, 0)  # any change makes it final
+                self.after[seq, i] = self.model[seq, i] + [(*t[:2], 0, 0, 0) for t in tokens]
+            state.next()
 
     def remove(self, seq):
         p0, p1, inside = self.span(seq)
@@ -386,7 +380,10 @@ class Machine:
                 getattr(self, name)(self.random.choice(SEQS))
             outcome, allowed = "done", [self.after]
         except (CacheFullError, UnsupportedError) as error:
-            assert type(error) is not UnsupportedError or "unequal numbers" in str(error)
+            cause = "has let go of" if any(self.windows) else None
+            assert type(error) is not UnsupportedError or re.search(
+                f"unequal n|{cause}", str(error)
+            )
             outcome, allowed = type(error).__name__, [self.model]
             # A decode that has room may defragment before its first micro-batch fails.
             planned = name != "decode" or str(error).startswith("decode: the KV cache is full")

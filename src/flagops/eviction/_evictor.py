@@ -10,9 +10,10 @@ import torch
 
 from flagops.checks import expected, positive, whole
 from flagops.eviction import _memory
+from flagops.eviction._published import check_rope_known
 from flagops.eviction._schedule import Counts, History, advance, queries_needed
 from flagops.eviction._tokens import Basis, Memory, Pages, Tokens
-from flagops.eviction.budgets import budgets_of, check_layers
+from flagops.eviction.budgets import budgets_at, check_layers
 from flagops.eviction.settings import Eviction, check_eviction, policy_of, tuning_of
 from flagops.eviction.watcher import Watcher
 from flagops.kv import KVCache, Rope, UBatch
@@ -26,8 +27,11 @@ class CacheEvictor:
     def __init__(self, cache: KVCache, eviction: Eviction) -> None:
         if not isinstance(cache, KVCache):
             raise expected("CacheEvictor: cache", "a flagops.kv.KVCache", type(cache).__name__)
-        self.cache, self.eviction = cache, check_eviction("CacheEvictor", eviction)
-        self._watcher = Watcher(cache, eviction)
+        self.cache, self._watcher = cache, Watcher(cache, check_eviction("CacheEvictor", eviction))
+
+    @property
+    def eviction(self) -> Eviction:
+        return self._watcher.eviction
 
     @contextlib.contextmanager
     def watch(self, ubatch: UBatch, more: Iterable[int] = ()) -> Iterator[None]:
@@ -35,7 +39,6 @@ class CacheEvictor:
 
         `more` lists the sequences whose prompts go on in a later batch.
         """
-        self._watcher.eviction = self.eviction  # callers may assign another
         with self._watcher.deciding(ubatch, more) as decisions:
             yield
         self._watcher.schedule(ubatch, decisions)
@@ -89,6 +92,8 @@ class Evictor:
         self._scale = None if scale is None else positive("Evictor: scale", scale)
         if not isinstance(rope, Rope | None):
             raise expected("Evictor: rope", "a Rope or None", type(rope).__name__)
+        if rope is None:
+            check_rope_known(policy_of(eviction), "Evictor: rope")
         self._rope, self._layer = rope, whole("Evictor: layer", layer)
         self._layers = range(whole("Evictor: num_layers", num_layers, self._layer + 1))
         check_layers("Evictor", eviction, len(self._layers))
@@ -117,7 +122,7 @@ class Evictor:
         state = self._state
         history, tokens, keep = advance(
             self.eviction, state.history, last, Counts(added, held, held + state.evicted, more),
-            lambda prompt: budgets_of(self.eviction, prompt, self._layers)[self._layer],
+            lambda due: budgets_at(self.eviction, due, self._layers)[self._layer],
             lambda asking: self._look(asking, keys, values),
         )  # fmt: skip
         state = state._replace(history=history, held=held)

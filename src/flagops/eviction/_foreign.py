@@ -12,7 +12,7 @@ from flagops.eviction._policies import overrides
 from flagops.eviction._schedule import add_to_totals
 from flagops.eviction._selection import survivors
 from flagops.eviction._tokens import Basis, Pages, Tokens
-from flagops.eviction.budgets import is_free, most_kept
+from flagops.eviction.budgets import Due, budgets_at, is_free
 from flagops.eviction.settings import (
     Eviction,
     by_layer,
@@ -86,7 +86,8 @@ def choose_survivors(
     if value_cache is not None:
         _shape("value_cache", value_cache, None, *key_cache.shape)
     if keep is None:
-        keep = most_kept(eviction, count, 1) if prompt or eviction.during_decode else max(count, 1)
+        (most,) = budgets_at(eviction, Due(count, 0, not prompt), [0])
+        keep = most if prompt or eviction.during_decode else max(count, 1)
     keep = whole(f"{_CALL}: keep", keep, 1)
     settings = _keeping(eviction, keep, count) if keep < count else None
 

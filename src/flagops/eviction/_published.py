@@ -141,6 +141,16 @@ class ExpectedAttention(Policy):
         return pad(torch.stack(scores), (min(self.sinks, len(tokens)), 0), value=torch.inf)
 
 
+def check_rope_known(policy: Policy, name: str) -> None:
+    """For a caller who gave no rope, which does not say that the keys have no rotation."""
+    if isinstance(policy, ExpectedAttention):
+        wanted = (
+            "the model's Rope, since expected-attention undoes the queries' rotation; for keys"
+            " that are not rotated, Rope(torch.zeros(1))"
+        )
+        raise expected(name, wanted, None)
+
+
 def _rotated(x: Tensor, rope: Rope | None, positions: Tensor) -> Tensor:
     """[..., tokens, head_size] under the mean rotation of `positions`, [tokens or 1, count]."""
     if rope is None:

@@ -16,6 +16,7 @@ from flagops.eviction._memory import check_memory
 from flagops.eviction._policies import overrides
 from flagops.eviction._selection import survivors
 from flagops.eviction._tokens import Tokens, pooled
+from flagops.eviction.budgets import Due
 from flagops.eviction.settings import Eviction, policy_of, protected, tuning_of
 
 _MOST_WAITING = 32  # decode queries whose attention is not in the totals yet
@@ -67,7 +68,7 @@ def advance(
     history: History,
     queries: torch.Tensor,  # [layers, count, heads, head_size]: the step's last, or all of them
     counts: Counts,
-    budget_after: Callable[[int], int],  # a prompt of this length
+    budget_at: Callable[[Due], int],
     look: Callable[[torch.Tensor], Tokens],
 ) -> Outcome:
     """Decides one step. It changes nothing, so a step that fails leaves no trace."""
@@ -81,7 +82,7 @@ def advance(
     spared = protected(eviction, prompted)
     due = not waits if prompt else eviction.during_decode
     due &= not traits.per_head or steps % eviction.buffer == 0
-    budget = budget_after(length) if due else held
+    budget = budget_at(Due(length, spared, not prompt)) if due else held
     due &= held > budget + spared
 
     tokens: Tokens | None = None

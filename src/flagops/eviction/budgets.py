@@ -9,6 +9,16 @@ from flagops.checks import expected, listed, quoted, whole
 from flagops.eviction._policies import overrides
 from flagops.eviction.settings import Eviction, by_layer, policy_of, tuning_of
 
+_LEAST_FOR_A_REPLY = Eviction().max_tokens
+
+
+class Due(NamedTuple):
+    """The moment of an eviction."""
+
+    prompt: int  # the tokens that had been seen when the last prompt ended
+    spared: int  # those that stay besides the budget
+    replying: bool
+
 
 class Regions(NamedTuple):
     size: int  # of a group
@@ -47,6 +57,23 @@ def budgets_of(eviction: Eviction, prompt: int, layers: Sequence[int]) -> Sequen
     if len(shares := listed(name, shares)) != len(layers):
         raise expected(name, f"a count for each of {len(layers)} layers", quoted(shares))
     return [whole(name, share, 1) for share in shares]
+
+
+def budgets_at(
+    eviction: Eviction, due: Due, layers: Sequence[int], context: int | None = None
+) -> Sequence[int]:
+    """A short prompt's share is no measure for its reply, which gets the default budget.
+
+    Where positions are renumbered to stay within a `context`, it gets at most half of that.
+    """
+    budgets, least = budgets_of(eviction, due.prompt, layers), _LEAST_FOR_A_REPLY
+    if eviction.ratio is None or not due.replying:
+        return budgets
+    if eviction.rerotate and context:
+        least = min(least, (context - due.spared) // 2)
+    # The same is added to all, so that layers keep their order.
+    added = max(least - sum(budgets) // len(budgets), 0)
+    return [budget + added for budget in budgets]
 
 
 def most_kept(eviction: Eviction, prompt: int, layers: int) -> int:

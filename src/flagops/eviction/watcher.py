@@ -15,13 +15,14 @@ import torch
 from flagops.checks import listed, whole
 from flagops.errors import UnsupportedError
 from flagops.eviction import _memory
+from flagops.eviction._published import check_rope_known
 from flagops.eviction._schedule import Counts, History, Outcome, advance, queries_needed
 from flagops.eviction._tokens import Basis, Pages, Tokens
-from flagops.eviction.budgets import budgets_of, check_layers, follows_prompt
+from flagops.eviction.budgets import budgets_at, check_layers, follows_prompt
 from flagops.eviction.settings import Eviction, by_layer, policy_of, tuning_of
 from flagops.files import Field
 from flagops.kv import KVCache, UBatch
-from flagops.kv.layers import Held, Layers
+from flagops.kv.layers import POSITIONS, Held, Layers
 
 _VERSION = 1
 _MARKS, _QUERIES, _SKIPPED = "eviction.marks", "eviction.queries", "eviction.skipped"
@@ -57,10 +58,13 @@ class Decision(NamedTuple):
 class Watcher:
     """`CacheEvictor` in its two halves, between which `hf` may grow the pool."""
 
-    def __init__(self, cache: KVCache, eviction: Eviction) -> None:
+    def __init__(self, cache: KVCache, eviction: Eviction, context: int | None = None) -> None:
+        self.context = context  # the positions that a sequence may use, if that is known
         self.cache, self.eviction, self._kv = cache, eviction, Layers(cache)
         self._layers = [layer for layer, window in enumerate(self._kv.windows) if not window]
         check_layers("CacheEvictor", eviction, cache.num_layers)
+        if not self._kv.knows_ropes:
+            check_rope_known(policy_of(eviction), "CacheEvictor: the KVCache's rope")
         if eviction.rerotate:
             if any(self._kv.windows):
                 raise UnsupportedError("rerotate is not supported with a sliding window")
@@ -123,7 +127,6 @@ class Watcher:
         eviction, count = self.eviction, self.cache.num_layers
         if not by_layer(eviction):
             return [0] * count
-        check_layers("watch", eviction, count)
         given = eviction.ratio or eviction.budget
         return given if isinstance(given, tuple) else range(count)
 
@@ -144,7 +147,7 @@ class Watcher:
         counts = Counts(added, view.count, view.next + _skipped(view), more)
         return advance(
             self.eviction, history, queries, counts,
-            lambda prompt: budgets_of(self.eviction, prompt, self._layers)[place],
+            lambda due: budgets_at(self.eviction, due, self._layers, self.context)[place],
             lambda window: self._look(seq, layers, kind, window),
         )  # fmt: skip
 
@@ -210,6 +213,9 @@ class Watcher:
             _QUERIES: history.queries,
             _UNOBSERVED: history.unobserved,
         }
+        for name in (_QUERIES, _UNOBSERVED):
+            count = 0 if (queries := notes[name]) is None else queries.shape[1]
+            notes[name + POSITIONS] = torch.arange(view.next - count, view.next) if count else None
         for name, note in notes.items():
             if note is None:
                 view.notes.pop(name, None)

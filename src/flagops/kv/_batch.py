@@ -11,7 +11,7 @@ from flagops.checks import expected, listed, suggestion, whole
 from flagops.errors import CacheFullError
 from flagops.kv._books.ledger import Ledger, next_position
 from flagops.kv._books.placement import Run, most_pages, place
-from flagops.kv._books.view import END
+from flagops.kv._books.spans import END
 
 _SPLITS = ("simple", "equal", "seq")
 

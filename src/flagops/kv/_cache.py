@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -13,12 +15,15 @@ from flagops.kv import _files, _state
 from flagops.kv._batch import Batch, entries_of, fits, split_batch
 from flagops.kv._books.ledger import Edit
 from flagops.kv._books.placement import Placement, Run, most_pages
-from flagops.kv._books.view import END, Span, View
+from flagops.kv._books.spans import END, Span
+from flagops.kv._books.view import View
 from flagops.kv._rope import Rope
 from flagops.kv._state import BatchState
 from flagops.kv._storage import FORMATS, Storage
 from flagops.kv._store import Step, Store
 from flagops.kv._ubatch import UBatch
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def _range(call: str, p0: int, p1: int) -> tuple[int, int]:
@@ -26,10 +31,25 @@ def _range(call: str, p0: int, p1: int) -> tuple[int, int]:
     return p0, max(END if p1 < 0 else p1, p0)
 
 
+def in_turn(method: _Method) -> _Method:
+    """Threads take turns, among all that share the pool of the call's first `KVCache`."""
+
+    @functools.wraps(method)
+    def locked(*args: Any, **kwargs: Any) -> Any:
+        for cache in (*args, *kwargs.values()):
+            if isinstance(cache, KVCache):
+                with cache.internal.family.lock:
+                    return method(*args, **kwargs)
+        raise expected(f"{method.__qualname__}: cache", "a flagops.kv.KVCache", "none")
+
+    return cast(_Method, locked)
+
+
 class KVCache:
     """Keys and values in pages, which sequences share until one of them changes a page.
 
-    `rope`, `window` and the fp8 scales take one value, or a list with one for each layer. Ranges of
+    `rope`, `window` and the fp8 scales take one value, or a list with one for each layer. In a list
+    of ropes, None means keys that are not rotated; without `rope`, no key can be shifted. Ranges of
     positions are [p0, p1); a negative p0 means 0, and a negative p1 means no end.
     """
 
@@ -78,27 +98,31 @@ class KVCache:
         shape = (self.num_layers, num_blocks, self.num_kv_heads, self.block_size, self.head_size)
         storage = Storage(shape, dtype, device, scales)
         self.device = storage.device
-        self.internal = Store(storage, ropes, windows, threshold)
+        self.internal = Store(storage, ropes, rope is not None, windows, threshold)
 
     @property
     def num_blocks(self) -> int:
         return self.internal.storage.num_blocks
 
     @property
+    @in_turn
     def free_blocks(self) -> int:
         """The pages that every layer has free."""
         return self.internal.usable("free_blocks").free_blocks
 
     @property
+    @in_turn
     def bytes_in_use(self) -> int:
         ledgers = self.internal.usable("bytes_in_use").ledgers
         pages = sum(ledger.pool.used * len(ledger.layers) for ledger in ledgers)
         return pages * self.internal.storage.page_bytes
 
+    @in_turn
     def clear(self, data: bool = False) -> None:
         """Forget every sequence, even after an interrupt. With `data`, zero the tensors too."""
         self.internal.clear(bool(data))
 
+    @in_turn
     def append(self, seq: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Store [layers, tokens, heads, head_size], rotated for the sequence's next positions."""
         seq = whole("append: seq", seq)
@@ -135,6 +159,7 @@ class KVCache:
             store.take_back(step)
             raise
 
+    @in_turn
     def read(
         self, seq: int, layer: int | None = None
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -161,6 +186,7 @@ class KVCache:
             keys, values = (torch.stack([parts[n][i] for n in sorted(parts)]) for i in (0, 1))
         return storage.indices(position for position, _ in tokens[0]), keys, values
 
+    @in_turn
     def seq_rm(self, seq: int, p0: int = -1, p1: int = -1) -> bool:
         """Remove a range of positions from a sequence, or from all if `seq` is negative."""
         seq, (p0, p1) = whole("seq_rm: seq", seq, None), _range("seq_rm", p0, p1)
@@ -168,9 +194,10 @@ class KVCache:
         for ledger in store.ledgers if p0 < p1 else ():
             seqs = ledger.views if seq < 0 else ledger.views.keys() & {seq}
             edits.append(Edit(ledger, {one: ledger.views[one].part(spans) for one in seqs}))
-        store.enter(edits)
+        store.enter(edits, "seq_rm")
         return True
 
+    @in_turn
     def seq_cp(self, src: int, dst: int, p0: int = -1, p1: int = -1) -> None:
         """Let `dst` share a range of `src`, beside what it has. No data is copied."""
         src, dst = whole("seq_cp: src", src), whole("seq_cp: dst", dst)
@@ -182,8 +209,9 @@ class KVCache:
         for ledger in store.ledgers:
             part, held = ledger.view(src).part(spans), ledger.views.get(dst)
             edits.append(Edit(ledger, {dst: held.merged(part) if held else part}))
-        store.enter(edits, known=[dst])
+        store.enter(edits, "seq_cp", known=[dst])
 
+    @in_turn
     def seq_keep(self, seq: int) -> None:
         """Forget every other sequence."""
         seq = whole("seq_keep: seq", seq)
@@ -193,44 +221,53 @@ class KVCache:
                 ledger.put({one: View(self.block_size) for one in ledger.views if one != seq})
             store.known &= {seq}
 
+    @in_turn
     def seq_add(self, seq: int, p0: int, p1: int, delta: int) -> None:
         """Add `delta` to a range of positions. Tokens that fall below 0 are removed."""
         (p0, p1), delta = _range("seq_add", p0, p1), whole("seq_add: delta", delta, None)
         spans = [Span(0, p0), Span(p0, p1, delta), Span(p1, END)]
         self.internal.usable("seq_add").remap("seq_add", seq, spans)
 
+    @in_turn
     def seq_div(self, seq: int, p0: int, p1: int, divisor: int) -> None:
         """Divide a range of positions, rounding down."""
         (p0, p1), divisor = _range("seq_div", p0, p1), whole("seq_div: divisor", divisor, 1)
         spans = [Span(0, p0), Span(p0, p1, 0, divisor), Span(p1, END)]
         self.internal.usable("seq_div").remap("seq_div", seq, spans)
 
+    @in_turn
     def seq_pos_min(self, seq: int) -> int:
         """The lowest position, or -1. Where layers differ, it is the highest of their lowest."""
         seq = whole("seq_pos_min: seq", seq)
         return max(x.view(seq).lowest() for x in self.internal.usable("seq_pos_min").ledgers)
 
+    @in_turn
     def seq_pos_max(self, seq: int) -> int:
         """The highest position, or -1."""
         seq = whole("seq_pos_max: seq", seq)
         return max(x.view(seq).top for x in self.internal.usable("seq_pos_max").ledgers)
 
+    @in_turn
     def update(self) -> None:
         """Turn the keys whose positions have changed, then defragment if that is due."""
         self.internal.usable("update").tidy(always=False)
 
+    @in_turn
     def defrag(self) -> None:
         """Apply pending shifts, pack part-empty pages and free the rest."""
         self.internal.usable("defrag").tidy(always=True)
 
+    @in_turn
     def save(self, seq: int, path: PathLike) -> None:
         """Write one sequence as safetensors. The file appears whole or not at all."""
         _files.save(self.internal, self._existing("save", seq), path)
 
+    @in_turn
     def load(self, seq: int, path: PathLike) -> None:
         """Replace a sequence with a saved one. On any error it stays as it was."""
         _files.load(self.internal.usable("load"), whole("load: seq", seq), path)
 
+    @in_turn
     def init_batch(self, batch: Batch, n_ubatch: int = 512, split: str = "simple") -> BatchState:
         """Split a batch. The status is FAILED_PREPARE unless every micro-batch has room."""
         entries = entries_of("init_batch", batch)
@@ -238,6 +275,7 @@ class KVCache:
         room = fits(entries, ubatches, self._settled("init_batch").ledgers, "init_batch")
         return _state.TokensState(self.internal, entries, ubatches, room)
 
+    @in_turn
     def init_update(self, optimize: bool = False) -> BatchState:
         """Plan `update`, or with `optimize`, `defrag`. NO_UPDATE means that nothing is due."""
         return _state.UpdateState(self.internal.usable("init_update"), optimize)
@@ -247,6 +285,7 @@ class KVCache:
         store = self.internal.usable("init_full")
         return _state.FullState(store, whole("init_full: n_ubatch", n_ubatch, 1))
 
+    @in_turn
     def decode(
         self,
         batch: Batch,

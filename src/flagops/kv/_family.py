@@ -13,13 +13,13 @@ from __future__ import annotations
 import threading
 import weakref
 from array import array
-from typing import Any, Protocol
+from typing import Protocol
 
 from flagops.kv._books.ledger import Ledger, serving
 from flagops.kv._books.placement import Placement
 from flagops.kv._books.pool import BlockPool
 from flagops.kv._guard import Guard
-from flagops.kv._storage import Storage
+from flagops.kv._storage import Remade, Storage
 
 _Assignment = tuple[object, str, object]
 
@@ -33,22 +33,21 @@ class Member(Protocol):
 
 
 class Family:
-    def __init__(self, storage: Storage) -> None:
-        self.__setstate__({"storage": storage, "miscounted": False})
-
-    def __getstate__(self) -> dict[str, Any]:
-        """The members that are copied with it join it again."""
-        return {"storage": self.storage, "miscounted": len(self._members) > 1 or bool(self._gone)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.storage: Storage = state["storage"]
+    def __init__(self, storage: Storage, miscounted: bool = False) -> None:
+        self.storage = storage
         self.lock = threading.RLock()
         self.has_freed = False  # pages of a member that is gone
         self._members: list[weakref.ref[Member]] = []
         self._last: weakref.ref[Member] | None = None
         # The garbage collector can run inside any change, so all that it does is append here.
-        self._gone: list[object] = [None] * state["miscounted"]
+        self._gone: list[object] = [None] * miscounted
         self._pending: list[_Assignment] = []
+
+    def excerpt(self, seen: list[tuple[list[int], list[int]]]) -> Remade:
+        """For a copy of one member, which sees these layers' slots. It counts its pools anew."""
+        return Remade(
+            Family, self.storage.excerpt(seen), len(self._members) > 1 or bool(self._gone)
+        )
 
     def join(self, member: Member, is_open: bool = False) -> None:
         self._members.append(weakref.ref(member, self._gone.append))

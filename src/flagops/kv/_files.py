@@ -6,6 +6,7 @@ import ctypes
 import os
 import zlib
 from array import array
+from typing import Any
 
 import torch
 
@@ -14,12 +15,14 @@ from flagops.files import PathLike, replacing
 from flagops.kv import headers
 from flagops.kv._books.ledger import Ledger
 from flagops.kv._books.pool import no_room
-from flagops.kv._books.view import END, View
+from flagops.kv._books.spans import END, Ranges, joined
+from flagops.kv._books.view import View
 from flagops.kv._store import Store
 from flagops.runtime.spec import dtype_name
 
 _Layer = dict[str, torch.Tensor]
 _DATA = ("keys", "values")
+_RANGES = ("expired", "unwritten")
 
 
 def _checksum(layout: str, tensors: dict[str, torch.Tensor]) -> str:
@@ -42,11 +45,15 @@ def save(store: Store, seq: int, path: PathLike) -> None:
         ranks = {age: rank for rank, age in enumerate(sorted(ages))}
         tensors = {}
         for ledger, view, order in zip(store.ledgers, views, orders, strict=True):
-            numbers = {
+            numbers: dict[str, Any] = {
                 "positions": [view.positions[entry] for entry in order],
                 "ages": [ranks[view.ages[entry]] for entry in order],
                 "marks": [view.next, view.grouped, view.evicted],
             }
+            if ledger.window:
+                numbers["expired"] = [edge for pair in view.expired for edge in pair]
+            if view.unwritten:
+                numbers["unwritten"] = [edge for pair in view.unwritten for edge in pair]
             common = {name: torch.tensor(x, dtype=torch.int64) for name, x in numbers.items()}
             common |= {f"columns.{name}": view.column(name)[order] for name in view.columns}
             common |= {f"notes.{name}": note for name, note in view.notes.items()}
@@ -117,6 +124,8 @@ def _check(store: Store, layer: _Layer, place: str) -> None:
     for name, x in layer.items():
         if name.startswith("columns.") and x.shape[:1] != (count,):
             raise FileFormatError(f"{place}: {name}: expected {count} rows, got {tuple(x.shape)}")
+        if name in _RANGES and (x.dtype, x.ndim, x.numel() % 2) != (torch.int64, 1, 0):
+            raise FileFormatError(f"{place}: {name}: expected pairs of positions")
     following, grouped, _ = layer["marks"].tolist()
     if not 0 <= grouped <= END or not 0 <= following <= END:
         raise FileFormatError(f"{place}: marks: expected positions, got {following} and {grouped}")
@@ -157,7 +166,17 @@ def _view(store: Store, ledger: Ledger, seq: int, layer: _Layer) -> tuple[View, 
         kind, _, name = key.partition(".")
         if kind in ("columns", "notes"):
             getattr(view, kind)[name] = x.to(store.storage.device, copy=True)
+    view.unwritten = _ranges(layer.get("unwritten"))
+    if ledger.window and "expired" in layer:
+        view.expired = _ranges(layer["expired"])
+    elif ledger.window:  # the file does not say why its first positions are missing
+        first = min(min(view.positions, default=0), view.next - ledger.window + 1)
+        view.expired = joined([(0, first)])
     return view.edited(view.positions.tolist(), blocks + reused), reused
+
+
+def _ranges(edges: torch.Tensor | None) -> Ranges:
+    return () if edges is None else joined(map(tuple, edges.view(-1, 2).tolist()))
 
 
 def load(store: Store, seq: int, path: PathLike) -> None:

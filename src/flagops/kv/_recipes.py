@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flagops.checks import expected, listed, whole
-from flagops.kv._books.view import END, Span, mapped
-from flagops.kv._cache import KVCache
+from flagops.kv._books.spans import END, Span, mapped
+from flagops.kv._cache import KVCache, in_turn
 
 
+@in_turn
 def context_shift(cache: KVCache, seq: int, n_keep: int, n_discard: int | None = None) -> int:
     """Drop `n_discard` positions after the first `n_keep`, by default half of the rest.
 
@@ -43,6 +44,7 @@ class SelfExtend:
         if whole("SelfExtend: window", self.window, 1) % size:
             raise expected("SelfExtend: window", f"a multiple of group_size ({size})", self.window)
 
+    @in_turn
     def apply(self, cache: KVCache, seq: int) -> int:
         """Call before each batch. Returns the sequence's next position."""
         seq, size = whole("SelfExtend.apply: seq", seq), self.group_size
@@ -65,6 +67,7 @@ def _matching(cached: list[int], at: int, prompt: list[int], start: int) -> int:
     return count
 
 
+@in_turn
 def reuse_chunks(
     cache: KVCache,
     seq: int,
@@ -84,7 +87,7 @@ def reuse_chunks(
     if not prompt:
         raise expected("reuse_chunks: prompt_tokens", "at least one token", "none")
     cache.internal.settle()
-    if any(rope and rope.unshiftable for rope in cache.internal.ropes):
+    if any(map(cache.internal.why_unshiftable, range(cache.num_layers))):
         min_length = 0
     most = len(prompt) - 1
     at = done = min(_matching(cached, 0, prompt, 0), most)

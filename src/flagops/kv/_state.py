@@ -172,7 +172,7 @@ class TokensState(BatchState):
             raise RuntimeError("next: the current micro-batch is not applied; call apply() first")
         if self.is_open:
             self.check_attended("next: the micro-batch")
-            self._store.settle()
+            self._store.settle(meant=True)
         self._done, self._ubatch = self._done + 1, None
         return self._done < len(self._ubatches)
 

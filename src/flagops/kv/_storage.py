@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +36,16 @@ def _allocate(
     return pool
 
 
+class Remade:
+    """Its pickle or deep copy is what `make` returns for copies of the arguments."""
+
+    def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
+        self._call = make, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
 class _Views(NamedTuple):
     """The same keys and values, in three shapes."""
 
@@ -47,31 +57,16 @@ class _Views(NamedTuple):
 class Storage:
     """Physically [layers, blocks, heads, block_size, head_size]: a head's page is contiguous."""
 
+    @torch.inference_mode(False)  # the cache outlives the mode that it was made in
     def __init__(
         self,
-        shape: tuple[int, int, int, int, int],
+        shape: tuple[int, ...],
         dtype: torch.dtype,
         device: torch.device | str,
         scales: list[tuple[float, float]],
     ) -> None:
-        with torch.inference_mode(False):  # the cache outlives the mode that it was made in
-            tensors = [_allocate(shape, dtype, device) for _ in "kv"]
-        self.__setstate__({"tensors": tensors, "dtype": dtype, "scales": scales})
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Without the views, to each of which pickle would give memory of its own."""
-        data = [x.view(torch.uint8) for x in self.tensors]  # torch cannot unpickle fp8
-        return {"tensors": data, "dtype": self.dtype, "scales": self.scales, "blanks": self._blanks}
-
-    @torch.inference_mode(False)
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # multiprocessing hands over the sender's own memory, which the sender goes on using.
-        self.tensors: list[torch.Tensor] = [
-            x.clone() if x.is_inference() or (x.is_cpu and x.is_shared()) else x
-            for x in (data.view(state["dtype"]) for data in state["tensors"])
-        ]
-        self.scales: list[tuple[float, float]] = state["scales"]
-        self._blanks: dict[tuple[int, ...], set[int]] = state.get("blanks", {})
+        self.tensors, self.scales = [_allocate(shape, dtype, device) for _ in "kv"], scales
+        self._blanks: dict[tuple[int, ...], set[int]] = {}
         keys = self.tensors[0]
         self.shape, self.dtype, self.device = tuple(keys.shape), keys.dtype, keys.device
         self.format = FORMATS[self.dtype]
@@ -88,6 +83,24 @@ class Storage:
                 for layer, pair in enumerate(self.scales)
             ],
         )
+
+    def excerpt(self, seen: list[tuple[list[int], list[int]]]) -> Remade:
+        """For a copy that holds only these slots of these layers."""
+        parts = [  # torch cannot unpickle fp8
+            (layers, slots, [x.view(torch.uint8) for x in self.gather(layers, slots)])
+            for layers, slots in seen
+        ]
+        like = torch.empty(0, device=self.device)  # which torch.load may move
+        return Remade(self._filled, self.shape, self.dtype, like, self.scales, parts)
+
+    @classmethod
+    def _filled(
+        cls, shape: tuple[int, ...], dtype: torch.dtype, like: torch.Tensor, scales: Any, parts: Any
+    ) -> Storage:
+        storage = cls(shape, dtype, like.device, scales)
+        for layers, slots, data in parts:
+            storage.scatter(layers, slots, [x.view(dtype) for x in data if slots])
+        return storage
 
     def blank(self, layers: tuple[int, ...], slots: Iterable[int]) -> None:
         """Zero these slots before any data is next used. Mere bookkeeping so touches no page."""

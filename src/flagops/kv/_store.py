@@ -16,7 +16,7 @@ from flagops.errors import CacheFullError, UnsupportedError
 from flagops.kv._books.ledger import Edit, Ledger, next_position, serving
 from flagops.kv._books.packing import defragmented, is_fragmented
 from flagops.kv._books.placement import Placement, Run, place
-from flagops.kv._books.view import Span, mapped
+from flagops.kv._books.spans import Span, including, mapped
 from flagops.kv._family import Family
 from flagops.kv._guard import Guard
 from flagops.kv._rope import Rope
@@ -45,6 +45,7 @@ class Step:
     unfinished: Callable[[], set[int]] = set  # the sequences with later tokens in the batch
     tables: list[Tables] = field(default_factory=list)  # one for each ledger, while it is open
     attended: set[int] = field(default_factory=set)  # layers
+    refusal: str | None = None  # why it must not attend
     applied: bool = False  # it is open or final
     calls: Any = None  # if set, `attend` calls this in place of `flagops.ops`
     # For eviction: it sees each layer's queries, and acts once the micro-batch is final.
@@ -65,11 +66,12 @@ class Store:
         self,
         storage: Storage,
         ropes: list[Rope | None],
+        knows_ropes: bool,  # None among them then means no rotation
         windows: list[int],  # 0 for none
         threshold: float | None,  # of fragmentation
     ) -> None:
         self.ropes, self.windows, self.threshold = ropes, windows, threshold
-        self.family = Family(storage)
+        self.knows_ropes, self.family = knows_ropes, Family(storage)
         self.age = 0  # of the next token
         self.step: Step | None = None  # the open micro-batch
         self.placements: list[Placement] = []
@@ -79,8 +81,27 @@ class Store:
         self.family.join(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        self.family.repair(self)
-        return vars(self)
+        """With a storage of its own, in which nothing is but the tokens that it sees."""
+        with self.family.lock:
+            self.family.repair(self)
+            seen = []
+            if not self.guard.changing:
+                self.hide_unwritten()
+                seen = [(x.layers, self._slots(i)) for i, x in enumerate(self.ledgers)]
+            return vars(self) | {"family": self.family.excerpt(seen)}
+
+    def _slots(self, index: int) -> list[int]:
+        """Of a ledger's tokens, and those that a rollback would give them."""
+        ledger = self.ledgers[index]
+        slots = {slot for view in ledger.views.values() for slot in view.slots(view.order())}
+        for placement in self.placements[index : index + 1]:
+            older = slots.difference(placement.slots)
+            for old, new in (
+                (a * ledger.size, b * ledger.size) for a, b in reversed(placement.copies)
+            ):
+                older.update([old + i for i in range(ledger.size) if new + i in older])
+            slots |= older
+        return sorted(slots)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -161,7 +182,7 @@ class Store:
                 moved = edits[-1].views[seq].follow(view, spans)
                 if grouped is not None:
                     moved.grouped = grouped
-        self.enter(edits)
+        self.enter(edits, call)
 
     def is_due(self, ledger: Ledger) -> bool:
         return is_fragmented(ledger, self.threshold) if self.threshold else False
@@ -170,7 +191,7 @@ class Store:
         """Apply pending shifts, and defragment: `always`, or where that is due."""
         self.settle()
         self.shift()
-        self.enter([defragmented(x)[0] for x in self.ledgers if always or self.is_due(x)])
+        self.enter([defragmented(x)[0] for x in self.ledgers if always or self.is_due(x)], "defrag")
 
     def shift(self) -> None:
         for ledger in self.ledgers:
@@ -183,14 +204,25 @@ class Store:
             else:
                 ledger.shifts = {}
 
-    def enter(self, edits: list[Edit], known: Iterable[int] = ()) -> None:
+    def why_unshiftable(self, layer: int) -> str | None:
+        if not self.knows_ropes:
+            return (
+                "keys cannot be shifted to other positions, as this KVCache has no rope; give it"
+                " the model's Rope, or rope=[None] * num_layers if the keys are not rotated"
+            )
+        if (rope := self.ropes[layer]) and rope.unshiftable:
+            return (
+                f"keys with the {rope.unshiftable} layout cannot be shifted to other positions;"
+                " remove them with seq_rm and decode them again"
+            )
+        return None
+
+    def enter(self, edits: list[Edit], call: str, known: Iterable[int] = ()) -> None:
         for edit in edits:
-            rope = self.ropes[edit.ledger.layers[0]]
-            if edit.shifts and rope and rope.unshiftable:
-                raise UnsupportedError(
-                    f"keys with the {rope.unshiftable} layout cannot be shifted to other positions;"
-                    " remove them with seq_rm and decode them again"
-                )
+            if edit.shifts and (why := self.why_unshiftable(edit.ledger.layers[0])):
+                raise UnsupportedError(f"{call}: {why}")
+            for seq, view in edit.views.items():
+                edit.ledger.check_window(seq, view, call)
         for edit in edits:
             self.storage.copy_pages(edit.ledger.layers, edit.copies)
             if edit.moves:
@@ -209,7 +241,7 @@ class Store:
             except CacheFullError:
                 self.guard.undone()
                 raise
-            self.step, step.applied = step, True
+            self.step, step.applied, step.refusal = step, True, self._refusal(step.runs)
             self.age += len(self.placements[0].slots)
             try:
                 for placement in self.placements:
@@ -220,8 +252,23 @@ class Store:
                 self.guard.undone()
                 raise
 
-    def settle(self, keep: bool = True) -> None:
-        """Close the open micro-batch, if there is one. Every change starts with this."""
+    def _refusal(self, runs: list[Run]) -> str | None:
+        for ledger in self.ledgers:
+            for (seq, *_), positions in runs:
+                for start, end in ledger.views[seq].unwritten:
+                    if not ledger.window or end > positions[0] - ledger.window + 1:
+                        return (
+                            f"attend: sequence {seq} has no keys at positions [{start}, {end}):"
+                            " the cache was changed before their micro-batch had attended in every"
+                            f" layer; take them back with seq_rm({seq}, {start}, -1)"
+                        )
+        return None
+
+    def settle(self, keep: bool = True, meant: bool = False) -> None:
+        """Close the open micro-batch, if there is one. Every change starts with this.
+
+        Unless its driver `meant` it to end here, tokens that lack keys are not attended to.
+        """
         self.family.take_turn(self)
         if (step := self.step) is None:
             return
@@ -230,6 +277,8 @@ class Store:
         with self.guard:
             placements, then = self.placements, step.on_keep
             self._detach()
+            if keep and not meant and len(step.attended) < len(self.served):
+                self._mark_unwritten(step)
             for placement in placements:
                 placement.commit(not self.paused) if keep else placement.undo()
             if keep:
@@ -239,6 +288,12 @@ class Store:
             else:
                 step.applied = False
                 step.attended.clear()
+
+    def _mark_unwritten(self, step: Step) -> None:
+        for ledger in self.ledgers:
+            for owners, positions in () if step.attended.issuperset(ledger.layers) else step.runs:
+                for view in map(ledger.view, owners):
+                    view.unwritten = including(view.unwritten, positions)
 
     def take_back(self, step: Step) -> None:
         """For handlers: it raises nothing that would hide their exception."""

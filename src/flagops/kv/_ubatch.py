@@ -11,6 +11,7 @@ import torch
 
 from flagops import ops
 from flagops.checks import expected
+from flagops.errors import ArgumentError
 from flagops.kv._books.arrays import matrix, upload
 from flagops.kv._books.placement import Placement, Run
 from flagops.kv._storage import Storage
@@ -108,6 +109,8 @@ class UBatch:
                 "attend: this micro-batch is not open: attend after apply(), and before next(),"
                 " rollback() or any other change to the cache"
             )
+        if step.refusal:
+            raise ArgumentError(step.refusal)
         if not 0 <= layer < storage.num_layers:
             raise expected("attend: layer", f"a layer in [0, {storage.num_layers})", layer)
         if len(shape) != 3 or not shape[0] == key.shape[0] == len(self.indices):

@@ -15,6 +15,7 @@ import torch
 
 from flagops.kv._books.arrays import matrix
 from flagops.kv._books.packing import without
+from flagops.kv._books.view import POSITIONS as POSITIONS
 from flagops.kv._cache import KVCache
 from flagops.kv._store import Observer
 from flagops.kv._ubatch import UBatch
@@ -28,6 +29,7 @@ class Held(Protocol):
     positions: array[int]  # by entry; -1 is a hole
     # Both follow forks and files. Replace their tensors, after `Layers.split`.
     columns: dict[str, torch.Tensor]  # a row per entry; missing last rows are zeros
+    # With a note of NAME + POSITIONS, a token that is removed has NAME[:, its row] zeroed.
     notes: dict[str, torch.Tensor]
 
     def column(self, name: str) -> torch.Tensor:
@@ -60,6 +62,7 @@ class Layers:
     def __init__(self, cache: KVCache) -> None:
         self._store = store = cache.internal
         self.windows, self.ropes = store.windows, store.ropes
+        self.knows_ropes = store.knows_ropes
         self.scales = store.storage.scales  # of each layer's keys and values
 
     def check(self, call: str) -> None:
@@ -243,4 +246,4 @@ class Layers:
             positions[entry] = position
         edit = ledger.repositioned(seq, positions, "renumber")
         edit.views[seq].next, edit.views[seq].grouped = view.count, 0
-        self._store.enter([edit])
+        self._store.enter([edit], "renumber")

@@ -8,6 +8,7 @@ Invariants:
   shifted only for all of its page's holders at once.
 - `shifts[block][offset]` is how far the key in that slot has yet to turn. No token is placed or
   moved while a shift is pending.
+- No token that a window has let go of lies within the window of a sequence's next position.
 - A change is planned as an `Edit`, which writes only to slots that no view sees, and is entered
   once its data is in place. A failure before then changes nothing.
 """
@@ -20,8 +21,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from flagops.checks import expected
+from flagops.errors import UnsupportedError
 from flagops.kv._books.pool import BlockPool
-from flagops.kv._books.view import END, View
+from flagops.kv._books.spans import END, end_of, including
+from flagops.kv._books.view import View
 
 
 @dataclass
@@ -107,10 +110,24 @@ class Ledger:
         edit.views[seq] = view.edited(positions, blocks)
         return edit
 
-    def expire(self, seq: int) -> None:
-        """Let go of what the window has left behind, a page or so at a time."""
+    def check_window(self, seq: int, view: View, call: str) -> None:
+        """Refuses a view whose next token would attend to one that has expired."""
+        end = end_of(view.expired)
+        if view.expired and end > (following := max(view.next, end)) - self.window + 1:
+            raise UnsupportedError(
+                f"{call}: sequence {seq} would go on at position {following}, where the window of"
+                f" {self.window} in layer {self.layers[0]} needs tokens that it has let go of, up"
+                f" to position {end - 1}; remove the whole sequence and decode it again, or fork"
+                " it before it grows past the place to return to"
+            )
+
+    def expire(self, seq: int, repeats: bool = False) -> None:
+        """Let go of what the window has left behind, a page or so at a time.
+
+        With `repeats`, the next token may have the position of the last.
+        """
         view, size = self.views[seq], self.size
-        start = min(view.next - self.window + 1, view.top)
+        start = min(view.next - repeats - self.window + 1, view.top)
         if view.ordered and not view.columns:
             pages = 0
             while max(view.positions[pages * size : (pages + 1) * size]) < start:
@@ -118,17 +135,21 @@ class Ledger:
             if pages:
                 # Tokens that share a position go together, even across a page's end.
                 last = max(view.positions[: pages * size])
+                gone = []
                 for entry, position in enumerate(view.positions):
                     if position > last:
                         break
                     if position >= 0:
                         view.positions[entry] = -1
-                        view.count -= 1
+                        gone.append(position)
+                view.count -= len(gone)
+                view.expired = including(view.expired, gone)
                 self.release(view.blocks[:pages])
                 del view.blocks[:pages], view.positions[: pages * size], view.ages[: pages * size]
         elif start - view.swept >= size:
+            expired = including(view.expired, (p for p in view.positions if p < start))
             view = view.edited([p if p >= start else -1 for p in view.positions])
-            view.swept = start
+            view.swept, view.expired = start, expired
             self.put({seq: view})
 
 

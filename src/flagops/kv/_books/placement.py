@@ -27,6 +27,7 @@ class Placement:
         self._before: dict[int, tuple[int, int, int, int, int, bool]] = {}
         self.left: dict[int, int] = {}  # pages that were copied, and how far their leavers saw
         self._unwritten: set[int] = set()  # shared pages whose new tokens a copy would miss
+        self._repeats = False  # positions were given, so the batch's next may repeat the last
 
     def add(self, runs: Sequence[Run], age: int, call: str) -> None:
         """If this finds no room, `undo` restores the ledger."""
@@ -34,6 +35,7 @@ class Placement:
         for owners, positions in runs:
             views = [self._touch(seq) for seq in owners]
             count, done = len(positions), 0
+            self._repeats |= type(positions) is not range
             offset = self._tail(views, call)
             while done < count:
                 if not offset:
@@ -113,7 +115,7 @@ class Placement:
             ledger.pool.reclaim(block)
         if ledger.window and expire:
             for seq in self._before:
-                ledger.expire(seq)
+                ledger.expire(seq, self._repeats)
 
 
 def place(ledgers: list[Ledger], runs: Sequence[Run], age: int, call: str) -> list[Placement]:

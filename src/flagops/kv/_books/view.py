@@ -11,45 +11,24 @@ Entry `i` of a view is offset `i % size` of page `blocks[i // size]`. Invariants
 
 from __future__ import annotations
 
-import copy
 from array import array
-from bisect import bisect_right
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
-END = 2**31 - 1  # positions are int32, and lie below this
+from flagops.kv._books.spans import (
+    Ranges,
+    Span,
+    excluding,
+    joined,
+    mapped,
+    mapped_end,
+    mapped_ranges,
+)
+
 HOLE = array("i", [-1])
-
-
-class Span(NamedTuple):
-    """Sends each position p in [start, end) to (p + add) // divisor.
-
-    A list of spans is sorted and disjoint. It removes what it omits or sends below zero.
-    """
-
-    start: int
-    end: int
-    add: int = 0
-    divisor: int = 1
-
-
-def mapped(spans: Sequence[Span], positions: Sequence[int]) -> list[int]:
-    rules = [(-1, -1, 0, 1), *(tuple(span) for span in spans if span.start < span.end)]
-    starts, result = [rule[0] for rule in rules], []
-    start = end = add = divisor = 0
-    for position in positions:
-        if not start <= position < end:
-            start, end, add, divisor = rules[bisect_right(starts, position) - 1]
-        result.append((position + add) // divisor if position < end and position >= -add else -1)
-    return result
-
-
-def _mapped_end(spans: Sequence[Span], limit: int) -> int:
-    """One past the highest position that any in [0, limit) goes to."""
-    reached = [s for s in spans if s.start < min(s.end, limit)]
-    return max([0, *((min(s.end, limit) - 1 + s.add) // s.divisor + 1 for s in reached)])
+POSITIONS = ".positions"  # ends the name of a note that gives another's rows their tokens
 
 
 def _padded(column: torch.Tensor, length: int) -> torch.Tensor:
@@ -70,12 +49,24 @@ class View:
         self.evicted = False  # tokens are missing that the sequence still counts
         self.grouped = 0  # Self-Extend is done with the positions below this
         self.swept = 0  # where the window began at the last scan for expired tokens
+        self.expired: Ranges = ()  # tokens of the sequence that the window has let go of
+        self.unwritten: Ranges = ()  # tokens whose micro-batch was closed before it had attended
         # Both follow forks and files. Replace their tensors; never write into them.
         self.columns: dict[str, torch.Tensor] = {}  # a row per entry; missing last rows are zeros
         self.notes: dict[str, torch.Tensor] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what removed tokens left, or the rest of a tensor of which it has a part."""
+        holes = [entry for entry, position in enumerate(self.positions) if position < 0]
+        columns = {name: self.column(name) for name in self.columns}
+        for column in columns.values():
+            column[holes] = 0
+        notes = {name: note.clone() for name, note in self.notes.items()}
+        return vars(self) | {"columns": columns, "notes": notes}
+
     def copy(self) -> View:
-        view = copy.copy(self)
+        view = View.__new__(View)
+        vars(view).update(vars(self))
         view.blocks, view.positions, view.ages = self.blocks[:], self.positions[:], self.ages[:]
         view.columns, view.notes = dict(self.columns), dict(self.notes)
         return view
@@ -134,6 +125,7 @@ class View:
             range(view.top + 1 - len(live), view.top + 1)
         )
         view.evicted, view.notes = self.evicted, dict(self.notes)
+        view.expired, view.unwritten = self.expired, self.unwritten
         view.next = max(view.top + 1, self.next if self.evicted else 0)
         view.grouped = min(self.grouped, view.next)
         view.columns = {name: self.column(name)[origins[: len(view.ages)]] for name in self.columns}
@@ -141,8 +133,17 @@ class View:
 
     def follow(self, before: View, spans: Sequence[Span]) -> View:
         """Move the marks that `before` kept between its positions, as `spans` moved those."""
-        self.next = max(self.top + 1, _mapped_end(spans, before.next) if self.evicted else 0)
-        self.grouped = min(_mapped_end(spans, before.grouped), self.next)
+        self.next = max(self.top + 1, mapped_end(spans, before.next) if self.evicted else 0)
+        self.grouped = min(mapped_end(spans, before.grouped), self.next)
+        self.expired = mapped_ranges(spans, before.expired)
+        self.unwritten = mapped_ranges(spans, before.unwritten)
+        for name, positions in before.notes.items():
+            if (rows := before.notes.get(owner := name.removesuffix(POSITIONS))) is None:
+                continue
+            if positions.shape == rows.shape[1:2] and owner != name:
+                moved = self.notes[name] = positions.new_tensor(mapped(spans, positions.tolist()))
+                gone = (moved < 0).nonzero()[:, 0]
+                self.notes[owner] = rows.index_fill(1, gone.to(rows.device), 0)
         return self
 
     def part(self, spans: Sequence[Span]) -> View:
@@ -162,6 +163,8 @@ class View:
         both.positions += other.positions
         both.ages += other.ages
         both.next, both.evicted = max(self.next, other.next), self.evicted or other.evicted
+        both.expired = excluding(joined(self.expired + other.expired), both.positions)
+        both.unwritten = joined(self.unwritten + other.unwritten)
         for name, like in (other.columns | self.columns).items():
             own, added = (view.columns.get(name, like[:0]) for view in (self, other))
             both.columns[name] = torch.cat([_padded(own, first), added])
