@@ -86,6 +86,36 @@ def test_a_row_that_ends_early_goes_on_as_it_would_alone(name, pad, device):
         close(second_turn(prompts, end), second_turn(prompts[1:], end))
 
 
+def test_filler_after_any_stopping_criterion_is_not_stored(device):
+    model, prompts = tiny("llama", device), batch([24, 24], device)["input_ids"].clamp(max=94)
+    flagops.hf.enable(model, overflow="shift", context=32)
+
+    def second_row_at_27(ids, scores):
+        return torch.tensor([False, ids.shape[1] == 27], device=device)
+
+    cache, stops = PagedCache(model), {"eos_token_id": 95, "stopping_criteria": [second_row_at_27]}
+    model.generate(prompts, past_key_values=cache, max_new_tokens=30, suppress_tokens=[95], **stops)
+    assert (cache.seen_tokens(0), cache.seen_tokens(1), cache.cached_tokens(1)) == (53, 27, 27)
+
+
+@pytest.mark.parametrize("name", ["plain", "window", "h2o"])
+@pytest.mark.parametrize("beams", [1, 3])
+def test_the_turn_after_a_beam_search_follows_its_answer(beams, name, device, tmp_path):
+    changes, options = FORGETFUL.get(name, ({}, {}))
+    model = tiny("mistral", device, **{"sliding_window": None} | changes)
+    flagops.hf.enable(model, **options)
+    inputs, cache, loaded = batch([20, 7], device), PagedCache(model), PagedCache(model)
+    first = model.generate(**inputs, past_key_values=cache, num_beams=3, **GREEDY)
+    with pytest.raises(NotImplementedError, match="last beams of a search"):
+        model(first.sequences[:, -1:].repeat_interleave(3, 0), past_key_values=cache)
+    cache.save(tmp_path / "chat")
+    loaded.load(tmp_path / "chat")
+    whole = follow(inputs, first, batch([3, 9], device, seed=2)) | GREEDY | {"num_beams": beams}
+    wanted = model.generate(**whole)
+    for each in (cache, loaded):
+        same_generation(model.generate(**whole, past_key_values=each), wanted)
+
+
 def test_end_tokens_are_real_in_direct_calls_after_generate(model, stock, device):
     flagops.hf.enable(model, context=200)
     cache, stops = PagedCache(model), {"eos_token_id": 95, "pad_token_id": 95}

@@ -73,7 +73,10 @@ def test_positional_arguments_and_tuples(model, stock, device):
 def test_training_needs_use_cache_false(model, device):
     ids = batch([9], device)["input_ids"]
     with torch.enable_grad():
-        assert not model(ids).logits.requires_grad  # rather than a gradient that skips attention
+        for result in (model(ids).logits.mul_(2), model(ids, labels=ids, return_dict=False)[0]):
+            with pytest.raises(NotImplementedError, match="use_cache=False"):  # not half of one
+                (result.sum() + model.lm_head.weight.norm()).backward()
+        assert not copy.deepcopy(model).requires_grad_(False)(ids).logits.requires_grad
         with pytest.raises(NotImplementedError, match="use_cache=False"):
             model.train()(ids)
         model(ids, labels=ids, use_cache=False).loss.backward()

@@ -116,6 +116,17 @@ def test_files_and_copies_of_a_fork_stand_alone(model, tmp_path):
     assert contents(context) == contents(both[0]) == before
 
 
+@pytest.mark.parametrize("name", ["plain", "later", "heads"])
+def test_a_forks_pickle_holds_nothing_of_the_others(model, name):
+    context = filled(model, 20, **OPTIONS[name])
+    mine, other = context.fork(), context.fork()
+    model(tokens(model, 4).clamp(min=48), past_key_values=other)
+    kept = pickle.dumps(mine)
+    found = [x.cpu().numpy().tobytes() in kept for x in other.kv.read(0, 1)[2][:, 0]]
+    assert found == [True] * 20 + [False] * 4
+    close(ask(model, pickle.loads(kept)), ask(model, mine))
+
+
 def test_each_thread_can_have_a_fork(model):
     context = filled(model, **OPTIONS["rerotate"])
     wanted = [ask(model, copy.deepcopy(context), seed) for seed in range(6)]

@@ -16,7 +16,9 @@ from flagops.hf import PagedCache
 from flagops.hf.sampling import Sampler
 from flagops.registry import OPS
 
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:`past_key_values` is deprecated", "error:.*needs the model's own layers"
+)
 REGIONS = {"group_size": 16, "start_tokens": 16, "recent_tokens": 16}
 
 
@@ -181,38 +183,11 @@ def test_a_team_of_any_size_gives_the_same_bits(threads, device):
         torch.set_num_threads(before)
 
 
-def test_changed_weights_take_effect(stock, device):
-    model, inputs = fused(stock), batch([9], device)
-    model.generate(**inputs, **GREEDY)
-    for each in (model, stock):
-        each.model.layers[1].mlp.up_proj.weight.mul_(2)
-    same_generation(model.generate(**inputs, **GREEDY), stock.generate(**inputs, **GREEDY))
-
-
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_is_fused_too(clone, stock, device):
     twin, inputs, before = clone(fused(stock)), batch([9], device), calls("linear")
     same_generation(twin.generate(**inputs, **GREEDY), stock.generate(**inputs, **GREEDY))
     assert calls("linear") > before
-
-
-def test_hooks_and_hidden_states_get_the_models_own_layers(stock, device):
-    model, inputs, seen = fused(stock, weights="int4"), batch([9], device), []
-    with pytest.warns(UserWarning, match="output_hidden_states needs the model's own layers"):
-        close(model(**inputs, output_hidden_states=True).logits, stock(**inputs).logits)
-    with model.model.layers[1].register_forward_hook(lambda *_: seen.append(1)):
-        with pytest.warns(UserWarning, match="a hook on a layer"):
-            model(**inputs)
-    model(**inputs)
-    assert seen == [1]
-
-
-def test_a_layers_own_forward_is_obeyed(stock, device):
-    model, inputs = fused(stock), batch([9], device)
-    for each in (model, stock):
-        each.model.layers[1].mlp.forward = torch.zeros_like
-    with pytest.warns(UserWarning, match="a forward of its own"):
-        close(model(**inputs).logits, stock(**inputs).logits)
 
 
 def test_a_failed_step_is_taken_back(stock, device):
@@ -225,17 +200,23 @@ def test_a_failed_step_is_taken_back(stock, device):
 
 
 def test_refusals_change_nothing(stock, device):
+    class Odd(torch.nn.Parameter):
+        pass
+
     class Adapted(torch.nn.Linear):
         pass
 
     adapted = copy.deepcopy(stock)
     adapted.model.layers[0].mlp.up_proj.__class__ = Adapted
+    odd = copy.deepcopy(stock)
+    odd.lm_head.weight = Odd(odd.lm_head.weight)
     for model, options, error, message in [
         (stock, {"weights": "int3"}, ArgumentError, "weights: expected 'int8' or 'int4', got"),
         (stock, {"fused": "yes"}, ArgumentError, "fused: expected True or False, got 'yes'"),
         (stock, {"fused": False, "weights": "int8"}, ArgumentError, "weights='int8' needs"),
         (tiny("gpt_neox", device), {"fused": True}, UnsupportedError, "type 'gpt_neox'"),
         (tiny("llama", device, hidden_act="gelu"), {"fused": True}, UnsupportedError, "'gelu'"),
+        (odd, {"fused": True}, UnsupportedError, "Odd at 'lm_head.weight', which is not a plain"),
         (adapted, {"fused": True}, UnsupportedError, "Adapted in place of a linear layer"),
     ]:
         with pytest.raises(error, match=message):

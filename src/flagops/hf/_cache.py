@@ -15,7 +15,7 @@ from flagops.checks import expected
 from flagops.errors import ArgumentError, FileFormatError, FlagopsError
 from flagops.eviction.watcher import kept_positions
 from flagops.files import PathLike
-from flagops.hf import _files, _idle, models
+from flagops.hf import _files, _fingerprint, _idle, models
 from flagops.hf._interrupts import finishing
 from flagops.hf._rows import INCOMING, Row, Rows
 from flagops.hf._steps import Steps
@@ -42,6 +42,7 @@ class PagedCache(Cache):
         self.internal = Steps(model, chosen)
         self.internal.own_eviction = "eviction" in options
         self._batch = self.internal.batch
+        self._source = _fingerprint.Source(model)
         self._present_ropes = models.ropes(model, present=True)
 
     def _whole(self, call: str) -> Rows:
@@ -78,10 +79,6 @@ class PagedCache(Cache):
     @property
     def peak_bytes(self) -> int:
         return self._batch.peak_bytes
-
-    @peak_bytes.setter
-    def peak_bytes(self, count: int) -> None:
-        self._batch.peak_bytes = count
 
     def seen_tokens(self, row: int = 0) -> int:
         """The tokens that a row has been given, without padding."""
@@ -122,13 +119,13 @@ class PagedCache(Cache):
         try:
             self._load(path)
         except FileFormatError:
-            # Release 0.1.0 recorded the frequencies that the model's last call had left.
+            # The first files recorded the frequencies that the model's last call had left.
             if self._present_ropes == own:
                 raise
             finishing(load_as_present, lambda: ropes.__setitem__(slice(None), own))
 
     def _load(self, path: PathLike) -> None:
-        batch, loaded = self._batch, []
+        batch, loaded, ours = self._batch, [], self._source.fingerprint()
 
         def load_row(row: int, file: Path) -> None:
             loaded.append(INCOMING + row)
@@ -137,6 +134,7 @@ class PagedCache(Cache):
         def load() -> None:
             columns, rows = _files.load(path, batch.grouping_key(), load_row, batch.kv)
             seqs = range(INCOMING, INCOMING + len(rows))
+            _fingerprint.check_loaded(Layers(batch.kv), seqs, ours, path)
             _idle.check_loaded(Layers(batch.kv), seqs, batch.options.eviction, path)
             with batch.guard.changing():
                 batch.replace(rows, INCOMING)
@@ -148,7 +146,7 @@ class PagedCache(Cache):
 
         with self._changing("load"):
             finishing(load, discard)
-        self.peak_bytes = max(self.peak_bytes, batch.kv.bytes_in_use)
+        batch.peak_bytes = max(batch.peak_bytes, batch.kv.bytes_in_use)
 
     def _seq(self, call: str, row: int) -> int:
         count = len(self._whole(call).rows) or 1
@@ -181,12 +179,9 @@ class PagedCache(Cache):
     get_mask_sizes = update
 
     def reset(self) -> None:
-        batch = self._batch
-        with Layers(batch.kv).lock:
-            with batch.guard.changing():
-                batch.kv.clear()
-                batch.columns, batch.rows, batch.drafting = 0, [], False
-            batch.trim()
+        with Layers(self._batch.kv).lock:
+            self._batch.clear()
+            self._batch.trim()
 
     def batch_select_indices(self, indices: torch.Tensor | Sequence[int]) -> None:
         with self._changing("batch_select_indices") as batch:
@@ -194,6 +189,9 @@ class PagedCache(Cache):
                 batch.select(torch.arange(count)[torch.as_tensor(indices).cpu()].tolist())
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        if (beams := self.internal.turn.beams) > 1:
+            with self._changing("reorder_cache") as batch:
+                batch.note_beams(beams)
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
@@ -207,6 +205,4 @@ class PagedCache(Cache):
         if tokens_to_remove > 0:
             raise expected("crop", "minus the number of tokens to remove", tokens_to_remove)
         with self._changing("crop") as batch:
-            columns = max(batch.columns + int(tokens_to_remove), 0)
-            paddings = [tuple(c for c in row.padding if c < columns) for row in batch.rows]
-            batch.shorten(paddings, columns, "crop")
+            batch.crop(max(batch.columns + int(tokens_to_remove), 0))

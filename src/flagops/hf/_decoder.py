@@ -38,7 +38,6 @@ def _attention(
     value: torch.Tensor,
     attention_mask: None,
     *,
-    flagops_ubatch: UBatch | None = None,  # a hook on the layer may have put another in its place
     scaling: float | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
@@ -50,12 +49,22 @@ def _attention(
     ubatch, stored = _SERVING.get()
     dtype = value.dtype if stored in FP8 else stored
     query, key, rows = (x.select(0, 0).transpose(0, 1).to(dtype) for x in (query, key, value))
-    attend = (ubatch if flagops_ubatch is None else flagops_ubatch).attend
-    output = attend(module.layer_idx, query, key, rows, scaling, softcap or 0.0)
+    output = ubatch.attend(module.layer_idx, query, key, rows, scaling, softcap or 0.0)
     return output.unsqueeze(0).to(value.dtype), None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)
+
+
+def current_ubatch() -> UBatch:
+    return _SERVING.get()[0]
+
+
+def attending(decoder: Any, ubatch: Any, stored: torch.dtype, work: Callable[[], Any]) -> Any:
+    """In `work`, the decoder's layers call `ubatch.attend`."""
+    context = copy_context()
+    context.run(_SERVING.set, (ubatch, stored))
+    return with_attention(decoder.config, _IMPLEMENTATION, partial(context.run, work))
 
 
 def forward(
@@ -77,7 +86,6 @@ def forward(
     traits = models.traits(decoder)
     _check_features(decoder.config, kwargs, traits.unpacked)
     steps = cache.internal
-    steps.check_model(decoder)
     rows, width = inputs.shape[:2]
     histories = steps.fit_rows(rows)
     columns = _real_columns(cache, attention_mask, rows, width)
@@ -89,7 +97,7 @@ def forward(
     flat = inputs.flatten(0, 1)
     name = "inputs_embeds" if input_ids is None else "input_ids"
     kwargs |= {"use_cache": False, "return_dict": True}
-    stored, context = cache.kv.dtype, copy_context()
+    stored = cache.kv.dtype
     places: list[int] = []
     outputs = []
 
@@ -97,12 +105,11 @@ def forward(
         chunk = [row * width + c for row, span in spans.items() for c in columns[row][span]]
         packed = flat if len(chunk) == len(flat) else flat[chunk]
         given = {name: packed[None], "position_ids": ubatch.positions[None]}
-        context.run(_SERVING.set, (ubatch, stored))
-        outputs.append(context.run(stock_forward, **given, **kwargs, flagops_ubatch=ubatch))
+        call = partial(stock_forward, **given, **kwargs)
+        outputs.append(attending(decoder, ubatch, stored, call))
         places.extend(chunk)
 
-    extend = partial(steps.extend, columns, width, twins, compute)
-    with_attention(decoder.config, _IMPLEMENTATION, extend)
+    steps.extend(columns, width, twins, compute)
 
     def unpack(parts: Sequence[torch.Tensor]) -> torch.Tensor:
         shape = (rows, width, *(parts[0].shape[2:] if parts else [traits.width]))

@@ -1,9 +1,9 @@
 """Switching one model to the paged cache, and back.
 
-Four methods are shadowed on the instances, so no class and no other model changes: `forward` of
-the model (one call is one undoable step), `forward` of its decoder (see `_decoder`), `generate`
-(one call is one turn), and the method with which that makes its cache. A fused model's head is a
-fifth.
+Methods are shadowed on the instances, so no class and no other model changes: `forward` of the
+model (one call is one undoable step), `forward` of its decoder (see `_decoder`), `generate` (one
+call is one turn), those with which that makes its cache and its stopping criteria, and `forward`
+of a fused model's head.
 """
 
 from __future__ import annotations
@@ -12,19 +12,21 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from flagops.errors import UnsupportedError
-from flagops.hf import _decoder, _idle, _inputs, models
+from flagops.hf import _decoder, _fingerprint, _gradients, _idle, _inputs, models
 from flagops.hf._cache import OPTIONS_ATTRIBUTE, PagedCache
 from flagops.hf._interrupts import finishing
 from flagops.hf._probe import lock
 from flagops.hf._steps import Steps
-from flagops.hf.fused import Fused, as_asked
+from flagops.hf._turn import Reporting
+from flagops.hf.fused import Fused, bits_asked
 from flagops.hf.options import Options
 
 # transformers renamed the argument, and accepts both for a while.
@@ -33,22 +35,28 @@ _SHADOWS = "_flagops_shadows"  # an attribute of an enabled model
 _FUSED = "_flagops_fused"  # an attribute of a fused model's decoder
 _MAKE_CACHE = "_prepare_cache_for_generation"
 _IN_TURN: ContextVar[list[PagedCache]] = ContextVar("in_turn")  # the caches of this generate()
-_HEADS: ContextVar[dict[Any, Fused]] = ContextVar("heads")  # what stands in, in this call
+_LOOKED: ContextVar[set[Any] | None] = ContextVar("looked")  # decoders, in the outermost of them
+_HEADS: ContextVar[dict[Any, Any]] = ContextVar("heads")  # what each runs inside, in this call
 
 
 @dataclass
 class _Shadow:
-    """A method as it was before `enable`."""
+    """A method as it would be without `enable`."""
 
     owner: Any
     name: str
-    original: Callable[..., Any] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.original = getattr(self.owner, self.name)
-        self.on_instance = self.name in vars(self.owner)
+        self._own = vars(self.owner).get(self.name)
         self.parameters = list(inspect.signature(self.original).parameters)
         self.cache_name = models.cache_argument(self.original)
+
+    @property
+    def original(self) -> Callable[..., Any]:
+        """That of the class is looked up each time, since it may have been patched since."""
+        if self._own is not None:
+            return self._own
+        return getattr(type(self.owner), self.name).__get__(self.owner)
 
     def install(self, replacement: Callable[..., Any]) -> None:
         # generate() reads the signature to decide what to pass. Annotations would not pickle.
@@ -57,8 +65,8 @@ class _Shadow:
         setattr(self.owner, self.name, wrapper)
 
     def remove(self) -> None:
-        if self.on_instance:
-            setattr(self.owner, self.name, self.original)
+        if self._own is not None:
+            setattr(self.owner, self.name, self._own)
         else:
             delattr(self.owner, self.name)
 
@@ -84,23 +92,37 @@ def enable(
     models.check_model(model)
     checked = Options().updated(model.config, options)
     Steps(model, replace(checked, num_blocks=1))  # refuses now what every cache would
-    stand_in = as_asked(model, fused, weights)
+    watch = _fingerprint.Watch(model, bits := bits_asked(fused, weights))
+    stand_in = Fused(model, watch, bits) if fused or weights else None
     disable(model)
     replacements: list[tuple[_Shadow, Callable[..., Any]]] = [
         (_Shadow(model, "forward"), _model_forward),
         (_Shadow(model.base_model, "forward"), _decoder_forward),
         (_Shadow(model, "generate"), _generate),
         (_Shadow(model, _MAKE_CACHE), _make_cache),
+        (_Shadow(model, "_get_stopping_criteria"), _stopping_criteria),
     ]
     if _inputs.is_overridden(model):
         replacements.append((_Shadow(model, _inputs.METHOD), _inputs.prepare))
     if stand_in:
-        replacements.append((_Shadow(model.lm_head, "forward"), _head_forward))
         setattr(model.base_model, _FUSED, stand_in)
     for shadow, replacement in replacements:
         shadow.install(replacement)
     setattr(model, _SHADOWS, [shadow for shadow, _ in replacements])
     setattr(model, OPTIONS_ATTRIBUTE, checked)
+    setattr(model.base_model, _fingerprint.ATTRIBUTE, watch)
+    if stand_in:
+        _shadow_head(model)
+
+
+def _shadow_head(model: Any) -> None:
+    """Unless that is done. Resizing the vocabulary gives a model another head."""
+    shadows, head = vars(model)[_SHADOWS], model.lm_head
+    if shadows[-1].owner is not head:
+        if shadows[-1].name == "forward":
+            shadows.pop().remove()
+        shadows.append(_Shadow(head, "forward"))
+        shadows[-1].install(_head_forward)
 
 
 def disable(model: Any) -> None:
@@ -108,16 +130,18 @@ def disable(model: Any) -> None:
     model = models.uncompiled(model)
     for shadow in vars(model).pop(_SHADOWS, ()):
         shadow.remove()
-        vars(shadow.owner).pop(_FUSED, None)
+        for name in (_FUSED, _fingerprint.ATTRIBUTE):
+            vars(shadow.owner).pop(name, None)
     vars(model).pop(OPTIONS_ATTRIBUTE, None)
 
 
 def _generate(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
-    outer = _IN_TURN.get([])
+    outer, looked = _IN_TURN.get([]), _LOOKED.get(None)
     caches: list[PagedCache] = []
 
     def generate() -> Any:
         _IN_TURN.set(caches)
+        _LOOKED.set(set() if looked is None else looked)
         return shadow.original(*args, **kwargs)
 
     def end_turn() -> None:
@@ -125,14 +149,25 @@ def _generate(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
             caches[-1].internal.end_turn()
             caches.pop()
         _IN_TURN.set(outer)
+        _LOOKED.set(looked)
 
     return finishing(generate, end_turn)
 
 
+def _stopping_criteria(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
+    criteria = shadow.original(*args, **kwargs)
+    for cache in _IN_TURN.get([]):
+        if cache.internal.turn.ends:
+            criteria = Reporting(criteria)
+            criteria.turn = cache.internal.turn
+    return criteria
+
+
 def _warn_of_no_cache(cause: str) -> None:
     warnings.warn(
-        f"{cause}, so the stock attention runs: the paged cache, eviction and the other options of "
-        "flagops.hf.enable have no effect; pass use_cache=True, or a PagedCache",
+        f"{cause}, so the stock attention runs: the paged cache, eviction, quantised weights and "
+        "the other options of flagops.hf.enable have no effect; pass use_cache=True, or a "
+        "PagedCache",
         stacklevel=2,
     )
 
@@ -154,7 +189,7 @@ def _make_cache(
     if given is None and generation_config.use_cache is False:
         if model.generation_config.use_cache is False:
             _warn_of_no_cache("generate: the model's generation config has use_cache=False")
-        elif _options(model) != Options():
+        elif _has_options(model):
             _warn_of_no_cache("generate: the call has use_cache=False")
     elif given is None:
         if generation_config.cache_implementation not in (None, "dynamic"):
@@ -163,6 +198,7 @@ def _make_cache(
                 "combined with the paged cache; drop it, or call flagops.hf.disable(model)"
             )
         cache = model_kwargs[models.cache_argument(model.forward)] = PagedCache(model)
+        cache.internal.is_private = not generation_config.return_dict_in_generate
         begin_turn(cache)
         return None
     return shadow.original(generation_config, model_kwargs, *args, **kwargs)
@@ -175,14 +211,24 @@ def _model_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
         use_cache = named.get("use_cache")
         if not (model.config.use_cache if use_cache is None else use_cache):
             # Training wants no cache, and without options one call gains nothing by it.
-            if use_cache is None and not model.training and _options(model) != Options():
+            if use_cache is None and not model.training and _has_options(model):
                 _warn_of_no_cache("forward: the model's config has use_cache=False")
+            elif not model.training and _is_quantised(model) and _LOOKED.get(None) is None:
+                _warn_of_no_cache("forward: the call has use_cache=False")
             return shadow.original(*args, **kwargs)
     return _paged_model_forward(shadow, cache, named)
 
 
 def _options(model: Any) -> Options:
     return getattr(model, OPTIONS_ATTRIBUTE, Options())
+
+
+def _is_quantised(model: Any) -> bool:
+    return bool(getattr(getattr(model.base_model, _FUSED, None), "bits", None))
+
+
+def _has_options(model: Any) -> bool:
+    return _options(model) != Options() or _is_quantised(model)
 
 
 def _check_eviction(model: Any, cache: PagedCache) -> None:
@@ -215,14 +261,15 @@ def _paged_model_forward(shadow: _Shadow, cache: Any, named: dict[str, Any]) -> 
     context = copy_context()
     context.run(_HEADS.set, {})
     with torch.no_grad():
-        return cache.internal.step(
+        output = cache.internal.step(
             lambda: context.run(shadow.original, **named, **{shadow.cache_name: cache})
         )
+    return _gradients.refusing(output, model, named)
 
 
-def _head_forward(shadow: _Shadow, hidden: torch.Tensor) -> Any:
-    fused = _HEADS.get({}).get(shadow.owner)
-    return fused.logits(hidden) if fused else shadow.original(hidden)
+def _head_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
+    with _HEADS.get({}).get(shadow.owner) or nullcontext():
+        return shadow.original(*args, **kwargs)
 
 
 def _decoder_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
@@ -233,15 +280,39 @@ def _decoder_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
         return shadow.original(*args, **kwargs)
 
 
+def _layers(shadow: _Shadow, cache: PagedCache, named: dict[str, Any]) -> Callable[..., Any]:
+    """What computes this call, with the model as it is now. A generate() looks at that once."""
+    decoder, steps, looked = shadow.owner, cache.internal, _LOOKED.get(None)
+    watch, fused = getattr(decoder, _fingerprint.ATTRIBUTE), getattr(decoder, _FUSED, None)
+    look = (looked is None or decoder not in looked) and bool(fused or not steps.is_private)
+    if look and looked is None and steps.batch.columns:
+        inputs = (named.get(name) for name in ("input_ids", "inputs_embeds"))
+        watch.look(sum(x.shape[:2].numel() for x in inputs if isinstance(x, torch.Tensor)))
+    elif look:
+        watch.look()
+    steps.check_model(decoder, watch)
+    layers = shadow.original
+    if fused:
+        layers = fused.layers(layers, cache.kv, named, look)
+        _shadow_head(fused.model)
+        _HEADS.get({})[fused.model.lm_head] = fused.head
+    if look and looked is not None:
+        looked.add(decoder)
+    return layers
+
+
 @_decoder.eager
 def _paged_decoder_forward(shadow: _Shadow, cache: PagedCache, named: dict[str, Any]) -> Any:
     decoder = shadow.owner
+
+    def work() -> Any:
+        output = _decoder.forward(decoder, _layers(shadow, cache, named), cache, **named)
+        cache.internal.mark(getattr(decoder, _fingerprint.ATTRIBUTE))
+        return output
+
     with lock(decoder), torch.no_grad():
-        layers, fused = shadow.original, getattr(decoder, _FUSED, None)
-        if fused and fused.serves(named, _IN_TURN.get(None)):
-            layers = functools.partial(fused.decode, cache.kv)
-            _HEADS.get({})[fused.head] = fused
-        output = cache.internal.step(lambda: _decoder.forward(decoder, layers, cache, **named))
+        output = cache.internal.step(work)
     # Rebuilt, since tuples follow the order in which fields were set.
     result = type(output)(**output, **{shadow.cache_name: cache})
+    result = _gradients.refusing(result, decoder, named)
     return result.to_tuple() if named.get("return_dict") is False else result

@@ -29,6 +29,7 @@ _FIRST_BLOCKS = 16
 # A pool that has just grown is two thirds full, so it does not shrink at once.
 _SHRINK_BELOW, _SHRINK_TO = 0.6, 1.25  # pages in use by pool size, and its inverse
 _LOST_AT = "hf.lost_at"  # a note: how many tokens the row had seen when it last dropped or grouped
+_BEAMS = "hf.beams"  # a note of a beam search: its prompt's columns, its beams and its rows
 _T = TypeVar("_T")
 
 
@@ -140,10 +141,7 @@ class Rows:
             held.notes[_LOST_AT] = torch.tensor(self.rows[row].seen)
 
     def _lost_at(self, row: int) -> int:
-        note = self._layers.held(row, 0).notes.get(_LOST_AT)
-        if note is None:  # as from an older file, where any step may have been the one
-            return self.rows[row].seen if self.rows[row].floor else 0
-        return int(note)
+        return int(self._layers.held(row, 0).notes.get(_LOST_AT, 0))
 
     def place(self, counts: dict[int, int], opening: Callable[[BatchState], None]) -> BatchState:
         """`opening` gets the state before it is applied, so that no interrupt can lose it."""
@@ -199,9 +197,18 @@ class Rows:
             self.kv.seq_rm(first_seq + row)
         self.rows = rows
 
+    def clear(self) -> None:
+        with self.guard.changing():
+            self.kv.clear()
+            self.columns, self.rows, self.drafting = 0, [], False
+
+    def crop(self, columns: int) -> None:
+        paddings = [tuple(c for c in row.padding if c < columns) for row in self.rows]
+        self.shorten(paddings, columns, "crop")
+
     def shorten(self, paddings: list[tuple[int, ...]], columns: int, call: str) -> None:
         """Removes each row's last tokens, so that it has these columns and this padding."""
-        rows, ends = [], []
+        rows, ends, searched = [], [], self.searched()
         for index, (row, padding) in enumerate(zip(self.rows, paddings, strict=True)):
             seen = columns - len(padding)
             end = max(self.next_position(index) - (row.seen - seen), 0) if seen else 0
@@ -230,6 +237,20 @@ class Rows:
             self.columns, self.rows = columns, rows
             for index in lossy:
                 self._note_loss(index)
+            for index in range(len(rows) if searched and columns <= searched[0] else 0):
+                self._layers.held(index, 0).notes.pop(_BEAMS, None)
+
+    def note_beams(self, beams: int) -> None:
+        """The rows are about to part from their prompts, in a search."""
+        if self.searched() is None:
+            for row in range(len(self.rows)):
+                if (held := self._layers.held(row, 0)).next:
+                    held.notes[_BEAMS] = torch.tensor([self.columns, beams, len(self.rows)])
+
+    def searched(self) -> list[int] | None:
+        """The note of a search whose last beams the rows hold. Its answer need not be one."""
+        note = self._layers.held(0, 0).notes.get(_BEAMS)
+        return None if note is None or note.shape != (3,) else note.tolist()
 
     def grouping_key(self) -> list[int] | None:
         return [self.grouping.group_size, self.grouping.window] if self.grouping else None

@@ -15,6 +15,7 @@ from flagops.checks import expected
 from flagops.errors import ArgumentError, FlagopsError, UnsupportedError
 from flagops.eviction.watcher import Watcher
 from flagops.hf import models
+from flagops.hf._fingerprint import Watch, check_rows, mark_rows
 from flagops.hf._rows import BACKUP, Row, Rows
 from flagops.hf._turn import Turn
 from flagops.hf.options import Options
@@ -39,12 +40,13 @@ class _Undo:
 class Steps:
     def __init__(self, model: Any, options: Options) -> None:
         self.batch = batch = Rows(model, options)
-        self.watcher = Watcher(batch.kv, options.eviction) if options.eviction else None
+        self.watcher = options.eviction and Watcher(batch.kv, options.eviction, batch.context)
         # What generate() feeds a finished row must not push out its tokens, or fill its context.
         self.skips_filler = bool(
             options.eviction or options.context or options.overflow != "error" or batch.window
         )
         self.own_eviction = False  # it was given to the cache, and not taken from the model
+        self.is_private = False  # generate() made it, and will not return it
         self.turn = Turn()
         self.progress: Callable[[int, int], None] | None = None  # of a prompt: done, total
         self._layers, self._layout = Layers(batch.kv), models.layout(model.base_model)
@@ -57,15 +59,29 @@ class Steps:
         other, batch = copy.copy(self), self.batch.fork()
         other.batch, other.turn = batch, Turn()
         other._layers = Layers(batch.kv)  # noqa: SLF001
-        other.watcher = self.watcher and Watcher(batch.kv, self.watcher.eviction)
+        other.watcher = self.watcher and Watcher(batch.kv, self.watcher.eviction, batch.context)
         return other
 
     def begin_turn(self, config: Any, mask: torch.Tensor | None) -> None:
         """Called by generate(), with its generation config and its prompt's mask."""
         self.batch.guard.check("generate")
         self.turn, self.batch.drafting = Turn.of(config, mask, self.skips_filler), False
+        with self._layers.lock:
+            self._leave_beams()
         if config.is_assistant:
             self.allow_drafts()
+
+    def _leave_beams(self) -> None:
+        """Goes back to before a search's reply, which generate() then feeds as it was given."""
+        batch = self.batch
+        if not (searched := batch.searched()):
+            return
+        columns, beams, rows = searched
+        if not self.watcher and rows == len(batch.rows) and not any(x.floor for x in batch.rows):
+            with suppress(UnsupportedError):  # a window has passed it
+                batch.crop(columns - 1)
+                return batch.select(range(0, rows, beams))
+        batch.clear()
 
     def end_turn(self) -> None:
         self.turn = Turn()
@@ -178,12 +194,24 @@ class Steps:
                 floor = batch.rows[row].seen + counts[row] - intact
                 self._undo.floors[row] = max(floor, self._undo.floors.get(row, 0))
 
-    def check_model(self, decoder: Any) -> None:
+    def check_model(self, decoder: Any, watch: Watch) -> None:
+        rows = range(len(self.batch.rows))
+        if self.turn.beams == 1 and self.batch.searched():
+            raise UnsupportedError(
+                "this PagedCache holds the last beams of a search, which need not be its answer;"
+                " give it to generate() with the whole conversation, or reset() it"
+            )
         if (layout := models.layout(decoder)) != self._layout:
             raise ArgumentError(
                 f"this PagedCache was made for another model: it has {self._layout}, "
                 f"and the model has {layout}"
             )
+        check_rows(self._layers, rows, watch)
+
+    def mark(self, watch: Watch) -> None:
+        """Notes which model has added to the rows."""
+        if not self.is_private:
+            mark_rows(self._layers, range(len(self.batch.rows)), watch.fingerprint)
 
     def fit_rows(self, count: int) -> list[int]:
         """Gives the cache `count` rows. Rows known to have one history get the same label."""

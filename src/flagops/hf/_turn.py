@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from transformers import StoppingCriteriaList
 
 from flagops.errors import UnsupportedError
 
@@ -26,6 +27,17 @@ def _check_rows(config: Any, mask: torch.Tensor, skips_filler: bool) -> None:
     warnings.warn(problem, stacklevel=2)
 
 
+class Reporting(StoppingCriteriaList):
+    """generate()'s criteria, such as stop strings. They tell a turn which rows they end."""
+
+    turn: Turn
+
+    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        met = super().__call__(*args, **kwargs)
+        self.turn.stopped = met.tolist()
+        return met
+
+
 @dataclass
 class Turn:
     """The default is a direct call of the model: every token is real and every prompt is whole."""
@@ -33,11 +45,13 @@ class Turn:
     prompt_columns: int = 0  # set if generate() feeds its prompt in several calls
     ends: tuple[list[int], int] | None = None  # generate()'s end tokens, and its filler
     ended: set[int] = field(default_factory=set)  # rows
+    stopped: list[bool] = field(default_factory=list)  # by row: its newest token met a criterion
+    beams: int = 1
 
     @classmethod
     def of(cls, config: Any, mask: torch.Tensor | None, skips_filler: bool) -> Turn:
         """From generate()'s generation config and its prompt's mask."""
-        turn = cls()
+        turn = cls(beams=config.num_beams or 1)
         if mask is not None:
             _check_rows(config, mask, skips_filler)
         if skips_filler and config.eos_token_id is not None and (config.num_beams or 1) == 1:
@@ -57,11 +71,14 @@ class Turn:
         Returns the rows whose end token is in `input_ids`.
         """
         ended, self.ended = self.ended, set()
+        stopped, self.stopped = {row for row, met in enumerate(self.stopped) if met}, []
         if self.ends and input_ids is not None and input_ids.shape[1] == 1 < len(columns):
             for row, (token,) in enumerate(input_ids.tolist()):
                 if row in ended and token == self.ends[1]:
                     columns[row] = ()
-                elif token not in self.ends[0] or past < self.prompt_columns:
+                elif (
+                    token not in self.ends[0] and row not in stopped
+                ) or past < self.prompt_columns:
                     continue
                 self.ended.add(row)
         return {row for row in self.ended if columns[row]}

@@ -18,8 +18,9 @@ from flagops.kv import KVCache, Rope
 
 # The frequencies of other types change with the length, so a stored key's are unknown.
 _SHIFTABLE_ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
-_TRAITS: WeakKeyDictionary[Any, _probe.Traits] = WeakKeyDictionary()  # by decoder
-_PROBED: WeakKeyDictionary[Any, object] = WeakKeyDictionary()  # each model's `_build` at that time
+# By decoder or model, then by the number of layers, which an early exit lowers for a while.
+_TRAITS: WeakKeyDictionary[Any, dict[int, _probe.Traits]] = WeakKeyDictionary()
+_PROBED: WeakKeyDictionary[Any, dict[int, object]] = WeakKeyDictionary()  # `_build` at that time
 
 # These two need no weights.
 check_config, windows = _probe.check_config, _probe.windows
@@ -49,11 +50,12 @@ def check_model(model: Any) -> None:
         )
     if len(devices) > 1:
         raise UnsupportedError(f"a model spread over devices ({', '.join(devices)}) is unsupported")
-    if _PROBED.get(model) != (build := _build(model)):
+    probed, layers = _PROBED.setdefault(model, {}), getattr(model.config, "num_hidden_layers", 0)
+    if probed.get(layers) != (build := _build(model)):
         _probe.check_modules(model)
         found = _probe.probe(model.base_model, bool(unshiftable(model.config)))
         _probe.check_head(model, found, cache_argument(type(model).forward))
-        _TRAITS[model.base_model], _PROBED[model] = found, build
+        _TRAITS.setdefault(model.base_model, {})[layers], probed[layers] = found, build
 
 
 def _build(model: Any) -> object:
@@ -63,9 +65,10 @@ def _build(model: Any) -> object:
 
 
 def traits(decoder: Any) -> _probe.Traits:
-    if decoder not in _TRAITS:  # a copy of a model that was checked
-        _TRAITS[decoder] = _probe.probe(decoder, bool(unshiftable(decoder.config)))
-    return _TRAITS[decoder]
+    known, layers = _TRAITS.setdefault(decoder, {}), decoder.config.num_hidden_layers
+    if layers not in known:  # a copy of a model that was checked
+        known[layers] = _probe.probe(decoder, bool(unshiftable(decoder.config)))
+    return known[layers]
 
 
 def check_shiftable(config: Any, feature: str, found: _probe.Traits | None = None) -> None:

@@ -5,7 +5,7 @@ attention interface. It can be shifted if positions enter only as a rotation of 
 """
 
 from flagops.hf._probe.rotations import Rotation
-from flagops.hf._probe.running import lock, with_attention
+from flagops.hf._probe.running import lock, undisturbed, with_attention
 from flagops.hf._probe.settings import check_config, check_modules, windows
 from flagops.hf._probe.traits import Traits, check_head, probe
 
@@ -17,6 +17,7 @@ __all__ = [
     "check_modules",
     "lock",
     "probe",
+    "undisturbed",
     "windows",
     "with_attention",
 ]

@@ -21,7 +21,7 @@ _ARGUMENTS = {
     "block_indices": _SPARSE,
 }
 # The window is taken from the mask, which is what stock's eager and SDPA attention follow.
-_UNDERSTOOD = ("dropout", "flagops_ubatch", "position_ids", "scaling", "sliding_window", "softcap")
+_UNDERSTOOD = ("dropout", "position_ids", "scaling", "sliding_window", "softcap")
 _FAR = 100_003  # an index beyond any block that a mask could have
 
 

@@ -131,7 +131,7 @@ def run(decoder: Any, tokens: list[int], positions: list[int] | None, masked: bo
 
     def call() -> Any:
         forward = type(decoder).forward
-        return forward(decoder, **inputs, use_cache=False, return_dict=True, flagops_ubatch=record)
+        return forward(decoder, **inputs, use_cache=False, return_dict=True)
 
     record.output = with_attention(decoder.config, _IMPLEMENTATION, lambda: context.run(call))
     return record

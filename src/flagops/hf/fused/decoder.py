@@ -3,104 +3,163 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from flagops import ops
 from flagops.checks import expected
-from flagops.hf.fused import step
-from flagops.hf.fused.watching import Watch
+from flagops.errors import UnsupportedError
+from flagops.hf._decoder import current_ubatch
+from flagops.hf._fingerprint import Watch
+from flagops.hf.fused import comparing, step, weights
+from flagops.hf.fused.products import Products, Substituting
+from flagops.hf.fused.watching import Functions, Snapshot, is_hooked
 from flagops.hf.fused.weights import BITS, Weights
-from flagops.kv import KVCache, UBatch, pinned
+from flagops.kv import KVCache, pinned
 from flagops.runtime import runner
 
 _RECORDINGS = 8  # for each cache: rows end, and tables widen
 
 
-class _Packed(NamedTuple):
-    weights: Weights
-    watch: Watch
-    recordings: WeakKeyDictionary[Any, dict[Hashable, step.Recorded]]  # by the caches' memory
+@dataclass
+class _Verdict:
+    """On a model as it was at one time."""
+
+    digests: dict[int, int]
+    snapshot: Snapshot
+    layers: int  # how many were compared
+    cause: str | None  # why the model's own layers must run
+    fused: Weights | None = None
+    own: Substituting | None = None
+    head: Substituting | None = None
+    # By the caches' memory.
+    recordings: WeakKeyDictionary[Any, dict[Hashable, step.Recorded]] = field(
+        default_factory=WeakKeyDictionary
+    )
 
 
 class Fused:
-    def __init__(self, model: Any, bits: int | None) -> None:
-        self._model, self._bits = model, bits
-        self._packed: _Packed | None = self._pack()
+    def __init__(self, model: Any, watch: Watch, bits: int | None) -> None:
+        self.model, self._watch, self.bits = model, watch, bits
+        self._forget()
+        if what := weights.obstacle_in(model):
+            raise UnsupportedError(f"fused=True cannot serve {what}; leave out fused and weights")
+        watch.look()
+        self._pack()
+        self._alone([model.lm_head], self._heads, bits and 8)
+
+    def _forget(self) -> None:
+        self._verdict: _Verdict | None = None
+        self._joined, self._single, self._heads = Products(), Products(), Products()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_packed": None}
+        return {name: vars(self)[name] for name in ("model", "_watch", "bits")}
 
-    def _pack(self) -> _Packed:
-        return _Packed(Weights(self._model, self._bits), Watch(self._model), WeakKeyDictionary())
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget()
 
-    def serves(self, arguments: dict[str, Any], turn: object) -> bool:
-        """Whether this call can do without the model's own layers. A changed one is packed anew.
+    def _pack(self) -> Weights:
+        groups = weights.linears(self.model)
+        wanted = [([(x.weight, x.bias) for x in group], self.bits) for group in groups]
+        products = iter(self._joined.of(wanted, self._watch.digests))
+        return Weights(self.model, lambda _: next(products))
 
-        Looking costs a fiftieth of a step, so it is done once in a `turn` of generate().
-        """
-        model = self._model
-        if turn is not None and self._packed and self._packed.watch.served is turn:
-            return True
-        if not self._packed or self._packed.watch.has_changed:
-            self._packed = None  # or the weights would be held three times
-            self._packed = self._pack()
+    def _alone(self, modules: list[Any], products: Products, bits: int | None) -> Substituting:
+        """For linear layers that the model's own code calls."""
+        found, shapes = weights.main_weights(modules)
+        packed = products.of([([(x, None)], bits) for x in found], self._watch.digests)
+        return Substituting(
+            dict(zip(map(id, found), packed, strict=True)), shapes if bits else set()
+        )
+
+    def _judge(self, forward: Callable[..., Any]) -> _Verdict:
+        model, functions = self.model, Functions()
+        cause: str | None
+        if is_hooked(model):
+            cause = "a hook on a layer, or a forward of its own,"
+        elif not (cause := weights.obstacle_in(model)):
+            cause, functions = comparing.difference(model, forward)
+        layers = model.config.num_hidden_layers
+        verdict = _Verdict(self._watch.digests, Snapshot(model, functions), layers, cause)
+        # At 4 bits the head would cost most quality.
+        verdict.head = self._alone([model.lm_head], self._heads, self.bits and 8)
+        return verdict
+
+    def layers(
+        self, forward: Callable[..., Any], cache: KVCache, arguments: dict[str, Any], look: bool
+    ) -> Callable[..., Any]:
+        """What runs in place of the decoder's `forward`. To `look` costs a fiftieth of a step."""
+        model, verdict = self.model, self._verdict
+        if (
+            not verdict
+            or verdict.digests is not self._watch.digests
+            or verdict.layers < model.config.num_hidden_layers  # it changes for an early exit
+            or (look and not verdict.snapshot.holds)
+        ):
+            verdict = self._verdict = None  # or the weights would be held three times
+            verdict = self._verdict = self._judge(forward)
+        cause = verdict.cause
         if arguments.get("output_hidden_states", model.config.output_hidden_states):
             cause = "output_hidden_states"
-        elif self._packed.watch.is_hooked:
-            cause = "a hook on a layer, or a forward of its own,"
         elif model.training:
             cause = "training mode"
-        else:
-            self._packed.watch.served = turn
-            return True
-        warnings.warn(f"{cause} needs the model's own layers, neither fused nor quantised", None, 2)
-        return False
+        if not cause:
+            verdict.fused = verdict.fused or self._pack()
+            return partial(self._decode, verdict, cache)
+        kept = f"; they keep their int{self.bits} weights" if self.bits else ""
+        warnings.warn(f"{cause} needs the model's own layers, which are not fused{kept}", None, 2)
+        if not self.bits:
+            return forward
+        own = verdict.own = verdict.own or self._alone(
+            weights.slots(model), self._single, self.bits
+        )
 
-    def decode(
+        def quantised(**given: Any) -> Any:
+            with torch.compiler.set_stance("force_eager"), own:
+                return forward(**given)
+
+        return quantised
+
+    def _decode(
         self,
+        verdict: _Verdict,
         cache: KVCache,
-        flagops_ubatch: UBatch,
         position_ids: Tensor,
         input_ids: Tensor | None = None,
         inputs_embeds: Any = None,
         **_: Any,
     ) -> Any:
         """The decoder's `forward`, for one packed row."""
-        assert self._packed
-        weights, decoder, ubatch = self._packed.weights, self._model.base_model, flagops_ubatch
+        assert verdict.fused
+        decoder, ubatch = self.model.base_model, current_ubatch()
+        fused = verdict.fused.first(cache.num_layers)
         embedded = (inputs_embeds if input_ids is None else decoder.embed_tokens(input_ids))[0]
-        cos, sin = decoder.rotary_emb(embedded.new_empty(0, dtype=torch.float32), position_ids)
-        pairs = cos.shape[-1] // 2  # each comes twice
-        given = cache, ubatch, embedded, torch.cat([cos[0, :, :pairs], sin[0, :, :pairs]], 1)
-        if len(ubatch) > len(ubatch.internal.runs) or not step.can_record(weights, cache):
-            return BaseModelOutputWithPast(step.direct(weights, *given)[None])
-        known = self._packed.recordings.setdefault(pinned.memory_of(cache), {})
+        given = cache, ubatch, embedded, step.angles(decoder, position_ids)
+        if len(ubatch) > len(ubatch.internal.runs) or not step.can_record(fused, cache):
+            return BaseModelOutputWithPast(step.direct(fused, *given)[None])
+        known = verdict.recordings.setdefault(pinned.memory_of(cache), {})
         form = pinned.form_of(cache, ubatch), repr(runner.settings())
         if form not in known:
             if len(known) == _RECORDINGS:
                 del known[next(iter(known))]
-            known[form] = step.Recorded(weights, *given)
+            known[form] = step.Recorded(fused, *given)
         return BaseModelOutputWithPast(known[form](*given)[None])
 
     @property
-    def head(self) -> Any:
-        return self._model.lm_head
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        assert self._packed
-        head = self._packed.weights.head
-        out = hidden.new_empty(*hidden.shape[:-1], head.outputs)
-        head(ops, out.view(-1, head.outputs), hidden.flatten(0, -2))
-        return out
+    def head(self) -> Substituting:
+        """The head runs inside this, after `layers`."""
+        assert self._verdict and self._verdict.head
+        return self._verdict.head
 
 
-def as_asked(model: Any, fused: object, weights: object) -> Fused | None:
+def bits_asked(fused: object, weights: object) -> int | None:
     """From the arguments of `enable`."""
     if fused is not None and not isinstance(fused, bool):
         raise expected("enable: fused", "True or False", repr(fused))
@@ -108,4 +167,4 @@ def as_asked(model: Any, fused: object, weights: object) -> Fused | None:
         raise expected("enable: weights", " or ".join(map(repr, BITS)), repr(weights))
     if weights and fused is False:
         raise expected("enable: fused", f"True, which weights={weights!r} needs", "False")
-    return Fused(model, BITS.get(str(weights))) if fused or weights else None
+    return BITS.get(str(weights))

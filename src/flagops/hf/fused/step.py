@@ -20,12 +20,24 @@ from flagops.runtime.spec import FP8
 _Attend = Callable[[int, Sequence[Tensor], float], Tensor]  # layer, (query, key, value), scale
 
 
-def _run(
-    calls: Any, weights: Weights, residual: Tensor, angles: Tensor, attend: _Attend, keep: bool
+def angles(decoder: Any, positions: Tensor) -> Tensor:
+    """Each token's cosines, then its sines."""
+    cos, sin = decoder.rotary_emb(positions.new_empty(0, dtype=torch.float32), positions)
+    pairs = cos.shape[-1] // 2  # each comes twice
+    return torch.cat([cos[0, :, :pairs], sin[0, :, :pairs]], 1)
+
+
+def run(
+    calls: Any,
+    weights: Weights,
+    residual: Tensor,
+    angles: Tensor,
+    attend: _Attend,
+    keep: bool = False,
 ) -> Tensor:
     """From the embeddings, which it overwrites, to the last norm's result.
 
-    `angles` has each token's cosines, then its sines. With `keep`, every layer's query survives.
+    With `keep`, every layer's query survives.
     """
     first, tokens, size = weights.layers[0], len(residual), weights.head_size
     room = partial(residual.new_empty, tokens)
@@ -66,7 +78,7 @@ def direct(
         query, key, value = (x.to(dtype) for x in heads)
         return ubatch.attend(layer, query, key, value, scale).to(weights.dtype)
 
-    return _run(ops, weights, embedded.to(weights.dtype, copy=True), angles, attend, keep=False)
+    return run(ops, weights, embedded.to(weights.dtype, copy=True), angles, attend)
 
 
 class _Recorder:
@@ -96,7 +108,7 @@ class Recorded:
             self._pinned.record(recorder, cache, layer, out, heads, scale)
             return out
 
-        self._result = _run(recorder, weights, self._embedded, self._angles, attend, keep=True)
+        self._result = run(recorder, weights, self._embedded, self._angles, attend, keep=True)
         self._replay = recorded(recorder.calls, weights.device)
 
     def __call__(self, cache: KVCache, ubatch: UBatch, embedded: Tensor, angles: Tensor) -> Tensor:

@@ -1,52 +1,38 @@
-"""Packed copies of a Llama-shaped model's weights. The model keeps its own."""
+"""A Llama-shaped model's parts, as a fused step reads them."""
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from flagops.errors import UnsupportedError
+from flagops.hf._fingerprint import is_plain
 from flagops.runtime.spec import FLOATS
-from flagops.weights import Quantised, pack, quantise
 
 BITS = {"int8": 8, "int4": 4}
 # Others have modules of these names too, but scale or rotate in ways that no module shows.
 _LLAMA_SHAPED = ("llama", "ministral", "mistral", "phi3", "qwen2", "qwen3", "smollm3")
+_LINEARS = (  # those of one product together
+    ("q_proj", "k_proj", "v_proj", "qkv_proj"),
+    ("o_proj",),
+    ("gate_proj", "up_proj", "gate_up_proj"),
+    ("down_proj",),
+)
 
 
-class Product:
-    """Linear layers with one input, side by side."""
+class Product(Protocol):
+    outputs: int
 
-    def __init__(self, linears: list[Any], bits: int | None) -> None:
-        def joined(parts: list[Tensor]) -> Tensor:
-            return (torch.cat(parts) if len(parts) > 1 else parts[0]).detach()
-
-        weight = joined([linear.weight for linear in linears])
-        self.outputs = len(weight)
-        self.weight = quantise(weight, bits) if bits else pack(weight)
-        self.bias = None
-        if any(linear.bias is not None for linear in linears):
-            self.bias = joined(
-                [weight.new_zeros(x.out_features) if x.bias is None else x.bias for x in linears]
-            )
-
-    def __call__(self, calls: Any, out: Tensor, x: Tensor) -> None:
-        if isinstance(self.weight, Quantised):
-            calls.weight_only_linear(out, x, *self.weight, self.bias, True)
-        else:
-            calls.linear(out, x, self.weight, self.bias)
+    def __call__(self, calls: Any, out: Tensor, x: Tensor) -> None: ...
 
 
 class Norm(NamedTuple):
     weight: Tensor
     epsilon: float
-
-    @staticmethod
-    def of(module: Any) -> Norm:
-        return Norm(module.weight.detach(), module.variance_epsilon)
 
 
 @dataclass
@@ -67,14 +53,26 @@ def _children(module: Any, *names: str) -> list[Any]:
 
 
 def _linears(layer: Any) -> list[list[Any]]:
-    attention, mlp = layer.self_attn, layer.mlp
-    qkv = _children(attention, "q_proj", "k_proj", "v_proj", "qkv_proj")
-    gate_up = _children(mlp, "gate_proj", "up_proj", "gate_up_proj")
-    return [qkv, [attention.o_proj], gate_up, [mlp.down_proj]]
+    owners = layer.self_attn, layer.self_attn, layer.mlp, layer.mlp
+    return [_children(owner, *names) for owner, names in zip(owners, _LINEARS, strict=True)]
 
 
-def _layers(model: Any) -> list[Any]:
-    return list(model.base_model.layers)[: model.config.num_hidden_layers]
+def linears(model: Any) -> list[list[Any]]:
+    """Those of each product, in the order in which `Weights` asks for them."""
+    return [group for layer in model.base_model.layers for group in _linears(layer)]
+
+
+def slots(model: Any) -> list[Any]:
+    """Whatever stands in the linear layers' places, in a model that is built otherwise too."""
+    names = tuple(f".{name}" for group in _LINEARS for name in group)
+    return [x for path, x in model.base_model.named_modules() if path.endswith(names)]
+
+
+def main_weights(modules: list[Any]) -> tuple[list[Tensor], set[torch.Size]]:
+    """Each one's largest, not an adapter's, if it can be packed. Then the shapes of all."""
+    largest = (max(x.parameters(), key=Tensor.numel, default=None) for x in modules)
+    matrices = [x for x in largest if x is not None and x.ndim == 2]
+    return [x for x in matrices if is_plain(x) and x.dtype in FLOATS], {x.shape for x in matrices}
 
 
 def obstacle(config: Any) -> str | None:
@@ -88,44 +86,62 @@ def obstacle(config: Any) -> str | None:
     return None
 
 
-def _check(model: Any) -> None:
-    def refuse(what: str) -> None:
-        raise UnsupportedError(f"fused=True cannot serve {what}; leave out fused and weights")
-
+def obstacle_in(model: Any) -> str | None:
+    """What its modules show. What they do is for `comparing` to find."""
     if what := obstacle(model.config):
-        refuse(what)
-    linears = [x for layer in _layers(model) for group in _linears(layer) for x in group]
-    for linear in (*linears, model.lm_head):
+        return what
+    for linear in (*slots(model), model.lm_head):
         if type(linear) is not torch.nn.Linear:
             kind = f"{type(linear).__module__}.{type(linear).__name__}"
-            refuse(f"a {kind} in place of a linear layer (an adapter must be merged first)")
+            return f"a {kind} in place of a linear layer (an adapter must be merged first)"
     known = f"transformers.models.{model.config.model_type}.", "torch.nn.", "transformers.activ"
     for name, module in model.base_model.named_modules():
         if not type(module).__module__.startswith(known):
-            refuse(f"the {type(module).__name__} at {name!r}, which is not transformers' own")
+            return f"the {type(module).__name__} at {name!r}, which is not transformers' own"
+    for name, x in model.named_parameters():
+        if not is_plain(x):
+            return f"the {type(x).__name__} at {name!r}, which is not a plain tensor"
     if (dtypes := {x.dtype for x in model.parameters()}) not in [{x} for x in FLOATS]:
-        refuse(f"weights of {' and '.join(sorted(map(str, dtypes)))}, only of one float dtype")
-
-
-def _layer(module: Any, bits: int | None) -> Layer:
-    attention = module.self_attn
-    qkv, output, gate_up, down = (Product(group, bits) for group in _linears(module))
-    return Layer(
-        Norm.of(module.input_layernorm), qkv,
-        [Norm.of(norm) for norm in _children(attention, "q_norm", "k_norm")],
-        bool(getattr(attention, "use_rope", True)), attention.scaling, output,
-        Norm.of(module.post_attention_layernorm), gate_up, down,
-    )  # fmt: skip
+        return f"weights of {' and '.join(sorted(map(str, dtypes)))}, only of one float dtype"
+    try:
+        for linear in (x for group in linears(model) for x in group):
+            if "weight" not in dict(linear.named_parameters()):
+                return "a linear layer whose weight is computed, as by pruning"
+        Weights(model, lambda group: group[0])
+    except (AttributeError, IndexError) as error:
+        return f"a layer that is not built like a Llama's ({error})"
+    return None
 
 
 class Weights:
-    @torch.inference_mode(False)
-    def __init__(self, model: Any, bits: int | None) -> None:
-        _check(model)
+    """`product` makes one of some linear layers. Norms are the model's own, unless in `dtype`."""
+
+    def __init__(
+        self, model: Any, product: Callable[[list[Any]], Product], dtype: torch.dtype | None = None
+    ) -> None:
+        def norm(module: Any) -> Norm:
+            return Norm(module.weight.detach().to(dtype), module.variance_epsilon)
+
+        def layer(module: Any) -> Layer:
+            attention = module.self_attn
+            qkv, output, gate_up, down = map(product, _linears(module))
+            return Layer(
+                norm(module.input_layernorm), qkv,
+                list(map(norm, _children(attention, "q_norm", "k_norm"))),
+                bool(getattr(attention, "use_rope", True)), attention.scaling, output,
+                norm(module.post_attention_layernorm), gate_up, down,
+            )  # fmt: skip
+
         decoder = model.base_model
-        self.layers = [_layer(layer, bits) for layer in _layers(model)]
-        self.norm = Norm.of(decoder.norm)
-        self.head = Product([model.lm_head], bits and 8)  # at 4 bits it would cost most quality
+        self.layers, self.norm = list(map(layer, decoder.layers)), norm(decoder.norm)
         self.heads = model.config.num_attention_heads
         self.head_size = decoder.layers[0].self_attn.head_dim
         self.dtype, self.device = self.norm.weight.dtype, self.norm.weight.device
+
+    def first(self, layers: int) -> Weights:
+        """For an early exit."""
+        if layers == len(self.layers):
+            return self
+        other = copy.copy(self)
+        other.layers = self.layers[:layers]
+        return other
