@@ -157,3 +157,10 @@ def test_options(model, device):
         PagedCache(model, eviction="h2o")
     with pytest.raises(NotImplementedError, match=r"rerotate.*sliding window"):
         flagops.hf.enable(tiny("mistral", sliding_window=8), eviction=small(rerotate=True))
+
+
+def test_a_short_prompts_ratio_leaves_the_reply_half_of_a_small_context(model, device):
+    eviction = Eviction.preset("tova", ratio=0.5, rerotate=True)
+    cache = PagedCache(model, eviction=eviction, context=48)
+    model.generate(**batch([6], device), past_key_values=cache, max_new_tokens=60)
+    assert (cache.seen_tokens(), cache.cached_tokens()) == (65, 24)
