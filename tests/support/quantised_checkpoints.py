@@ -129,11 +129,13 @@ def compressed_config(groups):
 
 
 def write(folder, model, config, make):
-    """`make(name, outputs, inputs)` gives a layer, whose weight `model` takes too."""
+    """`make(name, outputs, inputs)` gives a layer, whose weight `model` takes too, or None."""
     state = dict(model.state_dict())
     for name, layer in model.model.named_modules(prefix="model"):
         if isinstance(layer, torch.nn.Linear):
-            tensors, weight = make(name, *layer.weight.shape)
+            if not (made := make(name, *layer.weight.shape)):
+                continue
+            tensors, weight = made
             layer.weight.copy_(weight)
             del state[f"{name}.weight"]
             state |= {f"{name}.{key}": tensor.contiguous() for key, tensor in tensors.items()}

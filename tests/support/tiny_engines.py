@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import flagops
-from flagops.vllm import linear_choice
+from flagops.vllm import linear
 
 LAYERS, TOKENS, VOCABULARY = 2, 12, 512
 SIZES = {
@@ -37,9 +37,9 @@ _ENGINE = {
 }
 
 
-def random_model(kind, **changes):
+def random_model(kind, seed=0, **changes):
     """A size of None is left out. Norms and biases are random too, or they would prove nothing."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     sizes = {name: size for name, size in (SIZES | changes).items() if size is not None}
     config = transformers.AutoConfig.for_model(kind, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
@@ -66,17 +66,14 @@ def _libraries():
 
 
 class Engine:
-    def __init__(self, kind, sizes=None, slower=(), **settings):
-        """In place of a timing, our `linear` counts as slower for the weight shapes in `slower`."""
+    def __init__(self, kind, sizes=None, is_left=False, **settings):
+        """Whatever this CPU has, the linear layers are ours, or with `is_left` the original's."""
         from vllm import LLM
-
-        def verdict(op, original, weight, *_):
-            return weight.shape in slower
 
         self.model = random_model(kind, **(sizes or {}))
         with tempfile.TemporaryDirectory() as folder:
             self.model.save_pretrained(folder)
-            with mock.patch.object(linear_choice, "original_is_faster", verdict):
+            with mock.patch.object(linear, "original_is_faster", lambda _: is_left):
                 self.llm = LLM(folder, **_ENGINE | settings)
 
     def reload(self):

@@ -22,8 +22,9 @@ from flagops import weights
 from flagops.patch import functions, verification
 from flagops.patch.calls import Request, Skip
 from flagops.runtime.spec import FLOATS, dtype_name
-from flagops.vllm import engine, layers, linear_choice, products, worker
-from flagops.vllm.linear_choice import Dispatch
+from flagops.vllm import engine, layers, products, reloading, worker
+
+Dispatch = Callable[[Any, bool], None]  # gives a layer its `cpu_linear`; may it drop the weight?
 
 logger = logging.getLogger("vllm.flagops")
 
@@ -63,12 +64,21 @@ def _is_eager(config: Any) -> bool:
 
 def _hold(layer: Any, weight: Tensor) -> None:
     layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+    reloading.follow(layer)
 
 
 def _stand_in(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
     """For the original, which cannot read a packed weight."""
     plain = weight if weight.ndim == 2 else weights.unpack(weight, out.shape[1], x.shape[1])
     out.copy_(torch.nn.functional.linear(x, plain, bias))
+
+
+def _leave(original: Dispatch, layer: Any, remove_weight: bool) -> None:
+    """The original may keep a packed copy, and free the weight."""
+    weight = layer.weight
+    original(layer, remove_weight)
+    if layer.weight is not weight:
+        reloading.follow(layer)
 
 
 def _hand_back(original: Dispatch, layer: Any, config: Any) -> None:
@@ -78,7 +88,7 @@ def _hand_back(original: Dispatch, layer: Any, config: Any) -> None:
     with torch.inference_mode(False), set_current_vllm_config(config) if config else nullcontext():
         if shape.packs:
             _hold(layer, weights.unpack(layer.weight, shape.outputs, shape.inputs).contiguous())
-        original(layer, shape.packs)
+        _leave(original, layer, shape.packs)
 
 
 def _take(original: Dispatch, layer: Any, shape: _Shape, name: str) -> None:
@@ -96,28 +106,23 @@ def _take(original: Dispatch, layer: Any, shape: _Shape, name: str) -> None:
 
     if shape.packs:
         _hold(layer, weights.pack(layer.weight.detach()))
+        vars(cpu_linear)["plain_weight"] = lambda packed: weights.unpack(packed, *shape[:2])
     layer.cpu_linear, _ours[layer] = cpu_linear, shape
 
 
-def _is_replicated(layer: Any, config: Any) -> bool:
-    """Whether other ranks must get the same bits from it, as from a router."""
-    whole = getattr(layer, "output_size", None), getattr(layer, "input_size", None)
-    ranks = config.parallel_config.tensor_parallel_size if config else 1
-    return ranks > 1 and layer.weight.shape == whole
-
-
-def _takes(serving: _Serving, original: Dispatch, layer: Any, shape: _Shape) -> bool:
-    request, config = serving.request, _config()
-    if request.compiled or _is_replicated(layer, config):
+def original_is_faster(shape: _Shape) -> bool:
+    """A rule and no timing, so that a busy host cannot change the arithmetic."""
+    cpu = torch.cpu.get_capabilities()
+    amx = {"bfloat16": "amx_bf16", "float16": "amx_fp16"}.get(shape.dtype, "")
+    if cpu["architecture"] != "x86_64" or cpu.get(amx):  # ours is not measured there, or has no AMX
         return True
-    if shape not in serving.taken:
-        question = layer.weight.detach(), shape.packs, _is_eager(config)
-        try:
-            is_taken = not linear_choice.original_is_faster(request.op, original, *question)
-        except Exception as error:  # one that escapes kills the engine
-            logger.warning("flagops: linear could not be timed for %s: %r", _named(shape), error)
-            is_taken = False
-        serving.taken[shape] = is_taken
+    # We read a head as it lies. oneDNN's packed copy wins, in a dtype that the CPU multiplies.
+    is_native = shape.dtype == "float32" or (shape.dtype == "bfloat16" and cpu.get("avx512_bf16"))
+    return bool(not shape.packs and is_native and (engine.has_extension() or _is_eager(_config())))
+
+
+def _takes(serving: _Serving, shape: _Shape) -> bool:
+    serving.taken[shape] = serving.request.compiled or not original_is_faster(shape)
     return serving.taken[shape]
 
 
@@ -136,10 +141,10 @@ def dispatch(original: Dispatch, layer: Any, remove_weight: bool) -> None:
         _ours[layer] = shape
         if packs:
             _hold(layer, weights.pack(weight.detach()))
-    elif is_new and _serving and _takes(_serving[0], original, layer, shape):
+    elif is_new and _serving and _takes(_serving[0], shape):
         _take(original, layer, shape, _serving[0].request.op.name)
     else:
-        original(layer, remove_weight)
+        _leave(original, layer, packs)
 
 
 def _named(shape: _Shape) -> str:

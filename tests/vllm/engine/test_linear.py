@@ -1,10 +1,7 @@
 """Linear layers outside an engine: who gets a weight, and what becomes of it."""
 
 import gc
-import logging
-import time
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,9 +11,8 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 import flagops
 from flagops import registry
-from flagops.lowering import build
 from flagops.patch import verification
-from flagops.vllm import linear, linear_choice
+from flagops.vllm import linear
 
 OUTPUTS, INPUTS = 70, 48
 WEIGHT, BIAS = torch.randn(OUTPUTS, INPUTS), torch.randn(OUTPUTS)
@@ -112,7 +108,7 @@ def test_a_declined_call_is_counted(monkeypatch):
 def test_the_cache_key_follows_the_choices(monkeypatch):
     config, keys = VllmConfig(), set()
     for verdict in (True, False):
-        monkeypatch.setattr(linear_choice, "original_is_faster", lambda *_, to=verdict: to)
+        monkeypatch.setattr(linear, "original_is_faster", lambda *_, to=verdict: to)
         gc.collect()
         flagops.enable()
         keys.add(config.compute_hash())
@@ -123,47 +119,40 @@ def test_the_cache_key_follows_the_choices(monkeypatch):
     assert len(keys) == 3 and config.compute_hash() not in keys
 
 
-def test_ranks_agree_on_a_replicated_layer(monkeypatch):
-    config = SimpleNamespace(parallel_config=SimpleNamespace(tensor_parallel_size=2))
-    monkeypatch.setattr(linear, "_config", lambda: config)
-    monkeypatch.setattr(linear_choice, "original_is_faster", lambda *_: True)
+@pytest.mark.parametrize(
+    ("features", "layers", "heads"),
+    [
+        ({}, "", "float32"),
+        ({"avx512_bf16": True}, "", "float32 bfloat16"),
+        ({"amx_bf16": True}, "bfloat16", "float32 bfloat16"),
+        ({"amx_bf16": True, "amx_fp16": True}, "bfloat16 float16", "float32 bfloat16 float16"),
+        ({"architecture": "arm64"}, "float32 bfloat16 float16", "float32 bfloat16 float16"),
+    ],
+)
+def test_the_cpus_features_choose_what_stays_with_the_original(
+    monkeypatch, features, layers, heads
+):
+    def left(**attributes):
+        dtypes, found = ("float32", "bfloat16", "float16"), []
+        for name in dtypes:
+            layer = load(weight=WEIGHT.to(getattr(torch, name)), **attributes)
+            before = flagops.status()["linear"].calls
+            UnquantizedLinearMethod().apply(layer, X.to(getattr(torch, name)))
+            found += [name] * (flagops.status()["linear"].calls == before)
+        return " ".join(found)
+
     flagops.enable()
-    assert counts(load(output_size=OUTPUTS, input_size=INPUTS)) == (1, 0)
-    assert counts(load(output_size=2 * OUTPUTS, input_size=INPUTS)) == (0, 0)
+    monkeypatch.setattr(
+        torch.cpu, "get_capabilities", lambda: {"architecture": "x86_64"} | features
+    )
+    assert (left(), left(embedding_dim=INPUTS)) == (layers, heads)
+    flagops.enable("linear")
+    assert left() == left(embedding_dim=INPUTS) == ""
 
 
-def test_a_shape_that_cannot_be_timed_stays_with_the_original(monkeypatch, caplog):
-    monkeypatch.setattr(linear_choice, "original_is_faster", lambda *_: 1 / 0)
-    monkeypatch.setattr(linear, "logger", logging.getLogger(__name__))
+def test_a_head_that_is_left_to_the_original_keeps_its_weight(monkeypatch):
+    """A float32 head reads it. A checkpoint that ignores its head gives it a linear method."""
+    monkeypatch.setattr(linear, "original_is_faster", lambda _: True)
     flagops.enable()
-    assert counts(load()) == (0, 0) and "70 x 48 float32" in caplog.text
-
-
-def test_a_verdict_is_timed_once_and_a_bad_file_is_harmless(monkeypatch, tmp_path):
-    def ask(multiply):
-        def original(layer, remove_weight):
-            layer.cpu_linear = multiply
-
-        op = registry.OPS["linear"]
-        return linear_choice.original_is_faster(op, original, WEIGHT, True, True)
-
-    def instant(*_):
-        pass
-
-    def slow(*_):
-        time.sleep(0.002)
-
-    with flagops.enabled("linear"):
-        counts(load())  # so that the kernel is built in the usual folder
-    calls = flagops.status()["linear"].calls
-    folder = SimpleNamespace(cache_directory=lambda: tmp_path)
-    folder.toolchain_digest = build.toolchain_digest
-    monkeypatch.setattr(linear_choice, "build", folder)
-    assert ask(instant) and ask(slow)
-    (file,) = tmp_path.iterdir()
-    file.write_bytes(b"orig\xff")
-    assert not ask(slow) and not ask(instant)
-    file.unlink()
-    file.mkdir()
-    assert ask(instant) and not ask(slow)
-    assert flagops.status()["linear"].calls == calls
+    head = load(embedding_dim=INPUTS)
+    assert counts(head) == (0, 0) and head.weight.equal(WEIGHT)

@@ -101,7 +101,6 @@ def test_serve_answers_through_kernels_compiled_beforehand(smollm, tmp_path):
     ((worker, patched),) = patched_by_worker(text).items()
     assert int(worker) != server.pid
     assert "linear" in patched and text.count("linear shapes that stay with the original") == 1
-    assert len(list(cache.glob("linear-*.verdict"))) == 5  # four in a layer, and the head
     for name in (*SAMPLER_OPS, *LAYER_OPS):
         assert name in patched
         assert calls_by_worker(text)[worker][name] >= 2 * TOKENS

@@ -18,7 +18,8 @@ from tiny_engines import _ENGINE, LAYERS, TOKENS, Engine, random_model
 
 import flagops
 from flagops import weights
-from flagops.errors import FileFormatError, UnsupportedError
+from flagops.errors import ArgumentError, FileFormatError, UnsupportedError
+from flagops.vllm import quantised
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": False}
@@ -51,6 +52,9 @@ class Loaded(Engine):
         assert self.error(replies) < close
         assert all(calls[name] >= TOKENS * count for name, count in least.items()), calls
 
+    def reload_from(self, folder):
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+
 
 @contextmanager
 def alone():
@@ -64,49 +68,94 @@ def alone():
     with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
         distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         distributed.initialize_model_parallel(1, 1)
-        config.model_config = SimpleNamespace(dtype=torch.float16)
-        yield
+        config.model_config = SimpleNamespace(dtype=torch.float16, head_dtype=torch.float16)
+        yield config
         config.model_config = None
 
 
-def layer_of(config, parts, rank=0, ranks=1):
-    """A loaded layer: of these fused parts, or one rank's share of one part's inputs."""
+def build(config, sizes, inputs, rank=0, ranks=1, prefix="proj"):
+    """A layer of these fused outputs, or one rank's share of one part's inputs."""
     from vllm.model_executor.layers import linear
     from vllm.model_executor.layers.quantization import get_quantization_config
+    from vllm.model_executor.model_loader import reload
 
-    settings = get_quantization_config(config["quant_method"]).from_config(config)
-    named = {"quant_config": settings, "prefix": "proj", "params_dtype": torch.float16}
-    sizes, inputs = [len(weight) for _, weight in parts], parts[0][1].shape[1]
+    kind = get_quantization_config(config["quant_method"])
+    settings = kind() if "flagops" in config["quant_method"] else kind.from_config(config)
+    settings.packed_modules_mapping = {"gate_up_proj": ["gate_proj", "up_proj"]}
+    named = {"quant_config": settings, "prefix": prefix, "params_dtype": torch.float16}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(linear, "get_tensor_model_parallel_rank", lambda: rank)
         patch.setattr(linear, "get_tensor_model_parallel_world_size", lambda: ranks)
-        if len(parts) > 1:
+        if len(sizes) > 1:
             layer = linear.MergedColumnParallelLinear(inputs, sizes, bias=False, **named)
         else:
             layer = linear.RowParallelLinear(inputs, sizes[0], bias=False, **named)
+    reload.record_metadata_for_reloading(layer)
+    return layer
+
+
+def feed(layer, parts):
     for index, (tensors, _) in enumerate(parts):
         for name, tensor in tensors.items():
             if (parameter := getattr(layer, name, None)) is not None:
                 parameter.weight_loader(parameter, tensor, *[index][: len(parts) - 1])
+
+
+def layer_of(config, parts, *place, **named):
+    sizes, inputs = [len(weight) for _, weight in parts], parts[0][1].shape[1]
+    layer = build(config, sizes, inputs, *place, **named)
+    feed(layer, parts)
     layer.quant_method.process_weights_after_loading(layer)
     return layer
 
 
+def transfer(layer, parts):
+    """Other weights, as a trainer sends them."""
+    from vllm.model_executor.model_loader import reload
+
+    reload.initialize_layerwise_reload(layer)
+    feed(layer, parts)
+    reload.finalize_layerwise_reload(layer, None)
+
+
+def check_product(layer, x, weight, given=None, op="weight_only_linear"):
+    before = flagops.status()[op].calls
+    wanted = (checkpoints.rounded_input(x, given) if given else x.float()) @ weight.T
+    result = layer.quant_method.apply(layer, x).float()
+    torch.testing.assert_close(result, wanted, atol=4e-3, rtol=2e-3)
+    assert (flagops.status()[op].calls, flagops.status()[op].fallbacks) == (before + 1, 0)
+    assert sum(p.nbytes for p in layer.parameters()) < weight.numel() / 8, "held twice"
+
+
+def check_dummy(config, inputs, op):
+    from vllm.config import LoadConfig, get_current_vllm_config
+    from vllm.model_executor.model_loader import get_model_loader
+
+    dummy = LoadConfig(load_format="dummy")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(get_current_vllm_config(), "load_config", dummy)
+        layer = build(config, [72, 32], inputs)
+    get_model_loader(dummy).load_weights(layer, None)
+    layer.quant_method.process_weights_after_loading(layer)
+    before = flagops.status()[op].calls
+    assert layer.quant_method.apply(layer, torch.randn(5, inputs).half()).isfinite().all()
+    assert (flagops.status()[op].calls, flagops.status()[op].fallbacks) == (before + 1, 0)
+
+
 def check_layers(config, make, inputs=192, ranks=2, given=None, op="weight_only_linear"):
     """Fused outputs that no tile divides, and inputs that are shared out among ranks."""
-    parts, x = [make(size, inputs) for size in (72, 32)], torch.randn(5, inputs).half()
-    cases = [(layer_of(config, parts), x, torch.cat([weight for _, weight in parts]))]
+    print(config)  # shown on failure
+    old, new = ([make(size, inputs) for size in (72, 32)] for _ in range(2))
+    x, cases = torch.randn(5, inputs).half(), [(layer_of(config, old), 2, slice(None))]
     for rank, share in enumerate(torch.arange(inputs).chunk(ranks)):
-        cases += [(layer_of(config, parts[:1], rank, ranks), x[:, share], parts[0][1][:, share])]
-    for layer, x, weight in cases:
-        before = flagops.status()[op].calls
-        wanted = (checkpoints.rounded_input(x, given) if given else x.float()) @ weight.T
-        result = layer.quant_method.apply(layer, x).float()
-        torch.testing.assert_close(
-            result, wanted, atol=4e-3, rtol=2e-3, msg=lambda m: f"{config}: {m}"
-        )
-        assert (flagops.status()[op].calls, flagops.status()[op].fallbacks) == (before + 1, 0)
-        assert sum(p.nbytes for p in layer.parameters()) < weight.numel() / 8, "held twice"
+        cases += [(layer_of(config, old[:1], rank, ranks), 1, share)]
+    for layer, count, share in cases:
+        for parts in old[:count], new[:count]:
+            if parts[0] is new[0]:
+                transfer(layer, parts)
+            weight = torch.cat([weight for _, weight in parts])
+            check_product(layer, x[:, share], weight[:, share], given, op)
+    check_dummy(config, inputs, op)
 
 
 def check_every_scheme():
@@ -144,6 +193,56 @@ def check_every_scheme():
         check_layers(config, make, given=given, op=OPS[bool(given)])
 
 
+def check_a_reload_of_another_layout():
+    """Scales that float16 cannot hold, and inputs that move to other groups and ranks."""
+    config = GPTQ | {"desc_act": True}
+    layer = layer_of(config, [checkpoints.gptq(8, 192, **config)], 1, 2)
+    tensors, weight = checkpoints.gptq(8, 192, **GPTQ)
+    tensors["scales"] = tensors["scales"].float() * 1.0004
+    transfer(layer, [(tensors, weight)])
+    check_product(layer, torch.randn(5, 96).half(), weight[:, 96:] * 1.0004)
+    assert layer.flagops_scales.dtype == torch.float32
+
+
+def check_dynamic_rules():
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+
+    def fused(dynamic, **settings):
+        parts = [checkpoints.gptq(size, 64, **GPTQ | settings) for size in (16, 8)]
+        layer = layer_of(GPTQ | {"dynamic": dynamic}, parts, prefix="mlp.gate_up_proj")
+        check_product(layer, torch.randn(5, 64).half(), torch.cat([weight for _, weight in parts]))
+
+    eight = {"bits": 8, "group_size": 64}
+    fused({r"+:.*\.(gate|up)_proj$": eight}, **eight)
+    fused({r".*\.gate_proj": eight, r".*\.up_proj": eight | {"sym": False}}, **eight)
+    fused({".*gate_up_proj": eight}, **eight)
+    fused({r"-:.*\.(?!gate_proj|up_proj)": {}})
+    skipped = GPTQ | {"dynamic": {r"-:.*\.(gate|up)_proj": {}}}
+    layer = build(skipped, [16, 8], 64, prefix="mlp.gate_up_proj")
+    assert type(layer.quant_method) is UnquantizedLinearMethod
+    for dynamic in {".*up_proj": {"sym": True}}, {"-:.*gate_proj": {}}:
+        with pytest.raises(UnsupportedError, match=r"one dynamic rule .* for mlp.up_proj"):
+            fused(dynamic)
+
+
+def check_a_layer_that_its_model_loads():
+    """Mamba2 replaces the `weight_loader` under tensor parallelism, and others do without one."""
+    from vllm.model_executor.layers.mamba.mamba_mixer2 import mamba_v2_sharded_weight_loader
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_processing
+
+    whole = torch.randint(-127, 128, (32, 64)).index_fill(1, torch.tensor([0, 32]), 127) / 1024
+    second_rank = torch.cat([whole[8:16], whole[24:]])
+    for is_direct in False, True:
+        layer = build({"quant_method": "flagops_int8"}, [8, 8], 64)
+        if is_direct:
+            layer.weight.data.copy_(second_rank)
+        else:
+            layer.weight.weight_loader = mamba_v2_sharded_weight_loader([(16, 0, False)] * 2, 2, 1)
+            layer.weight.weight_loader(layer.weight, whole.half())
+        finalize_layerwise_processing(layer, None)
+        check_product(layer, torch.eye(64).half(), second_rank)
+
+
 def check_refusals():
     def refused(error, words, config, parts, *place):
         with pytest.raises(error, match=words):
@@ -179,8 +278,26 @@ def test_layers_of_every_scheme_and_those_that_are_refused():
     stock = choices()
     with alone(), flagops.enabled([*OPS, "static_scaled_fp8_quant"]):
         check_every_scheme()
+        check_a_reload_of_another_layout()
+        check_dynamic_rules()
         check_refusals()
+        quantised.register_names()
+        check_a_layer_that_its_model_loads()
     assert choices() == stock
+
+
+@in_a_child
+def test_a_name_that_has_moved_costs_one_format():
+    from vllm.model_executor.kernels import linear
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    get_quantization_config("gptq")  # vLLM's own modules import the names
+    for name in "Int8LinearKernel", "Int8ScaledMMLinearKernel", "MPLinearKernel":
+        vars(linear).pop(name, None)
+    flagops.enable(OPS)
+    for op, moved in zip(OPS, ("MPLinearKernel", "Int8LinearKernel"), strict=True):
+        status = flagops.status()[op]
+        assert len(status.patched) == 1 and moved in str(status.skipped), status
 
 
 def awq_as_avx2(folder):
@@ -227,6 +344,9 @@ def test_gptq_with_desc_act_in_an_engine_that_outlives_disable(tmp_path):
     with flagops.enabled(OPS):
         engine = Loaded(model, tmp_path)
     engine.check(1e-3, weight_only_linear=4 * LAYERS)
+    checkpoints.write(tmp_path, model, config | {"dynamic": {".*down_proj": eight}}, make)
+    engine.reload_from(tmp_path)
+    engine.check(1e-3, weight_only_linear=4 * LAYERS)
     with pytest.raises(ValueError, match="desc_act=True"):  # vLLM's own refusal
         Loaded(model, tmp_path)
 
@@ -244,8 +364,8 @@ def test_compressed_tensors_of_several_schemes_compiled(tmp_path):
 
     def make(name, *shape):
         (group,) = [group for pattern, group in groups.items() if re.match(pattern, name)]
-        if given := group.get("input_activations"):
-            layer = model.get_submodule(name)
+        layer = model.get_submodule(name)
+        if (given := group.get("input_activations")) and not layer._forward_pre_hooks:
             layer.register_forward_pre_hook(lambda _, x: checkpoints.rounded_input(*x, given))
         return checkpoints.compressed(*shape, group)
 
@@ -253,37 +373,64 @@ def test_compressed_tensors_of_several_schemes_compiled(tmp_path):
     flagops.enable(OPS)
     engine = Loaded(model, tmp_path, enforce_eager=False)
     engine.check(0.05, weight_only_linear=6, scaled_mm=2)
+    checkpoints.write(tmp_path, model, checkpoints.compressed_config(groups), make)
+    engine.reload_from(tmp_path)
+    engine.check(0.05, weight_only_linear=6, scaled_mm=2)
 
 
-def quantised_at_load(folder, model, bits, **settings):
-    """An engine that was only given the name, and a model with the weights that it should have."""
+def save_and_round(folder, model, bits, head_bits=8):
+    """Leaves the model with the weights that an engine should make of the checkpoint."""
     model.save_pretrained(folder)
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone(), requires_grad=False)
     for name, weight in model.named_parameters():
-        if weight.ndim > 1 and not name.endswith(("embed_tokens.weight", "gate.weight")):
-            rounded = weights.quantise(weight, 8 if "lm_head" in name else bits)
-            weight.copy_(weights.dequantise(rounded, *weight.shape[-2:]))
-    engine = Loaded(model, folder, quantization=f"flagops_int{bits}", **settings)
+        own = head_bits if "lm_head" in name else bits
+        if own and weight.ndim > 1 and not name.endswith(("embed_tokens.weight", "gate.weight")):
+            weight.copy_(weights.dequantise(weights.quantise(weight, own), *weight.shape[-2:]))
+    return model
+
+
+def check_at_load(folder, make, bits, head_bits=8, settings=None, **least):
+    """An engine that was only given the name, before and after a reload."""
+    model = save_and_round(folder, make(0), bits, head_bits)
+    engine = Loaded(model, folder, quantization=f"flagops_int{bits}", **settings or {})
     assert {name for name, op in flagops.status().items() if op.patched} <= {"topk_softmax"}
+    engine.check(0.15, **least)
+    engine.model = save_and_round(folder / "new", make(1), bits, head_bits)
+    engine.reload_from(folder / "new")
+    engine.check(0.15, **least)
     (held,) = engine.llm.apply_model(lambda m: [n for n, p in m.named_parameters() if p.ndim > 1])
-    assert all(name.endswith(("embed_tokens.weight", "gate.weight")) for name in held), held
+    plain = ("embed_tokens.weight", "gate.weight", *["lm_head.weight"] * (not head_bits))
+    assert all(name.endswith(plain) for name in held), held
     return engine
 
 
 @in_a_child
 def test_int4_at_load_with_a_tied_head(tmp_path):
-    model = random_model("llama", tie_word_embeddings=True, intermediate_size=200)
-    quantised_at_load(tmp_path, model, 4).check(0.15, weight_only_linear=4 * LAYERS + 1)
+    def make(seed):
+        return random_model("llama", seed, tie_word_embeddings=True, intermediate_size=200)
+
+    engine = check_at_load(tmp_path, make, 4, weight_only_linear=4 * LAYERS + 1)
+    with pytest.raises(UnsupportedError, match=r"save_sharded_state: .*_proj"):
+        engine.llm.collective_rpc("save_sharded_state", args=(str(tmp_path),))
+    assert not list(tmp_path.glob("*rank*"))
 
 
 @in_a_child
-def test_int8_at_load_with_experts(tmp_path):
+def test_int8_at_load_with_experts_and_a_float32_head(tmp_path):
     # Each token takes every expert, so that rounding cannot change its choice.
     sizes = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
-    model = random_model("qwen2_moe", shared_expert_intermediate_size=64, **sizes)
+
+    def make(seed):
+        return random_model("qwen2_moe", seed, shared_expert_intermediate_size=64, **sizes)
+
     flagops.enable("topk_softmax")  # the official wheel has no router of its own on a CPU
-    engine = quantised_at_load(tmp_path, model, 8)
-    engine.check(0.15, weight_only_linear=4 * LAYERS + 1, fused_moe=LAYERS)
+    settings = {"dtype": "float16", "hf_overrides": {"head_dtype": "float32"}}
+    least = {"weight_only_linear": 4 * LAYERS, "fused_moe": LAYERS}
+    engine = check_at_load(tmp_path, make, 8, None, settings, **least)
+    one = [("model.layers.0.mlp.experts.1.down_proj.weight", torch.ones(128, 96))]
+    with pytest.raises(ArgumentError, match="experts: expected all of a layer or none"):
+        engine.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": one})
+    engine.check(0.15, **least)
 
 
 if __name__ == "__main__":

@@ -77,9 +77,9 @@ def test_qwen2_with_ngram_speculation(forked):
         assert metrics["vllm:spec_decode_num_draft_tokens"].value > 0
 
 
-def test_qwen3_with_a_tied_head_and_a_shape_that_stays_with_the_original(forked):
-    sizes, each_step = {"tie_word_embeddings": True}, QWEN3 | {"linear": 3 * LAYERS + 1}
-    forked(lambda: check(Engine("qwen3", sizes, slower=[(128, 256)]), each_step))
+def test_qwen3_with_a_tied_head_and_layers_that_stay_with_the_original(forked):
+    sizes, each_step = {"tie_word_embeddings": True}, without(QWEN3, LINEAR)
+    forked(lambda: check(Engine("qwen3", sizes, is_left=True), each_step))
 
 
 def test_an_fp8_cache(forked):

@@ -73,6 +73,7 @@ def _use_onednn(original: Callable[..., None], layer: Any, remove_weight: bool) 
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)  # noqa: SLF001
     product = torch.ops.mkldnn._linear_pointwise.default  # noqa: SLF001 (these are Inductor's)
     layer.cpu_linear = lambda x, _, bias: product(x, packed, bias, "none", [], "")
+    layer.cpu_linear.plain_weight = lambda _: packed.to_dense()
     if remove_weight:
         layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
 

@@ -15,6 +15,7 @@ from flagops.vllm import engine, layers, products
 
 _KERNELS = "vllm.model_executor.kernels.linear"
 _METHODS = "vllm.model_executor.layers.quantization"
+_GPTQ = "gptq", "auto_gptq", "gptq_marlin"
 
 
 def _ours(request: Request, name: str) -> Any:
@@ -61,13 +62,11 @@ def gptq_reader(request: Request, undo: ExitStack) -> None:
     registered = functions.value(f"{_METHODS}:get_quantization_config")
     stock = functions.value(f"{_METHODS}.auto_gptq:AutoGPTQConfig")
     ours = _ours(request, "gptq:GptqConfig")
+    names = [name for name in _GPTQ if registered(name) is stock]
     _serve(request, ours, undo)
-    for name in {"gptq", "auto_gptq", "gptq_marlin"} & {
-        *functions.value(f"{_METHODS}:QUANTIZATION_METHODS")
-    }:
-        if registered(name) is stock:
-            register(name)(ours)
-            undo.callback(register(name), stock)
+    for name in names:
+        register(name)(ours)
+        undo.callback(register(name), stock)
 
 
 def register_names() -> None:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor import parameter
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
+from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig, AutoGPTQLinearMethod
 from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_quant_method
 from vllm.scalar_type import scalar_types
 
@@ -38,6 +41,7 @@ class GptqConfig(AutoGPTQConfig):
         (4, False): scalar_types.uint4,
         (8, False): scalar_types.uint8,
     }
+    stored_names: Mapping[str, str] = {}  # the checkpoint's, by vLLM's
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
@@ -49,8 +53,6 @@ class GptqConfig(AutoGPTQConfig):
                     raise UnsupportedError(f"GPTQ: {key}: expected {wanted}, got {rule[key]}")
         is_shuffled = any(r.get("desc_act") and r.get("group_size") != -1 for r in rules)
         is_plain = not is_shuffled and all(rule.get("sym") for rule in rules)
-        if is_plain and held.has_amx_kernels():
-            return AutoGPTQConfig.from_config(config)
         in_order: dict[str, Any] = copy.deepcopy(config) | {"desc_act": False}
         for rule in (in_order.get("dynamic") or {}).values():
             if isinstance(rule, dict):
@@ -69,14 +71,63 @@ class GptqConfig(AutoGPTQConfig):
         drops_g_idx = super().get_checkpoint_weight_mapper()
         return type(drops_g_idx)() if self.is_shuffled else drops_g_idx
 
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self.stored_names = {
+            new: self.stored_names.get(old, old)
+            for old in self.modules_in_block_to_quantize
+            for new in hf_to_vllm_mapper.apply_list([old])
+        }
+        super().apply_vllm_mapper(hf_to_vllm_mapper)
+
+    def _parts(self, layer: Any, prefix: str) -> list[str]:
+        """The checkpoint's modules that make up a layer."""
+        parent, dot, own = prefix.rpartition(".")
+        if isinstance(layer, RoutedExperts):
+            kinds = [getattr(layer, f"ckpt_{kind}_proj_name") for kind in ("gate", "up", "down")]
+            experts = range(layer.global_num_experts)
+            names = [f"{prefix}.{index}.{kind}" for index in experts for kind in kinds if kind]
+        else:
+            names = [parent + dot + part for part in self.packed_modules_mapping.get(own, [own])]
+        return [self.stored_names.get(name, name) for name in names]
+
+    def _settings(self, part: str, prefix: str) -> dict[str, Any] | None:
+        """By the first rule that matches, which may spell out vLLM's name. None is unquantised."""
+        usual = {"bits": self.weight_bits, "group_size": self.group_size, "sym": self.is_sym}
+        for key, rule in self.dynamic.items():
+            pattern = key[2:] if key.startswith(("+:", "-:")) else key
+            is_named = prefix.rpartition(".")[2] in pattern and re.match(pattern, prefix)
+            if is_named or re.match(pattern, part):
+                return None if key.startswith("-:") else {k: rule.get(k, usual[k]) for k in usual}
+        return usual
+
+    def _for_layer(self, layer: Any, prefix: str) -> GptqConfig:
+        """A copy with one rule. vLLM would match the rules against its own, fused names."""
+        found = {part: self._settings(part, prefix) for part in self._parts(layer, prefix)}
+        first, settings = next(iter(found.items()))
+        for part, others in found.items():
+            if others != settings:
+                raise UnsupportedError(
+                    f"GPTQ: {prefix}: expected one dynamic rule for the layers that vLLM fuses, "
+                    f"got {settings or 'no quantisation'} for {first} and "
+                    f"{others or 'no quantisation'} for {part}"
+                )
+        own = copy.copy(self)
+        own.dynamic = {"+:": settings} if settings else {"-:": {}}
+        own.full_config = self.full_config | (settings or {}) | {"dynamic": own.dynamic}
+        own.stored_names = {}  # vLLM copies it deeply for each layer
+        return own
+
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        own = self._for_layer(layer, prefix)
         if not isinstance(layer, RoutedExperts):
-            return get_linear_quant_method(self, layer, prefix, FlagopsGptqMethod)
+            is_theirs = self.is_plain and held.has_amx_kernels()
+            method = AutoGPTQLinearMethod if is_theirs else FlagopsGptqMethod
+            return get_linear_quant_method(own, layer, prefix, method)
         if not self.is_plain:
             raise UnsupportedError(
                 f"GPTQ: {prefix}: expected experts with sym and without desc_act, got others"
             )
-        return super().get_quant_method(layer, prefix)
+        return AutoGPTQConfig.get_quant_method(own, layer, prefix)
 
 
 @linear.register_weight_loader_v2_supported_method
@@ -117,30 +168,35 @@ class FlagopsGptqMethod(linear.LinearMethodBase):
         layer.qzeros = parameter.PackedColumnParameter(data=zeros, packed_dim=1, **words)
         layer.scales = parameter.ChannelQuantScaleParameter(data=scales, **columns)
         if self.config.is_shuffled:
-            unknown = torch.full((input_size,), -1, dtype=torch.int32)
-            layer.g_idx = parameter.BasevLLMParameter(data=unknown, weight_loader=self._load_groups)
+            # A row for each part, since a reload counts what is copied to know when all has come.
+            order = torch.full((len(output_partition_sizes), input_size), -1, dtype=torch.int32)
+            if get_current_vllm_config().load_config.load_format == "dummy":  # it skips integers
+                order[:] = torch.arange(input_size) // (input_size if size == -1 else size)
+            layer.g_idx = parameter.BasevLLMParameter(data=order, weight_loader=self._load_groups)
 
-    def _load_groups(self, param: Any, loaded_weight: Tensor, *_: Any, **__: Any) -> None:
-        if loaded_weight.shape != param.shape:
+    def _load_groups(self, param: Any, loaded_weight: Tensor, shard_id: Any = None) -> None:
+        if loaded_weight.shape != param.shape[1:]:
             raise FileFormatError(
-                f"GPTQ: {self.name}.g_idx: expected shape {tuple(param.shape)}, "
+                f"GPTQ: {self.name}.g_idx: expected shape {tuple(param.shape[1:])}, "
                 f"got {tuple(loaded_weight.shape)}"
             )
-        if param.data.max() >= 0 and not param.data.equal(loaded_weight.int()):
-            raise UnsupportedError(
-                f"GPTQ: {self.name}.g_idx: expected one order for the layers that vLLM fuses, "
-                "got several"
-            )
-        param.data.copy_(loaded_weight)
+        parts = shard_id if isinstance(shard_id, tuple) else [shard_id]
+        for part in range(len(param)) if shard_id is None else parts:
+            param.data["qkv".index(part) if isinstance(part, str) else part].copy_(loaded_weight)
 
     def _groups(self, layer: Any) -> Tensor:
         """The group of each of this rank's inputs."""
         if not self.config.is_shuffled:
             groups = torch.arange(self.all_inputs) // self.config.group_size
-        elif not 0 <= (groups := layer.g_idx.data).min() <= groups.max() < len(layer.scales):
+        elif not 0 <= (each := layer.g_idx.data).min() <= each.max() < len(layer.scales):
             raise FileFormatError(
                 f"GPTQ: {self.name}.g_idx: expected a group from 0 to {len(layer.scales) - 1} for "
                 "each input, as desc_act needs, got none or others"
+            )
+        elif not each.eq(groups := each[0]).all():
+            raise UnsupportedError(
+                f"GPTQ: {self.name}.g_idx: expected one order for the layers that vLLM fuses, "
+                "got several"
             )
         return groups.view(-1, self.inputs)[layer.tp_rank if self.inputs < self.all_inputs else 0]
 

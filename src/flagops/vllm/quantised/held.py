@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+import mmap
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +16,7 @@ from torch.compiler import is_compiling
 from flagops import registry
 from flagops.kernels.matmul.packing import Quantised, pack
 from flagops.patch.calls import guarded
-from flagops.vllm import engine, products
+from flagops.vllm import engine, products, reloading
 
 Answer = tuple[bool, str | None]  # to vLLM, on whether a kernel of ours serves a layer
 OURS: Answer = True, None
@@ -45,6 +47,15 @@ def _opaque(schema: str, kernel: Callable[..., Tensor]) -> Callable[..., Tensor]
     return getattr(torch.ops.flagops_patched, name).default
 
 
+def blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Zeros that take no memory until they are written.
+
+    A meta tensor would lose whatever a model writes past the `weight_loader` that we were given.
+    """
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+
 def release(layer: Any, *names: str | None) -> None:
     """Frees parameters. They stay as empty ones, since models ask for their dtype and device."""
     for name in names:
@@ -54,8 +65,10 @@ def release(layer: Any, *names: str | None) -> None:
 
 
 def keep(layer: Any, **tensors: Tensor | None) -> None:
+    """As plain attributes. After a reload, vLLM would put a buffer's old contents back."""
     for name, tensor in tensors.items():
-        layer.register_buffer(f"flagops_{name}", tensor, persistent=False)
+        setattr(layer, f"flagops_{name}", tensor)
+    reloading.follow(layer)
 
 
 def compile_for(layer: Any, apply: Callable[..., Tensor], inputs: int, dtype: torch.dtype) -> None:
