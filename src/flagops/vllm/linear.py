@@ -118,7 +118,8 @@ def original_is_faster(shape: _Shape) -> bool:
         return True
     # We read a head as it lies. oneDNN's packed copy wins, in a dtype that the CPU multiplies.
     is_native = shape.dtype == "float32" or (shape.dtype == "bfloat16" and cpu.get("avx512_bf16"))
-    return bool(not shape.packs and is_native and (engine.has_extension() or _is_eager(_config())))
+    has_onednn = _is_eager(_config()) or not engine.has_our_platform()
+    return bool(not shape.packs and is_native and has_onednn)
 
 
 def _takes(serving: _Serving, shape: _Shape) -> bool:

@@ -58,7 +58,8 @@ def _unpadded(layer: Any, size: int) -> int:
     """How many of so many elements a checkpoint has."""
     if hasattr(layer, "num_org_embeddings_per_partition"):
         return size * layer.num_org_embeddings_per_partition // layer.num_embeddings_per_partition
-    if moe := getattr(layer, "moe_config", None):
+    moe: Any = getattr(layer, "moe_config", None)
+    if hasattr(moe, "hidden_dim_unpadded"):
         size *= moe.hidden_dim_unpadded * moe.intermediate_size_per_partition_unpadded
         return size // (moe.hidden_dim * moe.intermediate_size_per_partition)
     return size
@@ -202,7 +203,7 @@ def _has_plain_weights(layer: Any) -> bool:
     if hasattr(layer, "cpu_linear"):
         return layer.weight.ndim == 2 or _unpacker(layer) is not None
     is_repacked = hasattr(layer, "w13_weight") or hasattr(layer, "_cpu_unpacked_conv_weight")
-    return not (is_repacked and engine.has_extension())
+    return not is_repacked or engine.has_our_platform()
 
 
 def _save_shards(original: Callable[..., None], model: Any, *others: Any, **named: Any) -> None:

@@ -287,6 +287,17 @@ def test_layers_of_every_scheme_and_those_that_are_refused():
 
 
 @in_a_child
+def test_only_the_cpu_build_keeps_a_scheme_for_amx():
+    from vllm.model_executor.kernels.linear import init_int8_linear_kernel
+
+    flagops.enable(OPS)
+    torch.cpu._is_amx_tile_supported = lambda: True
+    with alone():
+        chosen = type(init_int8_linear_kernel(True, False, True, "proj")).__name__
+    assert chosen.startswith("Flagops") == ("FLAGOPS_TRITON" in os.environ)
+
+
+@in_a_child
 def test_a_name_that_has_moved_costs_one_format():
     from vllm.model_executor.kernels import linear
     from vllm.model_executor.layers.quantization import get_quantization_config

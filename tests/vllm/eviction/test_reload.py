@@ -118,7 +118,7 @@ def test_layers_that_stay_with_the_original(forked, tmp_path):
         for word in "", TABLE:
             send(engine, change(engine, word))
             check(engine, is_ours=False)
-        if not installed.has_extension():
+        if installed.has_our_platform():
             return check_saved(engine, tmp_path)
         with pytest.raises(UnsupportedError, match="_proj: expected a layer that can give"):
             check_saved(engine, tmp_path)

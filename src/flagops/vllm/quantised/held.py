@@ -31,7 +31,8 @@ _weight_only = products.product("weight_only_linear")
 
 
 def has_amx_kernels() -> bool:
-    return engine.has_extension() and torch.cpu._is_amx_tile_supported()  # noqa: SLF001 (as vLLM asks)
+    """The official wheel has none, whatever the CPU."""
+    return not engine.has_our_platform() and torch.cpu._is_amx_tile_supported()  # noqa: SLF001 (as vLLM asks)
 
 
 def _opaque(schema: str, kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
