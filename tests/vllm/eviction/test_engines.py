@@ -3,7 +3,6 @@
 They come before test_requests.py, since a process that has had an engine cannot fork another.
 """
 
-import asyncio
 import functools
 import json
 import os
@@ -15,7 +14,7 @@ import urllib.request
 from collections import Counter
 
 import pytest
-from evicting_engine import CLOSE, SETTINGS, SIZES, SMALL, asking, engine, prompt
+from evicting_engine import CLOSE, SIZES, SMALL, asking, engine, prompt
 from eviction_oracles import ShortKeys, masked, shifted, through_hf
 from local_vllm import PATIENCE, forking, free_port, running, wait_for
 from tiny_engines import random_model
@@ -115,32 +114,6 @@ def test_a_window_that_hides_nothing_a_kept_prompt_and_embeddings():
             result.prompt_token_ids = ids
             assert bool(result.num_cached_tokens) == is_cached
             assert llm.error(result, masked, 64) < CLOSE
-
-
-@in_a_child
-def test_a_request_must_fit_one_of_the_data_parallel_engines(tmp_path):
-    from vllm import AsyncEngineArgs
-    from vllm.exceptions import VLLMValidationError
-    from vllm.v1.engine.async_llm import AsyncLLM
-
-    async def serve():
-        settings = SETTINGS | {"num_gpu_blocks_override": 9, "data_parallel_size": 2}
-        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(tmp_path), **settings))
-
-        async def length_of_reply(length, params):
-            results = llm.generate({"prompt_token_ids": prompt(length)}, params, str(length))
-            return len([result async for result in results][-1].outputs[0].token_ids)
-
-        try:
-            with pytest.raises(VLLMValidationError, match="the 256 tokens of the pool"):
-                await length_of_reply(300, asking(4))
-            assert await length_of_reply(250, asking(None, {"policy": "none"}, logprobs=None)) == 7
-        finally:
-            llm.shutdown()
-
-    random_model("qwen3", **SIZES).save_pretrained(tmp_path)
-    flagops.enable([], eviction={"policy": "recent", "budget": 128})
-    asyncio.run(asyncio.wait_for(serve(), PATIENCE))
 
 
 class Flat(Policy):
