@@ -205,7 +205,8 @@ def parsed_json(path: PathLike, text: str) -> Field:
         return Field(json.loads(text), str(path))
     except json.JSONDecodeError as error:
         line = f"line {error.lineno}: " * ("\n" in text or ": line " not in str(path))
-        _refuse(path, f"{line}not valid JSON: {error.msg}")
+        there = quoted(text[error.pos : error.pos + 20]) if text[error.pos :] else "the end"
+        _refuse(path, f"{line}not valid JSON: {error.msg.removesuffix(' at')}, at {there}")
 
 
 class Field:

@@ -132,6 +132,7 @@ def test_prompt_files(tmp_path, name, content, encoding):
     ("line", "words"),
     [
         ("{oops", "line 3: not valid JSON"),
+        ("```", "line 3: not valid JSON: Expecting value, at '```'"),
         (json.dumps({"messages": []}), "line 3: expected the key 'prompt' or 'text', got messages"),
         ('{"prompt": 7}', "line 3: prompt: expected text"),
         ("[" * 99, "line 3: expected at most 32 levels"),

@@ -240,6 +240,12 @@ def test_little_of_a_long_text_is_tokenised(run, tmp_path, tokenised, flags, mes
     assert sum(tokenised) < 100_000
 
 
+def test_a_long_text_that_is_too_short_is_only_counted(run, tmp_path, tokenised):
+    (tmp_path / "long").write_text("w1 w2 " * 50_000)
+    status, _, err = run(*PERPLEXITY, "--text=long", "--samples=1000", "--tokens=60")
+    assert status == 2 and "at least 101,000 tokens" in err and max(tokenised) < 100_000
+
+
 def test_weights_that_the_checkpoint_lacks_are_refused(run, folder, tmp_path):
     model = shutil.copytree(folder, tmp_path / "model")
     tiny("llama", num_hidden_layers=1).save_pretrained(model)

@@ -5,22 +5,25 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 _PIECE = 1 << 15  # characters
-_PER_CUT = 32  # more tokens than a cut in a word or in a run of spaces adds
+_CUT_ADDS = 32  # more tokens than a cut in a word or in a run of spaces adds
 
 
 class Counted(NamedTuple):
     characters: int  # that were read
     least: int  # of tokens in those
+    most: int
 
 
-def counted(tokenizer: Any, text: str, enough: int) -> Counted:
+def counted(tokenizer: Any, text: str, enough: int, **options: Any) -> Counted:
     """Stops once there are over `enough` tokens. A short text's count is exact."""
-    end = least = 0
-    while end < len(text) and least <= enough:
+    end = tokens = cuts = 0
+    while end < len(text) and tokens - cuts * _CUT_ADDS <= enough:
         piece, end = text[end : end + _PIECE], min(end + _PIECE, len(text))
-        least += len(tokenizer(piece, add_special_tokens=False, verbose=False).input_ids)
-        least -= _PER_CUT if end < len(text) else 0
-    return Counted(end, max(least, 0))
+        tokens += len(
+            tokenizer(piece, add_special_tokens=False, verbose=False, **options).input_ids
+        )
+        cuts += end < len(text)
+    return Counted(end, max(tokens - cuts * _CUT_ADDS, 0), tokens + cuts)
 
 
 def far_over(tokenizer: Any, text: str, most: int) -> int:

@@ -20,6 +20,7 @@ from typing import Any
 
 OWN: set[str] = set()  # the code that flagops' own ops.yaml names
 _folders: set[Path] = set()  # in which users' code has been looked for
+_scanned: dict[tuple[Path, str, int], set[str]] = {}  # since each name in a file is checked again
 _MOVED = "flagops' own code can move between releases, and `flagops list --code` shows its names"
 
 
@@ -45,8 +46,14 @@ def _files(name: str, folder: Path | None = None) -> dict[str, str]:
     return files
 
 
-def _imports(file: Path, package: str) -> Iterator[str]:
+def _imports(file: Path, package: str) -> set[str]:
     """The modules that a file may import, in its functions too."""
+    if (key := (file, package, file.stat().st_mtime_ns)) not in _scanned:
+        _scanned[key] = set(_scan(file, package))
+    return _scanned[key]
+
+
+def _scan(file: Path, package: str) -> Iterator[str]:
     nodes: list[ast.AST] = []
     with suppress(SyntaxError, ValueError):  # importing it will say so
         nodes = list(ast.walk(ast.parse(file.read_bytes()))) if file.suffix == ".py" else []

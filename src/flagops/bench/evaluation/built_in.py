@@ -18,7 +18,6 @@ _QUESTION = "What is the pass key? The pass key is"
 _ENDING = "\n\n" + _QUESTION
 REPLY_TOKENS = 8
 _MARGIN = 1000  # tokens before the text is cut, so that the cut changes none that is used
-_SHORT = 1 << 20  # characters that can be tokenised just to say how many tokens they are
 # Chapters of Python's documentation, (c) Python Software Foundation, that do not overlap.
 _TOPICS = (
     *("specialnames", "types", "compound", "string-methods", "formatstrings", "debugger"),
@@ -76,9 +75,11 @@ class BuiltIn:
         """Tokenises little more of the text than is used."""
         if len(self._read[0]) >= needed:
             return
-        end, least = lengths.counted(self.tokenizer, self.text, needed + _MARGIN)
-        got = f"about {least:,}"
-        if least > 0.9 * needed or end < _SHORT:
+        end, _, most = lengths.counted(
+            self.tokenizer, self.text, needed + _MARGIN, split_special_tokens=True
+        )
+        got = f"{most:,} or fewer"
+        if most >= needed:
             ids, pieces, _ = encoded(self.tokenizer, self.text[:end], first=False)
             sure = len(ids) - (0 if end == len(self.text) else _MARGIN // 2)
             self._read = ids[:sure], pieces[:sure]
