@@ -175,6 +175,7 @@ def test_results_of_other_settings_are_never_mixed_in(run, folder, tmp_path):
         ("--tokens 5", "--tokens: expected at least"),
         ("--json text --again", "text: expected the results of `flagops evaluate`"),
         ("--json newer.json", "expected a format version up to 1"),
+        ("--json cut.json", "cut.json: not valid JSON: Expecting ',' delimiter: line 1"),
         ("--json nowhere/x.json", "does not exist"),
         ("--again snapvk", "did you mean 'snapkv'"),
     ],
@@ -182,6 +183,7 @@ def test_results_of_other_settings_are_never_mixed_in(run, folder, tmp_path):
 def test_bad_input_is_refused_and_writes_nothing(run, tmp_path, flags, message):
     lines = ({"context": words([1] * n), "question": "w1", "answer": "w2"} for n in (5, 250))
     (tmp_path / "long.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (tmp_path / "cut.json").write_text('{"format": "flagops evaluate"')
     (tmp_path / "newer.json").write_text('{"format": "flagops evaluate", "version": 2}')
     before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
     status, _, err = run(*flags.split())

@@ -24,7 +24,8 @@ class _Row:
     notes: dict[str, None] = field(default_factory=dict)
     checked: bool = False
     missed: bool = False
-    whole: bool = True  # no case was left out
+    declined: bool = False  # some of its cases
+    not_run: list[str] = field(default_factory=list)  # dtypes
 
 
 def _row(op: Op, dtypes: list[torch.dtype], device: torch.device) -> _Row:
@@ -40,6 +41,7 @@ def _row(op: Op, dtypes: list[torch.dtype], device: torch.device) -> _Row:
             miss = ""
         if passed and op.runner.calls == calls:
             row.cells.append(f"{name} not run     ")
+            row.not_run.append(name)
         else:
             row.cells.append(f"{name} {words} {'ok  ' if passed else 'MISS'}")
             row.checked = True
@@ -47,7 +49,7 @@ def _row(op: Op, dtypes: list[torch.dtype], device: torch.device) -> _Row:
             [f"{name}, {miss}"] * bool(miss) + [f"not run: {x}" for x in unsupported]
         )
         row.missed |= not passed
-        row.whole &= not unsupported and not (passed and op.runner.calls == calls)
+        row.declined |= bool(unsupported)
     return row
 
 
@@ -67,7 +69,7 @@ def _compiled_row(op: Op, dtypes: list[torch.dtype], arch: str) -> _Row:
             refused = isinstance(error, UnsupportedError) and not isinstance(error, LoweringError)
             row.notes[f"{'not compiled' if refused else 'failed'}: {error}"] = None
             row.missed |= not refused
-            row.whole &= not refused
+            row.declined |= refused
     row.checked = bool(binaries) or row.missed
     registers = max((binary.registers for binary in binaries.values()), default=0)
     spills = sum(bool(binary.spilled_bytes) for binary in binaries.values())
@@ -98,8 +100,12 @@ def _run(options: argparse.Namespace) -> int:
         print("".join(f"    {note}\n" for note in row.notes), end="", flush=True)
         missed += [op.name] * row.missed
         checked |= row.checked
-        if not (row.checked and row.whole):
-            (in_part if row.checked else left_out).append(op.name)
+        if not row.checked:
+            left_out.append(op.name)
+        elif row.not_run:
+            left_out.append(f"{op.name} ({', '.join(row.not_run)})")
+        elif row.declined:
+            in_part.append(op.name)
     if not checked:
         raise UnsupportedError("nothing could be checked")
     verb, done = ("compile", "compiled") if options.arch else ("match", "run")
@@ -108,7 +114,8 @@ def _run(options: argparse.Namespace) -> int:
         if names:
             print(f"{words}: {', '.join(names)}")
     if not missed:
-        print(f"The cases that were {done} {verb}." if left_out or in_part else f"All {verb}.")
+        limit = f", in the cases that were {done}" if in_part else ""
+        print(f"{'The others' if left_out else 'All'} {verb}{limit}.")
     return 1 if missed else 0
 
 

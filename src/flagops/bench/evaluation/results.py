@@ -95,8 +95,10 @@ class Results:
     def _load(self, text: str) -> None:
         try:
             top = Field(json.loads(text), self.name)
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError) as error:
             top = Field(None, self.name)
+            if f'"{FORMAT}"' in text:
+                top.fail(f"not valid JSON: {error}")
         if not isinstance(top.value, dict) or top.value.get("format") != FORMAT:
             top.fail(f"expected the results of `{FORMAT}`, got something else; name another --json")
         Field(top.value.get("version"), f"{self.name}: version").version(VERSION)
