@@ -37,6 +37,8 @@ _SOURCES = {
         import mock_vllm
 
         class current_platform:
+            device_type = "cpu"
+
             def fp8_dtype():
                 return torch.float8_e4m3fn
 

@@ -266,6 +266,13 @@ def test_nothing_is_defined_while_the_extension_may_yet_load(install, caplog):
     assert vllm.ran[ROTARY] == 1
 
 
+def test_a_vllm_without_a_device_is_told_of_the_cpu(install, caplog):
+    install()
+    importlib.import_module("vllm.platforms").current_platform.device_type = ""
+    flagops.enable([])
+    assert "start with FLAGOPS_TRITON=1" in caplog.text
+
+
 def test_status_covers_the_registry():
     assert list(flagops.status()) == list(registry.OPS)
 

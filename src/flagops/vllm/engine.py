@@ -35,6 +35,10 @@ def load_extension() -> None:
         return
     try:
         _platform().import_kernels()
+        if not device_type():
+            logger.warning(
+                "flagops: vLLM finds no device. To run it on the CPU, start with FLAGOPS_TRITON=1."
+            )
     except Exception as error:  # a build for other hardware may raise anything
         logger.warning("flagops: vLLM's extension did not load: %s", error)
     schemas = torch._C._jit_get_all_schemas()  # noqa: SLF001 (torch lists its ops nowhere else)

@@ -15,9 +15,9 @@ def reported(stage: str) -> Iterator[None]:
 
     def report() -> None:
         while not is_done.wait(SECONDS):
+            seconds = time.monotonic() - started
             logging.getLogger("vllm.flagops").info(
-                "flagops: still %s, after %.0f s. Later starts reuse what is compiled now.",
-                *(stage, time.monotonic() - started),
+                "flagops: after %.0f s, still %s", seconds, stage
             )
 
     thread = threading.Thread(target=report, name="flagops-progress", daemon=True)

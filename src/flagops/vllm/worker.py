@@ -86,7 +86,7 @@ def hook(status: Status, undo: ExitStack) -> None:
     """Run `_start` in each worker once its model and cache exist, before vLLM's own warm-up."""
 
     def start(worker: Any, its_warm_up: Callable[[], Any]) -> Any:
-        with progress.reported("compiling kernels and warming up"):
+        with progress.reported("compiling kernels, which later starts reuse"):
             _start(worker, status)
             result = its_warm_up()
         # Dummy input proves little (position 0 rotates nothing), so real requests are checked too.
