@@ -53,17 +53,21 @@ def warm_repetition_penalties(run: Run, logits: Tensor) -> None:
 def top_k_top_p(
     run: Run, logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True
 ) -> Tensor:
-    if k is not None and logits.numel() and _sampler_keeps_ties():
+    if k is not None and logits.numel() and _sampler_keeps_ties(logits):
         k = _with_ties(logits, k)
     if k is not None or p is not None:
         run(logits, k, p)
     return logits
 
 
-def _sampler_keeps_ties() -> bool:
+def _sampler_keeps_ties(logits: Tensor) -> bool:
     """vLLM's kernels keep exactly k tokens, as ours does. Its PyTorch form keeps all that tie."""
     own = vars(sys.modules["vllm.v1.sample.ops.topk_topp_sampler"])
-    return not (own.get("HAS_TRITON", True) or "apply_top_k_top_p_cpu" in own)
+    has_kernel = getattr(own.get("topk_topp_triton"), "is_supported", lambda vocab: True)
+    if own.get("HAS_TRITON", True) and has_kernel(logits.shape[-1]):
+        return False
+    in_pytorch = own["apply_top_k_top_p_pytorch"]
+    return not logits.is_cpu or own.get("apply_top_k_top_p_cpu", in_pytorch) is in_pytorch
 
 
 def _with_ties(logits: Tensor, k: Tensor) -> Tensor:
