@@ -76,14 +76,23 @@ def _built(module: Any, metadata: dict[str, Any]) -> bytes:
     return text.encode()
 
 
+class Alias:
+    """The compiler under the name "cpu". Triton wants only one to support a target."""
+
+    @staticmethod
+    def supports_target(target: GPUTarget) -> bool:
+        return False
+
+
 class Compiler(BaseBackend):
     binary_ext = "flagops"
 
     @staticmethod
     def supports_target(target: GPUTarget) -> bool:
-        """Inductor writes a target of its own for a CPU. That one is triton-cpu's, if installed."""
+        """Inductor writes a target of its own for a CPU. That is triton-cpu's, if installed."""
+        named = triton.backends.backends.get("cpu")
         return target == TARGET or (
-            target.backend == "cpu" and "cpu" not in triton.backends.backends
+            target.backend == "cpu" and (not named or named.compiler is Alias)
         )
 
     def hash(self) -> str:

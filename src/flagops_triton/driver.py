@@ -6,11 +6,11 @@ import os
 import statistics
 import time
 import timeit
-import warnings
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import triton
 from triton.backends.driver import DriverBase
 
 from flagops_triton import compiler, is_asked_for
@@ -59,15 +59,23 @@ def _milliseconds(call: Callable[[], Any], *, quantiles: Sequence[float], **_: A
     return [1e3 * statistics.median(times)] * len(quantiles)
 
 
-class Driver(DriverBase):
+class _Alias(DriverBase):
+    """The driver under the name "cpu": torch tests for this class, and Triton never chooses it."""
+
+    @classmethod
+    def is_active(cls) -> bool:
+        return False
+
+
+class Driver(_Alias):
     utils = _Utilities()
 
     def __init__(self) -> None:
         from flagops.runtime import foreign
 
         foreign.hide_from_dynamo()
-        # Inductor looks for a back end by the name "cpu", and then goes on with the active one.
-        warnings.filterwarnings("ignore", "Could not find an active CPU backend")
+        # torch asks for a back end by this name. Ours has it only while it drives.
+        triton.backends.backends.setdefault("cpu", triton.backends.Backend(compiler.Alias, _Alias))
 
     @classmethod
     def is_active(cls) -> bool:

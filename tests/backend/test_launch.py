@@ -218,6 +218,7 @@ def test_leaving_the_block_undoes_it():
         one[(1,)](out)
         raise KeyError
     assert out.item() == 1 and triton.runtime.driver._active is before
+    assert "cpu" not in triton.backends.backends
     one.device_caches.clear()
     gc.collect()
 
@@ -242,11 +243,12 @@ def _add_sines(x, y, count, BLOCK: tl.constexpr):
     tl.store(x + i, tl.load(x + i, i < count) + tl.sin(tl.load(y + i, i < count)), i < count)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Could not find an active CPU")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_inductor_launches_a_kernel(monkeypatch, tmp_path):
     @torch.library.triton_op("flagops_tests::add_sines", mutates_args=["x"])
     def add_sines(x: torch.Tensor, y: torch.Tensor) -> None:
         torch.library.wrap_triton(_add_sines)[grid](x, y, x.numel())
+        torch.library.wrap_triton(_add_sines.fn)[grid](x, y, x.numel(), BLOCK=32, num_warps=2)
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
@@ -255,8 +257,8 @@ def test_inductor_launches_a_kernel(monkeypatch, tmp_path):
         for count in (100, 333):
             x, y = torch.ones(count), torch.arange(float(count))
             compiled(x, y)
-            torch.testing.assert_close(x, 1 + y.sin())
-    assert len(list(tmp_path.glob("*/_add_sines.flagops"))) == 2
+            torch.testing.assert_close(x, 1 + 2 * y.sin())
+    assert len(list(tmp_path.glob("*/_add_sines.flagops"))) == 3
 
 
 SCRIPT = """

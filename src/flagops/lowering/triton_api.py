@@ -29,7 +29,7 @@ _ELEMENTS = {
 MODULE = "flagops"  # what Triton is given as a loaded kernel's module
 _OURS = "flagops"  # a key among the front end's hooks
 _switch = threading.Lock()
-_displaced: list[Any] = []
+_displaced: list[tuple[Any, bool]] = []  # a driver, and whether a back end was named "cpu"
 _front_end = threading.Lock()  # it is not known to be thread-safe
 
 
@@ -143,15 +143,19 @@ def has_back_end() -> bool:
 @contextmanager
 def driving_the_cpu() -> Iterator[None]:
     """Triton has one driver for all threads, so the last to leave puts the earlier one back."""
+    backends = triton.backends.backends
     with _switch:
         # Triton's public getter would look for a GPU.
-        _displaced.append(triton.runtime.driver._active)  # noqa: SLF001
-        triton.runtime.driver.set_active(triton.backends.backends["flagops"].driver())
+        _displaced.append((triton.runtime.driver._active, "cpu" in backends))  # noqa: SLF001
+        triton.runtime.driver.set_active(backends["flagops"].driver())
     try:
         yield
     finally:
         with _switch:
-            triton.runtime.driver.set_active(_displaced.pop())
+            earlier, was_named = _displaced.pop()
+            triton.runtime.driver.set_active(earlier)
+            if not was_named:
+                del backends["cpu"]
 
 
 def specialise(kernel: Any, values: Iterable[Any]) -> tuple[Specialisation, list[Any]]:
