@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Generator, Sequence
+from typing import Any
 
 import torch
 import triton
@@ -28,7 +29,7 @@ def _place(table, slot):
     return table[0] + at
 
 
-def _table(count: int) -> dict[str, object]:
+def _table(count: int) -> dict[str, Any]:
     size = power_of_two(max(4 * count, 16))
     return {"table": Scratch(torch.int64, (size,)), "size": size, "count": count}
 
@@ -63,10 +64,10 @@ def last_writers(
     for check in require_below(target, slots, end, padded=True):
         assert isinstance(check, Launch)
         kept = Scratch(slots.dtype, slots.shape)
-        given = {"kept": kept, "slots": slots, "step": slots.strides[0], "end": end}
         yield Launch(
-            _last_writers_kernel, (1,), explain=check.explain, **given, **_table(slots.numel)
-        )
+            _last_writers_kernel, (1,), explain=check.explain,
+            kept=kept, slots=slots, step=slots.strides[0], end=end, **_table(slots.numel),
+        )  # fmt: skip
         return kept
     return slots
 

@@ -215,11 +215,11 @@ def _require_numbers(logits: TensorSpec, bests: Scratch, block: int) -> Launch:
         row = int((x.isnan().any(1) & ~(x > -torch.inf).any(1)).nonzero()[0])
         return logits.error("a token to draw in each row", f"only NaN or -inf in row {row}")
 
-    sizes = dict(zip(("batch", "vocab"), logits.shape, strict=True))
-    grid = (min(logits.numel, 1),)
+    batch, vocab = logits.shape
     return Launch(
-        _none_lost_kernel, grid, explain=explain, logits=logits, bests=bests, BLOCK=block, **sizes
-    )
+        _none_lost_kernel, (min(batch, 1),), explain=explain,
+        logits=logits, bests=bests, batch=batch, vocab=vocab, BLOCK=block,
+    )  # fmt: skip
 
 
 @triton.jit
