@@ -17,7 +17,6 @@ from flagops.files import Field, PathLike, expanded
 from flagops.registry import finding
 from flagops.registry.load import Entry, read
 from flagops.registry.records import Op
-from flagops.runtime import autograd
 
 __all__ = ["OPS", "Op", "register", "select"]
 
@@ -39,7 +38,7 @@ def fake_kernel(op: Op) -> Callable[..., Any]:
     """The shapes of returned tensors come from the reference, which is plain PyTorch."""
 
     def fake(*arguments: Any) -> Any:
-        autograd.outputs(op.schema, arguments)  # the compiled graph runs where none requires grad
+        op.schema.outputs(arguments)  # the compiled graph runs where none requires grad
         if not op.schema.returns:
             return None
         results = op.reference(*op.schema.complete(arguments))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from flagops.runtime import autograd, driver
+from flagops.runtime import driver
 from flagops.runtime.runner import Runner
 
 Call = tuple[Runner, tuple[Any, ...]]  # with all its arguments
@@ -17,7 +17,7 @@ Call = tuple[Runner, tuple[Any, ...]]  # with all its arguments
 
 def recorded(calls: Sequence[Call], device: torch.device) -> Callable[[], None]:
     """A function that makes these calls, on whatever their tensors then hold."""
-    every = (x for runner, arguments in calls for x in autograd.outputs(runner.schema, arguments))
+    every = (x for runner, arguments in calls for x in runner.schema.outputs(arguments))
     written = list({id(x): x for x in every if not x.is_inference()}.values())
     if device.type == "cuda":
         return _Graph(calls, device, written)
@@ -63,7 +63,7 @@ class _Native:
         if failure := driver.library().run_calls(self._calls, len(self._found), scratch, threads):
             program, tensors = self._found[failure >> 32]
             raise program.failure(failure % 2**32, tensors)
-        autograd.note_writes(self._written)
+        torch.autograd.graph.increment_version(self._written)
         _count(self._runners)
 
 
@@ -92,4 +92,4 @@ class _Graph:
             else:
                 _count(self._runners)
             self._graph.replay()
-        autograd.note_writes(self._written)
+        torch.autograd.graph.increment_version(self._written)

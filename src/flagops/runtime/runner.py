@@ -19,7 +19,7 @@ import torch
 import flagops_triton
 from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
-from flagops.runtime import autograd, driver, overlap, tensors
+from flagops.runtime import driver, overlap, tensors
 from flagops.runtime.functions import PlainFunction
 from flagops.runtime.plan import HostStep, Launch, Target
 from flagops.runtime.schema import Schema
@@ -258,13 +258,13 @@ class Runner:
         try:
             if native_key is None and tensors.belongs_to_dispatcher(arguments):
                 return self._dispatch(arguments)
-            written = autograd.outputs(self.schema, arguments)
+            written = self.schema.outputs(arguments)
             result = self._run(native_key, arguments, failure)
         except (ArgumentError, UnsupportedError) as error:
             if not str(error).startswith(f"{self.name}: "):
                 error.args = (f"{self.name}: {error}",)
             raise
-        autograd.note_writes(written)
+        torch.autograd.graph.increment_version(written)
         self._counter.value += 1
         return result
 

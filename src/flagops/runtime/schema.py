@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from flagops.checks import expected
+from flagops.errors import UnsupportedError
 from flagops.runtime import tensors
 from flagops.runtime.spec import TensorSpec
 
@@ -108,6 +109,23 @@ class Schema:
             names = ", ".join(parameter.name for parameter in self.parameters)
             raise TypeError(f"{self.name}: expected the arguments ({names}), got {problem}")
         return (*arguments, *values)
+
+    def outputs(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        """The tensors that a call writes. Autograd sees no kernel, so one in its graph is refused.
+
+        After the write their versions must rise, for the sake of a backward pass that saved one.
+        """
+        found = []
+        for parameter, value in zip(self.parameters, arguments, strict=False):
+            for tensor in tensors.each([value] if parameter.mutated else []):
+                if tensor.requires_grad and torch.is_grad_enabled():
+                    raise UnsupportedError(
+                        f"{self.name}: {parameter.name}: expected an output outside autograd's "
+                        "graph, got one that requires grad. Ops have no gradients: call them "
+                        "under torch.no_grad()"
+                    )
+                found.append(tensor)
+        return found
 
     def describe(self, arguments: Sequence[Any]) -> tuple[list[Any], list[TensorSpec]]:
         """The arguments with a spec in place of each tensor, and those specs in order."""

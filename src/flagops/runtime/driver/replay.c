@@ -2,7 +2,7 @@
  *
  * It calls only the stable C interfaces of CPython and torch, declared here so that no headers are
  * needed. Beyond those it reads torch's dispatch keys, of each tensor and of the thread, and
- * does for autograd what ../autograd.py does.
+ * does for autograd what `Schema.outputs` asks for.
  */
 #define _GNU_SOURCE
 #include <string.h>
