@@ -138,11 +138,12 @@ def dispatch(original: Dispatch, layer: Any, remove_weight: bool) -> None:
     # A reload copies the new weight into the old tensor, so a layer stays with whoever has it.
     earlier = getattr(layer, "cpu_linear", None)
     is_new = earlier in (None, torch.nn.functional.linear)
-    if _ours.pop(layer, None) == shape and not is_new:
+    was_ours = _ours.pop(layer, None) == shape  # from 0.35 on, a reload makes a head look new
+    if was_ours and not is_new:
         _ours[layer] = shape
         if packs:
             _hold(layer, weights.pack(weight.detach()))
-    elif is_new and _serving and _takes(_serving[0], shape):
+    elif is_new and _serving and (was_ours or _takes(_serving[0], shape)):
         _take(original, layer, shape, _serving[0].request.op.name)
     else:
         _leave(original, layer, packs)

@@ -225,6 +225,25 @@ def check_dynamic_rules():
             fused(dynamic)
 
 
+def check_rules_for_renamed_layers_and_experts():
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+    from vllm.model_executor.layers.linear import LinearBase
+    from vllm.model_executor.layers.quantization import get_quantization_config
+    from vllm.model_executor.models.utils import WeightsMapper
+
+    rules = {r"stored\.proj": {"bits": 8}, r".*experts\.1\.up_proj": {"bits": 8}}
+    listed = {"dynamic": rules, "modules_in_block_to_quantize": ["stored.proj"]}
+    config = get_quantization_config("gptq").from_config(GPTQ | listed)
+    config.apply_vllm_mapper(WeightsMapper(orig_to_new_prefix={"stored.": "renamed."}))
+    method = config.get_quant_method(LinearBase.__new__(LinearBase), "renamed.proj")
+    assert method.config.weight_bits == 8
+    experts = RoutedExperts.__new__(RoutedExperts)
+    names = {f"ckpt_{kind}_proj_name": f"{kind}_proj" for kind in ("gate", "up", "down")}
+    vars(experts).update(names, global_num_experts=2)
+    with pytest.raises(UnsupportedError, match=r"one dynamic rule .* for mlp.experts.1.up_proj"):
+        config.get_quant_method(experts, "mlp.experts")
+
+
 def check_a_layer_that_its_model_loads():
     """Mamba2 replaces the `weight_loader` under tensor parallelism, and others do without one."""
     from vllm.model_executor.layers.mamba.mamba_mixer2 import mamba_v2_sharded_weight_loader
@@ -280,6 +299,7 @@ def test_layers_of_every_scheme_and_those_that_are_refused():
         check_every_scheme()
         check_a_reload_of_another_layout()
         check_dynamic_rules()
+        check_rules_for_renamed_layers_and_experts()
         check_refusals()
         quantised.register_names()
         check_a_layer_that_its_model_loads()
