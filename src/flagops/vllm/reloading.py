@@ -24,6 +24,12 @@ Renew = Callable[[Any, Tensor], None]  # of a head and its table
 
 _LOADER = "vllm.model_executor.model_loader"
 _LAYERWISE = f"{_LOADER}.reload.layerwise"
+_HELPERS = (
+    "get_layerwise_info",
+    "is_deferred_attention_layer",
+    "_layerwise_process",
+    "_place_kernel_tensors",
+)
 _DEBT = 1 << 62  # off a layer's count of loaded elements, which then never reaches its total
 
 _replaced: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -34,7 +40,7 @@ _mixed: weakref.WeakSet[Any] = weakref.WeakSet()  # layers that an unfinished re
 
 def follow(layer: Any) -> None:
     """For a layer whose weight has been packed or freed."""
-    _install()
+    install()
     _replaced.add(layer)
 
 
@@ -248,7 +254,7 @@ def _wrap(name: str, ours: Callable[..., Any]) -> None:
 
 
 @functools.cache
-def _install() -> None:
+def install() -> None:
     places: dict[str, Callable[..., Any]] = {
         "vllm.v1.worker.gpu_worker:Worker.reload_weights": _reload,
         f"{_LAYERWISE}:finalize_layerwise_reload": _finish,
@@ -260,3 +266,6 @@ def _install() -> None:
     for name, ours in places.items():
         with calls.alone(f"safe reloading and saving of packed weights at {name}"):
             _wrap(name, ours)
+    with calls.alone("reloading packed weights"):  # said now, and not midway through a reload
+        for name in _HELPERS:
+            functions.find(f"{_LAYERWISE}:{name}")

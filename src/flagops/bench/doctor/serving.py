@@ -13,7 +13,7 @@ import flagops_triton
 from flagops import patch
 from flagops.bench.doctor.findings import Finding, reason
 from flagops.patch import calls, functions
-from flagops.vllm import engine, plugin
+from flagops.vllm import engine, plugin, reloading
 from flagops.vllm.eviction import hooks
 
 REINSTALL = "install a vLLM that was built for this torch and this hardware"
@@ -95,6 +95,8 @@ def _try_later_hooks() -> None:
     """Those that only a worker, or an engine that evicts, would look for."""
     with calls.alone("eviction"):
         hooks.check()
+    with calls.alone("reloading packed weights"):
+        reloading.install()
     if engine.has_our_platform():
         with calls.alone("the platform's own hooks"):
             functions.value("vllm.platforms:current_platform").register_triton_kernel_overrides()
