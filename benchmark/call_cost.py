@@ -6,7 +6,7 @@ import torch
 
 from flagops import ops, registry
 from flagops.bench import timing
-from flagops.bench.measure import restorer
+from flagops.bench.ops.measure import restorer
 from flagops.bench.reports import text
 from flagops.cases import Inputs
 

@@ -18,7 +18,7 @@ from flagops.bench.peers import matmul as peers
 from flagops.cases import Inputs
 from flagops.kernels.matmul import cases
 from flagops.runtime import hardware
-from flagops.vllm import engine
+from flagops.vllm import installed
 
 LAYERS = {"qkv": (6144, 4096), "output": (4096, 4096), "up": (14336, 4096), "down": (4096, 14336)}
 PASS_BYTES = 200e6
@@ -137,7 +137,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=0.3, help="for each contender and shape")
     options = parser.parse_args()
     os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
-    engine.load_extension()
+    installed.load_extension()
     vectors = torch.backends.cpu.get_cpu_capability()
     print(f"{hardware.name(torch.device('cpu'))} as {vectors}, {torch.get_num_threads()} threads")
     with on_cpu():

@@ -13,7 +13,7 @@ import torch
 from prose import prose
 
 import flagops
-from flagops.bench.model.process import LOCAL_ONLY
+from flagops.bench.engine.process import LOCAL_ONLY
 from flagops.bench.reports import text
 from flagops.bench.results import describe_machine
 

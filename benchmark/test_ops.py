@@ -3,7 +3,7 @@
 import pytest
 
 from flagops import registry
-from flagops.bench import shapes, suite
+from flagops.bench.ops import shapes, suite
 
 
 @pytest.mark.parametrize("name", registry.OPS)

@@ -23,7 +23,7 @@ from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from flagops.bench.model.process import LOCAL_ONLY
+from flagops.bench.engine.process import LOCAL_ONLY
 from flagops.bench.peers.vllm_engine import model_folder
 
 # The Python Language Reference, (c) Python Software Foundation.

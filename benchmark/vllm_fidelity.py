@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import flagops
-from flagops.bench.model.process import LOCAL_ONLY
+from flagops.bench.engine.process import LOCAL_ONLY
 from flagops.bench.reports import text
 from flagops.bench.results import describe_machine
 

@@ -16,8 +16,8 @@ from importlib.metadata import version
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from flagops.bench.model.process import LOCAL_ONLY
-from flagops.bench.model.prompts import BUILT_IN as PROMPTS
+from flagops.bench.engine.process import LOCAL_ONLY
+from flagops.bench.engine.prompts import BUILT_IN as PROMPTS
 from flagops.bench.peers.vllm_engine import model_folder
 
 LONG_PROMPT, TOKENS = 2000, 32

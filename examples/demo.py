@@ -12,7 +12,7 @@ import torch
 import flagops
 from flagops import registry
 from flagops.bench import peers
-from flagops.bench.measure import measure
+from flagops.bench.ops.measure import measure
 from flagops.bench.reports import html, text
 from flagops.bench.results import Report, describe_machine
 from flagops.cli.options import add_device

@@ -13,7 +13,7 @@ import yaml
 
 import flagops
 from flagops import files, registry
-from flagops.bench import shapes
+from flagops.bench.ops import shapes
 from flagops.errors import FileFormatError
 from flagops.patch.config import choose
 from flagops.registry.load import load

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 import torch
 
 from flagops import registry
-from flagops.bench import gpu_builds
-from flagops.bench.gpu_builds import ARCHITECTURES, Binary
+from flagops.bench.ops import gpu_builds
+from flagops.bench.ops.gpu_builds import ARCHITECTURES, Binary
 from flagops.cases import Shape
 from flagops.cli import options as shared
 from flagops.errors import UnsupportedError

@@ -10,8 +10,8 @@ import transformers
 from settings import DEPTHS, FULL, GROUP, MODEL, PROMPT_ONLY, PROMPT_TOKENS, SCORED_TOKENS
 
 import flagops.hf
-from flagops.bench.evaluation.built_in import BuiltIn
-from flagops.bench.evaluation.contenders import Contender
+from flagops.evaluate.built_in import BuiltIn
+from flagops.evaluate.contenders import Contender
 from flagops.eviction import Eviction
 from flagops.runtime import hardware
 

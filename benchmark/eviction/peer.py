@@ -9,7 +9,7 @@ from pathlib import Path
 import inputs
 from settings import BUDGETS, DEPTHS, MODEL, PRESSES, PROMPT_TOKENS, SCORED_TOKENS, TIMED_STEPS
 
-from flagops.bench.evaluation.tasks import is_right
+from flagops.evaluate.tasks import is_right
 
 
 def _ask(python, job, calls):

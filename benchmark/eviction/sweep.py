@@ -19,7 +19,7 @@ from settings import (
     TARGET_POLICY,
 )
 
-from flagops.bench.evaluation.measure import outcomes
+from flagops.evaluate.measure import outcomes
 
 
 def _missing(store, measure, task, sample, policies, budgets, **fields):

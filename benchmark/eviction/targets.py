@@ -19,7 +19,7 @@ from settings import (
 from transformers import DynamicCache
 
 import flagops.hf
-from flagops.bench.evaluation.prefill import Prompt, extend
+from flagops.evaluate.prefill import Prompt, extend
 from flagops.eviction import Eviction
 from flagops.hf.models import cache_argument
 

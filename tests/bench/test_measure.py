@@ -9,8 +9,9 @@ import torch
 
 import flagops
 from flagops import registry
-from flagops.bench import measure, peers, timing
-from flagops.bench.accuracy import Expectation
+from flagops.bench import peers, timing
+from flagops.bench.ops import measure
+from flagops.bench.ops.accuracy import Expectation
 from flagops.bench.peers.gpu_libraries import GpuPeer
 from flagops.cases import Inputs
 from flagops.registry.records import Code

@@ -9,7 +9,7 @@ import torch
 import yaml
 
 from flagops import registry
-from flagops.bench import model_config, shapes
+from flagops.bench.ops import model_config, shapes
 from flagops.cases import Sized
 
 SMOL = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "head_dim": None}
@@ -68,7 +68,7 @@ def test_experts_and_latent_attention():
 def test_the_evidence_has_the_models_sizes_and_dtype(
     flagops_command, medians, monkeypatch, more, dtype
 ):
-    monkeypatch.setattr("flagops.bench.tune.best_tiles", lambda *_: {})
+    monkeypatch.setattr("flagops.bench.tune.search.best_tiles", lambda *_: {})
     medians["PyTorch"] = 2e-3
     Path("no").write_text(json.dumps(SMOL | {"vocab_size": 1000, "torch_dtype": "float16"}))
     ops = ("rms_norm", "apply_min_p", "moe_sum", "--quick", "--device", "cpu")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from flagops.bench import one_thread, regressions
+from flagops.bench.ops import one_thread, regressions
 from flagops.bench.results import COPY, DIRECT, OURS, OneThread, Report, Result
 from flagops.bench.timing import Timing
 

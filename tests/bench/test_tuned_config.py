@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from flagops import registry
-from flagops.bench import tune, tuned_config
+from flagops.bench.tune import config, search
 from flagops.errors import FileFormatError
 from flagops.patch.config import choose
 from flagops.runtime import hardware
@@ -53,7 +53,7 @@ def run(flagops_command, data, medians):
 
 def updated(text, wins=(), **tiles):
     FILE.write_text(text)
-    notes = tuned_config.write(FILE, tune.Findings(dict(wins), tiles, []), CPU)
+    notes = config.write(FILE, search.Findings(dict(wins), tiles, []), CPU)
     return choose(None, None, FILE, False), " ".join(notes)
 
 
@@ -78,8 +78,8 @@ def test_a_loser_leaves_and_all_else_stays(run, medians):
 
 
 def test_what_could_not_be_measured_stays(run, monkeypatch):
-    monkeypatch.setattr(tune, "too_large", lambda *_: "too large")
-    monkeypatch.setattr("flagops.bench.measure.too_large", lambda *_: "too large")
+    monkeypatch.setattr(search, "too_large", lambda *_: "too large")
+    monkeypatch.setattr("flagops.bench.ops.measure.too_large", lambda *_: "too large")
     text = f"version: 1\ndevice: {HERE}\ninclude: []\ntiles:\n  swap_blocks: {{BLOCK: 8}}\n"
     FILE.write_text(text)
     assert run()[0] == 0 and FILE.read_text() == text
@@ -167,7 +167,7 @@ def test_an_op_that_comes_after_tuning_keeps_its_default():
 
 
 def record(**evidence):
-    return " ".join(tuned_config.write(FILE, tune.Findings({}, {}, [], evidence), CPU))
+    return " ".join(config.write(FILE, search.Findings({}, {}, [], evidence), CPU))
 
 
 @pytest.mark.parametrize("name", ["no", "1.10", "2026-01-01", "a #b: [c", "1:30"])

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from flagops import ops
-from flagops.bench.doctor import warm
 from flagops.cli import main
+from flagops.doctor import warm
 from flagops.lowering import build
 from flagops.runtime import cpu, driver, runner
-from flagops.vllm import engine
+from flagops.vllm import installed
 
 pytestmark = [
     pytest.mark.usefixtures("pristine"),
@@ -131,7 +131,7 @@ def test_warming_a_model_starts_an_engine_with_its_arguments(monkeypatch, tmp_pa
     script = "import os, sys; print(sys.argv[1:], os.environ['FLAGOPS_ENABLE'], file=open(%r, 'w'))"
     script = script % str(tmp_path / "seen") + f"; sys.exit({failure!r} or None)"
     monkeypatch.setattr(warm, "_ENGINE", script)
-    monkeypatch.setattr(engine, "is_installed", lambda: True)
+    monkeypatch.setattr(installed, "is_installed", lambda: True)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     finding = warm.for_model("m", ["--dtype", "float32"])
     assert (tmp_path / "seen").read_text() == "['m', '--dtype', 'float32'] 1\n"

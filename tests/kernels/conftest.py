@@ -1,6 +1,6 @@
 import pytest
 
-from flagops.bench.accuracy import duplicate, same_memory
+from flagops.bench.ops.accuracy import duplicate, same_memory
 from flagops.cases import Inputs
 from flagops.registry import OPS
 from flagops.runtime import runner

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import flagops
-from flagops.bench.accuracy import Expectation, duplicate, same_memory
+from flagops.bench.ops.accuracy import Expectation, duplicate, same_memory
 from flagops.cases import LAYOUTS, Inputs, tensors_in
 from flagops.lowering import triton_api
 from flagops.registry import OPS

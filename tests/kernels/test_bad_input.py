@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import flagops
-from flagops.bench.accuracy import duplicate, same_memory
+from flagops.bench.ops.accuracy import duplicate, same_memory
 from flagops.cases import Inputs
 from flagops.registry import OPS
 

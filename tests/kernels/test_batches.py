@@ -7,7 +7,7 @@ import torch
 from calling import binary_key
 
 from flagops import ops
-from flagops.bench.accuracy import duplicate, same_memory
+from flagops.bench.ops.accuracy import duplicate, same_memory
 from flagops.cases import Inputs
 from flagops.registry import OPS
 from flagops.runtime import runner

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import flagops
-from flagops.bench.accuracy import Expectation, duplicate
+from flagops.bench.ops.accuracy import Expectation, duplicate
 from flagops.cases import Inputs, tensors_in
 from flagops.registry import OPS
 

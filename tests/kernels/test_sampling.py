@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from flagops import ops
-from flagops.bench.accuracy import Expectation
+from flagops.bench.ops.accuracy import Expectation
 from flagops.registry import OPS
 
 

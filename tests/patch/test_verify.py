@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import flagops
 from flagops import registry
-from flagops.bench.accuracy import duplicate, same_memory
+from flagops.bench.ops.accuracy import duplicate, same_memory
 from flagops.patch import verification
 from flagops.patch.verification import CHECKED_CALLS
 

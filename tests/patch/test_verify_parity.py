@@ -4,7 +4,7 @@ import pytest
 import torch
 from calling import arguments_of
 
-from flagops.bench.accuracy import Expectation, duplicate
+from flagops.bench.ops.accuracy import Expectation, duplicate
 from flagops.patch import verification
 from flagops.registry import OPS
 

@@ -21,7 +21,8 @@ from tiny_models import GREEDY, batch, same_generation, tiny
 
 import flagops
 from flagops import hf, registry
-from flagops.bench import results, shapes
+from flagops.bench import results
+from flagops.bench.ops import shapes
 from flagops.cli import main
 from flagops.eviction import Eviction
 from flagops.kv import KVCache, Rope

@@ -132,5 +132,5 @@ def test_check_explains_a_miss(flagops_command, name, words):
 def test_check_compiles_for_an_absent_gpu_and_reports_spills(flagops_command, monkeypatch):
     status, printed = flagops_command("check", "--arch", "sm_90", "planned", "plain")
     assert status == 0 and printed.count("1 compiled") == printed.count("none with spills") == 2
-    monkeypatch.setattr("flagops.bench.gpu_builds._nvidia_usage", lambda *_: (255, 48))
+    monkeypatch.setattr("flagops.bench.ops.gpu_builds._nvidia_usage", lambda *_: (255, 48))
     assert "_affine spills 48 bytes" in flagops_command("check", "--arch", "sm_90", "plain")[1]

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 import flagops
-from flagops.bench.accuracy import duplicate
+from flagops.bench.ops.accuracy import duplicate
 from flagops.cases import Inputs
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.runtime import overlap

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from flagops import ops
-from flagops.bench.accuracy import duplicate, same_memory
+from flagops.bench.ops.accuracy import duplicate, same_memory
 from flagops.cases import Inputs
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.registry import OPS

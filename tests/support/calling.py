@@ -4,7 +4,7 @@ import torch
 
 import flagops
 from flagops import registry
-from flagops.bench.accuracy import Expectation
+from flagops.bench.ops.accuracy import Expectation
 from flagops.cases import Inputs
 from flagops.lowering.triton_gpu import OfflineKernel, Pointer
 from flagops.runtime.plan import AddressTable, Scratch

@@ -8,7 +8,7 @@ from mock_vllm import MockVllm
 import flagops
 from flagops import patch, registry
 from flagops.patch import calls
-from flagops.vllm import engine
+from flagops.vllm import installed
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def pristine(monkeypatch):
     """Each test starts and ends as a fresh process would."""
     for name in ("FLAGOPS_ENABLE", "VLLM_PLUGINS", "VLLM_BATCH_INVARIANT", patch.INHERITED):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(engine, "_has_extension", False)
+    monkeypatch.setattr(installed, "_has_extension", False)
     calls.fallbacks.clear()
     calls._reported.clear()
     calls.moved.clear()

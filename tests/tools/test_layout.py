@@ -37,7 +37,7 @@ def run(source, tool, *arguments):
     ("file", "line", "contract"),
     [
         ("lowering/ir.py", "import flagops.runtime.plan", "Imports point down"),
-        ("hf/models.py", "import flagops.vllm.engine", "Imports point down"),
+        ("hf/models.py", "import flagops.vllm.installed", "Imports point down"),
         ("kv/_books/pool.py", "import flagops.kv._books.ledger", "No cycles"),
         ("patch/calls.py", "import vllm", "import vLLM"),
     ],

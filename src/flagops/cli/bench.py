@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from flagops.bench import suite
+from flagops.bench.ops import suite
 from flagops.bench.outputs import check
 from flagops.bench.reports import text
 from flagops.cli import bench_model

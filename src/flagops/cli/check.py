@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from flagops.bench import accuracy, gpu_builds
+from flagops.bench.ops import accuracy, gpu_builds
 from flagops.cli import options as shared
 from flagops.errors import UnsupportedError
 from flagops.lowering import LoweringError

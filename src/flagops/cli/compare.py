@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from flagops import registry
-from flagops.bench import regressions, results
+from flagops.bench import results
+from flagops.bench.ops import regressions
 from flagops.bench.reports import text
 from flagops.cli import options as shared
 from flagops.errors import ArgumentError

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from flagops.bench import doctor
-from flagops.bench.doctor import machine, warm
-from flagops.bench.doctor.findings import Finding, isolated
+from flagops import doctor
 from flagops.cli import options as shared
+from flagops.doctor import machine, warm
+from flagops.doctor.findings import Finding, isolated
 from flagops.errors import ArgumentError
 
 _WIDTH, _MARGIN = 100, 18

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from flagops import registry
-from flagops.bench import shapes
+from flagops.bench.ops import shapes
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.registry import Op
 from flagops.registry.load import DTYPES

@@ -9,7 +9,10 @@ from typing import Any
 
 import torch
 
-from flagops.bench import model_config, outputs, shapes, tune, tuned_config
+from flagops.bench import outputs
+from flagops.bench.ops import model_config, shapes
+from flagops.bench.tune import config as tuned_config
+from flagops.bench.tune import search
 from flagops.cli import options as shared
 from flagops.errors import ArgumentError
 
@@ -39,7 +42,7 @@ def _run(options: argparse.Namespace) -> int:
         chosen, dtype = _for_model(options)
     outputs.check([options.output], [options.shapes], options.model or "")
     before = tuned_config.read(options.output)
-    found = tune.tune(chosen, dtype, options.device, before, options.model or "")
+    found = search.tune(chosen, dtype, options.device, before, options.model or "")
     for note in tuned_config.write(options.output, found, options.device):
         print(f"Note: {note}", file=sys.stderr)
     print(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from flagops.errors import UnsupportedError
-from flagops.vllm.engine import attention_layers
+from flagops.vllm.installed import attention_layers
 
 Run = Callable[..., None]
 

@@ -7,7 +7,7 @@ from flagops import patch
 from flagops.patch.calls import NotInstalled, Request, alone, logger
 from flagops.patch.host import Host
 from flagops.patch.report import Status
-from flagops.vllm import engine, layers, metrics, requests, worker
+from flagops.vllm import installed, layers, metrics, requests, worker
 
 
 def _attach(status: Status, undo: ExitStack) -> None:
@@ -16,7 +16,7 @@ def _attach(status: Status, undo: ExitStack) -> None:
         metrics.hook(status, own)
     with alone("the check of requests' flagops_ keys", undo) as own:
         requests.hook(own)
-    if not engine.allows_plugin():
+    if not installed.allows_plugin():
         logger.warning("flagops: VLLM_PLUGINS leaves flagops out, so workers stay unpatched")
 
 
@@ -34,7 +34,7 @@ def _evict(checked: dict[str, Any], undo: ExitStack) -> None:
 
 def _hook(request: Request, undo: ExitStack) -> None:
     """A hook gives vLLM a new place to call the op from, so its adapter does the patching."""
-    if not engine.is_installed():
+    if not installed.is_installed():
         raise NotInstalled("vllm")
     install = request.variants[0].adapter
     assert install
@@ -44,11 +44,11 @@ def _hook(request: Request, undo: ExitStack) -> None:
 def join() -> None:
     """Patches nothing: it tells `enable()` where to."""
     facts = (
-        engine.is_installed,
-        engine.is_among,
-        engine.load_extension,
-        engine.has_extension,
-        engine.wants_invariance,
+        installed.is_installed,
+        installed.is_among,
+        installed.load_extension,
+        installed.has_extension,
+        installed.wants_invariance,
     )
     host = Host("vLLM", "vllm", *facts, _attach, _check_eviction, _evict)
     patch.serve(host, layer=layers.patch, hook=_hook)

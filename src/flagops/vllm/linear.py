@@ -22,7 +22,7 @@ from flagops import weights
 from flagops.patch import functions, verification
 from flagops.patch.calls import Request, Skip
 from flagops.runtime.spec import FLOATS, dtype_name
-from flagops.vllm import engine, layers, products, reloading, worker
+from flagops.vllm import installed, layers, products, reloading, worker
 
 Dispatch = Callable[[Any, bool], None]  # gives a layer its `cpu_linear`; may it drop the weight?
 
@@ -118,7 +118,7 @@ def original_is_faster(shape: _Shape) -> bool:
         return True
     # We read a head as it lies. oneDNN's packed copy wins, in a dtype that the CPU multiplies.
     is_native = shape.dtype == "float32" or (shape.dtype == "bfloat16" and cpu.get("avx512_bf16"))
-    has_onednn = _is_eager(_config()) or not engine.has_our_platform()
+    has_onednn = _is_eager(_config()) or not installed.has_our_platform()
     return bool(not shape.packs and is_native and has_onednn)
 
 
@@ -178,14 +178,14 @@ def _replace(place: tuple[Any, str], undo: ExitStack) -> None:
 def offer(request: Request, undo: ExitStack) -> None:
     """Layers whose weights load from now on get our product."""
     place = functions.find(request.variants[0].name)
-    if "cpu" not in request.devices or not engine.runs_on_cpu():
+    if "cpu" not in request.devices or not installed.runs_on_cpu():
         raise Skip("this hook is for engines on a CPU")
     serving, op = _Serving(request), request.op
     worker.after("load_model", functools.partial(_log, serving), undo)
     layers.mark_cache_key(functools.partial(_choices, serving), undo)
     products.route("linear", _stand_in, ExitStack())  # what remains after `undo`
     products.route("linear", request.wrap(op, None, _stand_in), undo)
-    if not engine.has_our_platform():  # which calls `dispatch` itself, with another original
+    if not installed.has_our_platform():  # which calls `dispatch` itself, with another original
         _replace(place, undo)
     _serving.append(serving)
     undo.callback(_serving.clear)

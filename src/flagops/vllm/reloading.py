@@ -18,7 +18,7 @@ from torch import Tensor
 
 from flagops.errors import ArgumentError, FlagopsError, UnsupportedError
 from flagops.patch import calls, functions
-from flagops.vllm import engine
+from flagops.vllm import installed
 
 Renew = Callable[[Any, Tensor], None]  # of a head and its table
 
@@ -209,7 +209,7 @@ def _has_plain_weights(layer: Any) -> bool:
     if hasattr(layer, "cpu_linear"):
         return layer.weight.ndim == 2 or _unpacker(layer) is not None
     is_repacked = hasattr(layer, "w13_weight") or hasattr(layer, "_cpu_unpacked_conv_weight")
-    return not is_repacked or engine.has_our_platform()
+    return not is_repacked or installed.has_our_platform()
 
 
 def _save_shards(original: Callable[..., None], model: Any, *others: Any, **named: Any) -> None:

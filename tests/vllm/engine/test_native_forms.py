@@ -16,7 +16,7 @@ from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
 
 import flagops
 from flagops import ops
-from flagops.bench.accuracy import Expectation, duplicate
+from flagops.bench.ops.accuracy import Expectation, duplicate
 from flagops.cases import Inputs
 from flagops.registry import OPS
 

@@ -17,7 +17,7 @@ import torch
 from flagops import registry
 from flagops.patch import dispatcher, functions
 from flagops.runtime.schema import parameters_of
-from flagops.vllm import engine, layers, worker
+from flagops.vllm import installed, layers, worker
 
 RELEASES = ("0.35.0", "0.36.0")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "flagops-tests/wheels"
@@ -141,7 +141,7 @@ def test_the_warm_ups_find_what_they_read():
 
 
 def is_in_cpu_build(name):
-    engine.load_extension()
+    installed.load_extension()
     return bool(
         torch._C._jit_get_schemas_for_operator(name) if "::" in name else functions.find(name)
     )

@@ -6,7 +6,7 @@ import torch
 import flagops
 from flagops import registry
 from flagops.bench import peers
-from flagops.bench.accuracy import duplicate
+from flagops.bench.ops.accuracy import duplicate
 from flagops.cases import Inputs, compare
 from flagops.errors import UnsupportedError
 

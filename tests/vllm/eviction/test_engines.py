@@ -69,7 +69,7 @@ def test_async_scheduling_on_the_other_attention(monkeypatch):
     monkeypatch.setattr(platform, "check_and_update_config", keep_it_on)
     # The official wheel has ours by default, and the CPU build has its own.
     ours = ["paged_attention", "reshape_and_cache_flash"]
-    is_official = flagops.vllm.engine.has_our_platform()
+    is_official = flagops.vllm.installed.has_our_platform()
     with engine({}, include="sampling" if is_official else ours) as llm:
         assert getattr(llm.worker.layers[0].impl, "serves", False) != is_official
         check_policies(llm)

@@ -9,7 +9,7 @@ from tiny_engines import _ENGINE, LAYERS, TOKENS, Engine, random_model
 
 import flagops
 from flagops.errors import ArgumentError, FlagopsError, UnsupportedError
-from flagops.vllm import engine as installed
+from flagops.vllm import installed
 
 SIZES = {"tie_word_embeddings": True, "attention_bias": True, "intermediate_size": 200}
 TABLE = "model.embed_tokens.weight"

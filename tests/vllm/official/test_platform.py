@@ -36,8 +36,8 @@ def test_it_is_offered_only_on_request_and_to_the_gpu_wheel(monkeypatch):
 
 
 def test_this_release_has_moved_no_hook():
-    from flagops.bench.doctor import serving
-    from flagops.bench.doctor.findings import isolated
+    from flagops.doctor import serving
+    from flagops.doctor.findings import isolated
 
     findings = list(isolated("vLLM", lambda: serving.plugin_in_vllm(False), ""))
     assert {finding.level for finding in findings} == {"ok"}, findings

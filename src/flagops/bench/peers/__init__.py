@@ -16,7 +16,7 @@ from flagops.bench.peers.gpu_libraries import GpuPeer
 from flagops.patch import status
 from flagops.registry import Op
 from flagops.runtime.schema import schema_of
-from flagops.vllm import engine
+from flagops.vllm import installed
 
 EAGER, INDUCTOR, VLLM = "PyTorch", "Inductor", "vLLM"
 
@@ -54,9 +54,9 @@ def load(op: Op, name: str, device: torch.device) -> Callable[..., Any]:
     if name == INDUCTOR:
         torch.compiler.reset()  # each shape gets code of its own, and no limit on recompiles bites
         return torch.compile(op.reference, dynamic=False)
-    if name == VLLM and not engine.is_installed():
+    if name == VLLM and not installed.is_installed():
         raise Unavailable("not installed")
-    engine.load_extension()  # it would abort after FlagGems, which defines some of the same names
+    installed.load_extension()  # it would abort after FlagGems, which defines some of the same names
     found = _resolve(op.peers[name].name)
     if isinstance(found, OpOverloadPacket):
         return _with_extras(op, found)

@@ -24,7 +24,7 @@ from flagops.kernels.pages import LARGEST_HEAD
 from flagops.patch import functions
 from flagops.patch.calls import Request, Skip
 from flagops.runtime.plan import ceil_div, power_of_two
-from flagops.vllm import engine
+from flagops.vllm import installed
 from flagops.vllm.adapters import Run
 
 _TRITON, _CPP = "TRITON_ATTN", "CPU_ATTN"
@@ -157,7 +157,7 @@ class _Impl:
 
 def _member() -> Any:
     """That of vLLM's list of back ends which this engine's platform chooses."""
-    name = _TRITON if engine.has_our_platform() else _CPP
+    name = _TRITON if installed.has_our_platform() else _CPP
     return functions.value(f"{_REGISTRY}:AttentionBackendEnum.{name}")
 
 
@@ -195,7 +195,7 @@ def _forget_choices() -> None:
 def serve(request: Request, undo: ExitStack) -> None:
     """Gives the back end one of its two ops."""
     functions.find(request.variants[0].name)
-    if "cpu" not in request.devices or not engine.runs_on_cpu():
+    if "cpu" not in request.devices or not installed.runs_on_cpu():
         raise Skip("this back end is for engines on a CPU")
     name = registry.origin(request.op.name)
     undo.callback(_calls.__setitem__, name, _calls[name])
@@ -205,7 +205,7 @@ def serve(request: Request, undo: ExitStack) -> None:
 def offer(request: Request, undo: ExitStack) -> None:
     """Layers built from now on get the back end."""
     register = functions.value(request.variants[0].name)
-    if not (request.compiled or engine.has_our_platform()):
+    if not (request.compiled or installed.has_our_platform()):
         raise Skip("off by default: this build has attention of its own")
     serve(request, undo)
     if (member := _member()).is_overridden():
@@ -219,7 +219,7 @@ def offer(request: Request, undo: ExitStack) -> None:
 def warm_up(run: Run, worker: Any) -> None:
     """Not every release's dummy run attends, and none does at a great length."""
     dtype = worker.vllm_config.model_config.dtype
-    for layer in engine.attention_layers(worker.vllm_config):
+    for layer in installed.attention_layers(worker.vllm_config):
         if isinstance(impl := layer.impl, _Impl) and impl.serves:
             keys, values = impl.halves(layer.kv_cache)
             numbers = torch.zeros(2, 4096, dtype=torch.int32)

@@ -14,7 +14,7 @@ from typing import Any
 from flagops.errors import UnsupportedError
 from flagops.patch import functions
 from flagops.patch.calls import Moved
-from flagops.vllm import engine, requests
+from flagops.vllm import installed, requests
 from flagops.vllm.eviction import hooks, models, settings
 from flagops.vllm.eviction.hooks import wrap
 from flagops.vllm.eviction.rules import FEWEST_BLOCKS, Rules, refuse
@@ -39,7 +39,7 @@ def _replace(hook: str, wrapper: Method, undo: ExitStack) -> None:
 
 
 def _choose_block_size(original: Method, arguments: Any, *more: Any, **named: Any) -> Any:
-    if arguments.block_size is None and engine.runs_on_cpu():
+    if arguments.block_size is None and installed.runs_on_cpu():
         arguments.block_size = _CPU_BLOCK
     return original(arguments, *more, **named)
 

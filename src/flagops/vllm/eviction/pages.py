@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagops.eviction.compaction import Pool
 from flagops.kernels.pages import LARGEST_HEAD
+from flagops.vllm.eviction.compaction import Pool
 from flagops.vllm.eviction.rules import refuse
 
 # Their caches are [blocks, kv_heads, block_size, 2 * head_size], with the keys before the values.

@@ -7,10 +7,10 @@ from typing import Any
 
 from flagops.checks import expected
 from flagops.errors import ArgumentError, FlagopsError, UnsupportedError
-from flagops.eviction.timetable import RING, Timetable
 from flagops.runtime.spec import dtype_name
-from flagops.vllm import engine, requests
+from flagops.vllm import installed, requests
 from flagops.vllm.eviction import models, settings
+from flagops.vllm.eviction.timetable import RING, Timetable
 
 FEWEST_BLOCKS = "flagops_fewest_blocks"  # in a front end's cache config: of its engines
 _DRAFTERS = ("ngram", "suffix")  # these have no KV cache of their own
@@ -42,7 +42,7 @@ def _obstacles(config: Any) -> dict[str, Any]:
         "ALiBi": model.uses_alibi,
         f"a quantised KV cache ({cache.cache_dtype})": cache.cache_dtype
         not in ("auto", dtype_name(model.dtype)),
-        "VLLM_PLUGINS without flagops, which workers need": not engine.allows_plugin(),
+        "VLLM_PLUGINS without flagops, which workers need": not installed.allows_plugin(),
     }
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from flagops.errors import UnsupportedError
-from flagops.eviction.timetable import RING, Timetable
 from flagops.vllm.eviction.hooks import place, wrap
 from flagops.vllm.eviction.rules import Rules, refuse
+from flagops.vllm.eviction.timetable import RING, Timetable
 
 Method = Callable[..., Any]
 

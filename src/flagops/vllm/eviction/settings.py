@@ -24,7 +24,7 @@ from flagops.eviction.settings import (
     overrides,
     policy_of,
 )
-from flagops.eviction.timetable import RING, Timetable
+from flagops.vllm.eviction.timetable import RING, Timetable
 
 Settings = dict[str, Any]
 _OWN = ("policy", "algorithm")  # the keys that may hold a user's policy

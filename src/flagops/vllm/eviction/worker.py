@@ -15,13 +15,13 @@ from torch import Tensor
 
 from flagops import ops
 from flagops.errors import UnsupportedError
-from flagops.eviction.compaction import Compactor, Held, Step, uploaded, without_gaps
-from flagops.eviction.timetable import RING, Timetable
 from flagops.runtime.plan import ceil_div
-from flagops.vllm import engine
+from flagops.vllm import installed
 from flagops.vllm.eviction import models, pages, settings
+from flagops.vllm.eviction.compaction import Compactor, Held, Step, uploaded, without_gaps
 from flagops.vllm.eviction.hooks import wrap
 from flagops.vllm.eviction.rules import Rules, refuse
+from flagops.vllm.eviction.timetable import RING, Timetable
 
 Method = Callable[..., Any]
 
@@ -37,7 +37,7 @@ class Evicting:
 
     def __init__(self, runner: Any, rules: Rules) -> None:
         config, device = rules.config, runner.device
-        self._runner, self._rules, self.layers = runner, rules, engine.attention_layers(config)
+        self._runner, self._rules, self.layers = runner, rules, installed.attention_layers(config)
         pages.drop_idle_windows(self.layers, models.trained_length(config.model_config))
         pages.check(self.layers)
         requests, layer = config.scheduler_config.max_num_seqs, self.layers[0]

@@ -11,7 +11,7 @@ from typing import Any
 
 from flagops.patch import functions
 from flagops.patch.calls import Request, Skip
-from flagops.vllm import engine, layers, products
+from flagops.vllm import installed, layers, products
 
 _KERNELS = "vllm.model_executor.kernels.linear"
 _METHODS = "vllm.model_executor.layers.quantization"
@@ -19,7 +19,7 @@ _GPTQ = "gptq", "auto_gptq", "gptq_marlin"
 
 
 def _ours(request: Request, name: str) -> Any:
-    if "cpu" not in request.devices or not engine.runs_on_cpu():
+    if "cpu" not in request.devices or not installed.runs_on_cpu():
         raise Skip("quantised checkpoints are served in engines on a CPU")
     return functions.value(f"{__name__}.{name}")
 

@@ -16,7 +16,7 @@ from torch.compiler import is_compiling
 from flagops import registry
 from flagops.kernels.matmul.packing import Quantised, pack
 from flagops.patch.calls import guarded
-from flagops.vllm import engine, products, reloading
+from flagops.vllm import installed, products, reloading
 
 Answer = tuple[bool, str | None]  # to vLLM, on whether a kernel of ours serves a layer
 OURS: Answer = True, None
@@ -32,7 +32,7 @@ _weight_only = products.product("weight_only_linear")
 
 def has_amx_kernels() -> bool:
     """The official wheel has none, whatever the CPU."""
-    return not engine.has_our_platform() and torch.cpu._is_amx_tile_supported()  # noqa: SLF001 (as vLLM asks)
+    return not installed.has_our_platform() and torch.cpu._is_amx_tile_supported()  # noqa: SLF001 (as vLLM asks)
 
 
 def _opaque(schema: str, kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:

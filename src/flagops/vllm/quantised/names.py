@@ -9,7 +9,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 
 from flagops.errors import UnsupportedError
 from flagops.runtime import runner
-from flagops.vllm import engine
+from flagops.vllm import installed
 
 
 class Int8Config(QuantizationConfig):
@@ -17,7 +17,7 @@ class Int8Config(QuantizationConfig):
 
     def __init__(self) -> None:
         super().__init__()
-        if not engine.runs_on_cpu():
+        if not installed.runs_on_cpu():
             raise UnsupportedError(f"{self.get_name()}: expected an engine on a CPU, got another")
         if reason := runner.unavailable(torch.device("cpu")):
             raise UnsupportedError(f"{self.get_name()}: {reason}")

@@ -1,0 +1,88 @@
+"""What `bench --model` found, for the terminal, Markdown and a page."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from flagops.bench import timing
+from flagops.bench.engine.findings import Findings, gain
+from flagops.bench.reports import text
+from flagops.bench.reports.pages import TEMPLATES
+from flagops.checks import printable
+
+Table = list[Sequence[str]]  # the first row is the heading
+LEGEND = (
+    "Figures are medians over the rounds, with their interquartile range. A ratio is a geometric "
+    "mean, with its 99% interval; it is noise if that holds 1, or if it is within 5% of 1."
+)
+
+
+def _with_spread(samples: Sequence[float], form: Callable[[float], str]) -> str:
+    summary = timing.summary(samples)
+    return f"{form(summary.median)} ±{summary.spread / 2:.0%}"
+
+
+def speeds(found: Findings) -> dict[str, Table]:
+    tables: dict[str, Table] = {}
+    for label, batch, _ in found.workloads:
+        tables[label] = [("Setting", "Over stock", "Tokens/s", "First token", "Each later token")]
+        for setting in found.settings:
+            whole, first, later = zip(*setting.runs[label], strict=True)
+            own = gain(setting, found.settings[0], [label])
+            ratio = "" if setting is found.settings[0] else f"{own}{', noise' * own.is_noise}"
+            rate = _with_spread([batch * found.tokens / x for x in whole], text.number)
+            times = (_with_spread(x, text.duration) for x in (first, later))
+            tables[label].append((setting.name, ratio, rate, *times))
+    return tables
+
+
+def fidelity(found: Findings) -> Table:
+    heading: Table = [("Setting", "Equal replies", "KL, nats a token")]
+    return heading + [
+        (x.name, f"{round(x.equal * found.compared)} of {found.compared}", f"{x.divergence:.2g}")
+        for x in found.settings[1:]
+    ]
+
+
+def _steps(found: Findings) -> dict[str, Table]:
+    return {
+        f"A step of {found.labels[0]} with {x.name}": [("Op", "Time")]
+        + [(name, text.duration(seconds)) for name, seconds in x.profile["ops"].items()]
+        for x in found.settings
+    }
+
+
+def summary(found: Findings) -> str:
+    stock = found.settings[0]
+    facts = f"{stock.dtype}, {stock.mode}; {found.rounds} rounds of {found.tokens} tokens a reply"
+    return f"{found.model}: {facts}; {text.machine(found.report())}"
+
+
+def _written(found: Findings, table: Callable[[Table], str], line: Callable[[str], str]) -> str:
+    tables = speeds(found) | {"Replies": fidelity(found)} | _steps(found)
+    parts = [line(" ".join(found.verdict())), line(summary(found))]
+    parts += [f"{line(title)}:\n\n{table(rows)}" for title, rows in tables.items()]
+    return "\n\n".join([*parts, LEGEND]) + "\n"
+
+
+def terminal(found: Findings) -> str:
+    return _written(found, text.aligned, printable)
+
+
+def page(found: Findings) -> str:
+    return TEMPLATES.get_template("engines.html").render(
+        found=found,
+        summary=summary(found),
+        speeds=speeds(found),
+        fidelity=fidelity(found),
+        longest=max(max(setting.profile["ops"].values()) for setting in found.settings),
+        duration=text.duration,
+        legend=LEGEND,
+    )
+
+
+RENDERERS: dict[str, Callable[[Findings], str]] = {
+    "json": lambda found: found.report().to_json(),
+    "markdown": lambda found: _written(found, text.markdown_table, text.escaped),
+    "html": page,
+}

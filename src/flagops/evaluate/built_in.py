@@ -1,0 +1,134 @@
+"""The tasks that need no file: passkeys, and the perplexity of a text."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from flagops.bench import lengths
+from flagops.checks import expected
+from flagops.evaluate.judging import mentions
+from flagops.evaluate.tasks import Question, Sample, Task, encoded
+
+_OPENING = "A pass key is hidden in the long text below. Find it and remember it.\n\n"
+_FILLER = "The river is wide. The hills are green. The road goes on. Day follows night. "
+_KEY = "The pass key is {key}. Remember it. {key} is the pass key. "
+_QUESTION = "What is the pass key? The pass key is"
+_ENDING = "\n\n" + _QUESTION
+REPLY_TOKENS = 8
+_MARGIN = 1000  # tokens before the text is cut, so that the cut changes none that is used
+# Chapters of Python's documentation, (c) Python Software Foundation, that do not overlap.
+_TOPICS = (
+    *("specialnames", "types", "compound", "string-methods", "formatstrings", "debugger"),
+    *("typesseq", "typesmapping", "execmodel", "comparisons", "assignment", "calls", "strings"),
+)
+
+
+class _Passkey(NamedTuple):
+    in_prose: bool
+    late: bool
+
+
+_PASSKEYS = {
+    "passkey": _Passkey(False, False),
+    "late-passkey": _Passkey(False, True),
+    "prose-passkey": _Passkey(True, False),
+    "late-prose-passkey": _Passkey(True, True),
+}
+NAMES = (*_PASSKEYS, "perplexity")
+
+
+def default_text() -> str:
+    from pydoc_data.topics import topics
+
+    return "\n\n".join(topics[name] for name in _TOPICS if name in topics)
+
+
+@dataclass
+class BuiltIn:
+    tokenizer: Any
+    text: str  # for perplexity, and to hide a key in
+    tokens: int  # in a prompt, about
+    samples: int
+    scored_tokens: int
+    _read: tuple[list[int], list[str]] = field(default=([], []), init=False)  # of the text
+
+    def task(self, name: str) -> Task:
+        if name == "perplexity":
+            about = (
+                f"The perplexity of {self.scored_tokens:,} tokens of text, after the "
+                f"{self.tokens:,} before them were compressed."
+            )
+            self._read_up_to(self.samples * (self.tokens + self.scored_tokens + 1))
+            return Task(name, about, [self._passage(i) for i in range(self.samples)])
+        kind = _PASSKEYS[name]
+        about = (
+            f"A five-digit key is hidden in about {self.tokens:,} tokens of "
+            f"{'prose' if kind.in_prose else 'repeated filler'}. The question comes "
+            f"{'after' if kind.late else 'before'} the compression."
+        )
+        samples = [self._passkey(kind, i) for i in range(self.samples)]
+        return Task(name, about, samples, REPLY_TOKENS, pictured=self.samples // 2)
+
+    def _read_up_to(self, needed: int) -> None:
+        """Tokenises little more of the text than is used."""
+        if len(self._read[0]) >= needed:
+            return
+        end, _, most = lengths.counted(
+            self.tokenizer, self.text, needed + _MARGIN, split_special_tokens=True
+        )
+        got = f"{most:,} or fewer"
+        if most >= needed:
+            ids, pieces, _ = encoded(self.tokenizer, self.text[:end], first=False)
+            sure = len(ids) - (0 if end == len(self.text) else _MARGIN // 2)
+            self._read = ids[:sure], pieces[:sure]
+            got = f"{len(self._read[0]):,}"
+        if len(self._read[0]) < needed:
+            got += "; lower --tokens or --samples, or give a longer --text"
+            raise expected("the text", f"at least {needed:,} tokens", got)
+
+    def stretch(self, start: int, count: int) -> tuple[list[int], list[str]]:
+        """Some tokens of the text, and their words."""
+        self._read_up_to(start + count)
+        ids, pieces = self._read
+        return ids[start : start + count], pieces[start : start + count]
+
+    def _passage(self, index: int) -> Sample:
+        """The first token of the continuation is not scored: it is predicted before eviction."""
+        length, name = self.tokens + self.scored_tokens + 1, f"passage {index + 1}"
+        ids, pieces = self.stretch(index * length, length)
+        opening = encoded(self.tokenizer, "").ids[:1]  # the model's start token, if it has one
+        prompt, pieces = opening + ids[: self.tokens], [""] * len(opening) + pieces[: self.tokens]
+        return Sample(name, name, prompt, pieces, continuation=ids[self.tokens :], seed=index)
+
+    def _count(self, text: str) -> int:
+        return len(encoded(self.tokenizer, text, first=False).ids)
+
+    def _hidden(self, in_prose: bool, depth: float, key: str) -> str:
+        needle = "\n\n" + _KEY.format(key=key).strip() if in_prose else _KEY.format(key=key)
+        room = self.tokens - self._count(_OPENING + needle + _ENDING)
+        if room < 0:
+            raise expected("--tokens", f"at least {self.tokens - room} for a passkey", self.tokens)
+        if in_prose:  # the key is a paragraph of its own, if one ends soon enough
+            prose = "".join(self.stretch(0, room)[1])
+            wanted = round(len(prose) * depth)
+            places = (prose.find(mark, wanted, wanted + 2000) for mark in ("\n\n", ". ", " "))
+            cut = next((place for place in places if place >= 0), wanted)
+            return prose[:cut] + needle + prose[cut:]
+        repeats = round(room / (self._count(2 * _FILLER) - self._count(_FILLER)))
+        before = round(repeats * depth)
+        return _FILLER * before + needle + _FILLER * (repeats - before)
+
+    def _passkey(self, kind: _Passkey, index: int) -> Sample:
+        depth = (2 * index + 1) / (2 * self.samples)
+        key = str(random.Random(depth).randint(10000, 50000))
+        name = f"depth {round(depth, len(str(self.samples)) + 1)}"
+        text = _OPENING + self._hidden(kind.in_prose, depth, key) + _ENDING
+        whole = encoded(self.tokenizer, text)
+        end = len(whole.ids)
+        if kind.late:
+            end = whole.covering([(len(text) - len(_QUESTION), len(text))])[0]
+        evidence = whole.covering(mentions(text, [key]))
+        question = Question(_QUESTION, whole.ids[end:], [key], evidence)
+        return Sample(name, name, whole.ids[:end], whole.pieces[:end], [question], seed=index)
