@@ -7,11 +7,10 @@ import torch
 
 from flagops import ops
 from flagops.eviction import Eviction, Policy, choose_survivors
-from flagops.eviction._policies import BY_NAME
-from flagops.eviction._schedule import add_to_totals
-from flagops.eviction._selection import survivors
-from flagops.eviction._tokens import Basis, Pages, Tokens
+from flagops.eviction.policies.base import BY_NAME
+from flagops.eviction.selection import survivors
 from flagops.eviction.settings import tuning_of
+from flagops.eviction.tokens import Basis, Pages, Tokens, add_to_totals
 
 ANCHORS = ["alternate", "zeros", "ones", "mean", "random"]
 REGIONS = {"group_size": 4, "start_tokens": 4, "intermediate_tokens": 24, "recent_tokens": 4}

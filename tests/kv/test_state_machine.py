@@ -24,7 +24,7 @@ from kv_model import HEADS, ROPE, SIZE, audit, books, drop, interrupted, make, r
 from flagops import ops
 from flagops.errors import FileFormatError, UnsupportedError
 from flagops.eviction import Eviction
-from flagops.eviction.watcher import Watcher
+from flagops.eviction.driver import EvictionDriver
 from flagops.kv import Batch, CacheFullError, Status
 from flagops.kv.layers import Layers
 
@@ -104,7 +104,7 @@ class Machine:
         self.outcomes, self.lengths = Counter(), {}
 
     def use(self, cache):
-        self.cache, self.watcher = cache, self.eviction and Watcher(cache, self.eviction)
+        self.cache, self.watcher = cache, self.eviction and EvictionDriver(cache, self.eviction)
 
     def view(self, seq, layer):
         store = self.cache.internal

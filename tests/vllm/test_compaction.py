@@ -11,7 +11,7 @@ from flagops.errors import UnsupportedError
 from flagops.eviction import Eviction, Evictor, Policy
 from flagops.kv import Rope
 from flagops.vllm.eviction import compaction
-from flagops.vllm.eviction.compaction import Compactor, Pool, Step, without_gaps
+from flagops.vllm.eviction.compaction import Compactor, Pool, Scheduled, without_gaps
 from flagops.vllm.eviction.timetable import RING, Timetable
 
 LAYERS, BLOCK, WIDTH, PROMPT, SIZE = 2, 32, 8, 200, 64
@@ -39,7 +39,7 @@ class Engine:
         self.held = [self.compactor.admit(timetable, PROMPT - 8) for _ in range(requests)]
 
     def evict(self):
-        steps = [Step(held, i, i, PROMPT, 1) for i, held in enumerate(self.held)]
+        steps = [Scheduled(held, i, i, PROMPT, 1) for i, held in enumerate(self.held)]
         self.compactor.prepare(steps, self.table)
 
     def survivors(self, request, layer):

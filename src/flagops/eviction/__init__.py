@@ -1,11 +1,20 @@
 """Token eviction: a policy scores the cached tokens, and a fixed budget of them survives."""
 
 from flagops.eviction._evictor import CacheEvictor, Evictor
-from flagops.eviction._foreign import choose_survivors
-from flagops.eviction._policies import H2O, RKV, Policy, Random, Recent, RKVPaper, SnapKV, Traits
-from flagops.eviction._published import TOVA, ExpectedAttention, KeyDiff, KNorm, PyramidKV
-from flagops.eviction._tokens import Tokens
+from flagops.eviction.paged import choose_survivors
+from flagops.eviction.policies.base import (
+    H2O,
+    RKV,
+    Policy,
+    Random,
+    Recent,
+    RKVPaper,
+    SnapKV,
+    Traits,
+)
+from flagops.eviction.policies.published import TOVA, ExpectedAttention, KeyDiff, KNorm, PyramidKV
 from flagops.eviction.settings import Eviction
+from flagops.eviction.tokens import Tokens
 
 __all__ = [
     "H2O",

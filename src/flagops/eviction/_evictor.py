@@ -10,12 +10,12 @@ import torch
 
 from flagops.checks import expected, positive, whole
 from flagops.eviction import _memory
-from flagops.eviction._published import check_rope_known
 from flagops.eviction._schedule import Counts, History, advance, queries_needed
-from flagops.eviction._tokens import Basis, Memory, Pages, Tokens
 from flagops.eviction.budgets import budgets_at, check_layers
+from flagops.eviction.driver import EvictionDriver
+from flagops.eviction.policies.published import check_rope_known
 from flagops.eviction.settings import Eviction, check_eviction, policy_of, tuning_of
-from flagops.eviction.watcher import Watcher
+from flagops.eviction.tokens import Basis, Memory, Pages, Tokens
 from flagops.kv import KVCache, Rope, UBatch
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -27,7 +27,10 @@ class CacheEvictor:
     def __init__(self, cache: KVCache, eviction: Eviction) -> None:
         if not isinstance(cache, KVCache):
             raise expected("CacheEvictor: cache", "a flagops.kv.KVCache", type(cache).__name__)
-        self.cache, self._watcher = cache, Watcher(cache, check_eviction("CacheEvictor", eviction))
+        self.cache, self._watcher = (
+            cache,
+            EvictionDriver(cache, check_eviction("CacheEvictor", eviction)),
+        )
 
     @property
     def eviction(self) -> Eviction:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from flagops.checks import expected, quoted
-from flagops.eviction._policies import Policy
-from flagops.eviction._tokens import Memory, Tokens
+from flagops.eviction.policies.base import Policy
+from flagops.eviction.tokens import Memory, Tokens
 from flagops.kv.layers import Held
 
 _STATE = {False: "eviction.state.", True: "eviction.head_state."}  # by `per_head`

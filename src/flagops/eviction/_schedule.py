@@ -13,11 +13,11 @@ from typing import NamedTuple
 import torch
 
 from flagops.eviction._memory import check_memory
-from flagops.eviction._policies import overrides
-from flagops.eviction._selection import survivors
-from flagops.eviction._tokens import Tokens, pooled
 from flagops.eviction.budgets import Due
+from flagops.eviction.policies.base import overrides
+from flagops.eviction.selection import survivors
 from flagops.eviction.settings import Eviction, policy_of, protected, tuning_of
+from flagops.eviction.tokens import Tokens, add_to_totals
 
 _MOST_WAITING = 32  # decode queries whose attention is not in the totals yet
 
@@ -46,16 +46,6 @@ class Outcome(NamedTuple):
     history: History
     tokens: Tokens | None = None  # if the step had to look at them
     keep: torch.Tensor | None = None  # see `survivors`
-
-
-def add_to_totals(tokens: Tokens, radius: int, newer: int = 0) -> None:
-    """Counts in the attention from the queries, which are those before the `newer` last tokens."""
-    basis, count = tokens.internal, len(tokens)
-    attention = pooled(basis.pages.mass(tokens.queries, newer), basis.pages.order, radius)
-    later = count - newer - torch.arange(count, device=attention.device)
-    queries = later.clamp(0, tokens.queries.shape[1]).float().expand_as(attention)
-    added = torch.stack([attention, queries], 2)
-    basis.totals = added if basis.totals is None else basis.totals + added
 
 
 def queries_needed(eviction: Eviction) -> int | None:

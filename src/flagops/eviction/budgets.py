@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flagops.checks import expected, listed, quoted, whole
-from flagops.eviction._policies import overrides
+from flagops.eviction.policies.base import overrides
 from flagops.eviction.settings import Eviction, by_layer, policy_of, tuning_of
 
 _LEAST_FOR_A_REPLY = Eviction().max_tokens

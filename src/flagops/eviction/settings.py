@@ -9,9 +9,9 @@ from typing import Any
 
 from flagops.checks import expected, quoted, suggestion, whole
 from flagops.errors import ArgumentError
-from flagops.eviction._policies import BY_NAME, Policy, RKVPaper, overrides
-from flagops.eviction._published import PUBLISHED
-from flagops.eviction._tokens import Tuning
+from flagops.eviction.policies.base import BY_NAME, Policy, RKVPaper, overrides
+from flagops.eviction.policies.published import PUBLISHED
+from flagops.eviction.tokens import Tuning
 
 PRESETS: dict[str, dict[str, Any]] = {
     "adaptive-rkv": {"algorithm": "rkv", "refined_algorithm": "diversekv"},

@@ -13,7 +13,7 @@ from transformers import Cache
 
 from flagops.checks import expected
 from flagops.errors import ArgumentError, FileFormatError, FlagopsError
-from flagops.eviction.watcher import kept_positions
+from flagops.eviction.driver import kept_positions
 from flagops.files import PathLike
 from flagops.hf import _files, _fingerprint, _idle, models
 from flagops.hf._interrupts import finishing

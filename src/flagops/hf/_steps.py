@@ -13,7 +13,7 @@ import torch
 
 from flagops.checks import expected
 from flagops.errors import ArgumentError, FlagopsError, UnsupportedError
-from flagops.eviction.watcher import Watcher
+from flagops.eviction.driver import EvictionDriver
 from flagops.hf import models
 from flagops.hf._fingerprint import Watch, check_rows, mark_rows
 from flagops.hf._rows import BACKUP, Row, Rows
@@ -40,7 +40,9 @@ class _Undo:
 class Steps:
     def __init__(self, model: Any, options: Options) -> None:
         self.batch = batch = Rows(model, options)
-        self.watcher = options.eviction and Watcher(batch.kv, options.eviction, batch.context)
+        self.watcher = options.eviction and EvictionDriver(
+            batch.kv, options.eviction, batch.context
+        )
         # What generate() feeds a finished row must not push out its tokens, or fill its context.
         self.skips_filler = bool(
             options.eviction or options.context or options.overflow != "error" or batch.window
@@ -59,7 +61,9 @@ class Steps:
         other, batch = copy.copy(self), self.batch.fork()
         other.batch, other.turn = batch, Turn()
         other._layers = Layers(batch.kv)  # noqa: SLF001
-        other.watcher = self.watcher and Watcher(batch.kv, self.watcher.eviction, batch.context)
+        other.watcher = self.watcher and EvictionDriver(
+            batch.kv, self.watcher.eviction, batch.context
+        )
         return other
 
     def begin_turn(self, config: Any, mask: torch.Tensor | None) -> None:

@@ -18,15 +18,14 @@ import torch
 from torch import Tensor
 
 from flagops import ops
-from flagops.eviction._schedule import add_to_totals
-from flagops.eviction._selection import survivors
-from flagops.eviction._tokens import Basis, Pages, Tokens, uploaded
+from flagops.eviction.selection import survivors
 from flagops.eviction.settings import Eviction, leaving, policy_of, tuning_of
+from flagops.eviction.tokens import Basis, Pages, Tokens, add_to_totals, uploaded
 from flagops.kv import Rope
 from flagops.runtime.plan import ceil_div
 from flagops.vllm.eviction.timetable import RING, Timetable
 
-__all__ = ["Compactor", "Held", "Pool", "Step", "uploaded", "without_gaps"]
+__all__ = ["Compactor", "Pool", "RequestState", "Scheduled", "uploaded", "without_gaps"]
 _BATCH_BYTES = 128 << 20  # of scores and queries at once: the engine has set none aside for them
 
 
@@ -59,7 +58,7 @@ def _within(pages: range, block: int, slots: Tensor) -> Tensor:
 
 
 @dataclass
-class Held:
+class RequestState:
     """What a worker remembers of a request. Tensors are by token, as of its last pause."""
 
     timetable: Timetable
@@ -73,10 +72,10 @@ class Held:
     start_keys: Tensor | None = None  # as first written, so that rounding does not add up
 
 
-class Step(NamedTuple):
+class Scheduled(NamedTuple):
     """A request in a batch."""
 
-    held: Held
+    held: RequestState
     place: int  # its row of the block table
     first: int  # and its first row of the queries
     t: int
@@ -115,16 +114,16 @@ class Compactor:
         self.forgives = False  # a policy's failure; before the first request, it is to raise
         self.failures = 0
 
-    def admit(self, timetable: Timetable, t: int) -> Held:
+    def admit(self, timetable: Timetable, t: int) -> RequestState:
         """A request whose first `t` tokens are in the cache, with none dropped."""
-        return Held(timetable, self._rows.pop(), t, timetable.next_pause(0))
+        return RequestState(timetable, self._rows.pop(), t, timetable.next_pause(0))
 
-    def release(self, held: Held) -> None:
+    def release(self, held: RequestState) -> None:
         self._rows.append(held.row)
 
-    def prepare(self, steps: Sequence[Step], table: Tensor) -> dict[int, int]:
+    def prepare(self, steps: Sequence[Scheduled], table: Tensor) -> dict[int, int]:
         """Evicts what is due. Returns the ring's slot for each query that is to be remembered."""
-        batches: dict[tuple[Any, _Job], list[Step]] = defaultdict(list)
+        batches: dict[tuple[Any, _Job], list[Scheduled]] = defaultdict(list)
         for step in steps:
             if job := self._job(step):
                 eviction = step.held.timetable.eviction
@@ -152,7 +151,7 @@ class Compactor:
             add_to_totals(Tokens((layer,), query[None, rows], one), 0)
             basis.totals[own] = one.totals  # type: ignore[assignment]
 
-    def _job(self, step: Step) -> _Job | None:
+    def _job(self, step: Scheduled) -> _Job | None:
         held, _, _, t, new = step
         timetable, waiting = held.timetable, t - held.since
         sums = timetable.sums(held.since)
@@ -166,7 +165,7 @@ class Compactor:
         radius = 0 if sums else policy_of(timetable.eviction).traits.prompt_radius
         return _Job(t - held.dropped, drop, waiting, radius, timetable.spared)
 
-    def _expect(self, step: Step, table: Tensor) -> dict[int, int]:
+    def _expect(self, step: Scheduled, table: Tensor) -> dict[int, int]:
         held, _, first, t, new = step
         timetable, end = held.timetable, t + new
         if not timetable.sums(t):
@@ -177,7 +176,7 @@ class Compactor:
             self._early.append((slice(first, first + wanted.start - t), tokens))
         return {first + i - t: held.row * RING + i % RING for i in wanted}
 
-    def _look(self, steps: Sequence[Step], table: Tensor, count: int, waiting: int) -> Tokens:
+    def _look(self, steps: Sequence[Scheduled], table: Tensor, count: int, waiting: int) -> Tokens:
         """The requests' first `count` tokens. Each request has a row for each layer."""
         pool, timetable, device = self.pool, steps[0].held.timetable, self.ring.device
         layers, block = len(self.ring), timetable.block
@@ -219,7 +218,7 @@ class Compactor:
             tuple(range(layers)) * len(steps), queries.transpose(0, 1).flatten(0, 1), basis
         )
 
-    def _settle(self, job: _Job, steps: Sequence[Step], table: Tensor) -> None:
+    def _settle(self, job: _Job, steps: Sequence[Scheduled], table: Tensor) -> None:
         timetable, tokens = (
             steps[0].held.timetable,
             self._look(steps, table, job.held, job.waiting),
@@ -258,7 +257,9 @@ class Compactor:
         newest = replace(eviction, algorithm="recent", window_size=None, refined_algorithm=None)
         return survivors(newest, tokens, job.spared)
 
-    def _turn(self, requests: Sequence[Held], pages: Pages, keep: Tensor, drop: int) -> None:
+    def _turn(
+        self, requests: Sequence[RequestState], pages: Pages, keep: Tensor, drop: int
+    ) -> None:
         """Older keys turn forward, up against the newest, so that no position has to fall."""
         assert self._rope
         timetable, keys = requests[0].timetable, pages.keys

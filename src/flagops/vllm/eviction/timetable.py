@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from flagops.eviction._policies import Recent
+from flagops.eviction.policies.base import Recent
 from flagops.eviction.settings import Eviction, policy_of, protected, tuning_of
 from flagops.runtime.plan import ceil_div
 

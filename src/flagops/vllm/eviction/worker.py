@@ -18,7 +18,13 @@ from flagops.errors import UnsupportedError
 from flagops.runtime.plan import ceil_div
 from flagops.vllm import installed
 from flagops.vllm.eviction import models, pages, settings
-from flagops.vllm.eviction.compaction import Compactor, Held, Step, uploaded, without_gaps
+from flagops.vllm.eviction.compaction import (
+    Compactor,
+    RequestState,
+    Scheduled,
+    uploaded,
+    without_gaps,
+)
 from flagops.vllm.eviction.hooks import wrap
 from flagops.vllm.eviction.rules import Rules, refuse
 from flagops.vllm.eviction.timetable import RING, Timetable
@@ -59,7 +65,7 @@ class Evicting:
         ranks = config.parallel_config.tensor_parallel_size
         reduce = functools.partial(_mean_over_ranks, ranks) if ranks > 1 else None
         self.compactor = Compactor(ring, rope, reduce)
-        self.held: dict[str, Held] = {}
+        self.held: dict[str, RequestState] = {}
         self._dropped_earlier = 0  # by requests that have left
         self._timetables: dict[str, Timetable | None] = {}
         self._computed: dict[str, int] = {}  # of the requests in the step that is running
@@ -106,7 +112,7 @@ class Evicting:
         held.since, compactor.forgives = max(t - RING, 1), False
         compactor.ring[:, held.row] = 0
         table = self.lengths.new_zeros(1, ceil_div(t + 1, block))
-        compactor.prepare([Step(held, 0, 0, t, 1)], table)
+        compactor.prepare([Scheduled(held, 0, 0, t, 1)], table)
         compactor.release(held)
         compactor.forgives = True
         for tokens in (1, 2):
@@ -159,7 +165,7 @@ class Evicting:
         finally:
             generators.update(hidden)
 
-    def _steps(self, batch: Any) -> list[Step]:
+    def _steps(self, batch: Any) -> list[Scheduled]:
         order = (self._order or self._runner.input_batch.req_ids) if self._computed else ()
         starts, steps = batch.query_start_loc_cpu.tolist(), []
         for place, request_id in enumerate(order):
@@ -167,7 +173,7 @@ class Evicting:
                 t, (first, end) = self._computed[request_id], starts[place : place + 2]
                 if request_id not in self.held:
                     self.held[request_id] = self.compactor.admit(timetable, t)
-                steps.append(Step(self.held[request_id], place, first, t, end - first))
+                steps.append(Scheduled(self.held[request_id], place, first, t, end - first))
         return steps
 
     def prepare(self, batch: Any) -> Any:

@@ -8,11 +8,9 @@ import torch
 
 from flagops.checks import expected, positive, whole
 from flagops.errors import UnsupportedError
-from flagops.eviction._policies import overrides
-from flagops.eviction._schedule import add_to_totals
-from flagops.eviction._selection import survivors
-from flagops.eviction._tokens import Basis, Pages, Tokens
 from flagops.eviction.budgets import Due, budgets_at, is_free
+from flagops.eviction.policies.base import overrides
+from flagops.eviction.selection import survivors
 from flagops.eviction.settings import (
     Eviction,
     by_layer,
@@ -21,6 +19,7 @@ from flagops.eviction.settings import (
     policy_of,
     tuning_of,
 )
+from flagops.eviction.tokens import Basis, Pages, Tokens, add_to_totals
 
 _CALL = "choose_survivors"
 _INDICES = (torch.int32, torch.int64)

@@ -197,6 +197,16 @@ def each_layer(tokens: Tokens) -> Iterator[Tokens]:
         yield Tokens((layer,), tokens.queries[i : i + 1], Basis(pages.of_layer(i), tuning))
 
 
+def add_to_totals(tokens: Tokens, radius: int, newer: int = 0) -> None:
+    """Counts in the attention from the queries, which are those before the `newer` last tokens."""
+    basis, count = tokens.internal, len(tokens)
+    attention = pooled(basis.pages.mass(tokens.queries, newer), basis.pages.order, radius)
+    later = count - newer - torch.arange(count, device=attention.device)
+    queries = later.clamp(0, tokens.queries.shape[1]).float().expand_as(attention)
+    added = torch.stack([attention, queries], 2)
+    basis.totals = added if basis.totals is None else basis.totals + added
+
+
 def pooled(mass: torch.Tensor, order: torch.Tensor, radius: int) -> torch.Tensor:
     scores = mass.new_empty(order.shape)
     ops.pooled_scores(scores, mass, order, radius, 1)

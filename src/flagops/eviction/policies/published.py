@@ -10,8 +10,8 @@ from torch.nn.functional import avg_pool1d, normalize, pad
 
 from flagops.checks import expected, positive, whole
 from flagops.errors import UnsupportedError
-from flagops.eviction._policies import Policy, Traits, trust
-from flagops.eviction._tokens import Tokens, each_layer, uploaded
+from flagops.eviction.policies.base import Policy, Traits, trust
+from flagops.eviction.tokens import Tokens, each_layer, uploaded
 from flagops.kv import Rope
 
 

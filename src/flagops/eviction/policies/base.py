@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from flagops import ops
-from flagops.eviction._tokens import Tokens, pooled, uploaded
+from flagops.eviction.tokens import Tokens, pooled, uploaded
 
 _RADIUS = 3  # of the max-pooling, which keeps a token's neighbours with it
 _Method = TypeVar("_Method", bound=Callable[..., Any])

@@ -11,10 +11,10 @@ import torch
 
 from flagops import ops
 from flagops.checks import expected
-from flagops.eviction._policies import is_trusted
-from flagops.eviction._tokens import Tokens, ranked, uploaded
 from flagops.eviction.budgets import is_free, regions_in
+from flagops.eviction.policies.base import is_trusted
 from flagops.eviction.settings import Eviction, policy_of
+from flagops.eviction.tokens import Tokens, ranked, uploaded
 
 
 class _Candidates(NamedTuple):

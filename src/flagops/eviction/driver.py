@@ -15,11 +15,11 @@ import torch
 from flagops.checks import listed, whole
 from flagops.errors import UnsupportedError
 from flagops.eviction import _memory
-from flagops.eviction._published import check_rope_known
 from flagops.eviction._schedule import Counts, History, Outcome, advance, queries_needed
-from flagops.eviction._tokens import Basis, Pages, Tokens
 from flagops.eviction.budgets import budgets_at, check_layers, follows_prompt
+from flagops.eviction.policies.published import check_rope_known
 from flagops.eviction.settings import Eviction, by_layer, policy_of, tuning_of
+from flagops.eviction.tokens import Basis, Pages, Tokens
 from flagops.files import Field
 from flagops.kv import KVCache, UBatch
 from flagops.kv.layers import POSITIONS, Held, Layers
@@ -55,7 +55,7 @@ class Decision(NamedTuple):
         return int((keep == newest).flatten(0, -2).all(0).sum())
 
 
-class Watcher:
+class EvictionDriver:
     """`CacheEvictor` in its two halves, between which `hf` may grow the pool."""
 
     def __init__(self, cache: KVCache, eviction: Eviction, context: int | None = None) -> None:

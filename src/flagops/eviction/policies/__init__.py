@@ -1,0 +1,1 @@
+"""Policies score tokens; high scores survive."""
