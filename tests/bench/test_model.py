@@ -100,7 +100,7 @@ def test_equal_engines_are_rarely_told_apart():
     draw = random.Random(0)
 
     def engine():
-        runs = [findings.Run(draw.lognormvariate(0, 0.2), 0, 0) for _ in range(5)]
+        runs = [findings.Latency(draw.lognormvariate(0, 0.2), 0, 0) for _ in range(5)]
         return findings.Setting("", "", None, [], runs={"work": runs})
 
     assert sum(not findings.gain(engine(), engine(), ["work"]).is_noise for _ in range(1000)) < 20

@@ -53,7 +53,7 @@ def run(flagops_command, data, medians):
 
 def updated(text, wins=(), **tiles):
     FILE.write_text(text)
-    notes = config.write(FILE, search.Findings(dict(wins), tiles, []), CPU)
+    notes = config.write(FILE, search.Tuning(dict(wins), tiles, []), CPU)
     return choose(None, None, FILE, False), " ".join(notes)
 
 
@@ -167,7 +167,7 @@ def test_an_op_that_comes_after_tuning_keeps_its_default():
 
 
 def record(**evidence):
-    return " ".join(config.write(FILE, search.Findings({}, {}, [], evidence), CPU))
+    return " ".join(config.write(FILE, search.Tuning({}, {}, [], evidence), CPU))
 
 
 @pytest.mark.parametrize("name", ["no", "1.10", "2026-01-01", "a #b: [c", "1:30"])

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from flagops.evaluate import contenders, intervals, report
+from flagops.bench import stats
+from flagops.evaluate import contenders, report
 from flagops.evaluate.findings import Findings
 from flagops.evaluate.results import Results
 from flagops.evaluate.tasks import Question, Sample, Task
@@ -16,22 +17,22 @@ MARKUP = "<img src=x onerror=alert(1)>"
 def test_wilson_matches_published_intervals():
     """Newcombe 1998, Statistics in Medicine 17, table II."""
     for right, count, ends in ((81, 263, (0.2553, 0.3662)), (0, 20, (0, 0.1611))):
-        estimate = intervals.wilson([1] * right + [0] * (count - right))
+        estimate = stats.wilson([1] * right + [0] * (count - right))
         assert estimate == pytest.approx((right / count, *ends), abs=5e-5)
 
 
 @pytest.mark.parametrize(("count", "tabled"), [(2, 12.706), (10, 2.262), (1000, 1.962)])
 def test_student_matches_the_table(count, tabled):
     margin = tabled / (count - 1) ** 0.5
-    assert intervals.student([4, 6] * (count // 2)) == pytest.approx(
+    assert stats.student([4, 6] * (count // 2)) == pytest.approx(
         (5, 5 - margin, 5 + margin), abs=5e-4
     )
-    assert intervals.student([4]) == (4, None, None)
+    assert stats.student([4]) == (4, None, None)
 
 
 @pytest.mark.parametrize(("up", "down", "sign"), [(5, 0, 0), (6, 0, 1), (1, 8, -1), (8, 2, 0)])
 def test_the_sign_test_ignores_ties(up, down, sign):
-    assert intervals.sign_by_count([1] * up + [-1] * down + [0] * 20) == sign
+    assert stats.sign_by_count([1] * up + [-1] * down + [0] * 20) == sign
 
 
 def found(tmp_path, figures, count, reply_tokens=4, context=str):

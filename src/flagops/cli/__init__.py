@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import flagops
 from flagops.checks import shortened
-from flagops.cli import bench, check, compare, doctor, evaluate, generate, listing, tune
+from flagops.cli import bench, check_ops, compare, doctor, evaluate, generate, listing, tune
 from flagops.errors import FlagopsError
 
 
@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="flagops", description="Triton kernels for LLM serving.")
     parser.add_argument("--version", action="version", version=f"flagops {flagops.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (doctor, listing, check, bench, compare, tune, generate, evaluate):
+    for module in (doctor, listing, check_ops, bench, compare, tune, generate, evaluate):
         module.add_command(commands)
     words = list(sys.argv[1:] if arguments is None else arguments)
     # With a model, what follows `--` is for vLLM.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from flagops.bench.engine import prompts, report, suite
-from flagops.bench.engine.findings import LEAST_ROUNDS, STOCK, Findings, Setting, Workload
+from flagops.bench.engine.findings import LEAST_ROUNDS, STOCK, Comparison, Setting, Workload
 from flagops.bench.outputs import check
 from flagops.checks import expected, whole
 from flagops.errors import ArgumentError
@@ -60,7 +60,7 @@ def _settings(options: argparse.Namespace) -> list[Setting]:
 
 def run(options: argparse.Namespace, outputs: Mapping[str, Path]) -> int:
     tokens, rounds = (32, 5) if options.quick else (64, 9)
-    found = Findings(
+    found = Comparison(
         options.model,
         whole("--tokens", tokens if options.tokens is None else options.tokens, 2),
         whole("--rounds", rounds if options.rounds is None else options.rounds, LEAST_ROUNDS),

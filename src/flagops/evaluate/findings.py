@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from flagops.evaluate import intervals
+from flagops.bench import stats
+from flagops.bench.stats import Estimate
 from flagops.evaluate.contenders import BASELINES, Contender
-from flagops.evaluate.intervals import Estimate
-from flagops.evaluate.results import Results, Row
+from flagops.evaluate.results import ResultRow, Results
 from flagops.evaluate.tasks import Sample, Task
 
 VERDICTS = {1: "better", 0: "unclear", -1: "worse"}
@@ -31,14 +31,14 @@ class Score:
     """Of one policy at one budget on one task."""
 
     contender: Contender
-    rows: list[Row]
+    rows: list[ResultRow]
     merits: list[float]  # of each context: its share of right answers, or minus its loss
     # The share of right answers, or the perplexity over the full cache's.
     estimate: Estimate = Estimate(math.nan)  # noqa: RUF009
     against: dict[str, int] = field(default_factory=dict)  # each baseline: a key of `VERDICTS`
 
     @property
-    def replies(self) -> list[Row]:
+    def replies(self) -> list[ResultRow]:
         return [reply for row in self.rows for reply in row.get("replies", ())]
 
     @property
@@ -66,7 +66,7 @@ class Score:
         return f"{sum(reply['right'] for reply in self.replies):,} of {len(self.replies):,}"
 
 
-def _merits(samples: Sequence[Sample], rows: Sequence[Row]) -> list[float]:
+def _merits(samples: Sequence[Sample], rows: Sequence[ResultRow]) -> list[float]:
     contexts: dict[str, list[float]] = {}
     for sample, row in zip(samples, rows, strict=True):
         own = [x["right"] for x in row["replies"]] if "replies" in row else [-row["loss"]]
@@ -107,9 +107,9 @@ class Standings:
 
     def _judge(self, score: Score) -> None:
         if self.task.reply_tokens:
-            score.estimate, sign = intervals.wilson(score.merits), intervals.sign_by_count
+            score.estimate, sign = stats.wilson(score.merits), stats.sign_by_count
         else:
-            rise, sign = intervals.student(_gains(self.full, score)), intervals.sign_by_mean
+            rise, sign = stats.student(_gains(self.full, score)), stats.sign_by_mean
             score.estimate = Estimate._make(x if x is None else math.exp(min(x, 700)) for x in rise)
         for other in self.scores if score.contender.policy not in BASELINES else ():
             if other.contender.policy in BASELINES and (
@@ -163,11 +163,11 @@ class Findings:
             + "."
         )
 
-    def summary(self) -> list[Row]:
+    def summary(self) -> list[ResultRow]:
         rows = []
         for standings in self.standings:
             for score in standings.scores:
-                row: Row = {"task": standings.task.name, "policy": score.contender.policy}
+                row: ResultRow = {"task": standings.task.name, "policy": score.contender.policy}
                 row |= {"budget": score.contender.budget, "contexts": len(score.merits)}
                 if standings.task.reply_tokens:
                     row["right"] = score.estimate._asdict()

@@ -16,7 +16,7 @@ from flagops.hf import PagedCache
 STEP = 32  # tokens of a continuation between two evictions
 
 
-class Outcome(NamedTuple):
+class Measured(NamedTuple):
     contender: Contender
     figures: dict[str, Any]
     kept: list[torch.Tensor]  # of the prompt, for each layer: [1 or kv_heads, tokens]
@@ -57,7 +57,7 @@ def _shares(kept: list[torch.Tensor], tokens: int) -> torch.Tensor:
 @torch.no_grad()
 def outcomes(
     model: Any, tokenizer: Any, task: Task, sample: Sample, contenders: Iterable[Contender]
-) -> Iterator[Outcome]:
+) -> Iterator[Measured]:
     prompt = Prompt(model, sample.prompt)
     for contender in contenders:
         eviction = contender.seeded(sample.seed)
@@ -81,4 +81,4 @@ def outcomes(
             figures.setdefault("replies", []).append(
                 {"text": reply, "right": is_right(reply, question.answers), "answer_kept": held}
             )
-        yield Outcome(contender, figures, kept, shares)
+        yield Measured(contender, figures, kept, shares)

@@ -22,7 +22,7 @@ MOST_REPLIES = 200_000  # in one run, so that its file stays below the next limi
 _MOST_BYTES = 512 << 20
 _HEAD_BYTES = 1 << 20
 _Key = tuple[str, str, str, Budget | None]
-Row = dict[str, Any]
+ResultRow = dict[str, Any]
 _PLACE = ("task", "sample", "policy", "budget")
 
 
@@ -31,7 +31,7 @@ def _number(field: Field, least: float, most: float = 2.0**62) -> None:
         field.fail(f"expected a number from {least:g} to {most:g}, got {quoted(field.value)}")
 
 
-def _row(entry: Field) -> Row:
+def _row(entry: Field) -> ResultRow:
     sizes = ("prompt_tokens", "kept_tokens", "prompt_bytes", "most_bytes")
     row = entry.record((*_PLACE, *sizes, "loss", "replies", "kept_percent"))
     for name in _PLACE:
@@ -74,7 +74,7 @@ class Results:
         self.setup: dict[str, Any] = {}
         self._tasks: dict[str, dict[str, Any]] = {}
         self._contenders: dict[tuple[str, Budget | None], dict[str, Any]] = {}
-        self._rows: dict[_Key, Row] = {}
+        self._rows: dict[_Key, ResultRow] = {}
         self._next_save = -math.inf
         if self._path.exists() and self._path.stat().st_size > _HEAD_BYTES:
             with self._path.open("rb") as stream:  # another program's JSON may be large too
@@ -178,17 +178,17 @@ class Results:
             "what the file has, or another file with --json, or discard them with --again"
         )
 
-    def row(self, task: str, sample: str, contender: Contender) -> Row | None:
+    def row(self, task: str, sample: str, contender: Contender) -> ResultRow | None:
         return self._rows.get((task, sample, contender.policy, contender.budget))
 
-    def add(self, task: str, sample: str, contender: Contender, figures: Row) -> None:
+    def add(self, task: str, sample: str, contender: Contender, figures: ResultRow) -> None:
         key = task, sample, contender.policy, contender.budget
         self._rows[key] = dict(zip(_PLACE, key, strict=True)) | figures
         if (start := time.monotonic()) >= self._next_save:
             self.save()
             self._next_save = start + 50 * (time.monotonic() - start)  # 2% of the time at most
 
-    def save(self, summary: Sequence[Row] = ()) -> None:
+    def save(self, summary: Sequence[ResultRow] = ()) -> None:
         """A row a line, so that a diff can be read."""
         policies = [
             {"policy": policy, "budget": budget, "settings": settings}

@@ -8,15 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-from flagops.bench import timing
+from flagops.bench import stats, timing
 from flagops.bench.results import OURS, Report, Result
 
 STOCK = "stock"
 LEAST_ROUNDS = 3
 # Two processes of one engine can differ by this much for as long as they live.
 _LEAST_GAIN = 1.05
-# Student's t at 99%, two-sided, by the rounds. Between entries, the stricter one serves.
-_T = {3: 9.92, 4: 5.84, 5: 4.60, 6: 4.03, 7: 3.71, 9: 3.36, 12: 3.11, 20: 2.86}
+_LEVEL = 0.99
 
 
 class Workload(NamedTuple):
@@ -25,7 +24,7 @@ class Workload(NamedTuple):
     sampling: dict[str, Any]
 
 
-class Run(NamedTuple):
+class Latency(NamedTuple):
     """In seconds."""
 
     whole: float
@@ -41,7 +40,7 @@ class Setting:
     arguments: list[str]  # vLLM's
     dtype: str = ""
     mode: str = ""
-    runs: dict[str, list[Run]] = field(default_factory=dict)  # by workload, one for each round
+    runs: dict[str, list[Latency]] = field(default_factory=dict)  # by workload, one for each round
     equal: float = 1.0  # the share of its replies that are stock's
     divergence: float = 0.0
     profile: dict[str, Any] = field(default_factory=dict)
@@ -69,8 +68,7 @@ def gain(setting: Setting, other: Setting, labels: Sequence[str]) -> Gain:
         for x in labels
     ]
     rounds = [statistics.fmean(each) for each in zip(*ratios, strict=True)]
-    t = _T[max(count for count in _T if count <= len(rounds))]
-    mean, margin = statistics.fmean(rounds), t * statistics.stdev(rounds) / len(rounds) ** 0.5
+    mean, margin = statistics.fmean(rounds), stats.margin(rounds, _LEVEL)
     return Gain(*map(math.exp, (mean, mean - margin, mean + margin)))
 
 
@@ -87,7 +85,7 @@ def divergence(stock: Sequence[Mapping[int, float]], other: Sequence[Mapping[int
 
 
 @dataclass
-class Findings:
+class Comparison:
     model: str
     tokens: int
     rounds: int

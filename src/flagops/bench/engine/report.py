@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from flagops.bench import timing
-from flagops.bench.engine.findings import Findings, gain
+from flagops.bench.engine.findings import Comparison, gain
 from flagops.bench.reports import text
 from flagops.bench.reports.pages import TEMPLATES
 from flagops.checks import printable
@@ -22,7 +22,7 @@ def _with_spread(samples: Sequence[float], form: Callable[[float], str]) -> str:
     return f"{form(summary.median)} ±{summary.spread / 2:.0%}"
 
 
-def speeds(found: Findings) -> dict[str, Table]:
+def speeds(found: Comparison) -> dict[str, Table]:
     tables: dict[str, Table] = {}
     for label, batch, _ in found.workloads:
         tables[label] = [("Setting", "Over stock", "Tokens/s", "First token", "Each later token")]
@@ -36,7 +36,7 @@ def speeds(found: Findings) -> dict[str, Table]:
     return tables
 
 
-def fidelity(found: Findings) -> Table:
+def fidelity(found: Comparison) -> Table:
     heading: Table = [("Setting", "Equal replies", "KL, nats a token")]
     return heading + [
         (x.name, f"{round(x.equal * found.compared)} of {found.compared}", f"{x.divergence:.2g}")
@@ -44,7 +44,7 @@ def fidelity(found: Findings) -> Table:
     ]
 
 
-def _steps(found: Findings) -> dict[str, Table]:
+def _steps(found: Comparison) -> dict[str, Table]:
     return {
         f"A step of {found.labels[0]} with {x.name}": [("Op", "Time")]
         + [(name, text.duration(seconds)) for name, seconds in x.profile["ops"].items()]
@@ -52,24 +52,24 @@ def _steps(found: Findings) -> dict[str, Table]:
     }
 
 
-def summary(found: Findings) -> str:
+def summary(found: Comparison) -> str:
     stock = found.settings[0]
     facts = f"{stock.dtype}, {stock.mode}; {found.rounds} rounds of {found.tokens} tokens a reply"
     return f"{found.model}: {facts}; {text.machine(found.report())}"
 
 
-def _written(found: Findings, table: Callable[[Table], str], line: Callable[[str], str]) -> str:
+def _written(found: Comparison, table: Callable[[Table], str], line: Callable[[str], str]) -> str:
     tables = speeds(found) | {"Replies": fidelity(found)} | _steps(found)
     parts = [line(" ".join(found.verdict())), line(summary(found))]
     parts += [f"{line(title)}:\n\n{table(rows)}" for title, rows in tables.items()]
     return "\n\n".join([*parts, LEGEND]) + "\n"
 
 
-def terminal(found: Findings) -> str:
+def terminal(found: Comparison) -> str:
     return _written(found, text.aligned, printable)
 
 
-def page(found: Findings) -> str:
+def page(found: Comparison) -> str:
     return TEMPLATES.get_template("engines.html").render(
         found=found,
         summary=summary(found),
@@ -81,7 +81,7 @@ def page(found: Findings) -> str:
     )
 
 
-RENDERERS: dict[str, Callable[[Findings], str]] = {
+RENDERERS: dict[str, Callable[[Comparison], str]] = {
     "json": lambda found: found.report().to_json(),
     "markdown": lambda found: _written(found, text.markdown_table, text.escaped),
     "html": page,

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from flagops.bench.engine import process, report
-from flagops.bench.engine.findings import Findings, Run, Setting, divergence
+from flagops.bench.engine.findings import Comparison, Latency, Setting, divergence
 from flagops.bench.ops.suite import terminate_as_interrupt
 from flagops.errors import ArgumentError
 from flagops.files import write_text
@@ -27,7 +27,7 @@ def _say(words: str) -> None:
 
 
 class _Session:
-    def __init__(self, found: Findings, prompts: Sequence[str], logs: Path) -> None:
+    def __init__(self, found: Comparison, prompts: Sequence[str], logs: Path) -> None:
         self._found, self._prompts, self._logs = found, prompts, logs
         self._replies: list[list[int]] = []  # stock's
         self._likeliest: list[dict[int, float]] = []
@@ -41,7 +41,7 @@ class _Session:
                 for label, batch, sampling in self._found.workloads:
                     for setting, call in calls[:: -1 if number % 2 else 1]:
                         time.sleep(_PAUSE)
-                        run = Run(*call("time", batch, self._found.tokens, sampling))
+                        run = Latency(*call("time", batch, self._found.tokens, sampling))
                         setting.runs.setdefault(label, []).append(run)
             for setting, call in calls:
                 _say(f"{setting.name}: comparing replies, and profiling a step")
@@ -83,7 +83,7 @@ def _shortened(profile: dict[str, Any]) -> dict[str, Any]:
 
 
 def run(
-    found: Findings, prompts: Sequence[str], outputs: Mapping[str, Path], together: bool
+    found: Comparison, prompts: Sequence[str], outputs: Mapping[str, Path], together: bool
 ) -> None:
     """Fills `found`. The logs are kept only if an engine fails."""
     logs = Path(tempfile.mkdtemp(prefix="flagops-bench-"))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from tabulate import tabulate
+
 from flagops import registry
 from flagops.bench.peers import VLLM
 from flagops.bench.results import COPY, DIRECT, OURS, Report, Result, geometric_mean
@@ -140,8 +142,8 @@ def notes(report: Report) -> list[str]:
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    """Cells are text: a name such as 1.10 is not a number to be formatted."""
+    return tabulate(rows, tablefmt="plain", disable_numparse=True)
 
 
 def escaped(words: str) -> str:
@@ -149,8 +151,8 @@ def escaped(words: str) -> str:
 
 
 def markdown_table(rows: Sequence[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(map(escaped, row))} |" for row in rows]
-    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+    cells = [[escaped(cell) for cell in row] for row in rows]
+    return tabulate(cells[1:], cells[0], tablefmt="github", disable_numparse=True)
 
 
 def _rows(report: Report) -> list[Sequence[str]]:

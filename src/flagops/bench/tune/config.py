@@ -11,7 +11,7 @@ import torch
 import yaml
 
 from flagops import registry
-from flagops.bench.tune.search import Findings
+from flagops.bench.tune.search import Tuning
 from flagops.errors import FileFormatError
 from flagops.files import PathLike, expanded, read_text, read_yaml, replacing
 from flagops.patch.config import CONFIG_VERSION, Config, read_config
@@ -44,7 +44,7 @@ def _include(written: list[str], wins: dict[str, bool]) -> list[str]:
     return names + [name for name, won in wins.items() if won and name not in listed]
 
 
-def _update(values: Any, before: Config, found: Findings, device: torch.device) -> None:
+def _update(values: Any, before: Config, found: Tuning, device: torch.device) -> None:
     """Changes the plain content of a file that says `before`."""
     values.setdefault(_key(values, "version"), CONFIG_VERSION)
     values[_key(values, "device")] = hardware.name(device)
@@ -153,7 +153,7 @@ def _replace(path: PathLike, text: str) -> bool:
     return False
 
 
-def write(path: PathLike, found: Findings, device: torch.device) -> list[str]:
+def write(path: PathLike, found: Tuning, device: torch.device) -> list[str]:
     """Updates the file as it is now, or creates it. Returns notes for the user."""
     before, old = read(path), read_text(path) if expanded(path).exists() else ""
     newline, old = "\r\n" if "\r\n" in old else "\n", old.replace("\r\n", "\n")

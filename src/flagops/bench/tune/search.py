@@ -41,7 +41,7 @@ class _Verdict(NamedTuple):
     ratios: Mapping[str, float] = {}  # its time over ours, by described shape
 
 
-class Findings(NamedTuple):
+class Tuning(NamedTuple):
     """By op. What was not measured is absent."""
 
     wins: dict[str, bool]
@@ -155,10 +155,10 @@ def _evidence(verdict: _Verdict) -> dict[str, Any]:
 
 def tune(
     shapes: Shapes, dtype: torch.dtype | None, device: torch.device, before: Config, model: str = ""
-) -> Findings:
+) -> Tuning:
     """`dtype` is the model's, and `model` only its name in the evidence."""
     evidence: dict[str, dict[str, Any]] = {}
-    found, setting = Findings({}, {}, [], evidence), describe_machine(device)
+    found, setting = Tuning({}, {}, [], evidence), describe_machine(device)
     if model:
         setting["model"] = printable(shortened(model, 300))
     for number, (name, op_shapes) in enumerate(shapes.items(), 1):
