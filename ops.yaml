@@ -16,7 +16,7 @@ ops:
         define: true
       - function: vllm._custom_ops:apply_repetition_penalties
         adapter: flagops.vllm.adapters:repetition_penalties
-        warm_up: flagops.vllm.adapters:warm_repetition_penalties
+        warm_up: flagops.vllm.worker.calls:repetition_penalties
     peers:
       vLLM: vllm._custom_ops:apply_repetition_penalties
       FlagGems: flagops.bench.peers.gpu_libraries:gems_apply_repetition_penalties
@@ -35,7 +35,7 @@ ops:
     targets:
       - function: vllm.model_executor.layers.utils:apply_penalties
         adapter: flagops.vllm.adapters:penalties
-        warm_up: flagops.vllm.adapters:warm_penalties
+        warm_up: flagops.vllm.worker.calls:penalties
     peers:
       vLLM: vllm.model_executor.layers.utils:apply_penalties
 
@@ -51,7 +51,7 @@ ops:
     targets:
       - function: vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p
         adapter: flagops.vllm.adapters:top_k_top_p
-        warm_up: flagops.vllm.adapters:warm_top_k_top_p
+        warm_up: flagops.vllm.worker.calls:top_k_top_p
     peers:
       vLLM: vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p
 
@@ -105,7 +105,7 @@ ops:
         define: true
       - function: vllm.v1.worker.utils:copy_kv_cache_blocks_inplace
         adapter: flagops.vllm.adapters:copy_scheduler_blocks
-        warm_up: flagops.vllm.adapters:warm_copy_scheduler_blocks
+        warm_up: flagops.vllm.worker.calls:copy_scheduler_blocks
     peers:
       vLLM: torch:ops._C_cache_ops.copy_blocks
       conch: flagops.bench.peers.gpu_libraries:conch_copy_blocks
@@ -695,7 +695,7 @@ ops:
     cases: flagops.kernels.cache.cases:gather_and_maybe_dequant_cache
     targets:
       - dispatcher: _C_cache_ops::gather_and_maybe_dequant_cache
-        warm_up: flagops.vllm.adapters:warm_gather
+        warm_up: flagops.vllm.worker.calls:gather
         define: true
       - dispatcher: _C_cache_ops::gather_and_maybe_dequant_cache
         schema: >-
@@ -720,7 +720,7 @@ ops:
     targets:
       - dispatcher: _C::merge_attn_states
         extras: {"int? prefill_tokens_with_context": null, output_scale: null}
-        warm_up: flagops.vllm.adapters:warm_merge
+        warm_up: flagops.vllm.worker.calls:merge
         define: true
     peers:
       vLLM: torch:ops._C.merge_attn_states
@@ -833,11 +833,11 @@ ops:
     targets:
       - function: vllm.v1.sample.logits_processor.builtin:MinPLogitsProcessor.apply
         adapter: flagops.vllm.adapters:min_p_processor
-        warm_up: flagops.vllm.adapters:warm_min_p_processor
+        warm_up: flagops.vllm.worker.calls:min_p_processor
         releases: "<0.35"
       - function: vllm.v1.worker.gpu.sample.min_p:apply_min_p
         adapter: flagops.vllm.adapters:min_p_by_request
-        warm_up: flagops.vllm.adapters:warm_min_p_by_request
+        warm_up: flagops.vllm.worker.calls:min_p_by_request
     peers:
       vLLM: flagops.bench.peers.vllm:min_p
 
@@ -866,7 +866,7 @@ ops:
     targets:
       - function: vllm.v1.worker.gpu.sample.penalties:apply_penalties
         adapter: flagops.vllm.adapters:packed_penalties
-        warm_up: flagops.vllm.adapters:warm_packed_penalties
+        warm_up: flagops.vllm.worker.calls:packed_penalties
     peers:
       vLLM: flagops.bench.peers.vllm:packed_penalties
 
@@ -888,8 +888,8 @@ ops:
     default: {gpu: false}  # not measured
     targets:
       - hook: vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm
-        adapter: flagops.vllm.linear:offer
-        warm_up: flagops.vllm.linear:warm_up
+        adapter: flagops.vllm.linear.plain:offer
+        warm_up: flagops.vllm.linear.plain:warm_up
     peers:
       vLLM: flagops.bench.peers.matmul:vllm_linear
       torch: flagops.bench.peers.matmul:torch_linear
@@ -906,9 +906,9 @@ ops:
     default: {gpu: false}  # not measured
     targets:
       - hook: vllm.model_executor.kernels.linear:choose_mp_linear_kernel
-        adapter: flagops.vllm.quantised:weight_only
+        adapter: flagops.vllm.linear.formats:offer_weight_only
       - hook: vllm.model_executor.layers.quantization:register_quantization_config
-        adapter: flagops.vllm.quantised:gptq_reader
+        adapter: flagops.vllm.linear.formats:offer_gptq
 
   scaled_mm:
     family: matmul
@@ -923,9 +923,9 @@ ops:
     default: {gpu: false}  # not measured
     targets:
       - hook: vllm.model_executor.kernels.linear:init_int8_linear_kernel
-        adapter: flagops.vllm.quantised:w8a8_int8
+        adapter: flagops.vllm.linear.formats:offer_int8
       - hook: vllm.model_executor.kernels.linear:init_fp8_linear_kernel
-        adapter: flagops.vllm.quantised:w8a8_fp8
+        adapter: flagops.vllm.linear.formats:offer_fp8
     peers:
       vLLM: flagops.bench.peers.matmul:vllm_scaled_mm
 

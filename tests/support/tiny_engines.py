@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import flagops
-from flagops.vllm import linear
+from flagops.vllm.linear import plain
 
 LAYERS, TOKENS, VOCABULARY = 2, 12, 512
 SIZES = {
@@ -73,7 +73,7 @@ class Engine:
         self.model = random_model(kind, **(sizes or {}))
         with tempfile.TemporaryDirectory() as folder:
             self.model.save_pretrained(folder)
-            with mock.patch.object(linear, "original_is_faster", lambda _: is_left):
+            with mock.patch.object(plain, "original_is_faster", lambda _: is_left):
                 self.llm = LLM(folder, **_ENGINE | settings)
 
     def reload(self):

@@ -18,7 +18,7 @@ from flagops.patch import verification
 from flagops.runtime import cpu
 from flagops.runtime.plan import Target
 from flagops.runtime.runner import Runner
-from flagops.vllm import progress
+from flagops.vllm.worker import progress
 
 pytestmark = pytest.mark.usefixtures("pristine")
 

@@ -13,8 +13,9 @@ import flagops_triton
 from flagops import patch
 from flagops.doctor.findings import Finding, reason
 from flagops.patch import calls, functions
-from flagops.vllm import installed, plugin, reloading
+from flagops.vllm import installed, plugin
 from flagops.vllm.eviction import hooks
+from flagops.vllm.linear import reloading
 
 REINSTALL = "install a vLLM that was built for this torch and this hardware"
 _MOVED = "update flagops, or install a release of vLLM that its README names"

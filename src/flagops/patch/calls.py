@@ -73,8 +73,6 @@ def alone(hook: str, undo: ExitStack | None = None) -> Iterator[ExitStack]:
             yield own
     except Moved as reason:
         note_moved(hook, reason)
-    except NotInstalled:
-        pass
 
 
 def note_fallback(op: Op, error: Exception) -> None:
@@ -82,6 +80,11 @@ def note_fallback(op: Op, error: Exception) -> None:
     if (op.name, type(error)) not in _reported:
         _reported.add((op.name, type(error)))
         logger.warning("flagops: %s went to the original (logged once): %s", op.name, error)
+
+
+def by_reference(op: Op, *arguments: Any) -> Any:
+    """For where there is no original to stand in for the op."""
+    return op.reference(*op.schema.complete(arguments))
 
 
 def _wrote_nothing(op: Op, arguments: Sequence[Any], error: Exception) -> bool:

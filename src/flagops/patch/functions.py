@@ -58,7 +58,8 @@ def _rebind(package: str, old: Any, new: Any) -> None:
         namespace.update({key: new for key, held in list(namespace.items()) if held is old})
 
 
-def replace(owner: Any, attribute: str, new: Callable[..., Any], undo: ExitStack) -> None:
+def replace(owner: Any, attribute: str, new: Any, undo: ExitStack | None = None) -> None:
+    undo = undo or ExitStack()
     if inspect.ismodule(owner):
         old = getattr(owner, attribute)
         package = owner.__name__.partition(".")[0]
@@ -70,6 +71,19 @@ def replace(owner: Any, attribute: str, new: Callable[..., Any], undo: ExitStack
     else:
         undo.callback(delattr, owner, attribute)
     setattr(owner, attribute, new)
+
+
+def wrap(
+    owner: Any, attribute: str, wrapper: Callable[..., Any], undo: ExitStack | None = None
+) -> None:
+    """`wrapper` gets the original, and then its arguments. Without `undo`, it stays for good."""
+    original = getattr(owner, attribute)
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(original, *arguments, **keywords)
+
+    replace(owner, attribute, wrapped, undo)
 
 
 def matching(

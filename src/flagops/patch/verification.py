@@ -100,13 +100,6 @@ def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _on_reference(op: Op, adapter: Callable[..., Any] | None) -> Callable[..., Any]:
-    def reference(*arguments: Any) -> Any:
-        return op.reference(*op.schema.complete(arguments))
-
-    return partial(adapter, reference) if adapter else reference
-
-
 def verified(
     op: Op,
     adapter: Callable[..., Any] | None,
@@ -121,7 +114,8 @@ def verified(
     unchecked, has_original = calls.guarded(op, adapter, original), original is not None
     if not (has_original or unasked):
         return unchecked
-    stock = original or _on_reference(op, adapter)
+    reference = partial(calls.by_reference, op)
+    stock = original or (partial(adapter, reference) if adapter else reference)
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         if unasked and functions.device_type(arguments, keywords) not in UNPROVEN:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from flagops.patch import functions
 from flagops.patch.calls import Request, Skip, alone
-from flagops.vllm import worker
+from flagops.vllm.worker import lifecycle
 
 _ROUTED = "vllm.model_executor.models.registry:_TRANSFORMERS_SUPPORTED_MODELS"
 _LAYERS = {
@@ -97,4 +97,4 @@ def reach(request: Request, undo: ExitStack) -> None:
                     functions.replace(layer, "forward", _forward(layer.forward, request), late)
 
     patch_loaded()
-    worker.after("load_model", patch_loaded, undo)
+    lifecycle.after("load_model", patch_loaded, undo)

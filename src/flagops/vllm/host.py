@@ -7,11 +7,12 @@ from flagops import patch
 from flagops.patch.calls import NotInstalled, Request, alone, logger
 from flagops.patch.host import Host
 from flagops.patch.report import Status
-from flagops.vllm import installed, layers, metrics, requests, worker
+from flagops.vllm import installed, layers, requests
+from flagops.vllm.worker import lifecycle, metrics
 
 
 def _attach(status: Status, undo: ExitStack) -> None:
-    worker.hook(status, undo)
+    lifecycle.hook(status, undo)
     with alone("the report to /metrics", undo) as own:
         metrics.hook(status, own)
     with alone("the check of requests' flagops_ keys", undo) as own:

@@ -84,6 +84,11 @@ def start_once(model: str, *arguments: str) -> None:
     LLMEngine.from_engine_args(settings, UsageContext.OPENAI_API_SERVER).engine_core.shutdown()
 
 
+def has_amx_kernels() -> bool:
+    """The official wheel has none, whatever the CPU."""
+    return not has_our_platform() and torch.cpu._is_amx_tile_supported()  # noqa: SLF001 (as vLLM asks)
+
+
 def attention_layers(config: Any) -> list[Any]:
     """Those of a worker's loaded model."""
     layers = config.compilation_config.static_forward_context.values()

@@ -7,23 +7,20 @@ built. So this one patch reaches existing layers, whatever vLLM's `custom_ops` s
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch.compiler import is_compiling
 
 from flagops.patch import functions
-from flagops.patch.calls import Moved, Request
-from flagops.registry import Op, writes_only
+from flagops.patch.calls import Request, by_reference
+from flagops.registry import writes_only
 from flagops.registry.records import PatchTarget
+from flagops.vllm import graphs
 
 SIGNATURE = "forward_native"  # `forward` itself takes anything
-CACHE_KEYS = ("compute_hash", "compile_factors")  # of VllmConfig: a digest, or from 0.35 a mapping
 
-_library = torch.library.Library("flagops_patched", "FRAGMENT")
 _in_graphs: dict[str, Callable[..., Any]] = {}  # by op name, while it is patched
 
 
@@ -32,41 +29,16 @@ def accepts(target: PatchTarget, names: Sequence[str]) -> bool:
     return functions.accepts(target, ["self", *(name for name in names if name != "self")])
 
 
-def _reference(op: Op, *arguments: Any) -> None:
-    op.reference(*op.schema.complete(arguments))
-
-
 @functools.cache
 def _graph_op(name: str, schema: str) -> Callable[..., None]:
-    """What a graph calls. Unlike the op itself it can fall back, and it outlives `disable()`."""
-    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, lambda *values: _in_graphs[name](*values), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"flagops_patched::{name}", writes_only, lib=_library)
-    return getattr(torch.ops.flagops_patched, name).default
-
-
-def mark_cache_key(describe: Callable[[], str], undo: ExitStack) -> None:
-    """Or else vLLM could load a graph that was traced with other patches."""
-    config = functions.value("vllm.config:VllmConfig")
-    method = next((name for name in CACHE_KEYS if hasattr(config, name)), None)
-    if method is None:
-        raise Moved(f"not in this release: VllmConfig.{CACHE_KEYS[-1]}")
-    original = getattr(config, method)
-
-    def marked(*arguments: Any, **keywords: Any) -> Any:
-        key, token = original(*arguments, **keywords), describe()
-        if isinstance(key, dict):
-            return key | {f"flagops {token}": True}
-        return hashlib.sha256((key + token).encode()).hexdigest()[: len(key)]
-
-    functions.replace(config, method, marked, undo)
+    return graphs.graph_op(name + schema, lambda *values: _in_graphs[name](*values), writes_only)
 
 
 def _enter_graphs(request: Request, target: PatchTarget, undo: ExitStack) -> Callable[..., None]:
     op = request.op
-    mark_cache_key(lambda: f"{target.name} {op.name}{op.schema.text}", undo)
+    graphs.mark_cache_key(lambda: f"{target.name} {op.name}{op.schema.text}", undo)
     # Tracing leaves nothing of the layer's own code, so the reference stands in for it.
-    reference = functools.partial(_reference, op)
+    reference = functools.partial(by_reference, op)
     _in_graphs[op.name] = request.wrap(op, None, reference)
     undo.callback(_in_graphs.__setitem__, op.name, reference)
     return _graph_op(op.name, op.schema.text)

@@ -3,14 +3,16 @@
 import os
 
 from flagops import patch
+from flagops.patch import functions
 from flagops.patch.calls import alone
 from flagops.patch.config import Selection
-from flagops.vllm import quantised
+from flagops.vllm import installed
 
 
 def load() -> None:
     with alone("--quantization flagops_int8 and flagops_int4"):
-        quantised.register_names()
+        if installed.is_installed():
+            functions.value("flagops.vllm.linear.names:register")()
     if (inherited := os.environ.get(patch.INHERITED)) is not None:
         if inherited:
             patch.apply(Selection.from_json(inherited))

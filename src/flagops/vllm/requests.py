@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -40,17 +39,14 @@ def _refuse_eviction(params: Any) -> None:
         )
 
 
-def hook(undo: ExitStack) -> None:
+def _checked(original: Callable[..., Any], self: Any, *arguments: Any, **keywords: Any) -> Any:
     """The front end of an engine that evicts checks the keys by itself."""
-    place = functions.find(f"{FRONT_END}.process_inputs")
-    original = getattr(*place)
+    request = original(self, *arguments, **keywords)
+    if request.sampling_params and not hasattr(self, "flagops_eviction"):
+        with as_bad_request():
+            _refuse_eviction(request.sampling_params)
+    return request
 
-    @functools.wraps(original)
-    def process_inputs(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        request = original(self, *arguments, **keywords)
-        if request.sampling_params and not hasattr(self, "flagops_eviction"):
-            with as_bad_request():
-                _refuse_eviction(request.sampling_params)
-        return request
 
-    functions.replace(*place, process_inputs, undo)
+def hook(undo: ExitStack) -> None:
+    functions.wrap(*functions.find(f"{FRONT_END}.process_inputs"), _checked, undo)

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 import flagops
 from flagops import registry
 from flagops.patch import verification
-from flagops.vllm import linear
+from flagops.vllm.linear import plain
 
 OUTPUTS, INPUTS = 70, 48
 WEIGHT, BIAS = torch.randn(OUTPUTS, INPUTS), torch.randn(OUTPUTS)
@@ -21,7 +21,7 @@ X = torch.randn(2, 3, INPUTS)
 
 @pytest.fixture(autouse=True)
 def eagerly(monkeypatch):
-    monkeypatch.setattr(linear, "_is_eager", lambda config: True)
+    monkeypatch.setattr(plain, "_is_eager", lambda config: True)
     with torch.no_grad():
         yield
     flagops.disable()
@@ -108,7 +108,7 @@ def test_a_declined_call_is_counted(monkeypatch):
 def test_the_cache_key_follows_the_choices(monkeypatch):
     config, keys = VllmConfig(), set()
     for verdict in (True, False):
-        monkeypatch.setattr(linear, "original_is_faster", lambda *_, to=verdict: to)
+        monkeypatch.setattr(plain, "original_is_faster", lambda *_, to=verdict: to)
         gc.collect()
         flagops.enable()
         keys.add(config.compute_hash())
@@ -152,7 +152,7 @@ def test_the_cpus_features_choose_what_stays_with_the_original(
 
 def test_a_head_that_is_left_to_the_original_keeps_its_weight(monkeypatch):
     """A float32 head reads it. A checkpoint that ignores its head gives it a linear method."""
-    monkeypatch.setattr(linear, "original_is_faster", lambda _: True)
+    monkeypatch.setattr(plain, "original_is_faster", lambda _: True)
     flagops.enable()
     head = load(embedding_dim=INPUTS)
     assert counts(head) == (0, 0) and head.weight.equal(WEIGHT)

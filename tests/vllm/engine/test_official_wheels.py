@@ -17,7 +17,8 @@ import torch
 from flagops import registry
 from flagops.patch import dispatcher, functions
 from flagops.runtime.schema import parameters_of
-from flagops.vllm import installed, layers, worker
+from flagops.vllm import graphs, installed, layers
+from flagops.vllm.worker import lifecycle
 
 RELEASES = ("0.35.0", "0.36.0")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "flagops-tests/wheels"
@@ -159,9 +160,9 @@ def test_ops_that_vllm_calls_are_found_in_its_extension(version):
 
 @pytest.mark.parametrize("version", RELEASES)
 def test_the_hooks_have_their_anchors(version):
-    assert release(version).has(f"{worker._BASE}:WorkerBase.compile_or_warm_up_model")
+    assert release(version).has(f"{lifecycle._BASE}:WorkerBase.compile_or_warm_up_model")
     config = "vllm.config.vllm:VllmConfig"
-    assert sum(release(version).has(f"{config}.{name}") for name in layers.CACHE_KEYS) == 1
+    assert sum(release(version).has(f"{config}.{name}") for name in graphs.CACHE_KEYS) == 1
     executor = release(version).sources["vllm/v1/executor/abstract.py"]
     assert re.search(r'collective_rpc\(\s*"compile_or_warm_up_model"', executor)
 

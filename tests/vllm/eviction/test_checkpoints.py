@@ -19,7 +19,7 @@ from tiny_engines import _ENGINE, LAYERS, TOKENS, Engine, random_model
 import flagops
 from flagops import weights
 from flagops.errors import ArgumentError, FileFormatError, UnsupportedError
-from flagops.vllm import quantised
+from flagops.vllm.linear import names
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": False}
@@ -301,7 +301,7 @@ def test_layers_of_every_scheme_and_those_that_are_refused():
         check_dynamic_rules()
         check_rules_for_renamed_layers_and_experts()
         check_refusals()
-        quantised.register_names()
+        names.register()
         check_a_layer_that_its_model_loads()
     assert choices() == stock
 

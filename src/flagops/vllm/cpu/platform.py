@@ -8,7 +8,6 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from flagops.errors import UnsupportedError
 from flagops.patch import functions
 from flagops.patch.calls import alone, logger
 from flagops.runtime import runner
-from flagops.vllm import linear
+from flagops.vllm.linear import plain
 
 _BASE = "vllm.platforms.cpu:CpuPlatform"
 _WRITER = "vllm.v1.attention.ops.triton_reshape_and_cache_flash"
@@ -27,7 +26,7 @@ _TYPICAL_ROWS = 32
 
 
 def _replace(name: str, new: Any) -> None:
-    functions.replace(*functions.find(name), new, ExitStack())
+    functions.replace(*functions.find(name), new)
 
 
 @functools.cache
@@ -100,7 +99,7 @@ def _open_gpu_paths() -> None:
     with alone("the choice of a product for linear layers"):
         dispatch = "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm"
         original = functools.partial(_use_onednn, functions.value(dispatch))
-        _replace(dispatch, functools.partial(linear.dispatch, original))
+        _replace(dispatch, functools.partial(plain.dispatch, original))
 
 
 def _keep_freed_memory() -> None:

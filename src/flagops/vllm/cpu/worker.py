@@ -8,7 +8,7 @@ from vllm.utils.cpu_resource_utils import get_allowed_cpu_list, get_memory_node_
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from flagops.patch.calls import alone
-from flagops.vllm import progress
+from flagops.vllm.worker import progress
 
 _USUAL_SHARE, _LARGEST_SHARE = 0.25, 0.8  # of the free memory, for the KV cache
 _SPARE = 1.1  # vLLM keeps a block for itself, and pads groups of layers

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,28 +13,16 @@ from typing import Any
 from flagops.errors import UnsupportedError
 from flagops.patch import functions
 from flagops.patch.calls import Moved
+from flagops.patch.functions import wrap
 from flagops.vllm import installed, requests
 from flagops.vllm.eviction import hooks, models, settings
-from flagops.vllm.eviction.hooks import wrap
 from flagops.vllm.eviction.rules import FEWEST_BLOCKS, Rules, refuse
 from flagops.vllm.eviction.scheduler import Scheduling
 from flagops.vllm.eviction.worker import Evicting
-from flagops.vllm.worker import after
+from flagops.vllm.worker.lifecycle import after
 
 Method = Callable[..., Any]
 _CPU_BLOCK = 32  # a group's size; vLLM's own 128 would make evictions coarse
-
-
-def _replace(hook: str, wrapper: Method, undo: ExitStack) -> None:
-    """`wrapper` gets the original, and then its arguments."""
-    place = hooks.place(hook)
-    original = getattr(*place)
-
-    @functools.wraps(original)
-    def replacement(*arguments: Any, **keywords: Any) -> Any:
-        return wrapper(original, *arguments, **keywords)
-
-    functions.replace(*place, replacement, undo)
 
 
 def _choose_block_size(original: Method, arguments: Any, *more: Any, **named: Any) -> Any:
@@ -115,12 +102,12 @@ def install(checked: settings.Settings, undo: ExitStack) -> None:
     except Moved as reason:
         raise UnsupportedError(f"eviction: expected a vLLM that it knows; {reason}") from None
     builder = _Builder(checked)
-    _replace("config", _choose_block_size, undo)
-    _replace("pool check", _allow_small_pool, undo)
+    wrap(*hooks.place("config"), _choose_block_size, undo)
+    wrap(*hooks.place("pool check"), _allow_small_pool, undo)
     if settings.rerotates(checked):
-        _replace("length", models.lengthened, undo)
-    _replace("front end", builder.front_end, undo)
-    _replace("engine ready", _note_pool, undo)
-    _replace("core", builder.core, undo)
-    _replace("scheduler", builder.scheduler, undo)
+        wrap(*hooks.place("length"), models.lengthened, undo)
+    wrap(*hooks.place("front end"), builder.front_end, undo)
+    wrap(*hooks.place("engine ready"), _note_pool, undo)
+    wrap(*hooks.place("core"), builder.core, undo)
+    wrap(*hooks.place("scheduler"), builder.scheduler, undo)
     after("load_model", builder.worker, undo)

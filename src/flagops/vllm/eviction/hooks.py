@@ -1,9 +1,7 @@
-"""The names in vLLM that eviction needs, and its hooks on one engine's objects."""
+"""The names in vLLM that eviction needs."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from flagops.patch import functions
@@ -51,8 +49,3 @@ def check() -> None:
     """With only some of its hooks, eviction would give wrong results."""
     for hook in _NAMES:
         place(hook)
-
-
-def wrap(owner: Any, method: str, wrapper: Callable[..., Any]) -> None:
-    """It lasts as long as `owner`. `wrapper` gets the bound original, and then its arguments."""
-    setattr(owner, method, functools.partial(wrapper, getattr(owner, method)))

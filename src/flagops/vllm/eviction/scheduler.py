@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from flagops.errors import UnsupportedError
-from flagops.vllm.eviction.hooks import place, wrap
+from flagops.patch.functions import wrap
+from flagops.vllm.eviction.hooks import place
 from flagops.vllm.eviction.rules import Rules, refuse
 from flagops.vllm.eviction.timetable import RING, Timetable
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from flagops import ops
 from flagops.errors import UnsupportedError
+from flagops.patch.functions import wrap
 from flagops.runtime.plan import ceil_div
 from flagops.vllm import installed
 from flagops.vllm.eviction import models, pages, settings
@@ -25,7 +26,6 @@ from flagops.vllm.eviction.compaction import (
     uploaded,
     without_gaps,
 )
-from flagops.vllm.eviction.hooks import wrap
 from flagops.vllm.eviction.rules import Rules, refuse
 from flagops.vllm.eviction.timetable import RING, Timetable
 

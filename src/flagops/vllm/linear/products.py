@@ -12,23 +12,18 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from flagops import registry
-from flagops.patch.calls import guarded
-from flagops.registry import Op
+from flagops.patch.calls import by_reference, guarded
 from flagops.runtime.spec import dtype_name
+from flagops.vllm import graphs
 
 Product = Callable[..., Tensor]
 
-_library = torch.library.Library("flagops_patched", "FRAGMENT")
 _calls: dict[str, Callable[..., Any]] = {}  # by op name; each takes the op's own arguments
-
-
-def _reference(op: Op, *arguments: Any) -> None:
-    op.reference(*op.schema.complete(arguments))
 
 
 def _usual(name: str) -> Callable[..., Any]:
     op = registry.OPS[name]
-    return _calls.setdefault(name, guarded(op, None, functools.partial(_reference, op)))
+    return _calls.setdefault(name, guarded(op, None, functools.partial(by_reference, op)))
 
 
 def route(name: str, call: Callable[..., Any], undo: ExitStack) -> None:
@@ -37,19 +32,13 @@ def route(name: str, call: Callable[..., Any], undo: ExitStack) -> None:
     _calls[name] = call
 
 
-def _graph_op(name: str, dtype: torch.dtype | None, kernel: Product) -> Product:
-    """It returns its result, since Inductor may copy an argument that an op writes to."""
+def in_graph(name: str, others: str, kernel: Product, dtype: torch.dtype | None = None) -> Product:
+    """`kernel(x, outputs, *others)` returns its result, since Inductor may copy what is written."""
 
     def fake(x: Tensor, outputs: int, *_: Any) -> Tensor:
-        return x.new_empty((x.shape[0], outputs), dtype=dtype)
+        return x.new_empty((*x.shape[:-1], outputs), dtype=dtype)
 
-    _, _, others = registry.OPS[name].schema.text.rpartition(" ->")[0].split(",", 2)
-    name = f"{name}_{dtype_name(dtype) if dtype else 'new'}"
-    schema = f"{name}(Tensor x, int outputs,{others} -> Tensor"
-    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"flagops_patched::{name}", fake, lib=_library)
-    return getattr(torch.ops.flagops_patched, name).default
+    return graphs.graph_op(f"{name}(Tensor x, int outputs, {others}) -> Tensor", kernel, fake)
 
 
 @functools.cache
@@ -60,13 +49,14 @@ def _product(name: str, dtype: torch.dtype | None) -> Product:
         return out
 
     def call(x: Tensor, outputs: int, *others: Any) -> Tensor:
-        run = in_graph if is_compiling() else kernel
+        run = traced if is_compiling() else kernel
         if x.ndim == 2:
             return run(x, outputs, *others)
         return run(x.reshape(-1, x.shape[-1]), outputs, *others).view(*x.shape[:-1], outputs)
 
     _usual(name)
-    in_graph = _graph_op(name, dtype, kernel)
+    _, _, others = registry.OPS[name].schema.text.rpartition(") ->")[0].split(", ", 2)
+    traced = in_graph(f"{name}_{dtype_name(dtype) if dtype else 'new'}", others, kernel, dtype)
     return call
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
 from vllm.model_executor.kernels import linear
 
-from flagops.vllm.quantised import held
+from flagops.patch.calls import Request
+from flagops.vllm import installed
+from flagops.vllm.linear import formats, quantised
 
 # The first is its name before 0.36.
 _Base: Any = getattr(linear, "Int8ScaledMMLinearKernel", None) or linear.Int8LinearKernel
@@ -24,12 +27,12 @@ def _one_range(scales: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
 
 class FlagopsInt8Kernel(_Base):
     @classmethod
-    def is_supported(cls, compute_capability: int | None = None) -> held.Answer:
-        return held.THEIRS if held.has_amx_kernels() else held.OURS
+    def is_supported(cls, compute_capability: int | None = None) -> quantised.Answer:
+        return quantised.THEIRS if installed.has_amx_kernels() else quantised.OURS
 
     @classmethod
-    def can_implement(cls, c: Any) -> held.Answer:
-        return held.OURS
+    def can_implement(cls, c: Any) -> quantised.Answer:
+        return quantised.OURS
 
     def process_weights_after_loading(self, layer: Any) -> None:
         config = self.config
@@ -44,8 +47,12 @@ class FlagopsInt8Kernel(_Base):
             scale, zero = scale.float().max().reshape(1), None
         else:
             scale, zero = _one_range(scale.float(), zero.int())
-        held.hold_scaled(layer, weight, scales, scale, zero, config.input_symmetric)
-        held.release(layer, self.layer_param_names[0])
-        held.compile_for(layer, held.multiply_scaled, weight.shape[1], layer.params_dtype)
+        quantised.hold_scaled(layer, weight, scales, scale, zero, config.input_symmetric)
+        quantised.release(layer, self.layer_param_names[0])
+        quantised.compile_for(layer, quantised.multiply_scaled, weight.shape[1], layer.params_dtype)
 
-    apply_weights = staticmethod(held.multiply_scaled)
+    apply_weights = staticmethod(quantised.multiply_scaled)
+
+
+def offer(request: Request, undo: ExitStack) -> None:
+    formats.go_first(FlagopsInt8Kernel, linear._POSSIBLE_INT8_KERNELS, undo)  # noqa: SLF001

@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor import parameter
-from vllm.model_executor.layers import linear
+from vllm.model_executor.layers import linear, quantization
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig, AutoGPTQLinearMethod
 from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_quant_method
@@ -19,7 +20,10 @@ from vllm.scalar_type import scalar_types
 
 from flagops.errors import FileFormatError, UnsupportedError
 from flagops.kernels.matmul.packing import GROUP
-from flagops.vllm.quantised import formats, held
+from flagops.patch.calls import Request
+from flagops.vllm import installed
+from flagops.vllm.linear import quantised
+from flagops.vllm.linear.formats import words
 
 _KNOWN = {
     "checkpoint_format": ("gptq", "gptq_v2"),
@@ -120,7 +124,7 @@ class GptqConfig(AutoGPTQConfig):
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         own = self._for_layer(layer, prefix)
         if not isinstance(layer, RoutedExperts):
-            is_theirs = self.is_plain and held.has_amx_kernels()
+            is_theirs = self.is_plain and installed.has_amx_kernels()
             method = AutoGPTQLinearMethod if is_theirs else FlagopsGptqMethod
             return get_linear_quant_method(own, layer, prefix, method)
         if not self.is_plain:
@@ -158,14 +162,14 @@ class FlagopsGptqMethod(linear.LinearMethodBase):
         size = self.config.group_size
         groups = 1 if size == -1 else -(-input_size // size)
         columns = {"output_dim": 1, "weight_loader": extra["weight_loader"]}
-        words = columns | {"packed_factor": per_word}
+        packed = columns | {"packed_factor": per_word}
         codes = torch.empty(self.inputs // per_word, self.outputs, dtype=torch.int32)
         zeros = torch.empty(groups, self.outputs // per_word, dtype=torch.int32)
         scales = torch.empty(groups, self.outputs, dtype=torch.float32)  # bfloat16 would round them
         layer.qweight = parameter.PackedvLLMParameter(
-            data=codes, input_dim=0, packed_dim=0, **words
+            data=codes, input_dim=0, packed_dim=0, **packed
         )
-        layer.qzeros = parameter.PackedColumnParameter(data=zeros, packed_dim=1, **words)
+        layer.qzeros = parameter.PackedColumnParameter(data=zeros, packed_dim=1, **packed)
         layer.scales = parameter.ChannelQuantScaleParameter(data=scales, **columns)
         if self.config.is_shuffled:
             # A row for each part, since a reload counts what is copied to know when all has come.
@@ -204,24 +208,33 @@ class FlagopsGptqMethod(linear.LinearMethodBase):
         config = self.config
         bits, size, zeros = config.weight_bits, config.group_size, None
         if not config.is_sym:
-            zeros = formats.gptq_zeros(layer.qzeros.data, bits, config.is_first_format).T
+            zeros = words.gptq_zeros(layer.qzeros.data, bits, config.is_first_format).T
         parts = (
-            formats.unpack_words(layer.qweight.data, bits, 0).T,
+            words.unpack_words(layer.qweight.data, bits, 0).T,
             layer.scales.data.T,
             zeros,
             bits,
         )
         if size == -1:
-            held.hold(layer, formats.packed(*parts, size), self.outputs)
+            quantised.hold(layer, words.packed(*parts, size), self.outputs)
         else:
             # A rank that has only parts of groups would fill most of a long run with zeros.
             is_cut = self.inputs < self.all_inputs and (config.is_shuffled or self.inputs % size)
-            weight, order = formats.regrouped(
-                *parts, self._groups(layer), GROUP if is_cut else size
-            )
+            weight, order = words.regrouped(*parts, self._groups(layer), GROUP if is_cut else size)
             is_needed = config.is_shuffled or len(order) != self.inputs
-            held.hold(layer, weight, self.outputs, order if is_needed else None)
-        held.release(layer, "qweight", "qzeros", "scales", "g_idx")
-        held.compile_for(layer, held.multiply, self.inputs, self.dtype)
+            quantised.hold(layer, weight, self.outputs, order if is_needed else None)
+        quantised.release(layer, "qweight", "qzeros", "scales", "g_idx")
+        quantised.compile_for(layer, quantised.multiply, self.inputs, self.dtype)
 
-    apply = staticmethod(held.multiply)
+    apply = staticmethod(quantised.multiply)
+
+
+def offer(request: Request, undo: ExitStack) -> None:
+    """The registry has no undo, so vLLM's reader is registered again. Another plugin's stays."""
+    register, known = (
+        quantization.register_quantization_config,
+        quantization.get_quantization_config,
+    )
+    for name in [x for x in ("gptq", "auto_gptq", "gptq_marlin") if known(x) is AutoGPTQConfig]:
+        register(name)(GptqConfig)
+        undo.callback(register(name), AutoGPTQConfig)

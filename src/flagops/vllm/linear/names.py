@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from flagops.errors import UnsupportedError
@@ -45,7 +46,7 @@ class Int8Config(QuantizationConfig):
         )
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
-        from flagops.vllm.quantised import at_load
+        from flagops.vllm.linear import at_load
 
         return at_load.method_for(layer, prefix, self.bits)
 
@@ -54,4 +55,6 @@ class Int4Config(Int8Config):
     bits = 4
 
 
-CONFIGS = Int8Config, Int4Config
+def register() -> None:
+    for config in Int8Config, Int4Config:
+        register_quantization_config(config.get_name())(config)

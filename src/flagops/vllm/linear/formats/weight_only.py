@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from vllm.scalar_type import scalar_types
 
 from flagops.errors import UnsupportedError
 from flagops.kernels.matmul.packing import GROUP
+from flagops.patch.calls import Request
 from flagops.runtime.spec import FLOATS
-from flagops.vllm.quantised import formats, held
+from flagops.vllm import installed
+from flagops.vllm.linear import formats, quantised
+from flagops.vllm.linear.formats import words
 
 _CODES = (scalar_types.uint4, scalar_types.uint4b8, scalar_types.uint8, scalar_types.uint8b128)
 
@@ -20,7 +24,7 @@ _CODES = (scalar_types.uint4, scalar_types.uint4b8, scalar_types.uint8, scalar_t
 def _by_output(parameter: Any, bits: int = 0) -> Tensor:
     """vLLM's parameters say which of their axes is which."""
     data = parameter.data
-    data = formats.unpack_words(data, bits, parameter.packed_dim) if bits else data
+    data = words.unpack_words(data, bits, parameter.packed_dim) if bits else data
     return data.movedim(parameter.output_dim, 0)
 
 
@@ -30,12 +34,16 @@ class FlagopsWeightOnlyKernel(linear.MPLinearKernel):
         return -1
 
     @classmethod
-    def can_implement(cls, c: Any) -> held.Answer:
+    def can_implement(cls, c: Any) -> quantised.Answer:
         if c.weight_type not in _CODES or c.act_type not in FLOATS:
             return False, f"it takes no {c.weight_type} weights with {c.act_type} activations"
-        if held.has_amx_kernels() and c.act_type == torch.bfloat16:
-            return held.THEIRS if linear.CPUWNA16LinearKernel.can_implement(c)[0] else held.OURS
-        return held.OURS
+        if installed.has_amx_kernels() and c.act_type == torch.bfloat16:
+            return (
+                quantised.THEIRS
+                if linear.CPUWNA16LinearKernel.can_implement(c)[0]
+                else quantised.OURS
+            )
+        return quantised.OURS
 
     def __init__(self, c: Any, *names: Any, **named: Any) -> None:
         super().__init__(c, *names, **named)
@@ -59,12 +67,16 @@ class FlagopsWeightOnlyKernel(linear.MPLinearKernel):
         if config.zero_points:
             zeros = _by_output(getattr(layer, self.w_zp_name), bits)[:outputs]
         if size == -1 or size % GROUP == 0:
-            held.hold(layer, formats.packed(codes, scales, zeros, bits, size), outputs)
+            quantised.hold(layer, words.packed(codes, scales, zeros, bits, size), outputs)
         else:
             groups = torch.arange(inputs) // size
-            weight, order = formats.regrouped(codes, scales, zeros, bits, groups, size)
-            held.hold(layer, weight, outputs, order)
-        held.release(layer, self.w_q_name, self.w_s_name, self.w_zp_name)
-        held.compile_for(layer, held.multiply, inputs, config.act_type)
+            weight, order = words.regrouped(codes, scales, zeros, bits, groups, size)
+            quantised.hold(layer, weight, outputs, order)
+        quantised.release(layer, self.w_q_name, self.w_s_name, self.w_zp_name)
+        quantised.compile_for(layer, quantised.multiply, inputs, config.act_type)
 
-    apply_weights = staticmethod(held.multiply)
+    apply_weights = staticmethod(quantised.multiply)
+
+
+def offer(request: Request, undo: ExitStack) -> None:
+    formats.go_first(FlagopsWeightOnlyKernel, linear._POSSIBLE_KERNELS, undo)  # noqa: SLF001

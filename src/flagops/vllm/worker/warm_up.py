@@ -13,6 +13,7 @@ import torch
 
 from flagops import registry
 from flagops.patch import verification
+from flagops.patch.calls import by_reference
 from flagops.patch.report import OpStatus
 from flagops.registry import Op
 from flagops.runtime import runner
@@ -67,7 +68,7 @@ def _list_model_calls(calls: Calls, worker: Any, ops: Sequence[Op]) -> None:
         if op.family == "matmul":  # never an index, and its reference widens the whole weight
             arguments[0].zero_()
         else:
-            op.reference(*op.schema.complete(arguments))
+            by_reference(op, *arguments)
 
     with verification.paused(), ExitStack() as undo:
         for op in ops:

@@ -13,8 +13,7 @@ from vllm.model_executor.model_loader.reload.layerwise import initialize_online_
 from vllm.model_executor.parameter import ModelWeightParameter
 
 from flagops.kernels.matmul.packing import quantise
-from flagops.vllm import reloading
-from flagops.vllm.quantised import held
+from flagops.vllm.linear import quantised, reloading
 
 # Tiny layers, in which a small error changes a token's experts.
 _ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -36,7 +35,7 @@ class FlagopsLinearMethod(linear.LinearMethodBase):
         **extra: Any,
     ) -> None:
         shape = sum(output_partition_sizes), input_size_per_partition
-        data = held.blank(shape, params_dtype)
+        data = quantised.blank(shape, params_dtype)
         layer.weight = ModelWeightParameter(
             data=data, input_dim=1, output_dim=0, weight_loader=extra["weight_loader"]
         )
@@ -44,7 +43,7 @@ class FlagopsLinearMethod(linear.LinearMethodBase):
             initialize_online_processing(layer)
 
     def _hold(self, layer: Any, weight: Tensor) -> None:
-        held.hold(layer, quantise(weight, self.bits), len(weight), rounds=True)
+        quantised.hold(layer, quantise(weight, self.bits), len(weight), rounds=True)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         weight = layer.weight.data
@@ -54,10 +53,10 @@ class FlagopsLinearMethod(linear.LinearMethodBase):
         if isinstance(layer, ParallelLMHead):
             reloading.follow_table(layer, self._hold)
         self._hold(layer, weight)
-        held.release(layer, "weight")  # a tied table stays with its embedding layer
-        held.compile_for(layer, held.multiply, weight.shape[1], weight.dtype)
+        quantised.release(layer, "weight")  # a tied table stays with its embedding layer
+        quantised.compile_for(layer, quantised.multiply, weight.shape[1], weight.dtype)
 
-    apply = staticmethod(held.multiply)
+    apply = staticmethod(quantised.multiply)
 
 
 def method_for(layer: Any, prefix: str, bits: int) -> Any:
@@ -68,7 +67,7 @@ def method_for(layer: Any, prefix: str, bits: int) -> Any:
             return None
         return FlagopsLinearMethod(8, is_streamed=False)  # a model may yet tie its weight
     if hasattr(layer, "moe_config"):
-        from flagops.vllm.quantised import experts
+        from flagops.vllm.linear import experts
 
         return experts.method_for(layer, bits)
     if not isinstance(layer, linear.LinearBase):

@@ -7,12 +7,13 @@ import functools
 import inspect
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from flagops.patch import functions, verification
 from flagops.patch.report import Status
-from flagops.vllm.worker import logger, wrapper
+from flagops.vllm.worker.lifecycle import logger, wrapper
 
 _SECONDS = 2.0
 _METHOD = "flagops_counts"
@@ -48,7 +49,9 @@ def _metric(name: str) -> Any:
 
     if not name.endswith("_total"):
         return prometheus_client.Gauge(name, _BY_OP[name], ["op"], multiprocess_mode="livesum")
-    return prometheus_client.Counter(name, (_BY_OP | _EVICTED)[name], ["op"] * (name in _BY_OP))
+    return prometheus_client.Counter(
+        name, (_BY_OP | _EVICTED)[name], ["op"] if name in _BY_OP else []
+    )
 
 
 class Reporter:
@@ -89,29 +92,29 @@ async def _ask(client: Any) -> list[Counts]:
     return [counts for workers in engines for counts in workers]
 
 
+def _build_and_poll(
+    build: Callable[..., None], self: Any, *arguments: Any, **keywords: Any
+) -> None:
+    build(self, *arguments, **keywords)
+    given = inspect.signature(build).bind(self, *arguments, **keywords).arguments
+    if not given.get("client_index"):  # several API servers share one set of metrics
+        with suppress(RuntimeError):  # without a running loop, this is no server
+            loop, reporter = asyncio.get_running_loop(), Reporter()
+            task = loop.create_task(reporter.poll(weakref.ref(self.engine_core)))
+            self.flagops_metrics = reporter, task
+
+
+def _log_and_shut_down(shut_down: Callable[..., Any], self: Any, *more: Any, **named: Any) -> Any:
+    if polling := vars(self).pop("flagops_metrics", None):
+        reporter, task = polling
+        with suppress(RuntimeError):  # the loop may have closed
+            task.get_loop().call_soon_threadsafe(task.cancel)
+        reporter.log()
+    return shut_down(self, *more, **named)
+
+
 def hook(status: Status, undo: ExitStack) -> None:
     functions.replace(wrapper(), _METHOD, lambda owner: _count(status, owner), undo)
     front_end = functions.value("vllm.v1.engine.async_llm:AsyncLLM")
-    build, shut_down = front_end.__init__, front_end.shutdown
-
-    @functools.wraps(build)
-    def build_and_poll(self: Any, *arguments: Any, **keywords: Any) -> None:
-        build(self, *arguments, **keywords)
-        given = inspect.signature(build).bind(self, *arguments, **keywords).arguments
-        if not given.get("client_index"):  # several API servers share one set of metrics
-            with suppress(RuntimeError):  # without a running loop, this is no server
-                loop, reporter = asyncio.get_running_loop(), Reporter()
-                task = loop.create_task(reporter.poll(weakref.ref(self.engine_core)))
-                self.flagops_metrics = reporter, task
-
-    @functools.wraps(shut_down)
-    def log_and_shut_down(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        if polling := vars(self).pop("flagops_metrics", None):
-            reporter, task = polling
-            with suppress(RuntimeError):  # the loop may have closed
-                task.get_loop().call_soon_threadsafe(task.cancel)
-            reporter.log()
-        return shut_down(self, *arguments, **keywords)
-
-    functions.replace(front_end, "__init__", build_and_poll, undo)
-    functions.replace(front_end, "shutdown", log_and_shut_down, undo)
+    functions.wrap(front_end, "__init__", _build_and_poll, undo)
+    functions.wrap(front_end, "shutdown", _log_and_shut_down, undo)

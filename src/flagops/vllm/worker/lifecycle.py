@@ -14,7 +14,7 @@ from flagops import registry
 from flagops.patch import functions, verification
 from flagops.patch.calls import alone
 from flagops.patch.report import Status
-from flagops.vllm import progress, warm_up
+from flagops.vllm.worker import progress, warm_up
 
 logger = logging.getLogger("vllm.flagops")  # under vLLM's logger, to share its handlers
 
@@ -25,7 +25,7 @@ _exit_logs: dict[int, Callable[[], Any]] = {}  # by process, since workers fork
 def _log_calls(status: Status) -> None:
     used = {name: op for name, op in status().items() if op.patched or op.calls or op.fallbacks}
     called = [
-        f"{name}={op.calls}" + f" (+{op.fallbacks} to the original)" * bool(op.fallbacks)
+        f"{name}={op.calls}" + (f" (+{op.fallbacks} to the original)" if op.fallbacks else "")
         for name, op in used.items()
         if op.calls or op.fallbacks
     ]

@@ -11,8 +11,7 @@ from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 
 from flagops.kernels.matmul.packing import GROUP, quantise
-from flagops.vllm import products
-from flagops.vllm.quantised import held
+from flagops.vllm.linear import products, quantised
 
 logger = logging.getLogger("vllm.flagops")
 
@@ -42,7 +41,7 @@ class FlagopsExpertsMethod(fused_moe.FusedMoEMethodBase):
     ) -> None:
         self.width = width = intermediate_size_per_partition
         for name, shape in ("w13", (2 * width, hidden_size)), ("w2", (hidden_size, width)):
-            data = held.blank((num_experts, *shape), params_dtype)
+            data = quantised.blank((num_experts, *shape), params_dtype)
             weight = torch.nn.Parameter(data, requires_grad=False)
             vars(weight).update(extra)
             layer.register_parameter(f"{name}_weight", weight)
@@ -54,9 +53,11 @@ class FlagopsExpertsMethod(fused_moe.FusedMoEMethodBase):
         size, dtype = layer.w2_weight.shape[1], layer.w2_weight.dtype
         for name in "w13", "w2":
             each = [quantise(one, self.bits)[:3] for one in getattr(layer, f"{name}_weight").data]
-            held.release(layer, f"{name}_weight")
+            quantised.release(layer, f"{name}_weight")
             for kind, parts in zip(("", "_scales", "_zeros"), zip(*each, strict=True), strict=True):
-                held.keep(layer, **{name + kind: None if parts[0] is None else torch.stack(parts)})
+                quantised.keep(
+                    layer, **{name + kind: None if parts[0] is None else torch.stack(parts)}
+                )
         for rows in 1, 2:  # so that no request waits for a compiler
             shares = torch.zeros(rows, self.moe.experts_per_token, dtype=torch.float32)
             self.apply(layer, torch.zeros(rows, size, dtype=dtype), shares, shares.int())

@@ -16,36 +16,17 @@ from torch.compiler import is_compiling
 from flagops import registry
 from flagops.kernels.matmul.packing import Quantised, pack
 from flagops.patch.calls import guarded
-from flagops.vllm import installed, products, reloading
+from flagops.vllm.linear import products, reloading
 
 Answer = tuple[bool, str | None]  # to vLLM, on whether a kernel of ours serves a layer
 OURS: Answer = True, None
 THEIRS: Answer = False, "vLLM has AMX kernels for it"
 
-_library = torch.library.Library("flagops_patched", "FRAGMENT")
 _QUANTISERS = {  # of activations: with a scale for each token, and with a given one
     torch.int8: ("dynamic_scaled_int8_quant", "static_scaled_int8_quant"),
     torch.float8_e4m3fn: ("dynamic_per_token_scaled_fp8_quant", "static_scaled_fp8_quant"),
 }
 _weight_only = products.product("weight_only_linear")
-
-
-def has_amx_kernels() -> bool:
-    """The official wheel has none, whatever the CPU."""
-    return not installed.has_our_platform() and torch.cpu._is_amx_tile_supported()  # noqa: SLF001 (as vLLM asks)
-
-
-def _opaque(schema: str, kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`kernel(x, outputs, ...)` as one step of a graph, which sees no size but the result's."""
-    name = schema.partition("(")[0]
-    _library.define(f"{schema} -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-
-    def fake(x: Tensor, outputs: int, *_: Any) -> Tensor:
-        return x.new_empty((*x.shape[:-1], outputs))
-
-    torch.library.register_fake(f"flagops_patched::{name}", fake, lib=_library)
-    return getattr(torch.ops.flagops_patched, name).default
 
 
 def blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -93,9 +74,9 @@ def _reordered(x: Tensor, outputs: int, order: Tensor, *others: Any) -> Tensor:
     return _weight_only(x.index_select(-1, order), outputs, *others)
 
 
-_reordered_in_graph = _opaque(
-    "reordered_linear(Tensor x, int outputs, Tensor order, Tensor codes, Tensor scales, "
-    "Tensor? zeros, int group_size, Tensor? bias)",
+_reordered_in_graph = products.in_graph(
+    "reordered_linear",
+    "Tensor order, Tensor codes, Tensor scales, Tensor? zeros, int group_size, Tensor? bias",
     _reordered,
 )
 
@@ -155,9 +136,9 @@ def _scaled(
     return out if x.ndim == 2 else out.view(*x.shape[:-1], outputs)
 
 
-_scaled_in_graph = _opaque(
-    "scaled_linear(Tensor x, int outputs, Tensor weight, Tensor scales, Tensor? sums, "
-    "Tensor? scale, Tensor? zero, Tensor? bias)",
+_scaled_in_graph = products.in_graph(
+    "scaled_linear",
+    "Tensor weight, Tensor scales, Tensor? sums, Tensor? scale, Tensor? zero, Tensor? bias",
     _scaled,
 )
 

@@ -242,17 +242,6 @@ def _save_tensorized(original: Callable[..., None], model: Any, *others: Any, **
     original(model, *others, **named)
 
 
-def _wrap(name: str, ours: Callable[..., Any]) -> None:
-    owner, attribute = functions.find(name)
-    original = getattr(owner, attribute)
-
-    @functools.wraps(original)
-    def wrapped(*arguments: Any, **keywords: Any) -> Any:
-        return ours(original, *arguments, **keywords)
-
-    functions.replace(owner, attribute, wrapped, ExitStack())
-
-
 @functools.cache
 def install() -> None:
     places: dict[str, Callable[..., Any]] = {
@@ -265,7 +254,7 @@ def install() -> None:
         places[f"{_LOADER}.reload.direct:reloads_directly"] = _reloads_directly
     for name, ours in places.items():
         with calls.alone(f"safe reloading and saving of packed weights at {name}"):
-            _wrap(name, ours)
+            functions.wrap(*functions.find(name), ours)
     with calls.alone("reloading packed weights"):  # said now, and not midway through a reload
         for name in _HELPERS:
             functions.find(f"{_LAYERWISE}:{name}")

@@ -22,7 +22,9 @@ from flagops import weights
 from flagops.patch import functions, verification
 from flagops.patch.calls import Request, Skip
 from flagops.runtime.spec import FLOATS, dtype_name
-from flagops.vllm import installed, layers, products, reloading, worker
+from flagops.vllm import graphs, installed
+from flagops.vllm.linear import products, reloading
+from flagops.vllm.worker import lifecycle
 
 Dispatch = Callable[[Any, bool], None]  # gives a layer its `cpu_linear`; may it drop the weight?
 
@@ -53,9 +55,7 @@ _replacement = ExitStack()  # of vLLM's function by `dispatch`
 
 
 def _config() -> Any:
-    import vllm.config
-
-    return getattr(vllm.config, "get_current_vllm_config_or_none", lambda: None)()
+    return functions.value("vllm.config:get_current_vllm_config_or_none")()
 
 
 def _is_eager(config: Any) -> bool:
@@ -181,8 +181,8 @@ def offer(request: Request, undo: ExitStack) -> None:
     if "cpu" not in request.devices or not installed.runs_on_cpu():
         raise Skip("this hook is for engines on a CPU")
     serving, op = _Serving(request), request.op
-    worker.after("load_model", functools.partial(_log, serving), undo)
-    layers.mark_cache_key(functools.partial(_choices, serving), undo)
+    lifecycle.after("load_model", functools.partial(_log, serving), undo)
+    graphs.mark_cache_key(functools.partial(_choices, serving), undo)
     products.route("linear", _stand_in, ExitStack())  # what remains after `undo`
     products.route("linear", request.wrap(op, None, _stand_in), undo)
     if not installed.has_our_platform():  # which calls `dispatch` itself, with another original
