@@ -148,7 +148,7 @@ def test_crop_stops_at_evicted_tokens(model, device):
 
 def test_options(model, device):
     cache = PagedCache(model, eviction=True)
-    assert (cache.internal.watcher.eviction, cache.kv.block_size) == (Eviction.preset(), 32)
+    assert (cache._feeder.watcher.eviction, cache.kv.block_size) == (Eviction.preset(), 32)
     with pytest.raises(NotImplementedError, match=r"prompt-lookup.*eviction"):
         generate(model, batch([9], device), cache, prompt_lookup_num_tokens=2)
     with pytest.raises(NotImplementedError, match="cannot be combined with eviction"):

@@ -14,7 +14,7 @@ import flagops
 import flagops.hf
 from flagops.errors import ArgumentError, FileFormatError, UnsupportedError
 from flagops.hf import PagedCache
-from flagops.hf._fingerprint import values, watch
+from flagops.hf.fingerprint import following, values
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning", "ignore:`past_key_values` is deprecated"
@@ -100,7 +100,7 @@ def test_a_change_has_the_effect_that_it_would_have_had_before_enable(change, we
 @pytest.mark.parametrize("where", ["generate", "step"])
 def test_a_write_in_mid_conversation_is_obeyed_and_named(where, stock, monkeypatch):
     if where == "generate":  # as in a model of which a quick look reads next to nothing
-        monkeypatch.setattr(watch, "_SMALL", 0)
+        monkeypatch.setattr(following, "_SMALL", 0)
     model, ids = enabled(stock, fused=True), batch([9], stock.device)["input_ids"]
     results = []
     for each in (stock, model):
@@ -117,7 +117,7 @@ def test_a_write_in_mid_conversation_is_obeyed_and_named(where, stock, monkeypat
 
 
 def test_a_model_that_is_changed_between_two_steps(stock, monkeypatch):
-    monkeypatch.setattr(watch, "_SMALL", 0)
+    monkeypatch.setattr(following, "_SMALL", 0)
     model, ids, results = enabled(stock, fused=True), batch([9], stock.device)["input_ids"], []
     for each in (stock, model):
         cache = each(ids[:, :-1]).past_key_values
@@ -130,8 +130,8 @@ def test_a_model_that_is_changed_between_two_steps(stock, monkeypatch):
 
 
 def test_quick_looks_see_a_dense_change_at_once_and_any_other_in_a_round(stock, monkeypatch):
-    monkeypatch.setattr(watch, "_SMALL", 0)
-    watching = watch.Watch(stock, None)
+    monkeypatch.setattr(following, "_SMALL", 0)
+    watching = following.Fingerprinter(stock, None)
     for change, tokens in (
         (lambda m: last(m).mlp.up_proj.weight.data.mul_(2), 1),
         (one_element, 256),

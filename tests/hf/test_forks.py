@@ -148,7 +148,7 @@ def test_ctrl_c_on_a_fork_spares_the_context(device):
             seen.setdefault(place)
             return line
 
-        files = ("_family.py", "pool.py", "_store.py")
+        files = ("_forks.py", "pool.py", "_store.py")
         context, previous = copy.deepcopy(start), sys.gettrace()
         sys.settrace(lambda f, *_: line if f.f_code.co_filename.endswith(files) else None)
         forks = []
@@ -181,7 +181,7 @@ def test_dropped_forks_give_their_memory_back(model):
     before, forks = contents(context), [context.fork() for _ in range(5)]
     for seed, fork in enumerate(forks):
         model(tokens(model, 200, seed), past_key_values=fork)
-    last, memory = contents(fork), weakref.ref(context.kv.internal.storage)
+    last, memory = contents(fork), weakref.ref(context.kv._store.storage)
     assert context.kv.num_blocks >= 5 * 200 / 16
     gc.disable()  # no cycle may hold them
     try:
@@ -205,6 +205,6 @@ def test_eviction_and_reset_give_memory_back(model):
 def test_a_steady_state_stays_in_one_pool(model, options):
     cache = filled(model, 200, block_size=4, **options)
     model(tokens(model, 1), past_key_values=cache)
-    memory = cache.kv.internal.storage
+    memory = cache.kv._store.storage
     ask(model, cache, steps=12)
-    assert cache.kv.internal.storage is memory
+    assert cache.kv._store.storage is memory

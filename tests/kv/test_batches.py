@@ -9,8 +9,8 @@ import torch
 from kv_model import attention, audit, books, fill, make
 
 from flagops.kv import AbortedError, Batch, CacheFullError, Status
-from flagops.kv._books.view import View
 from flagops.kv.layers import Layers
+from flagops.kv.tables.view import View
 
 
 def walk(state):
@@ -130,7 +130,7 @@ def test_a_decode_step_neither_copies_nor_rebuilds_a_sequence(monkeypatch):
         monkeypatch.delattr(View, name)
     for _ in range(40):
         cache.decode(Batch([0]), lambda ubatch: None)
-    assert cache.seq_pos_max(0) == 48 and len(cache.internal.ledger(1).view(0).blocks) <= 3
+    assert cache.seq_pos_max(0) == 48 and len(cache._store.ledger(1).view(0).blocks) <= 3
 
 
 def test_update_and_full_states():
@@ -139,7 +139,7 @@ def test_update_and_full_states():
     assert cache.init_update().status == Status.NO_UPDATE
     cache.seq_add(0, 0, -1, 1)
     state = cache.init_update()
-    assert state.status == Status.SUCCESS and cache.internal.ledger(0).shifts
+    assert state.status == Status.SUCCESS and cache._store.ledger(0).shifts
     state.apply()
     assert cache.init_update().status == Status.NO_UPDATE
     before, state, ones = books(cache), cache.init_full(512), torch.ones(64, 2, 8)

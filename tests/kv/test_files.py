@@ -130,7 +130,7 @@ def test_the_checksum_is_as_documented(tmp_path):
 def test_a_flipped_bit_anywhere_is_refused_or_harmless(tmp_path):
     cache, path = make(layers=1), tmp_path / "state"
     fill(cache, 0, 2)
-    cache.internal.ledger(0).view(0).notes["note"] = torch.ones(2)
+    cache._store.ledger(0).view(0).notes["note"] = torch.ones(2)
     cache.save(0, path)
     whole, wanted, before = path.read_bytes(), cache.read(0), books(cache)
     header, loaded = 8 + int.from_bytes(whole[:8], "little"), []

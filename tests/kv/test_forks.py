@@ -55,7 +55,7 @@ def check(pairs):
             assert cache.seq_pos_max(seq) == alone.seq_pos_max(seq)
             for layer in range(2 * (cache.seq_pos_max(seq) >= 0)):
                 torch.testing.assert_close(cache.read(seq, layer), alone.read(seq, layer))
-    for ledgers in zip(*(cache.internal.ledgers for cache, _ in pairs), strict=True):
+    for ledgers in zip(*(cache._store.ledgers for cache, _ in pairs), strict=True):
         held = Counter(b for x in ledgers for view in x.views.values() for b in view.blocks)
         for pool in (ledger.pool for ledger in ledgers):
             assert list(pool.refs) == [held[block] for block in range(len(pool))]

@@ -72,11 +72,11 @@ def contents(cache):
     """After one more change, which would make a micro-batch final if one was left open."""
     cache.seq_rm(0, 0, 0)
     audit(cache)
-    assert len(cache.internal.ledgers[0].pool) == cache.num_blocks
-    return [sorted(cache.internal.known)] + [
+    assert len(cache._store.ledgers[0].pool) == cache.num_blocks
+    return [sorted(cache._store.known)] + [
         (seq, view.next, view.grouped, [x.tolist() for x in cache.read(seq, layer)])
         for layer in (0, 1)
-        for seq, view in sorted(cache.internal.ledger(layer).views.items())
+        for seq, view in sorted(cache._store.ledger(layer).views.items())
     ]
 
 

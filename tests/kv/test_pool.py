@@ -1,7 +1,7 @@
 import pytest
 
 from flagops.errors import CacheFullError
-from flagops.kv._books.pool import BlockPool
+from flagops.kv.tables.pool import BlockPool
 
 
 def test_a_block_is_free_once_its_last_holder_lets_go():

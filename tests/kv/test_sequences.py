@@ -7,8 +7,8 @@ import torch
 from kv_model import ROPE, audit, books, drop, encoded, fill, make, pending
 
 from flagops.kv import Batch, CacheFullError, KVCache, Rope, SelfExtend, context_shift, reuse_chunks
-from flagops.kv._books.packing import defragmented
 from flagops.kv.layers import Layers
+from flagops.kv.tables.packing import defragmented
 from flagops.registry import OPS
 
 
@@ -127,7 +127,7 @@ def test_defrag_fills_the_first_holes_with_the_last_tokens(dtype):
     cache.seq_rm(0, 4, 5)
     before = cache.read(0)
     cache.defrag()
-    assert "".join("A..B.CDE"[p] for p in cache.internal.ledger(0).view(0).positions) == "ADEBC"
+    assert "".join("A..B.CDE"[p] for p in cache._store.ledger(0).view(0).positions) == "ADEBC"
     assert cache.free_blocks == 13
     assert all(map(torch.equal, cache.read(0), before))
 
@@ -148,7 +148,7 @@ def test_part_empty_last_pages_are_not_fragmentation():
     for seq in range(8):
         fill(cache, seq, 2)
         cache.seq_rm(seq, 0, 1)
-    assert not defragmented(cache.internal.ledger(0))[0].moves
+    assert not defragmented(cache._store.ledger(0))[0].moves
     assert cache.init_update(optimize=True).status.name == "NO_UPDATE"
 
 
@@ -197,7 +197,7 @@ def test_forks_copy_nothing_until_they_write():
     cache.seq_rm(-1, 4, -1)
     assert (positions(cache, 0), positions(cache, 1)) == ([0, 1, 2, 3], [0, 2, 3])
     cache.clear(data=True)
-    assert cache.free_blocks == 16 and not cache.internal.storage.tensors[0].any()
+    assert cache.free_blocks == 16 and not cache._store.storage.tensors[0].any()
 
 
 def test_growth_keeps_tokens_and_pending_shifts():
@@ -211,14 +211,14 @@ def test_growth_keeps_tokens_and_pending_shifts():
 def test_dropping_from_one_layer_packs_it_and_spares_a_fork(tmp_path):
     cache, raw = filled(12)
     cache.seq_cp(0, 1)
-    cache.internal.split()
-    cache.internal.ledger(0).view(0).columns["score"] = torch.arange(12.0)
+    cache._store.split()
+    cache._store.ledger(0).view(0).columns["score"] = torch.arange(12.0)
     drop(cache, 0, 0, [0, 1, 2, 3, 5, 6, 9, 11])
     cache.save(0, tmp_path / "state")
     other = make()
     other.load(0, tmp_path / "state")
     for one in (cache, other):
-        assert len(one.internal.ledger(0).view(0).blocks) == 1
+        assert len(one._store.ledger(0).view(0).blocks) == 1
         assert torch.equal(one.read(0, 0)[2], raw[0, [4, 7, 8, 10]])
         with pytest.raises(ValueError, match="pass layer="):
             one.read(0)
@@ -227,7 +227,7 @@ def test_dropping_from_one_layer_packs_it_and_spares_a_fork(tmp_path):
         fill(one, 2, 1)
         assert (positions(one, 2, 0), positions(one, 2, 1)) == ([4, 7, 8, 10, 12], [12])
         Layers(one).renumber(2, 0)
-        view = one.internal.ledger(0).view(2)
+        view = one._store.ledger(0).view(2)
         assert view.column("score")[view.order()].tolist() == [4, 7, 8, 10, 0]
         assert positions(one, 2, 0) == list(range(5))
     assert torch.equal(cache.read(1)[2], raw)

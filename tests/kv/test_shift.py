@@ -25,7 +25,7 @@ def scaled(name, rotary_dim, is_neox=True):
 def worst(cache, layer):
     """The largest error of a key, as a share of its length."""
     positions, keys, values = cache.read(0, layer)
-    wanted = encoded(values, positions, cache.internal.ropes[layer])
+    wanted = encoded(values, positions, cache._store.ropes[layer])
     return ((keys.float() - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max()
 
 

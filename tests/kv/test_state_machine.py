@@ -107,7 +107,7 @@ class Machine:
         self.cache, self.watcher = cache, self.eviction and EvictionDriver(cache, self.eviction)
 
     def view(self, seq, layer):
-        store = self.cache.internal
+        store = self.cache._store
         return store.ledgers[store.served[layer]].view(seq)
 
     def following(self, seq, model=None):
@@ -174,7 +174,7 @@ class Machine:
                 watcher.schedule(ubatch, decisions)
                 for seq, layers, (_, seen, keep) in decisions:
                     for row, layer in enumerate(layers if keep is not None else ()):
-                        kept = seen.internal.pages.order[row][keep[row]].tolist()
+                        kept = seen._basis.pages.order[row][keep[row]].tolist()
                         model[seq, layer] = self.survivors(model[seq, layer], seq, layer, kept)
                         standing[seq] = len(kept) if rerotates else standing[seq]
             if self.may_fail and self.random.random() < 0.1:
@@ -327,7 +327,7 @@ class Machine:
 
     def expired(self, model):
         """Less the oldest tokens that the cache has let go of, if they are outside the window."""
-        model, step = dict(model), self.cache.internal.step
+        model, step = dict(model), self.cache._store.open_ubatch
         for (seq, layer), tokens in model.items():
             if window := self.windows[layer]:
                 placed = sum(len(r.positions) for r in step.runs if seq in r.owners) if step else 0
@@ -341,7 +341,7 @@ class Machine:
 
         Lists that are in `checked` are passed over.
         """
-        store, tokens, places, pending = self.cache.internal, [], [], []
+        store, tokens, places, pending = self.cache._store, [], [], []
         for (seq, layer), own in model.items():
             if own == checked.get((seq, layer)):
                 continue
@@ -367,7 +367,7 @@ class Machine:
 
     def step(self, name, faults, interrupts, whole):
         self.after, self.progressed, self.may_fail = dict(self.model), False, True
-        chance, age, fault = self.random.random(), self.cache.internal.age, contextlib.nullcontext()
+        chance, age, fault = self.random.random(), self.cache._store.age, contextlib.nullcontext()
         if chance < faults:
             fault = failing(self.random.choice(MOVERS), self.random.randint(0, 1))
         elif chance < faults + interrupts and name != "skip":  # which leaves a micro-batch open
@@ -392,7 +392,7 @@ class Machine:
             if not passed:
                 raise
             outcome, allowed, checked = "interrupted", [self.model, self.after], {}
-            if self.cache.internal.age != age:  # a load can change nothing but ages
+            if self.cache._store.age != age:  # a load can change nothing but ages
                 allowed.reverse()
         if passed:
             self.lengths[name] = len(passed) * (1 + (outcome == "interrupted")) + 50
@@ -401,7 +401,7 @@ class Machine:
             assert outcome == "interrupted" or (outcome == "InjectedError" and self.watcher)
             self.cache.clear()
             outcome, allowed = "refused all use", [{key: [] for key in self.model}]
-        assert self.cache.internal.step is None
+        assert self.cache._store.open_ubatch is None
         if name in ("append", "decode", "skip"):
             allowed = map(self.expired, allowed)
         self.model = next((model for model in allowed if self.matches(model, checked)), None)

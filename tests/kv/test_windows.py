@@ -83,7 +83,7 @@ def test_a_file_that_does_not_say_what_expired_is_taken_to_have_lost_its_start(t
     fill(cache, 0, 20)
     cache.save(0, path)
     tensors = {name: x.clone() for name, x in load_file(path).items() if "expired" not in name}
-    save_file(tensors, path, headers.metadata(cache.internal))
+    save_file(tensors, path, headers.metadata(cache._store))
     cache.load(1, path)
     assert cache.seq_rm(1, 17)
     with pytest.raises(UnsupportedError, match="has let go of"):

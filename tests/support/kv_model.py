@@ -20,7 +20,7 @@ ROPE = Rope.from_base(100.0, SIZE)
 def make(num_blocks=16, block_size=4, layers=2, **options):
     """A cache whose unused slots hold NaN."""
     cache = KVCache(layers, HEADS, SIZE, num_blocks, block_size, **{"rope": ROPE, **options})
-    for tensor in cache.internal.storage.tensors:
+    for tensor in cache._store.storage.tensors:
         tensor.view(torch.uint8).fill_(255)
     return cache
 
@@ -39,11 +39,11 @@ def encoded(raw, positions, rope=ROPE):
 
 def fill(cache, seq, count):
     """Append tokens whose values are their keys before rotation, and return those."""
-    start = cache.internal.next_position(seq)
+    start = cache._store.next_position(seq)
     generator = torch.Generator().manual_seed(1000 * seq + start)
     raw = torch.randn(cache.num_layers, count, HEADS, SIZE, generator=generator)
     keys = [
-        encoded(raw[i], range(start, start + count), x) for i, x in enumerate(cache.internal.ropes)
+        encoded(raw[i], range(start, start + count), x) for i, x in enumerate(cache._store.ropes)
     ]
     dtype = cache.dtype if cache.dtype.itemsize > 1 else torch.float32
     cache.append(seq, torch.stack(keys).to(dtype), raw.to(dtype))
@@ -69,7 +69,7 @@ def attention(query, position, keys, values, positions, window=None, soft_cap=0.
 
 
 def pending(cache, seq):
-    ledger = cache.internal.ledgers[0]
+    ledger = cache._store.ledgers[0]
     view = ledger.view(seq)
     places = (divmod(slot, ledger.size) for slot in view.slots(view.order()))
     return [ledger.shifts[block][i] if block in ledger.shifts else 0 for block, i in places]
@@ -77,7 +77,7 @@ def pending(cache, seq):
 
 def books(cache):
     """Every layer's tables, to show that nothing has changed."""
-    ledgers = map(cache.internal.ledger, range(cache.num_layers))
+    ledgers = map(cache._store.ledger, range(cache.num_layers))
     return [
         (x.pool.free, {s: (list(v.blocks), list(v.positions), v.next) for s, v in x.views.items()})
         for x in ledgers
@@ -86,7 +86,7 @@ def books(cache):
 
 def audit(cache):
     """The invariants: above all, no page has leaked."""
-    for ledger in cache.internal.ledgers:
+    for ledger in cache._store.ledgers:
         held = Counter(block for view in ledger.views.values() for block in view.blocks)
         assert list(ledger.pool.refs) == [held[block] for block in range(cache.num_blocks)]
         assert list(ledger.pool.taken) == [block in held for block in range(cache.num_blocks)]

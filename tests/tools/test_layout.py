@@ -38,7 +38,7 @@ def run(source, tool, *arguments):
     [
         ("lowering/ir.py", "import flagops.runtime.plan", "Imports point down"),
         ("hf/models.py", "import flagops.vllm.installed", "Imports point down"),
-        ("kv/_books/pool.py", "import flagops.kv._books.ledger", "No cycles"),
+        ("kv/tables/pool.py", "import flagops.kv.tables.ledger", "No cycles"),
         ("patch/calls.py", "import vllm", "import vLLM"),
     ],
 )
@@ -49,7 +49,7 @@ def test_a_wrong_import_fails(source, file, line, contract):
 
 
 def test_another_objects_private_member_fails(source):
-    append(source / "flagops/hf/models.py", "print(KVCache._store)")
+    append(source / "flagops/hf/models.py", "print(KVCache._settled)")
     assert "SLF001" in run(source, "ruff", "check", "src").stdout
 
 
@@ -58,7 +58,7 @@ def test_another_objects_private_member_fails(source):
     [
         "from flagops.kv._cache import KVCache",
         "from flagops.kv import _cache",
-        "import flagops.kv._books.pool",
+        "import flagops.kv._forks",
         "from flagops.files import _Loader",
     ],
 )

@@ -209,7 +209,7 @@ def _run(options: argparse.Namespace) -> int:
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # `_fit` has told them
         model = _enabled(options, checkpoint, cache_options)
     cache = hf.PagedCache(model)
-    cache.internal.progress = _show_progress
+    cache._feeder.progress = _show_progress
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model can say what the locale cannot show
         sys.stdout.reconfigure(errors="replace")
     printer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)

@@ -47,8 +47,8 @@ class Prompt:
     def _record(self) -> torch.Tensor:
         """Listens in on a cache that serves nothing else."""
         cache = PagedCache(self.model, eviction=None)
-        steps: Any = cache.internal
-        add_chunks, self._chunks = steps.extend, []
+        feeder: Any = cache._feeder
+        add_chunks, self._chunks = feeder.extend, []
 
         def listening(compute: Any, ubatch: Any, spans: dict[int, slice]) -> None:
             def attend(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -60,27 +60,27 @@ class Prompt:
             compute(ubatch, spans)
             del ubatch.attend  # or the cache would stay until a garbage collection
 
-        steps.extend = lambda *args: add_chunks(*args[:-1], partial(listening, args[-1]))
+        feeder.extend = lambda *args: add_chunks(*args[:-1], partial(listening, args[-1]))
         logits = extend(self.model, cache, self.ids)
-        del steps.extend
+        del feeder.extend
         return logits
 
     def _replay(self, cache: PagedCache) -> None:
-        steps, chunks = cache.internal, iter(self._chunks)
+        feeder, chunks = cache._feeder, iter(self._chunks)
         storing = SimpleNamespace(
             reshape_and_cache_flash=ops.reshape_and_cache_flash, paged_attention=lambda *_: None
         )
 
         def compute(ubatch: UBatch, spans: dict[int, slice]) -> None:
-            ubatch.internal.calls = storing
+            ubatch._record.calls = storing
             for args, kwargs in next(chunks):
                 ubatch.attend(*args, **kwargs)
 
         def read() -> None:
-            steps.fit_rows(1)
-            steps.extend([range(len(self.ids))], len(self.ids), {}, compute)
+            feeder.fit_rows(1)
+            feeder.extend([range(len(self.ids))], len(self.ids), {}, compute)
 
-        steps.step(read)
+        feeder.step(read)
 
     def compressed(self, eviction: Eviction | None) -> tuple[PagedCache, torch.Tensor]:
         """A cache that has read the prompt and evicted, and the logits of the next token."""

@@ -129,8 +129,8 @@ class Evictor:
             lambda asking: self._look(asking, keys, values),
         )  # fmt: skip
         state = state._replace(history=history, held=held)
-        if tokens is not None and tokens.internal.memory is not None:
-            state = state._replace(totals=tokens.internal.totals, memory=tokens.internal.memory)
+        if tokens is not None and tokens._basis.memory is not None:
+            state = state._replace(totals=tokens._basis.totals, memory=tokens._basis.memory)
         self._state = state if keep is None else state.keeping(keep)
         return None if keep is None else keep[0]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from flagops.checks import expected, quoted
 from flagops.eviction.policies.base import Policy
 from flagops.eviction.tokens import Memory, Tokens
-from flagops.kv.layers import Held
+from flagops.kv.tables.view import View
 
 _STATE = {False: "eviction.state.", True: "eviction.head_state."}  # by `per_head`
 _SUMMARY = "eviction.summary."
@@ -23,7 +23,7 @@ _LONGEST_NAME = 100  # a saved file limits its tensors' names
 
 def check_memory(policy: Policy, tokens: Tokens) -> None:
     """Refuses what could not be stored, and takes the rest out of the policy's reach."""
-    memory, keys = tokens.internal.memory, tokens.internal.pages.keys
+    memory, keys = tokens._basis.memory, tokens._basis.pages.keys
     if memory is None:
         return
     leading = (len(tokens.layers), *keys.shape[2:3] * policy.traits.per_head, len(tokens))
@@ -39,7 +39,7 @@ def check_memory(policy: Policy, tokens: Tokens) -> None:
                 raise expected(f"{name}[{key!r}]", wanted, got)
         return {key: x.detach().to(keys.device, copy=True) for key, x in entries.items()}
 
-    tokens.internal.memory = Memory(
+    tokens._basis.memory = Memory(
         checked("state", memory.state, leading), checked("summary", memory.summary, ())
     )
 
@@ -66,7 +66,7 @@ def _names(tensors: Mapping[str, Tensor], prefix: str) -> list[str]:
     return [name.removeprefix(prefix) for name in tensors if name.startswith(prefix)]
 
 
-def recall(views: Sequence[Held], order: Tensor, per_head: bool) -> Memory:
+def recall(views: Sequence[View], order: Tensor, per_head: bool) -> Memory:
     """From some layers of a `KVCache`. `order` has each token's entry."""
     prefix, notes, state = _STATE[per_head], views[0].notes, {}
     for name in _names(views[0].columns, prefix):
@@ -76,7 +76,7 @@ def recall(views: Sequence[Held], order: Tensor, per_head: bool) -> Memory:
     return Memory(state, {name: notes[_SUMMARY + name].clone() for name in _names(notes, _SUMMARY)})
 
 
-def store(views: Sequence[Held], order: Tensor, per_head: bool, memory: Memory) -> None:
+def store(views: Sequence[View], order: Tensor, per_head: bool, memory: Memory) -> None:
     """The reverse of `recall`."""
     prefix, notes = _STATE[per_head], views[0].notes
     for layer, view in enumerate(views):

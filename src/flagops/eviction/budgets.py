@@ -1,4 +1,4 @@
-"""How many tokens each layer keeps, and how the regions fit in that. It is no public interface."""
+"""How many tokens each layer keeps, and how the regions fit in that."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Eviction in a `KVCache`, for `CacheEvictor` and `hf`. It is no public interface.
+"""Eviction in a `KVCache`, for `CacheEvictor` and `hf`.
 
 A step is decided while its micro-batch is open, and carried out when that becomes final. All
 state lies in the cache's views, so it follows forks and files; docs/eviction.md lists it.
@@ -22,7 +22,8 @@ from flagops.eviction.settings import Eviction, by_layer, policy_of, tuning_of
 from flagops.eviction.tokens import Basis, Pages, Tokens
 from flagops.files import Field
 from flagops.kv import KVCache, UBatch
-from flagops.kv.layers import POSITIONS, Held, Layers
+from flagops.kv.layers import Layers
+from flagops.kv.tables.view import POSITIONS, View
 
 _VERSION = 1
 _MARKS, _QUERIES, _SKIPPED = "eviction.marks", "eviction.queries", "eviction.skipped"
@@ -130,7 +131,7 @@ class EvictionDriver:
         given = eviction.ratio or eviction.budget
         return given if isinstance(given, tuple) else range(count)
 
-    def _views(self, seq: int, layers: list[int]) -> list[Held]:
+    def _views(self, seq: int, layers: list[int]) -> list[View]:
         return [self._kv.held(seq, layer) for layer in layers]
 
     def _decide(
@@ -192,12 +193,12 @@ class EvictionDriver:
     def _carry_out(self, seq: int, layers: list[int], outcome: Outcome) -> None:
         self._kv.split()
         history, tokens, keep = outcome
-        if tokens is not None and tokens.internal.totals is not None:
-            by_entry = tokens.internal.pages.by_entry(tokens.internal.totals)
+        if tokens is not None and tokens._basis.totals is not None:
+            by_entry = tokens._basis.pages.by_entry(tokens._basis.totals)
             for view, totals in zip(self._views(seq, layers), by_entry, strict=True):
                 view.columns[_TOTALS] = totals[: len(view.positions)]
-        if tokens is not None and (memory := tokens.internal.memory) is not None:
-            order, per_head = tokens.internal.pages.order, self._per_head
+        if tokens is not None and (memory := tokens._basis.memory) is not None:
+            order, per_head = tokens._basis.pages.order, self._per_head
             if keep is not None and per_head:  # a slot's heads no longer belong to one token
                 self._evict_per_head(seq, layers, order, keep)
                 memory = _memory.keeping(memory, keep)
@@ -240,7 +241,7 @@ class EvictionDriver:
             self._kv.keep_per_head(seq, layer, own).columns[_ORIGINS] = origins + 1
 
 
-def _history(view: Held, like: torch.Tensor, added: int) -> History:
+def _history(view: View, like: torch.Tensor, added: int) -> History:
     if _MARKS not in view.notes:
         return History()
     version, *marks = view.notes[_MARKS].tolist()
@@ -266,12 +267,12 @@ def _history(view: Held, like: torch.Tensor, added: int) -> History:
     return History(queries, bool(in_prompt), steps, prompt, length, unobserved)
 
 
-def _skipped(view: Held) -> int:
+def _skipped(view: View) -> int:
     """How far re-rotation has lowered the sequence's next position."""
     return int(view.notes[_SKIPPED]) if _SKIPPED in view.notes else 0
 
 
-def _origins(kv: Layers, view: Held) -> torch.Tensor:
+def _origins(kv: Layers, view: View) -> torch.Tensor:
     """[entries, 1 or kv_heads]. The column holds each origin plus one, and 0 for newer tokens."""
     origins = kv.indices(view.positions)[:, None] + _skipped(view)
     if _ORIGINS not in view.columns:

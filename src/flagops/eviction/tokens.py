@@ -126,25 +126,25 @@ class Tokens:
 
     layers: tuple[int, ...]
     queries: torch.Tensor  # [layers, window, heads, head_size], of the newest tokens
-    internal: Basis
+    _basis: Basis
 
     def __len__(self) -> int:
-        return self.internal.pages.order.shape[1]
+        return self._basis.pages.order.shape[1]
 
     @property
     def positions(self) -> torch.Tensor:
         """[layers, tokens]"""
-        pages = self.internal.pages
+        pages = self._basis.pages
         return pages.positions.gather(1, pages.order).long()
 
     def keys(self) -> torch.Tensor:
         """A float32 copy: [layers, kv_heads, tokens, head_size]."""
-        pages = self.internal.pages
+        pages = self._basis.pages
         return pages.read(pages.keys, pages.k_scale)
 
     def values(self) -> torch.Tensor:
         """A float32 copy: [layers, kv_heads, tokens, head_size]."""
-        pages = self.internal.pages
+        pages = self._basis.pages
         if pages.values is None:
             raise UnsupportedError(
                 "tokens.values(): the policy reads values, and none were given; pass values to "
@@ -158,17 +158,17 @@ class Tokens:
 
         A token takes its part wherever it goes. A new token's is zeros.
         """
-        return _followed("state", self.internal.memory).state
+        return _followed("state", self._basis.memory).state
 
     @property
     def summary(self) -> dict[str, torch.Tensor]:
         """The policy's own tensors of any shape, which follow the sequence in these layers."""
-        return _followed("summary", self.internal.memory).summary
+        return _followed("summary", self._basis.memory).summary
 
     @property
     def ropes(self) -> tuple[Rope | None, ...]:
         """How each layer's keys and queries were rotated."""
-        return _followed("ropes", self.internal.ropes)
+        return _followed("ropes", self._basis.ropes)
 
     def attention(self, radius: int = 0, per_head: bool = False) -> torch.Tensor:
         """[layers, tokens]: the attention from `queries`, summed over them and then over heads.
@@ -176,7 +176,7 @@ class Tokens:
         In between, each token takes the maximum over `radius` neighbours each way. With `per_head`
         the sum is over the heads that share a KV head: [layers, kv_heads, tokens].
         """
-        pages = self.internal.pages
+        pages = self._basis.pages
         mass, heads = pages.mass(self.queries), pages.keys.shape[2]
         if not per_head:
             return pooled(mass, pages.order, radius)
@@ -192,14 +192,14 @@ def _followed(name: str, value: _T | None) -> _T:
 
 def each_layer(tokens: Tokens) -> Iterator[Tokens]:
     """For reading keys and values, whose float32 copy in all layers would outweigh the cache."""
-    pages, tuning = tokens.internal.pages, tokens.internal.tuning
+    pages, tuning = tokens._basis.pages, tokens._basis.tuning
     for i, layer in enumerate(tokens.layers):
         yield Tokens((layer,), tokens.queries[i : i + 1], Basis(pages.of_layer(i), tuning))
 
 
 def add_to_totals(tokens: Tokens, radius: int, newer: int = 0) -> None:
     """Counts in the attention from the queries, which are those before the `newer` last tokens."""
-    basis, count = tokens.internal, len(tokens)
+    basis, count = tokens._basis, len(tokens)
     attention = pooled(basis.pages.mass(tokens.queries, newer), basis.pages.order, radius)
     later = count - newer - torch.arange(count, device=attention.device)
     queries = later.clamp(0, tokens.queries.shape[1]).float().expand_as(attention)

@@ -5,7 +5,7 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError(f"{error}: install it with `pip install transformers`") from None
 
-from flagops.hf._cache import PagedCache
 from flagops.hf._patch import disable, enable
+from flagops.hf.cache.paged import PagedCache
 
 __all__ = ["PagedCache", "disable", "enable"]

@@ -17,8 +17,8 @@ from transformers import AttentionInterface
 from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.hf import models
-from flagops.hf._cache import PagedCache
-from flagops.hf._probe import with_attention
+from flagops.hf.cache.paged import PagedCache
+from flagops.hf.probe import with_attention
 from flagops.kv import UBatch
 from flagops.runtime.spec import FP8
 
@@ -85,11 +85,11 @@ def forward(
         raise expected("input", "a batch of at least one token", f"shape {tuple(inputs.shape)}")
     traits = models.traits(decoder)
     _check_features(decoder.config, kwargs, traits.unpacked)
-    steps = cache.internal
+    feeder = cache._feeder
     rows, width = inputs.shape[:2]
-    histories = steps.fit_rows(rows)
+    histories = feeder.fit_rows(rows)
     columns = _real_columns(cache, attention_mask, rows, width)
-    steps.skip_ended(input_ids, columns)
+    feeder.skip_ended(input_ids, columns)
     if position_ids is not None:
         _check_positions(cache, position_ids, columns, width)
     twins = _twins(inputs, columns, histories)
@@ -109,7 +109,7 @@ def forward(
         outputs.append(attending(decoder, ubatch, stored, call))
         places.extend(chunk)
 
-    steps.extend(columns, width, twins, compute)
+    feeder.extend(columns, width, twins, compute)
 
     def unpack(parts: Sequence[torch.Tensor]) -> torch.Tensor:
         shape = (rows, width, *(parts[0].shape[2:] if parts else [traits.width]))
@@ -158,7 +158,7 @@ def _real_columns(
         wanted = f"shape {(rows, past + width)}, for {past} cached and {width} new columns"
         raise expected("attention_mask", wanted, tuple(mask.shape))
     if mask.shape[1] > width:
-        cache.internal.drop_masked(mask[:, :past])
+        cache._feeder.drop_masked(mask[:, :past])
     return [[c for c, real in enumerate(row) if real] for row in mask[:, -width:].tolist()]
 
 
@@ -174,8 +174,8 @@ def _check_positions(
         if not given or given == [past + column for column in columns[row]]:
             continue
         seen = cache.seen_tokens(row)
-        follows = given[0] == seen or given[0] == cache.internal.batch.next_position(row)
-        follows |= cache.internal.skips_filler and seen < given[0] <= past  # counts filler too
+        follows = given[0] == seen or given[0] == cache._feeder.batch.next_position(row)
+        follows |= cache._feeder.skips_filler and seen < given[0] <= past  # counts filler too
         if not follows or given != list(range(given[0], given[0] + len(given))):
             raise UnsupportedError(
                 f"custom position_ids are not supported: row {row} should count up from {seen}, "

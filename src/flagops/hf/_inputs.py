@@ -11,7 +11,7 @@ from typing import Any
 from transformers import GenerationMixin
 
 from flagops.hf import models
-from flagops.hf._cache import PagedCache
+from flagops.hf.cache.paged import PagedCache
 
 METHOD = "prepare_inputs_for_generation"
 
@@ -26,8 +26,8 @@ def prepare(shadow: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
     if cache is None or any(x is cache for x in inputs.values()):
         return inputs
     if models.unshiftable(model.config) and cache.get_seq_length():
-        drafting = cache.internal.batch.drafting
+        drafting = cache._feeder.batch.drafting
         cache.reset()
-        cache.internal.batch.drafting = drafting
+        cache._feeder.batch.drafting = drafting
         kwargs["next_sequence_length"] = None  # the whole text
     return getattr(GenerationMixin, METHOD)(model, *args, **kwargs)

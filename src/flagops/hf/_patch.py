@@ -20,14 +20,14 @@ from typing import Any
 import torch
 
 from flagops.errors import UnsupportedError
-from flagops.hf import _decoder, _fingerprint, _gradients, _idle, _inputs, models
-from flagops.hf._cache import OPTIONS_ATTRIBUTE, PagedCache
+from flagops.hf import _decoder, _gradients, _idle, _inputs, fingerprint, models
 from flagops.hf._interrupts import finishing
-from flagops.hf._probe import lock
-from flagops.hf._steps import Steps
-from flagops.hf._turn import Reporting
+from flagops.hf.cache.feeder import Feeder
+from flagops.hf.cache.paged import OPTIONS_ATTRIBUTE, PagedCache
+from flagops.hf.cache.turn import Reporting
 from flagops.hf.fused import Fused, bits_asked
 from flagops.hf.options import Options
+from flagops.hf.probe import lock
 
 # transformers renamed the argument, and accepts both for a while.
 _CACHE_NAMES = ("cache", "past_key_values")
@@ -91,9 +91,9 @@ def enable(
     model = models.uncompiled(model)
     models.check_model(model)
     checked = Options().updated(model.config, options)
-    Steps(model, replace(checked, num_blocks=1))  # refuses now what every cache would
-    watch = _fingerprint.Watch(model, bits := bits_asked(fused, weights))
-    stand_in = Fused(model, watch, bits) if fused or weights else None
+    Feeder(model, replace(checked, num_blocks=1))  # refuses now what every cache would
+    fingerprinter = fingerprint.Fingerprinter(model, bits := bits_asked(fused, weights))
+    stand_in = Fused(model, fingerprinter, bits) if fused or weights else None
     disable(model)
     replacements: list[tuple[_Shadow, Callable[..., Any]]] = [
         (_Shadow(model, "forward"), _model_forward),
@@ -110,7 +110,7 @@ def enable(
         shadow.install(replacement)
     setattr(model, _SHADOWS, [shadow for shadow, _ in replacements])
     setattr(model, OPTIONS_ATTRIBUTE, checked)
-    setattr(model.base_model, _fingerprint.ATTRIBUTE, watch)
+    setattr(model.base_model, fingerprint.ATTRIBUTE, fingerprinter)
     if stand_in:
         _shadow_head(model)
 
@@ -130,7 +130,7 @@ def disable(model: Any) -> None:
     model = models.uncompiled(model)
     for shadow in vars(model).pop(_SHADOWS, ()):
         shadow.remove()
-        for name in (_FUSED, _fingerprint.ATTRIBUTE):
+        for name in (_FUSED, fingerprint.ATTRIBUTE):
             vars(shadow.owner).pop(name, None)
     vars(model).pop(OPTIONS_ATTRIBUTE, None)
 
@@ -146,7 +146,7 @@ def _generate(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
 
     def end_turn() -> None:
         while caches:
-            caches[-1].internal.end_turn()
+            caches[-1]._feeder.end_turn()
             caches.pop()
         _IN_TURN.set(outer)
         _LOOKED.set(looked)
@@ -157,9 +157,9 @@ def _generate(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
 def _stopping_criteria(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
     criteria = shadow.original(*args, **kwargs)
     for cache in _IN_TURN.get([]):
-        if cache.internal.turn.ends:
+        if cache._feeder.turn.ends:
             criteria = Reporting(criteria)
-            criteria.turn = cache.internal.turn
+            criteria.turn = cache._feeder.turn
     return criteria
 
 
@@ -180,7 +180,7 @@ def _make_cache(
 
     def begin_turn(cache: PagedCache) -> None:
         _IN_TURN.get([]).append(cache)
-        cache.internal.begin_turn(generation_config, model_kwargs.get("attention_mask"))
+        cache._feeder.begin_turn(generation_config, model_kwargs.get("attention_mask"))
 
     if isinstance(given, PagedCache):
         # Or generate() would feed it the whole text at each step. The config is this call's copy.
@@ -198,7 +198,7 @@ def _make_cache(
                 "combined with the paged cache; drop it, or call flagops.hf.disable(model)"
             )
         cache = model_kwargs[models.cache_argument(model.forward)] = PagedCache(model)
-        cache.internal.is_private = not generation_config.return_dict_in_generate
+        cache._feeder.is_private = not generation_config.return_dict_in_generate
         begin_turn(cache)
         return None
     return shadow.original(generation_config, model_kwargs, *args, **kwargs)
@@ -232,8 +232,8 @@ def _has_options(model: Any) -> bool:
 
 
 def _check_eviction(model: Any, cache: PagedCache) -> None:
-    wanted, own = _options(model).eviction, cache.internal.batch.options.eviction
-    if wanted and wanted is not own and not cache.internal.own_eviction:
+    wanted, own = _options(model).eviction, cache._feeder.batch.options.eviction
+    if wanted and wanted is not own and not cache._feeder.own_eviction:
         if _idle.describe(wanted) != _idle.describe(own):
             warnings.warn(
                 "the eviction given to flagops.hf.enable has no effect on this PagedCache, which "
@@ -261,7 +261,7 @@ def _paged_model_forward(shadow: _Shadow, cache: Any, named: dict[str, Any]) -> 
     context = copy_context()
     context.run(_HEADS.set, {})
     with torch.no_grad():
-        output = cache.internal.step(
+        output = cache._feeder.step(
             lambda: context.run(shadow.original, **named, **{shadow.cache_name: cache})
         )
     return _gradients.refusing(output, model, named)
@@ -282,15 +282,15 @@ def _decoder_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
 
 def _layers(shadow: _Shadow, cache: PagedCache, named: dict[str, Any]) -> Callable[..., Any]:
     """What computes this call, with the model as it is now. A generate() looks at that once."""
-    decoder, steps, looked = shadow.owner, cache.internal, _LOOKED.get(None)
-    watch, fused = getattr(decoder, _fingerprint.ATTRIBUTE), getattr(decoder, _FUSED, None)
-    look = (looked is None or decoder not in looked) and bool(fused or not steps.is_private)
-    if look and looked is None and steps.batch.columns:
+    decoder, feeder, looked = shadow.owner, cache._feeder, _LOOKED.get(None)
+    fingerprinter, fused = getattr(decoder, fingerprint.ATTRIBUTE), getattr(decoder, _FUSED, None)
+    look = (looked is None or decoder not in looked) and bool(fused or not feeder.is_private)
+    if look and looked is None and feeder.batch.columns:
         inputs = (named.get(name) for name in ("input_ids", "inputs_embeds"))
-        watch.look(sum(x.shape[:2].numel() for x in inputs if isinstance(x, torch.Tensor)))
+        fingerprinter.look(sum(x.shape[:2].numel() for x in inputs if isinstance(x, torch.Tensor)))
     elif look:
-        watch.look()
-    steps.check_model(decoder, watch)
+        fingerprinter.look()
+    feeder.check_model(decoder, fingerprinter)
     layers = shadow.original
     if fused:
         layers = fused.layers(layers, cache.kv, named, look)
@@ -307,11 +307,11 @@ def _paged_decoder_forward(shadow: _Shadow, cache: PagedCache, named: dict[str, 
 
     def work() -> Any:
         output = _decoder.forward(decoder, _layers(shadow, cache, named), cache, **named)
-        cache.internal.mark(getattr(decoder, _fingerprint.ATTRIBUTE))
+        cache._feeder.mark(getattr(decoder, fingerprint.ATTRIBUTE))
         return output
 
     with lock(decoder), torch.no_grad():
-        output = cache.internal.step(work)
+        output = cache._feeder.step(work)
     # Rebuilt, since tuples follow the order in which fields were set.
     result = type(output)(**output, **{shadow.cache_name: cache})
     result = _gradients.refusing(result, decoder, named)

@@ -1,4 +1,4 @@
-"""Sampling on registry ops, under transformers' greedy search. It is no public interface."""
+"""Sampling on registry ops, under transformers' greedy search."""
 
 from __future__ import annotations
 

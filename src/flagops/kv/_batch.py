@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from flagops.checks import expected, listed, suggestion, whole
 from flagops.errors import CacheFullError
-from flagops.kv._books.ledger import Ledger, next_position
-from flagops.kv._books.placement import Run, most_pages, place
-from flagops.kv._books.spans import END
+from flagops.kv.tables.ledger import Ledger, next_position
+from flagops.kv.tables.placement import TokenRun, most_pages, place
+from flagops.kv.tables.spans import END
 
 _SPLITS = ("simple", "equal", "seq")
 
@@ -49,21 +49,21 @@ class Batch:
             positions = [whole(name, position) for position in listed(name, positions)]
             if len(positions) != len(owners):
                 raise expected(name, f"{len(owners)}, one a token", len(positions))
-        self.internal = Entries(owners, positions)
+        self._entries = Entries(owners, positions)
 
     def __len__(self) -> int:
-        return len(self.internal.owners)
+        return len(self._entries.owners)
 
 
 def entries_of(call: str, batch: Batch) -> Entries:
     if not isinstance(batch, Batch):
         raise expected(f"{call}: batch", "a flagops.kv.Batch", type(batch).__name__)
-    return batch.internal
+    return batch._entries
 
 
 def runs_of(
     batch: Entries, indices: Iterable[int], ledgers: list[Ledger], call: str, begun: bool = False
-) -> list[Run]:
+) -> list[TokenRun]:
     """These tokens with their positions. If the batch has `begun`, they may repeat the last one."""
     following: dict[int, int] = {}
     runs = []
@@ -87,7 +87,7 @@ def runs_of(
                 wanted = f"sequence {seq} to continue at {position}"
                 raise expected(f"{call}: positions", wanted, positions[0])
             following[seq] = positions[-1] + 1
-        runs.append(Run(owners, positions))
+        runs.append(TokenRun(owners, positions))
     return runs
 
 

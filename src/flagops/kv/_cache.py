@@ -13,15 +13,15 @@ from flagops.errors import ArgumentError
 from flagops.files import PathLike
 from flagops.kv import _files, _state
 from flagops.kv._batch import Batch, entries_of, fits, split_batch
-from flagops.kv._books.ledger import Edit
-from flagops.kv._books.placement import Placement, Run, most_pages
-from flagops.kv._books.spans import END, Span
-from flagops.kv._books.view import View
 from flagops.kv._rope import Rope
 from flagops.kv._state import BatchState
 from flagops.kv._storage import FORMATS, Storage
-from flagops.kv._store import Step, Store
+from flagops.kv._store import Store, UBatchRecord
 from flagops.kv._ubatch import UBatch
+from flagops.kv.tables.ledger import Edit
+from flagops.kv.tables.placement import Placement, TokenRun, most_pages
+from flagops.kv.tables.spans import END, Span
+from flagops.kv.tables.view import View
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -38,7 +38,7 @@ def in_turn(method: _Method) -> _Method:
     def locked(*args: Any, **kwargs: Any) -> Any:
         for cache in (*args, *kwargs.values()):
             if isinstance(cache, KVCache):
-                with cache.internal.family.lock:
+                with cache._store.forks.lock:
                     return method(*args, **kwargs)
         raise expected(f"{method.__qualname__}: cache", "a flagops.kv.KVCache", "none")
 
@@ -98,29 +98,29 @@ class KVCache:
         shape = (self.num_layers, num_blocks, self.num_kv_heads, self.block_size, self.head_size)
         storage = Storage(shape, dtype, device, scales)
         self.device = storage.device
-        self.internal = Store(storage, ropes, rope is not None, windows, threshold)
+        self._store = Store(storage, ropes, rope is not None, windows, threshold)
 
     @property
     def num_blocks(self) -> int:
-        return self.internal.storage.num_blocks
+        return self._store.storage.num_blocks
 
     @property
     @in_turn
     def free_blocks(self) -> int:
         """The pages that every layer has free."""
-        return self.internal.usable("free_blocks").free_blocks
+        return self._store.usable("free_blocks").free_blocks
 
     @property
     @in_turn
     def bytes_in_use(self) -> int:
-        ledgers = self.internal.usable("bytes_in_use").ledgers
+        ledgers = self._store.usable("bytes_in_use").ledgers
         pages = sum(ledger.pool.used * len(ledger.layers) for ledger in ledgers)
-        return pages * self.internal.storage.page_bytes
+        return pages * self._store.storage.page_bytes
 
     @in_turn
     def clear(self, data: bool = False) -> None:
         """Forget every sequence, even after an interrupt. With `data`, zero the tensors too."""
-        self.internal.clear(bool(data))
+        self._store.clear(bool(data))
 
     @in_turn
     def append(self, seq: int, keys: torch.Tensor, values: torch.Tensor) -> None:
@@ -133,7 +133,7 @@ class KVCache:
             shape = (self.num_layers, tokens, self.num_kv_heads, self.head_size)
             if x.shape != shape:
                 raise expected(f"append: {name}", f"shape {shape}", tuple(x.shape))
-            dtype = self.dtype if self.internal.storage.format == "auto" else keys.dtype
+            dtype = self.dtype if self._store.storage.format == "auto" else keys.dtype
             if (x.dtype, x.device) != (dtype, self.device):
                 wanted = f"{dtype} on {self.device}"
                 raise expected(f"append: {name}", wanted, f"{x.dtype} on {x.device}")
@@ -150,13 +150,13 @@ class KVCache:
         def write(placements: list[Placement]) -> None:
             store.storage.write([placements[i].slots for i in store.served], keys, values)
 
-        runs = [Run((seq,), range(start, start + count))]
-        step = Step(runs, attended=set(range(self.num_layers)))
+        runs = [TokenRun((seq,), range(start, start + count))]
+        record = UBatchRecord(runs, attended=set(range(self.num_layers)))
         try:
-            store.open(step, "append", write)
+            store.open(record, "append", write)
             store.settle()
         except BaseException:
-            store.take_back(step)
+            store.take_back(record)
             raise
 
     @in_turn
@@ -165,7 +165,7 @@ class KVCache:
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Positions, keys and values, oldest first. Given `layer`, they have no axis of layers."""
         seq = self._existing("read", seq)
-        ledgers = self.internal.ledgers if layer is None else [self.internal.ledger(layer, "read")]
+        ledgers = self._store.ledgers if layer is None else [self._store.ledger(layer, "read")]
         views = [ledger.view(seq) for ledger in ledgers]
         orders = [view.order() for view in views]
         tokens = [
@@ -174,8 +174,8 @@ class KVCache:
         ]
         if any(other != tokens[0] for other in tokens):
             raise ArgumentError(f"read: the layers hold different tokens of {seq}; pass layer=")
-        self.internal.shift()
-        storage, parts = self.internal.storage, {}
+        self._store.shift()
+        storage, parts = self._store.storage, {}
         for ledger, view, order in zip(ledgers, views, orders, strict=True):
             layers = ledger.layers if layer is None else [layer]
             keys, values = storage.decoded(layers, storage.gather(layers, view.slots(order)))
@@ -202,7 +202,7 @@ class KVCache:
         """Let `dst` share a range of `src`, beside what it has. No data is copied."""
         src, dst = whole("seq_cp: src", src), whole("seq_cp: dst", dst)
         spans = [Span(*_range("seq_cp", p0, p1))]
-        store, edits = self.internal.usable("seq_cp"), []
+        store, edits = self._store.usable("seq_cp"), []
         if src == dst:
             return
         store.settle()
@@ -226,46 +226,46 @@ class KVCache:
         """Add `delta` to a range of positions. Tokens that fall below 0 are removed."""
         (p0, p1), delta = _range("seq_add", p0, p1), whole("seq_add: delta", delta, None)
         spans = [Span(0, p0), Span(p0, p1, delta), Span(p1, END)]
-        self.internal.usable("seq_add").remap("seq_add", seq, spans)
+        self._store.usable("seq_add").remap("seq_add", seq, spans)
 
     @in_turn
     def seq_div(self, seq: int, p0: int, p1: int, divisor: int) -> None:
         """Divide a range of positions, rounding down."""
         (p0, p1), divisor = _range("seq_div", p0, p1), whole("seq_div: divisor", divisor, 1)
         spans = [Span(0, p0), Span(p0, p1, 0, divisor), Span(p1, END)]
-        self.internal.usable("seq_div").remap("seq_div", seq, spans)
+        self._store.usable("seq_div").remap("seq_div", seq, spans)
 
     @in_turn
     def seq_pos_min(self, seq: int) -> int:
         """The lowest position, or -1. Where layers differ, it is the highest of their lowest."""
         seq = whole("seq_pos_min: seq", seq)
-        return max(x.view(seq).lowest() for x in self.internal.usable("seq_pos_min").ledgers)
+        return max(x.view(seq).lowest() for x in self._store.usable("seq_pos_min").ledgers)
 
     @in_turn
     def seq_pos_max(self, seq: int) -> int:
         """The highest position, or -1."""
         seq = whole("seq_pos_max: seq", seq)
-        return max(x.view(seq).top for x in self.internal.usable("seq_pos_max").ledgers)
+        return max(x.view(seq).top for x in self._store.usable("seq_pos_max").ledgers)
 
     @in_turn
     def update(self) -> None:
         """Turn the keys whose positions have changed, then defragment if that is due."""
-        self.internal.usable("update").tidy(always=False)
+        self._store.usable("update").tidy(always=False)
 
     @in_turn
     def defrag(self) -> None:
         """Apply pending shifts, pack part-empty pages and free the rest."""
-        self.internal.usable("defrag").tidy(always=True)
+        self._store.usable("defrag").tidy(always=True)
 
     @in_turn
     def save(self, seq: int, path: PathLike) -> None:
         """Write one sequence as safetensors. The file appears whole or not at all."""
-        _files.save(self.internal, self._existing("save", seq), path)
+        _files.save(self._store, self._existing("save", seq), path)
 
     @in_turn
     def load(self, seq: int, path: PathLike) -> None:
         """Replace a sequence with a saved one. On any error it stays as it was."""
-        _files.load(self.internal.usable("load"), whole("load: seq", seq), path)
+        _files.load(self._store.usable("load"), whole("load: seq", seq), path)
 
     @in_turn
     def init_batch(self, batch: Batch, n_ubatch: int = 512, split: str = "simple") -> BatchState:
@@ -273,16 +273,16 @@ class KVCache:
         entries = entries_of("init_batch", batch)
         ubatches = split_batch(entries, n_ubatch, split, "init_batch")
         room = fits(entries, ubatches, self._settled("init_batch").ledgers, "init_batch")
-        return _state.TokensState(self.internal, entries, ubatches, room)
+        return _state.TokensState(self._store, entries, ubatches, room)
 
     @in_turn
     def init_update(self, optimize: bool = False) -> BatchState:
         """Plan `update`, or with `optimize`, `defrag`. NO_UPDATE means that nothing is due."""
-        return _state.UpdateState(self.internal.usable("init_update"), optimize)
+        return _state.UpdateState(self._store.usable("init_update"), optimize)
 
     def init_full(self, n_ubatch: int = 512) -> BatchState:
         """A micro-batch as large as any, against a full cache, for reserving memory."""
-        store = self.internal.usable("init_full")
+        store = self._store.usable("init_full")
         return _state.FullState(store, whole("init_full: n_ubatch", n_ubatch, 1))
 
     @in_turn
@@ -303,13 +303,13 @@ class KVCache:
         return _state.decode(self._settled("decode"), entries, compute, n_ubatch, split, abort)
 
     def _settled(self, call: str) -> Store:
-        self.internal.usable(call).settle()
-        return self.internal
+        self._store.usable(call).settle()
+        return self._store
 
     def _existing(self, call: str, seq: int) -> int:
         """A sequence whose keys are about to be handed out."""
         seq = whole(f"{call}: seq", seq)
-        self.internal.usable(call).hide_unwritten()
-        if seq not in self.internal.known and not self.internal.next_position(seq):
+        self._store.usable(call).hide_unwritten()
+        if seq not in self._store.known and not self._store.next_position(seq):
             raise expected(f"{call}: seq", "a sequence of this cache", f"the unknown {seq}")
         return seq

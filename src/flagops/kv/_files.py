@@ -13,11 +13,11 @@ import torch
 from flagops.errors import FileFormatError
 from flagops.files import PathLike, replacing
 from flagops.kv import headers
-from flagops.kv._books.ledger import Ledger
-from flagops.kv._books.pool import no_room
-from flagops.kv._books.spans import END, Ranges, joined
-from flagops.kv._books.view import View
 from flagops.kv._store import Store
+from flagops.kv.tables.ledger import Ledger
+from flagops.kv.tables.pool import no_room
+from flagops.kv.tables.spans import END, Ranges, joined
+from flagops.kv.tables.view import View
 from flagops.runtime.spec import dtype_name
 
 _Layer = dict[str, torch.Tensor]

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flagops.checks import expected, listed, whole
-from flagops.kv._books.spans import END, Span, mapped
 from flagops.kv._cache import KVCache, in_turn
+from flagops.kv.tables.spans import END, Span, mapped
 
 
 @in_turn
@@ -18,12 +18,12 @@ def context_shift(cache: KVCache, seq: int, n_keep: int, n_discard: int | None =
     The later ones slide down. Returns the number dropped.
     """
     seq, n_keep = whole("context_shift: seq", seq), whole("context_shift: n_keep", n_keep)
-    rest = max(cache.internal.usable("context_shift").next_position(seq) - n_keep, 0)
+    rest = max(cache._store.usable("context_shift").next_position(seq) - n_keep, 0)
     count = rest // 2 if n_discard is None else whole("context_shift: n_discard", n_discard)
     if count > rest:
         raise expected("context_shift: n_discard", f"at most the {rest} after n_keep", count)
     if count:
-        cache.internal.remap(
+        cache._store.remap(
             "context_shift", seq, [Span(0, n_keep), Span(n_keep + count, END, -count)]
         )
     return count
@@ -48,16 +48,16 @@ class SelfExtend:
     def apply(self, cache: KVCache, seq: int) -> int:
         """Call before each batch. Returns the sequence's next position."""
         seq, size = whole("SelfExtend.apply: seq", seq), self.group_size
-        ledgers = cache.internal.usable("SelfExtend.apply").ledgers
+        ledgers = cache._store.usable("SelfExtend.apply").ledgers
         start = max((x.views[seq].grouped for x in ledgers if seq in x.views), default=0)
-        count = (cache.internal.next_position(seq) - start) // self.window * self.window
+        count = (cache._store.next_position(seq) - start) // self.window * self.window
         if count and size > 1:
             end = start + count
             grouped = Span(start, end, start * (size - 1), size)
             rest = Span(end, END, count // size - count)
             spans = [Span(0, start), grouped, rest]
-            cache.internal.remap("SelfExtend.apply", seq, spans, grouped=start + count // size)
-        return cache.internal.next_position(seq)
+            cache._store.remap("SelfExtend.apply", seq, spans, grouped=start + count // size)
+        return cache._store.next_position(seq)
 
 
 def _matching(cached: list[int], at: int, prompt: list[int], start: int) -> int:
@@ -81,13 +81,13 @@ def reuse_chunks(
     continues the prompt. `cached_tokens[p]` is the token at position p. One token is always left.
     """
     seq, min_length = whole("reuse_chunks: seq", seq), whole("reuse_chunks: min_length", min_length)
-    held = cache.internal.usable("reuse_chunks").next_position(seq)
+    held = cache._store.usable("reuse_chunks").next_position(seq)
     cached = listed("reuse_chunks: cached_tokens", cached_tokens)[:held]
     prompt = listed("reuse_chunks: prompt_tokens", prompt_tokens)
     if not prompt:
         raise expected("reuse_chunks: prompt_tokens", "at least one token", "none")
-    cache.internal.settle()
-    if any(map(cache.internal.why_unshiftable, range(cache.num_layers))):
+    cache._store.settle()
+    if any(map(cache._store.why_unshiftable, range(cache.num_layers))):
         min_length = 0
     most = len(prompt) - 1
     at = done = min(_matching(cached, 0, prompt, 0), most)
@@ -100,11 +100,11 @@ def reuse_chunks(
             at, done = at + count, done + count
         else:
             at += 1
-    for ledger in cache.internal.ledgers:
+    for ledger in cache._store.ledgers:
         view = ledger.view(seq)
         needed = range(max(done - ledger.window + 1, 0) if ledger.window else 0, done)
         missing = not view.evicted and not set(mapped(spans, view.positions)).issuperset(needed)
         if missing or view.grouped:  # expired or removed, or positions no longer count tokens
             spans, done = [], 0
-    cache.internal.remap("reuse_chunks", seq, spans)
+    cache._store.remap("reuse_chunks", seq, spans)
     return done

@@ -12,12 +12,12 @@ import torch
 from flagops.checks import expected
 from flagops.errors import CacheFullError, FlagopsError
 from flagops.kv._batch import Entries, fits, rehearse, runs_of, split_batch
-from flagops.kv._books.arrays import matrix, upload
-from flagops.kv._books.packing import defragmented
-from flagops.kv._books.placement import Placement, Run
-from flagops.kv._books.view import HOLE
-from flagops.kv._store import Step, Store, Tables
+from flagops.kv._store import Store, Tables, UBatchRecord
 from flagops.kv._ubatch import UBatch, positions_of, tables_for
+from flagops.kv.tables.arrays import matrix, upload
+from flagops.kv.tables.packing import defragmented
+from flagops.kv.tables.placement import Placement, TokenRun
+from flagops.kv.tables.view import HOLE
 
 
 class Status(enum.IntEnum):
@@ -78,8 +78,8 @@ class FullState(BatchState):
         storage = store.storage
         capacity, device = storage.num_blocks * storage.size, storage.device
         tokens = min(n_ubatch, capacity)
-        runs = [Run((0,), range(capacity - tokens, capacity))]
-        self._ubatch = UBatch(store, list(range(tokens)), Step(runs))
+        runs = [TokenRun((0,), range(capacity - tokens, capacity))]
+        self._ubatch = UBatch(store, list(range(tokens)), UBatchRecord(runs))
         tables = Tables(
             upload(array("q", [-1] * tokens), device),
             matrix([HOLE], storage.num_blocks, device),
@@ -89,7 +89,7 @@ class FullState(BatchState):
             matrix([HOLE], capacity, device),
             0,
         )
-        self._ubatch.internal.tables = [tables] * storage.num_layers
+        self._ubatch._record.tables = [tables] * storage.num_layers
 
     @property
     def ubatch(self) -> UBatch:
@@ -109,9 +109,9 @@ class TokensState(BatchState):
 
     @property
     def _applied(self) -> bool:
-        return self._ubatch is not None and self._ubatch.internal.applied
+        return self._ubatch is not None and self._ubatch._record.applied
 
-    def _runs(self) -> list[Run]:
+    def _runs(self) -> list[TokenRun]:
         # Found anew for each micro-batch, since its sequences may be shifted between two of them.
         indices = self._ubatches[self._done]
         ledgers = self._store.usable("ubatch").ledgers
@@ -123,8 +123,8 @@ class TokensState(BatchState):
             return super().ubatch
         if self._ubatch is None:
             later = partial(_owners, self._batch, self._ubatches[self._done + 1 :])
-            step = Step(self._runs(), later)
-            self._ubatch = UBatch(self._store, self._ubatches[self._done], step)
+            record = UBatchRecord(self._runs(), later)
+            self._ubatch = UBatch(self._store, self._ubatches[self._done], record)
         return self._ubatch
 
     def apply(self) -> None:
@@ -139,29 +139,29 @@ class TokensState(BatchState):
             raise RuntimeError("apply: this micro-batch has been applied already")
         store.settle()
         if self._ubatch is not None:
-            runs = self._ubatch.internal.runs = self._runs()
+            runs = self._ubatch._record.runs = self._runs()
             self._ubatch.positions = positions_of(runs, store.storage.device)
-        step, positions = self.ubatch.internal, self.ubatch.positions
+        record, positions = self.ubatch._record, self.ubatch.positions
 
         def make_tables(placements: list[Placement]) -> None:
-            step.tables = tables_for(step.runs, positions, placements)
+            record.tables = tables_for(record.runs, positions, placements)
 
         self.status = Status.FAILED_COMPUTE
         try:
-            store.open(step, "apply", make_tables)
+            store.open(record, "apply", make_tables)
             self.status = Status.SUCCESS
         except BaseException:
-            store.take_back(step)
+            store.take_back(record)
             raise
 
     @property
     def is_open(self) -> bool:
-        return self._ubatch is not None and self._store.step is self._ubatch.internal
+        return self._ubatch is not None and self._store.open_ubatch is self._ubatch._record
 
     def check_attended(self, name: str) -> None:
         """A micro-batch that attends in no layer only takes its slots."""
         layers = len(self._store.served)
-        if 0 < len(attended := self.ubatch.internal.attended) < layers:
+        if 0 < len(attended := self.ubatch._record.attended) < layers:
             raise expected(name, f"attend in all {layers} layers", f"only {sorted(attended)}")
 
     def next(self) -> bool:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from flagops import ops
-from flagops.kv._books.arrays import upload
 from flagops.kv._rope import Rope
+from flagops.kv.tables.arrays import upload
 
 FORMATS = {
     torch.float32: "auto",

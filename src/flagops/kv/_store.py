@@ -13,14 +13,14 @@ import torch
 
 from flagops.checks import expected, whole
 from flagops.errors import CacheFullError, UnsupportedError
-from flagops.kv._books.ledger import Edit, Ledger, next_position, serving
-from flagops.kv._books.packing import defragmented, is_fragmented
-from flagops.kv._books.placement import Placement, Run, place
-from flagops.kv._books.spans import Span, including, mapped
-from flagops.kv._family import Family
-from flagops.kv._guard import Guard
+from flagops.kv._forks import Forks
 from flagops.kv._rope import Rope
 from flagops.kv._storage import Storage
+from flagops.kv.guard import Guard
+from flagops.kv.tables.ledger import Edit, Ledger, next_position, serving
+from flagops.kv.tables.packing import defragmented, is_fragmented
+from flagops.kv.tables.placement import Placement, TokenRun, place
+from flagops.kv.tables.spans import Span, including, mapped
 
 Observer = Callable[[int, torch.Tensor, float, float], None]  # layer, query, scale, soft cap
 
@@ -38,10 +38,10 @@ class Tables(NamedTuple):
 
 
 @dataclass(eq=False)
-class Step:
+class UBatchRecord:
     """What a cache knows of a micro-batch."""
 
-    runs: list[Run]
+    runs: list[TokenRun]
     unfinished: Callable[[], set[int]] = set  # the sequences with later tokens in the batch
     tables: list[Tables] = field(default_factory=list)  # one for each ledger, while it is open
     attended: set[int] = field(default_factory=set)  # layers
@@ -71,24 +71,24 @@ class Store:
         threshold: float | None,  # of fragmentation
     ) -> None:
         self.ropes, self.windows, self.threshold = ropes, windows, threshold
-        self.knows_ropes, self.family = knows_ropes, Family(storage)
+        self.knows_ropes, self.forks = knows_ropes, Forks(storage)
         self.age = 0  # of the next token
-        self.step: Step | None = None  # the open micro-batch
+        self.open_ubatch: UBatchRecord | None = None  # the open micro-batch
         self.placements: list[Placement] = []
         self.guard = Guard()
         self.paused = False  # a micro-batch that becomes final lets nothing expire
         self.clear()
-        self.family.join(self)
+        self.forks.join(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """With a storage of its own, in which nothing is but the tokens that it sees."""
-        with self.family.lock:
-            self.family.repair(self)
+        with self.forks.lock:
+            self.forks.repair(self)
             seen = []
             if not self.guard.changing:
                 self.hide_unwritten()
                 seen = [(x.layers, self._slots(i)) for i, x in enumerate(self.ledgers)]
-            return vars(self) | {"family": self.family.excerpt(seen)}
+            return vars(self) | {"forks": self.forks.excerpt(seen)}
 
     def _slots(self, index: int) -> list[int]:
         """Of a ledger's tokens, and those that a rollback would give them."""
@@ -105,15 +105,15 @@ class Store:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.family.join(self, is_open=self.step is not None)
+        self.forks.join(self, is_open=self.open_ubatch is not None)
 
     @property
     def storage(self) -> Storage:
-        return self.family.storage
+        return self.forks.storage
 
     def usable(self, call: str) -> Store:
         self.guard.check(call)
-        self.family.repair(self)
+        self.forks.repair(self)
         return self
 
     def fork(self) -> Store:
@@ -138,19 +138,19 @@ class Store:
         """It relies on nothing that an interrupted change can have left."""
         self.guard.changing = 1
         self._detach()
-        self.family.take_turn(self)
+        self.forks.take_turn(self)
         # Layers with one rotation share a ledger, so that its shift is one call: done or not done.
         alike: dict[tuple[int, Rope | None], list[int]] = {}
         for layer, kind in enumerate(zip(self.windows, self.ropes, strict=True)):
             alike.setdefault(kind, []).append(layer)
         sizes = self.storage.num_blocks, self.storage.size
-        forks = self.family.others(self)
+        forks = self.forks.others(self)
         groups = [ledger.layers for ledger in forks[0].ledgers] if forks else alike.values()
         self.ledgers = [Ledger(layers, *sizes, self.windows[layers[0]]) for layers in groups]
         self.served = serving(self.ledgers)
         self.known: set[int] = set()
         if forks:
-            self.family.recount(self)
+            self.forks.recount(self)
         for ledger in self.ledgers if data else ():
             free = (block for block, taken in enumerate(ledger.pool.taken) if not taken)
             self.storage.zero(ledger.layers, free)
@@ -169,7 +169,7 @@ class Store:
         """Give each layer a ledger of its own, until `clear`."""
         self.settle()
         if len(self.ledgers) < len(self.served):
-            self.family.split(self)
+            self.forks.split(self)
 
     def remap(self, call: str, seq: int, spans: Sequence[Span], grouped: int | None = None) -> None:
         """Move and remove positions in one step, or change nothing."""
@@ -232,16 +232,22 @@ class Store:
                 edit.enter()
             self.known.update(known)
 
-    def open(self, step: Step, call: str, then: Callable[[list[Placement]], None]) -> None:
+    def open(
+        self, record: UBatchRecord, call: str, then: Callable[[list[Placement]], None]
+    ) -> None:
         """Place tokens. They can be taken back until `settle`, and are if `then` raises."""
         self.shift()
         with self.guard:
             try:
-                self.placements = place(self.ledgers, step.runs, self.age, call)
+                self.placements = place(self.ledgers, record.runs, self.age, call)
             except CacheFullError:
                 self.guard.undone()
                 raise
-            self.step, step.applied, step.refusal = step, True, self._refusal(step.runs)
+            self.open_ubatch, record.applied, record.refusal = (
+                record,
+                True,
+                self._refusal(record.runs),
+            )
             self.age += len(self.placements[0].slots)
             try:
                 for placement in self.placements:
@@ -252,7 +258,7 @@ class Store:
                 self.guard.undone()
                 raise
 
-    def _refusal(self, runs: list[Run]) -> str | None:
+    def _refusal(self, runs: list[TokenRun]) -> str | None:
         for ledger in self.ledgers:
             for (seq, *_), positions in runs:
                 for start, end in ledger.views[seq].unwritten:
@@ -269,46 +275,48 @@ class Store:
 
         Unless its driver `meant` it to end here, tokens that lack keys are not attended to.
         """
-        self.family.take_turn(self)
-        if (step := self.step) is None:
+        self.forks.take_turn(self)
+        if (record := self.open_ubatch) is None:
             return
         if keep:
             self.hide_unwritten()
         with self.guard:
-            placements, then = self.placements, step.on_keep
+            placements, then = self.placements, record.on_keep
             self._detach()
-            if keep and not meant and len(step.attended) < len(self.served):
-                self._mark_unwritten(step)
+            if keep and not meant and len(record.attended) < len(self.served):
+                self._mark_unwritten(record)
             for placement in placements:
                 placement.commit(not self.paused) if keep else placement.undo()
             if keep:
-                self.known.update(seq for run in step.runs for seq in run.owners)
+                self.known.update(seq for run in record.runs for seq in run.owners)
                 if then:
                     then()
             else:
-                step.applied = False
-                step.attended.clear()
+                record.applied = False
+                record.attended.clear()
 
-    def _mark_unwritten(self, step: Step) -> None:
+    def _mark_unwritten(self, record: UBatchRecord) -> None:
         for ledger in self.ledgers:
-            for owners, positions in () if step.attended.issuperset(ledger.layers) else step.runs:
+            for owners, positions in (
+                () if record.attended.issuperset(ledger.layers) else record.runs
+            ):
                 for view in map(ledger.view, owners):
                     view.unwritten = including(view.unwritten, positions)
 
-    def take_back(self, step: Step) -> None:
+    def take_back(self, record: UBatchRecord) -> None:
         """For handlers: it raises nothing that would hide their exception."""
-        if self.step is step and not self.guard.changing:
+        if self.open_ubatch is record and not self.guard.changing:
             self.settle(keep=False)
 
     def hide_unwritten(self) -> None:
         """Where the open micro-batch has not attended, its slots hold their last owner's keys."""
-        if self.step and len(attended := self.step.attended) < len(self.served):
+        if self.open_ubatch and len(attended := self.open_ubatch.attended) < len(self.served):
             for placement in self.placements:
                 layers = placement.ledger.layers
                 if skipped := tuple(sorted(set(layers) - attended) if attended else layers):
                     self.storage.blank(skipped, placement.slots)
 
     def _detach(self) -> None:
-        if self.step:
-            self.step.tables, self.step.on_keep = [], None
-        self.step, self.placements = None, []
+        if self.open_ubatch:
+            self.open_ubatch.tables, self.open_ubatch.on_keep = [], None
+        self.open_ubatch, self.placements = None, []

@@ -12,18 +12,18 @@ import torch
 from flagops import ops
 from flagops.checks import expected
 from flagops.errors import ArgumentError
-from flagops.kv._books.arrays import matrix, upload
-from flagops.kv._books.placement import Placement, Run
 from flagops.kv._storage import Storage
-from flagops.kv._store import Step, Store, Tables
+from flagops.kv._store import Store, Tables, UBatchRecord
+from flagops.kv.tables.arrays import matrix, upload
+from flagops.kv.tables.placement import Placement, TokenRun
 
 
-def positions_of(runs: list[Run], device: torch.device) -> torch.Tensor:
+def positions_of(runs: list[TokenRun], device: torch.device) -> torch.Tensor:
     return upload(array("q", itertools.chain.from_iterable(run.positions for run in runs)), device)
 
 
 def tables_for(
-    runs: list[Run], positions: torch.Tensor, placements: list[Placement]
+    runs: list[TokenRun], positions: torch.Tensor, placements: list[Placement]
 ) -> list[Tables]:
     device, tables = positions.device, []
     counts = (len(run.positions) for run in runs)
@@ -83,10 +83,10 @@ def store_and_attend(
 class UBatch:
     """A micro-batch. `indices` are its tokens' places in the batch."""
 
-    def __init__(self, store: Store, indices: list[int], step: Step) -> None:
+    def __init__(self, store: Store, indices: list[int], record: UBatchRecord) -> None:
         self.indices = indices
-        self.positions = positions_of(step.runs, store.storage.device)
-        self.internal = step
+        self.positions = positions_of(record.runs, store.storage.device)
+        self._record = record
         self._store = store
 
     def __len__(self) -> int:
@@ -102,26 +102,26 @@ class UBatch:
         soft_cap: float = 0.0,
     ) -> torch.Tensor:
         """Store a layer's keys and values, and attend. All are [tokens, heads, head_size]."""
-        step, storage, shape = self.internal, self._store.storage, query.shape
+        record, storage, shape = self._record, self._store.storage, query.shape
         self._store.guard.check("attend")
-        if not step.tables:
+        if not record.tables:
             raise RuntimeError(
                 "attend: this micro-batch is not open: attend after apply(), and before next(),"
                 " rollback() or any other change to the cache"
             )
-        if step.refusal:
-            raise ArgumentError(step.refusal)
+        if record.refusal:
+            raise ArgumentError(record.refusal)
         if not 0 <= layer < storage.num_layers:
             raise expected("attend: layer", f"a layer in [0, {storage.num_layers})", layer)
         if len(shape) != 3 or not shape[0] == key.shape[0] == len(self.indices):
             wanted = f"shapes ({len(self.indices)}, heads, {storage.head_size})"
             raise expected("attend: query and key", wanted, (tuple(shape), tuple(key.shape)))
-        tables = step.tables[self._store.served[layer]]
+        tables = record.tables[self._store.served[layer]]
         out = torch.empty_like(query, memory_format=torch.contiguous_format)
         scale = shape[2] ** -0.5 if scale is None else scale
-        calls = step.calls or ops
+        calls = record.calls or ops
         store_and_attend(calls, storage, layer, tables, out, (query, key, value), scale, soft_cap)
-        step.attended.add(layer)
-        if step.on_attend:
-            step.on_attend(layer, query, scale, soft_cap)
+        record.attended.add(layer)
+        if record.on_attend:
+            record.on_attend(layer, query, scale, soft_cap)
         return out

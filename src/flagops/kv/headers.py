@@ -1,6 +1,6 @@
 """All that can be judged of a saved sequence without reading its tensors, and the limits on it.
 
-`hf` uses it for its own files. It is no public interface.
+`hf` uses it for its own files.
 """
 
 from __future__ import annotations

@@ -1,42 +1,20 @@
-"""A `KVCache` layer by layer: all that `eviction` and `hf` use beyond its public methods.
-
-It is no public interface.
-"""
+"""A `KVCache` layer by layer: all that `eviction` and `hf` use beyond its public methods."""
 
 from __future__ import annotations
 
 import copy
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
-from flagops.kv._books.arrays import matrix
-from flagops.kv._books.packing import without
-from flagops.kv._books.view import POSITIONS as POSITIONS
 from flagops.kv._cache import KVCache
 from flagops.kv._store import Observer
 from flagops.kv._ubatch import UBatch
-
-
-class Held(Protocol):
-    """What a layer holds of a sequence. An *entry* is a place in its pages: a token or a hole."""
-
-    count: int  # of tokens
-    next: int  # the next position
-    positions: array[int]  # by entry; -1 is a hole
-    # Both follow forks and files. Replace their tensors, after `Layers.split`.
-    columns: dict[str, torch.Tensor]  # a row per entry; missing last rows are zeros
-    # With a note of NAME + POSITIONS, a token that is removed has NAME[:, its row] zeroed.
-    notes: dict[str, torch.Tensor]
-
-    def column(self, name: str) -> torch.Tensor:
-        """With all its rows."""
-
-    def order(self) -> Sequence[int]:
-        """The tokens' entries, oldest first."""
+from flagops.kv.tables.arrays import matrix
+from flagops.kv.tables.packing import without
+from flagops.kv.tables.view import View
 
 
 class Keys(NamedTuple):
@@ -54,13 +32,13 @@ class Keys(NamedTuple):
 def fork(cache: KVCache) -> KVCache:
     """A cache with the same sequences. The two share their pool, and pages until one changes."""
     other = copy.copy(cache)
-    other.internal = cache.internal.usable("fork").fork()
+    other._store = cache._store.usable("fork").fork()
     return other
 
 
 class Layers:
     def __init__(self, cache: KVCache) -> None:
-        self._store = store = cache.internal
+        self._store = store = cache._store
         self.windows, self.ropes = store.windows, store.ropes
         self.knows_ropes = store.knows_ropes
         self.scales = store.storage.scales  # of each layer's keys and values
@@ -74,7 +52,7 @@ class Layers:
     def next_position(self, seq: int) -> int:
         return self._store.usable("KVCache").next_position(seq)
 
-    def held(self, seq: int, layer: int, call: str = "KVCache") -> Held:
+    def held(self, seq: int, layer: int, call: str = "KVCache") -> View:
         return self._store.ledger(layer, call).view(seq)
 
     def most_held(self, seq: int) -> int:
@@ -114,26 +92,26 @@ class Layers:
     def grow(self, added: int) -> None:
         """Enlarge the pool. Only pages in use are copied; a micro-batch stays open."""
         store = self._store.usable("KVCache")
-        store.family.take_turn(store)
-        store.family.grow(store, added)
+        store.forks.take_turn(store)
+        store.forks.grow(store, added)
 
     def shrink(self, num_blocks: int) -> None:
         """Move the pages in use to a smaller pool, unless a micro-batch is open."""
         store = self._store.usable("KVCache")
-        if not any(member.placements for member in (store, *store.family.others(store))):
-            store.family.shrink(store, num_blocks)
+        if not any(member.placements for member in (store, *store.forks.others(store))):
+            store.forks.shrink(store, num_blocks)
 
     # Forks.
 
     @property
     def lock(self) -> AbstractContextManager[object]:
         """One for a cache and its forks."""
-        return self._store.family.lock
+        return self._store.forks.lock
 
     def has_lost_forks(self) -> bool:
         """Whether pages were freed that way since this was last asked."""
-        family = self._store.usable("KVCache").family
-        lost, family.has_freed = family.has_freed, False
+        forks = self._store.usable("KVCache").forks
+        lost, forks.has_freed = forks.has_freed, False
         return lost
 
     # Sliding windows.
@@ -158,16 +136,16 @@ class Layers:
     # The open micro-batch.
 
     def is_open(self, ubatch: UBatch) -> bool:
-        return isinstance(ubatch, UBatch) and ubatch.internal is self._store.step
+        return isinstance(ubatch, UBatch) and ubatch._record is self._store.open_ubatch
 
     def is_watched(self, ubatch: UBatch) -> bool:
-        return bool(ubatch.internal.on_attend or ubatch.internal.on_keep)
+        return bool(ubatch._record.on_attend or ubatch._record.on_keep)
 
     def rows(self, ubatch: UBatch) -> dict[int, list[int]]:
         """Each sequence's tokens in it."""
         rows: dict[int, list[int]] = {}
         start = 0
-        for owners, positions in ubatch.internal.runs:
+        for owners, positions in ubatch._record.runs:
             for seq in owners:
                 rows.setdefault(seq, []).extend(range(start, start + len(positions)))
             start += len(positions)
@@ -175,19 +153,19 @@ class Layers:
 
     def unfinished(self, ubatch: UBatch) -> set[int]:
         """The sequences with later tokens in its batch."""
-        return ubatch.internal.unfinished()
+        return ubatch._record.unfinished()
 
     @contextmanager
     def observing(self, ubatch: UBatch, observer: Observer) -> Iterator[None]:
         """Each `attend` in the block calls `observer(layer, query, scale, soft_cap)`."""
-        ubatch.internal.on_attend = observer
+        ubatch._record.on_attend = observer
         try:
             yield
         finally:
-            ubatch.internal.on_attend = None
+            ubatch._record.on_attend = None
 
     def when_final(self, ubatch: UBatch, action: Callable[[], None]) -> None:
-        ubatch.internal.on_keep = action
+        ubatch._record.on_keep = action
 
     # Changing single layers. Each call closes the open micro-batch.
 
@@ -218,7 +196,7 @@ class Layers:
             for edit in edits:
                 edit.enter()
 
-    def keep_per_head(self, seq: int, layer: int, entries: torch.Tensor) -> Held:
+    def keep_per_head(self, seq: int, layer: int, entries: torch.Tensor) -> View:
         """Keep [tokens, heads] entries, oldest first. A slot takes its first head's position."""
         store, storage = self._store, self._store.storage
         store.split()

@@ -1,4 +1,4 @@
-"""Micro-batches' tables at fixed addresses, for a recorded step. It is no public interface."""
+"""Micro-batches' tables at fixed addresses, for a recorded step."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from flagops.runtime.plan import power_of_two
 
 def memory_of(cache: KVCache) -> object:
     """It lives as long as the pages stay where they are."""
-    return cache.internal.storage
+    return cache._store.storage
 
 
 def _width(tables: list[Tables]) -> int:
@@ -24,15 +24,15 @@ def _width(tables: list[Tables]) -> int:
 
 def form_of(cache: KVCache, ubatch: UBatch) -> Hashable:
     """Equal for micro-batches that one `Pinned` can serve, in the same memory."""
-    tables = ubatch.internal.tables
+    tables = ubatch._record.tables
     kinds = [(own.key_positions is None, own.window) for own in tables]
     sizes = len(ubatch), tables[0].seq_lens.shape[0], _width(tables)
-    return sizes, tuple(cache.internal.served), tuple(kinds)
+    return sizes, tuple(cache._store.served), tuple(kinds)
 
 
 class Pinned:
     def __init__(self, cache: KVCache, ubatch: UBatch) -> None:
-        width, size = _width(ubatch.internal.tables), cache.block_size
+        width, size = _width(ubatch._record.tables), cache.block_size
 
         def room(x: Any, columns: int = 0) -> Any:
             if x is None:
@@ -44,7 +44,7 @@ class Pinned:
                 room(x.slots), room(x.block_tables, width), room(x.seq_lens), room(x.query_starts),
                 room(x.query_positions), room(x.key_positions, width * size), x.window,
             )
-            for x in ubatch.internal.tables
+            for x in ubatch._record.tables
         ]  # fmt: skip
         self._rooms: list[Any] = [x for own in self._tables for x in own[:-1] if x is not None]
         self._queries: dict[int, tuple[torch.Tensor, float]] = {}
@@ -59,22 +59,22 @@ class Pinned:
         scale: float,
     ) -> None:
         """`UBatch.attend`. Each layer's query needs memory of its own, for `finish`."""
-        tables = self._tables[cache.internal.served[layer]]
-        store_and_attend(calls, cache.internal.storage, layer, tables, out, heads, scale, 0.0)
+        tables = self._tables[cache._store.served[layer]]
+        store_and_attend(calls, cache._store.storage, layer, tables, out, heads, scale, 0.0)
         self._queries[layer] = heads[0], scale
 
     def fill(self, cache: KVCache, ubatch: UBatch) -> None:
         """Before a replay. What earlier ones left in wider tables lies beyond the lengths."""
-        cache.internal.storage.views()  # blanks what is due
-        given = [x for own in ubatch.internal.tables for x in own[:-1] if x is not None]
+        cache._store.storage.views()  # blanks what is due
+        given = [x for own in ubatch._record.tables for x in own[:-1] if x is not None]
         rooms = zip(self._rooms, given, strict=True)
         fitted = [to if x.ndim == 1 else to.narrow(1, 0, x.shape[1]) for to, x in rooms]
         torch._foreach_copy_(fitted, given)  # layers may have a hundred tables
 
     def finish(self, ubatch: UBatch) -> None:
         """After a replay."""
-        step = ubatch.internal
-        step.attended.update(self._queries)
-        if step.on_attend:
+        record = ubatch._record
+        record.attended.update(self._queries)
+        if record.on_attend:
             for layer, (query, scale) in self._queries.items():
-                step.on_attend(layer, query, scale, 0.0)
+                record.on_attend(layer, query, scale, 0.0)

@@ -77,7 +77,7 @@ class Recent(Policy):
 
     @trust
     def scores(self, tokens: Tokens) -> torch.Tensor:
-        scores = tokens.internal.pages.floats(len(tokens))
+        scores = tokens._basis.pages.floats(len(tokens))
         return scores.copy_(torch.arange(len(tokens), device=scores.device))
 
 
@@ -91,7 +91,7 @@ class Random(Policy):
 
     @trust
     def scores(self, tokens: Tokens) -> torch.Tensor:
-        basis, origins = tokens.internal, tokens.internal.first_positions()
+        basis, origins = tokens._basis, tokens._basis.first_positions()
         layers = uploaded(tokens.layers, origins.device)[:, None]
         lots = _scrambled(_scrambled(_scrambled(layers) ^ basis.tuning.seed) + origins)
         return (lots & 0xFFFFFF).float() / 2**24
@@ -118,7 +118,7 @@ class H2O(Policy):
 
     @trust
     def scores(self, tokens: Tokens) -> torch.Tensor:
-        basis = tokens.internal
+        basis = tokens._basis
         assert basis.totals is not None
         attention, queries = basis.totals.unbind(2)
         return attention / queries.clamp(min=1) if basis.tuning.normalize else attention
@@ -157,8 +157,8 @@ class RKVPaper(Policy):
     @trust
     def scores(self, tokens: Tokens) -> torch.Tensor:
         """[layers, kv_heads, tokens before the window]"""
-        pages, count = tokens.internal.pages, len(tokens)
-        window, _, mix, threshold, _ = tokens.internal.tuning
+        pages, count = tokens._basis.pages, len(tokens)
+        window, _, mix, threshold, _ = tokens._basis.tuning
         assert window
         heads, older = pages.keys.shape[2], count - window
         if older <= 0:

@@ -80,7 +80,7 @@ class PyramidKV(Policy):
     @trust
     def scores(self, tokens: Tokens) -> Tensor:
         """[layers, kv_heads, tokens before the window]"""
-        older = max(len(tokens) - (tokens.internal.tuning.window or 0), 0)
+        older = max(len(tokens) - (tokens._basis.tuning.window or 0), 0)
         votes = tokens.attention(per_head=True)[..., :older]
         return avg_pool1d(votes, 2 * self.radius + 1, 1, self.radius) if older else votes
 
@@ -103,7 +103,7 @@ class ExpectedAttention(Policy):
 
     def observe(self, tokens: Tokens) -> None:
         """Merges the queries' moments with those before, so that no query has to be kept."""
-        positions = tokens.internal.first_positions()[:, -tokens.queries.shape[1] :]
+        positions = tokens._basis.first_positions()[:, -tokens.queries.shape[1] :]
         layers = zip(tokens.queries, positions, tokens.ropes, strict=True)
         parts = zip(*(self._moments(*layer) for layer in layers), strict=True)
         count, mean, scatter = map(torch.stack, parts)
@@ -125,8 +125,8 @@ class ExpectedAttention(Policy):
 
     @trust
     def scores(self, tokens: Tokens) -> Tensor:
-        summary, scale, scores = tokens.summary, tokens.internal.pages.scale, []
-        newest = tokens.internal.first_positions()[0, -1]
+        summary, scale, scores = tokens.summary, tokens._basis.pages.scale, []
+        newest = tokens._basis.first_positions()[0, -1]
         future = newest + 1 + torch.arange(self.horizon, device=newest.device)
         for i, (layer, rope) in enumerate(zip(each_layer(tokens), tokens.ropes, strict=True)):
             # Turning the keys back is the same as turning the mean and covariance forward.

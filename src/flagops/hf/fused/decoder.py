@@ -16,10 +16,10 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
 from flagops.hf._decoder import current_ubatch
-from flagops.hf._fingerprint import Watch
+from flagops.hf.fingerprint import Fingerprinter
 from flagops.hf.fused import comparing, step, weights
 from flagops.hf.fused.products import Products, Substituting
-from flagops.hf.fused.watching import Functions, Snapshot, is_hooked
+from flagops.hf.fused.snapshot import Functions, Snapshot, is_hooked
 from flagops.hf.fused.weights import BITS, Weights
 from flagops.kv import KVCache, pinned
 from flagops.runtime import runner
@@ -45,12 +45,12 @@ class _Verdict:
 
 
 class Fused:
-    def __init__(self, model: Any, watch: Watch, bits: int | None) -> None:
-        self.model, self._watch, self.bits = model, watch, bits
+    def __init__(self, model: Any, fingerprinter: Fingerprinter, bits: int | None) -> None:
+        self.model, self._fingerprinter, self.bits = model, fingerprinter, bits
         self._forget()
         if what := weights.obstacle_in(model):
             raise UnsupportedError(f"fused=True cannot serve {what}; leave out fused and weights")
-        watch.look()
+        fingerprinter.look()
         self._pack()
         self._alone([model.lm_head], self._heads, bits and 8)
 
@@ -59,7 +59,7 @@ class Fused:
         self._joined, self._single, self._heads = Products(), Products(), Products()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("model", "_watch", "bits")}
+        return {name: vars(self)[name] for name in ("model", "_fingerprinter", "bits")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -68,13 +68,13 @@ class Fused:
     def _pack(self) -> Weights:
         groups = weights.linears(self.model)
         wanted = [([(x.weight, x.bias) for x in group], self.bits) for group in groups]
-        products = iter(self._joined.of(wanted, self._watch.digests))
+        products = iter(self._joined.of(wanted, self._fingerprinter.digests))
         return Weights(self.model, lambda _: next(products))
 
     def _alone(self, modules: list[Any], products: Products, bits: int | None) -> Substituting:
         """For linear layers that the model's own code calls."""
         found, shapes = weights.main_weights(modules)
-        packed = products.of([([(x, None)], bits) for x in found], self._watch.digests)
+        packed = products.of([([(x, None)], bits) for x in found], self._fingerprinter.digests)
         return Substituting(
             dict(zip(map(id, found), packed, strict=True)), shapes if bits else set()
         )
@@ -87,7 +87,7 @@ class Fused:
         elif not (cause := weights.obstacle_in(model)):
             cause, functions = comparing.difference(model, forward)
         layers = model.config.num_hidden_layers
-        verdict = _Verdict(self._watch.digests, Snapshot(model, functions), layers, cause)
+        verdict = _Verdict(self._fingerprinter.digests, Snapshot(model, functions), layers, cause)
         # At 4 bits the head would cost most quality.
         verdict.head = self._alone([model.lm_head], self._heads, self.bits and 8)
         return verdict
@@ -99,7 +99,7 @@ class Fused:
         model, verdict = self.model, self._verdict
         if (
             not verdict
-            or verdict.digests is not self._watch.digests
+            or verdict.digests is not self._fingerprinter.digests
             or verdict.layers < model.config.num_hidden_layers  # it changes for an early exit
             or (look and not verdict.snapshot.holds)
         ):
@@ -142,7 +142,7 @@ class Fused:
         fused = verdict.fused.first(cache.num_layers)
         embedded = (inputs_embeds if input_ids is None else decoder.embed_tokens(input_ids))[0]
         given = cache, ubatch, embedded, step.angles(decoder, position_ids)
-        if len(ubatch) > len(ubatch.internal.runs) or not step.can_record(fused, cache):
+        if len(ubatch) > len(ubatch._record.runs) or not step.can_record(fused, cache):
             return BaseModelOutputWithPast(step.direct(fused, *given)[None])
         known = verdict.recordings.setdefault(pinned.memory_of(cache), {})
         form = pinned.form_of(cache, ubatch), repr(runner.settings())

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from flagops.hf._fingerprint import is_plain
+from flagops.hf.fingerprint import is_plain
 from flagops.runtime.spec import FLOATS
 
 BITS = {"int8": 8, "int4": 4}

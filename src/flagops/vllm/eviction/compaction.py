@@ -1,4 +1,4 @@
-"""Carries out requests' timetables in another program's paged cache. It is no public interface.
+"""Carries out requests' timetables in another program's paged cache.
 
 Survivors in the blocks that join a gap move into the window's holes. Keys are already rotated, so
 their order in the blocks does not matter. An entry is a place in a table without its gap.
@@ -145,7 +145,7 @@ class Compactor:
     def observe(self, layer: int, query: Tensor) -> None:
         """After a layer's attention: scores the queries that count but do not fit the ring."""
         for rows, tokens in self._early:
-            basis, own = tokens.internal, slice(layer, layer + 1)
+            basis, own = tokens._basis, slice(layer, layer + 1)
             assert basis.totals is not None
             one = Basis(basis.pages.of_layer(layer), basis.tuning, basis.totals[own])
             add_to_totals(Tokens((layer,), query[None, rows], one), 0)
@@ -172,7 +172,7 @@ class Compactor:
             wanted = range(max(t, held.pause - (timetable.window or 0)), end)
         elif (wanted := range(max(t, end - RING), end)).start > t:
             tokens = self._look([step], table, wanted.start - held.dropped, 0)
-            held.totals, held.since = tokens.internal.totals, wanted.start
+            held.totals, held.since = tokens._basis.totals, wanted.start
             self._early.append((slice(first, first + wanted.start - t), tokens))
         return {first + i - t: held.row * RING + i % RING for i in wanted}
 
@@ -223,7 +223,7 @@ class Compactor:
             steps[0].held.timetable,
             self._look(steps, table, job.held, job.waiting),
         )
-        basis, eviction = tokens.internal, timetable.eviction
+        basis, eviction = tokens._basis, timetable.eviction
         if timetable.totals and job.waiting:
             add_to_totals(tokens, job.radius)
         state = {"order": basis.pages.order, "origins": basis.origins, "totals": basis.totals}

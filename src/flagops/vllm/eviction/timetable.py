@@ -1,4 +1,4 @@
-"""When an engine's request loses tokens, as a function of counts alone. It is no public interface.
+"""When an engine's request loses tokens, as a function of counts alone.
 
 A request's block table is `[head][gap][window]`, and the gap grows by whole blocks. An engine's
 scheduler and its workers each derive the same timetable, so they have nothing to tell each other.

@@ -5,9 +5,9 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from flagops.kv._books.arrays import upload
-from flagops.kv._books.ledger import Edit, Ledger
-from flagops.kv._books.view import View
+from flagops.kv.tables.arrays import upload
+from flagops.kv.tables.ledger import Edit, Ledger
+from flagops.kv.tables.view import View
 
 
 def _fill_holes(blocks: Sequence[int], live: set[int], size: int) -> dict[int, int]:

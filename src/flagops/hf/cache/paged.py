@@ -15,10 +15,11 @@ from flagops.checks import expected
 from flagops.errors import ArgumentError, FileFormatError, FlagopsError
 from flagops.eviction.driver import kept_positions
 from flagops.files import PathLike
-from flagops.hf import _files, _fingerprint, _idle, models
+from flagops.hf import _idle, fingerprint, models
 from flagops.hf._interrupts import finishing
-from flagops.hf._rows import INCOMING, Row, Rows
-from flagops.hf._steps import Steps
+from flagops.hf.cache import files
+from flagops.hf.cache.feeder import Feeder
+from flagops.hf.cache.rows import INCOMING, RowCounts, Rows
 from flagops.hf.options import Options
 from flagops.kv import KVCache
 from flagops.kv.layers import Layers
@@ -39,10 +40,10 @@ class PagedCache(Cache):
         model = models.uncompiled(model)
         models.check_model(model)
         chosen = getattr(model, OPTIONS_ATTRIBUTE, Options()).updated(model.config, options)
-        self.internal = Steps(model, chosen)
-        self.internal.own_eviction = "eviction" in options
-        self._batch = self.internal.batch
-        self._source = _fingerprint.Source(model)
+        self._feeder = Feeder(model, chosen)
+        self._feeder.own_eviction = "eviction" in options
+        self._batch = self._feeder.batch
+        self._source = fingerprint.Source(model)
         self._present_ropes = models.ropes(model, present=True)
 
     def _whole(self, call: str) -> Rows:
@@ -72,8 +73,8 @@ class PagedCache(Cache):
         The two draw on one pool, and share each page until one of them changes it.
         """
         with self._changing("fork"):
-            other, steps = copy.copy(self), self.internal.fork()
-        other.internal, other._batch = steps, steps.batch  # noqa: SLF001
+            other, feeder = copy.copy(self), self._feeder.fork()
+        other._feeder, other._batch = feeder, feeder.batch  # noqa: SLF001
         return other
 
     @property
@@ -82,7 +83,7 @@ class PagedCache(Cache):
 
     def seen_tokens(self, row: int = 0) -> int:
         """The tokens that a row has been given, without padding."""
-        return (self._batch.rows or [Row()])[self._seq("seen_tokens", row)].seen
+        return (self._batch.rows or [RowCounts()])[self._seq("seen_tokens", row)].seen
 
     def cached_tokens(self, row: int = 0) -> int:
         """The tokens that a row still holds, in the layer that holds most."""
@@ -96,7 +97,7 @@ class PagedCache(Cache):
         """
         seq = self._seq("kept_positions", row)
         with (layers := Layers(self.kv)).lock:
-            if watcher := self.internal.watcher:
+            if watcher := self._feeder.watcher:
                 return watcher.kept_positions(seq, layer)
             return kept_positions(layers, seq, layer)
 
@@ -105,7 +106,7 @@ class PagedCache(Cache):
         with self._changing("save") as batch:
             for row in range(len(batch.rows)):
                 _idle.record(Layers(batch.kv), row, batch.options.eviction)
-            _files.save(path, batch.kv, batch.columns, batch.rows, batch.grouping_key())
+            files.save(path, batch.kv, batch.columns, batch.rows, batch.grouping_key())
 
     def load(self, path: PathLike) -> None:
         """Replaces every row with the saved ones. On any error nothing changes."""
@@ -132,9 +133,9 @@ class PagedCache(Cache):
             batch.with_room(lambda: batch.kv.load(INCOMING + row, file))
 
         def load() -> None:
-            columns, rows = _files.load(path, batch.grouping_key(), load_row, batch.kv)
+            columns, rows = files.load(path, batch.grouping_key(), load_row, batch.kv)
             seqs = range(INCOMING, INCOMING + len(rows))
-            _fingerprint.check_loaded(Layers(batch.kv), seqs, ours, path)
+            fingerprint.check_loaded(Layers(batch.kv), seqs, ours, path)
             _idle.check_loaded(Layers(batch.kv), seqs, batch.options.eviction, path)
             with batch.guard.changing():
                 batch.replace(rows, INCOMING)
@@ -189,7 +190,7 @@ class PagedCache(Cache):
                 batch.select(torch.arange(count)[torch.as_tensor(indices).cpu()].tolist())
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        if (beams := self.internal.turn.beams) > 1:
+        if (beams := self._feeder.turn.beams) > 1:
             with self._changing("reorder_cache") as batch:
                 batch.note_beams(beams)
         self.batch_select_indices(beam_idx)
@@ -198,7 +199,7 @@ class PagedCache(Cache):
         self.batch_select_indices(torch.arange(len(self._batch.rows)).repeat_interleave(repeats))
 
     def activate_past_recording(self, **_: Any) -> None:
-        self.internal.allow_drafts()
+        self._feeder.allow_drafts()
 
     def crop(self, tokens_to_remove: int) -> None:
         """Takes back the last `-tokens_to_remove` columns."""

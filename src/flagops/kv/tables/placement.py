@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flagops.errors import CacheFullError
-from flagops.kv._books.ledger import Ledger
-from flagops.kv._books.view import View
+from flagops.kv.tables.ledger import Ledger
+from flagops.kv.tables.view import View
 
 
-class Run(NamedTuple):
+class TokenRun(NamedTuple):
     """Neighbouring tokens of a batch that have the same owners."""
 
     owners: tuple[int, ...]
@@ -29,7 +29,7 @@ class Placement:
         self._unwritten: set[int] = set()  # shared pages whose new tokens a copy would miss
         self._repeats = False  # positions were given, so the batch's next may repeat the last
 
-    def add(self, runs: Sequence[Run], age: int, call: str) -> None:
+    def add(self, runs: Sequence[TokenRun], age: int, call: str) -> None:
         """If this finds no room, `undo` restores the ledger."""
         size = self.ledger.size
         for owners, positions in runs:
@@ -118,7 +118,7 @@ class Placement:
                 ledger.expire(seq, self._repeats)
 
 
-def place(ledgers: list[Ledger], runs: Sequence[Run], age: int, call: str) -> list[Placement]:
+def place(ledgers: list[Ledger], runs: Sequence[TokenRun], age: int, call: str) -> list[Placement]:
     """Place the runs in every ledger, or in none."""
     placements = [Placement(ledger) for ledger in ledgers]
     try:

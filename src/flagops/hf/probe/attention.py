@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagops.hf._probe.running import Call, Mask, Run
-from flagops.hf._probe.settings import windows
+from flagops.hf.probe.running import Call, Mask, Trial
+from flagops.hf.probe.settings import windows
 
 _SINKS, _SPARSE = "attention sinks", "sparse attention"
 _ARGUMENTS = {
@@ -25,11 +25,11 @@ _UNDERSTOOD = ("dropout", "position_ids", "scaling", "sliding_window", "softcap"
 _FAR = 100_003  # an index beyond any block that a mask could have
 
 
-def _mask_of(run: Run, call: Call) -> Mask | None:
+def _mask_of(run: Trial, call: Call) -> Mask | None:
     return next((mask for mask in run.masks if mask.stand_in is call.mask), None)
 
 
-def window(run: Run, call: Call) -> int | None:
+def window(run: Trial, call: Call) -> int | None:
     mask = _mask_of(run, call)
     return mask.reach if mask else None
 
@@ -76,7 +76,7 @@ def _is_plain(call: Call) -> bool:
     return bool((theirs - ours).norm() <= 5e-3 * ours.norm())  # allows for TF32
 
 
-def _layer_problems(run: Run, call: Call) -> Iterator[str | None]:
+def _layer_problems(run: Trial, call: Call) -> Iterator[str | None]:
     for name, value in call.arguments.items():
         if name not in _UNDERSTOOD and not isinstance(value, bool | None):
             yield _ARGUMENTS.get(name, f"attention with the unknown argument {name!r}")
@@ -93,7 +93,7 @@ def _layer_problems(run: Run, call: Call) -> Iterator[str | None]:
         yield "attention that is not a plain softmax, as with attention sinks"
 
 
-def problems(run: Run, config: Any) -> Iterator[str | None]:
+def problems(run: Trial, config: Any) -> Iterator[str | None]:
     """Only the first counts: later checks rely on the earlier ones."""
     if not run.calls:
         yield "attention of its own, outside transformers' AttentionInterface"

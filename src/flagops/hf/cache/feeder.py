@@ -15,9 +15,9 @@ from flagops.checks import expected
 from flagops.errors import ArgumentError, FlagopsError, UnsupportedError
 from flagops.eviction.driver import EvictionDriver
 from flagops.hf import models
-from flagops.hf._fingerprint import Watch, check_rows, mark_rows
-from flagops.hf._rows import BACKUP, Row, Rows
-from flagops.hf._turn import Turn
+from flagops.hf.cache.rows import BACKUP, RowCounts, Rows
+from flagops.hf.cache.turn import Turn
+from flagops.hf.fingerprint import Fingerprinter, check_rows, mark_rows
 from flagops.hf.options import Options
 from flagops.kv import BatchState, UBatch
 from flagops.kv.layers import Layers
@@ -33,11 +33,11 @@ class _Undo:
     backed_up: bool = False  # it does more than one micro-batch can undo
     lasting: bool = False  # it began with a shift or a grouping, which no backup covers
     columns: int = 0
-    rows: tuple[Row, ...] = ()
+    rows: tuple[RowCounts, ...] = ()
     floors: dict[int, int] = field(default_factory=dict)  # of the rows about to be evicted from
 
 
-class Steps:
+class Feeder:
     def __init__(self, model: Any, options: Options) -> None:
         self.batch = batch = Rows(model, options)
         self.watcher = options.eviction and EvictionDriver(
@@ -55,7 +55,7 @@ class Steps:
         self._ending: set[int] = set()  # the rows whose end token this step stores
         self._undo: _Undo | None = None
 
-    def fork(self) -> Steps:
+    def fork(self) -> Feeder:
         if self._undo:
             raise UnsupportedError("fork: a call of the model is still using this cache")
         other, batch = copy.copy(self), self.batch.fork()
@@ -142,7 +142,7 @@ class Steps:
             if self._undo:
                 batch.guard.torn, self._undo = True, None
 
-    def _take_back(self, undo: _Undo, rows: list[Row]) -> None:
+    def _take_back(self, undo: _Undo, rows: list[RowCounts]) -> None:
         batch = self.batch
         if undo.state:
             undo.state.rollback()
@@ -198,7 +198,7 @@ class Steps:
                 floor = batch.rows[row].seen + counts[row] - intact
                 self._undo.floors[row] = max(floor, self._undo.floors.get(row, 0))
 
-    def check_model(self, decoder: Any, watch: Watch) -> None:
+    def check_model(self, decoder: Any, fingerprinter: Fingerprinter) -> None:
         rows = range(len(self.batch.rows))
         if self.turn.beams == 1 and self.batch.searched():
             raise UnsupportedError(
@@ -210,19 +210,19 @@ class Steps:
                 f"this PagedCache was made for another model: it has {self._layout}, "
                 f"and the model has {layout}"
             )
-        check_rows(self._layers, rows, watch)
+        check_rows(self._layers, rows, fingerprinter)
 
-    def mark(self, watch: Watch) -> None:
+    def mark(self, fingerprinter: Fingerprinter) -> None:
         """Notes which model has added to the rows."""
         if not self.is_private:
-            mark_rows(self._layers, range(len(self.batch.rows)), watch.fingerprint)
+            mark_rows(self._layers, range(len(self.batch.rows)), fingerprinter.fingerprint)
 
     def fit_rows(self, count: int) -> list[int]:
         """Gives the cache `count` rows. Rows known to have one history get the same label."""
         batch = self.batch
         held = len(batch.rows)
         if not batch.columns:
-            batch.rows = [Row()] * count
+            batch.rows = [RowCounts()] * count
             return [row if batch.next_position(row) else -1 for row in range(count)]
         if count == held:
             return list(range(count))

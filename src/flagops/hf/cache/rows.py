@@ -33,7 +33,7 @@ _BEAMS = "hf.beams"  # a note of a beam search: its prompt's columns, its beams 
 _T = TypeVar("_T")
 
 
-class Row(NamedTuple):
+class RowCounts(NamedTuple):
     seen: int = 0
     padding: tuple[int, ...] = ()  # its columns, in order
     floor: int = 0  # tokens seen since this many are at consecutive positions, so can be cropped
@@ -58,7 +58,7 @@ class Rows:
             window = self_extend_window(self.context, options.group_size)
             self.grouping = SelfExtend(options.group_size, window)
         self.columns = 0
-        self.rows: list[Row] = []
+        self.rows: list[RowCounts] = []
         self.drafting = False  # the newest tokens may be cropped, so windows must not move on
         self.peak_bytes = 0
         self.guard = Guard()
@@ -188,7 +188,7 @@ class Rows:
             with suppress(torch.OutOfMemoryError):  # both pools exist for a moment
                 self._layers.shrink(wanted)
 
-    def replace(self, rows: list[Row], first_seq: int) -> None:
+    def replace(self, rows: list[RowCounts], first_seq: int) -> None:
         """Makes the sequences from `first_seq` on the rows."""
         for row in range(max(len(rows), len(self.rows))):
             self.kv.seq_rm(row)
@@ -218,7 +218,7 @@ class Rows:
                     f"{call}: the last {row.seen - seen} tokens of row {index} cannot be taken "
                     "back: an eviction, a shift, a grouping or a sliding window has passed them"
                 )
-            rows.append(Row(seen, padding, min(row.floor, seen)))
+            rows.append(RowCounts(seen, padding, min(row.floor, seen)))
             ends.append(end)
         cut = [index for index, row in enumerate(rows) if row.seen < self.rows[index].seen]
         lossy = [index for index in cut if 0 < rows[index].seen < self._lost_at(index)]

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from flagops.errors import UnsupportedError
-from flagops.hf._probe import attention, rotations
-from flagops.hf._probe.rotations import Rotation, error
-from flagops.hf._probe.running import Run, frequencies, run, undisturbed
-from flagops.hf._probe.settings import refuse
+from flagops.hf.probe import attention, rotations
+from flagops.hf.probe.rotations import Rotation, error
+from flagops.hf.probe.running import Trial, frequencies, run, undisturbed
+from flagops.hf.probe.settings import refuse
 
 _PACKED = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 _ORDER = (7, 2, 10, 5, 0, 8, 3, 11, 6, 1, 4, 9)  # each token gets another index and neighbour
 
 
-class Traits(NamedTuple):
+class ModelTraits(NamedTuple):
     kv_heads: int
     head_size: int
     windows: list[int | None]  # by layer, like `rotations`
@@ -43,26 +43,26 @@ def _probing(model: Any) -> Iterator[None]:
         refuse(model.config, f"code that fails with another attention function ({kind}: {failure})")
 
 
-def _tolerance(run: Run) -> float:
+def _tolerance(run: Trial) -> float:
     """Sums do not round alike in every row of a product."""
     dtypes = {x.dtype for call in run.calls for x in (call.key, call.value)}
     return max(1e-3, *(4 * torch.finfo(dtype).eps for dtype in dtypes))
 
 
-def _by_token(run: Run) -> Iterator[Tensor]:
+def _by_token(run: Trial) -> Iterator[Tensor]:
     for call in run.calls:
         yield from (x[0].transpose(0, 1) for x in (call.query, call.key, call.value))
     yield run.output.last_hidden_state[0]
 
 
-def _differ(first: Run, second: Run, order: list[int]) -> bool:
+def _differ(first: Trial, second: Trial, order: list[int]) -> bool:
     """By the median, since rounding can send a single token to another expert."""
     pairs, tolerance = zip(_by_token(first), _by_token(second), strict=True), _tolerance(first)
     return any(error(b, a[order]).median() > tolerance for a, b in pairs)
 
 
 def _rotations(
-    run: Run, positions: list[int], buffers: dict[str, Tensor]
+    run: Trial, positions: list[int], buffers: dict[str, Tensor]
 ) -> tuple[list[Rotation], str | None]:
     """The run began with one token at each of these positions."""
     found, problem, tolerance = [], None, _tolerance(run)
@@ -80,7 +80,7 @@ def _rotations(
     return found, problem
 
 
-def probe(decoder: Any, follows_length: bool) -> Traits:
+def probe(decoder: Any, follows_length: bool) -> ModelTraits:
     """With `follows_length`, a far position would change the frequencies of all."""
     config, parameters = decoder.config, inspect.signature(type(decoder).forward).parameters
     if "position_ids" not in parameters:
@@ -104,14 +104,14 @@ def probe(decoder: Any, follows_length: bool) -> Traits:
             if _differ(run(decoder, tokens, counted), run(decoder, tokens, None), counted):
                 refuse(config, "absolute positions that do not count from 0")
     _, kv_heads, _, head_size = first.calls[0].key.shape
-    return Traits(
+    return ModelTraits(
         kv_heads, head_size, [attention.window(first, call) for call in first.calls], found,
         unshiftable, type(first.output), first.output.last_hidden_state.shape[-1],
         frozenset(parameters.keys() - _PACKED),
     )  # fmt: skip
 
 
-def check_head(model: Any, traits: Traits, cache_name: str) -> None:
+def check_head(model: Any, traits: ModelTraits, cache_name: str) -> None:
     """The model must hand its input and cache to its decoder, and need only the hidden states."""
     decoder, cache, calls = model.base_model, object(), []
     ids = torch.zeros(1, 2, dtype=torch.long, device=decoder.device)

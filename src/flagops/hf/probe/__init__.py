@@ -4,14 +4,14 @@ A model can be served if its tokens meet only in plain causal attention, through
 attention interface. It can be shifted if positions enter only as a rotation of queries and keys.
 """
 
-from flagops.hf._probe.rotations import Rotation
-from flagops.hf._probe.running import lock, undisturbed, with_attention
-from flagops.hf._probe.settings import check_config, check_modules, windows
-from flagops.hf._probe.traits import Traits, check_head, probe
+from flagops.hf.probe.rotations import Rotation
+from flagops.hf.probe.running import lock, undisturbed, with_attention
+from flagops.hf.probe.settings import check_config, check_modules, windows
+from flagops.hf.probe.traits import ModelTraits, check_head, probe
 
 __all__ = [
+    "ModelTraits",
     "Rotation",
-    "Traits",
     "check_config",
     "check_head",
     "check_modules",

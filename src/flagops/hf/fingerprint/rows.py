@@ -10,7 +10,7 @@ import torch
 
 from flagops.errors import ArgumentError, FileFormatError
 from flagops.files import PathLike
-from flagops.hf._fingerprint.watch import Fingerprint, Watch
+from flagops.hf.fingerprint.following import Fingerprint, Fingerprinter
 from flagops.kv.layers import Layers
 
 _NOTE = "hf.model"  # a `Fingerprint`, then whether older keys are of another
@@ -35,13 +35,13 @@ def _others(layers: Layers, seqs: range, ours: Fingerprint) -> Iterator[tuple[Fi
             yield noted[0], what
 
 
-def check_rows(layers: Layers, seqs: range, watch: Watch) -> None:
+def check_rows(layers: Layers, seqs: range, fingerprinter: Fingerprinter) -> None:
     """Before a call. A model that changes in mid-conversation may go on, as in stock."""
-    if not any(_others(layers, seqs, watch.fingerprint)):
+    if not any(_others(layers, seqs, fingerprinter.fingerprint)):
         return
-    watch.look()
-    for theirs, what in _others(layers, seqs, watch.fingerprint):
-        if all(map(theirs.difference, watch.past)):
+    fingerprinter.look()
+    for theirs, what in _others(layers, seqs, fingerprinter.fingerprint):
+        if all(map(theirs.difference, fingerprinter.past)):
             raise ArgumentError(
                 f"this PagedCache holds the keys of a model with {what}; use the model that filled"
                 " it, or reset() it and give it the whole conversation"

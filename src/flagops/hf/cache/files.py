@@ -16,7 +16,7 @@ from pathlib import Path
 from flagops.checks import quoted
 from flagops.errors import FileFormatError
 from flagops.files import Field, PathLike, replacing
-from flagops.hf._rows import Row
+from flagops.hf.cache.rows import RowCounts
 from flagops.kv import KVCache, headers
 
 _VERSION = 1
@@ -40,7 +40,7 @@ class _Stream(io.BufferedReader):
 
 
 def save(
-    path: PathLike, kv: KVCache, columns: int, rows: list[Row], grouping: list[int] | None
+    path: PathLike, kv: KVCache, columns: int, rows: list[RowCounts], grouping: list[int] | None
 ) -> None:
     """A zip of the manifest and of each row's `KVCache.save` file."""
     manifest = {"version": _VERSION, "columns": columns, "grouping": grouping}
@@ -67,7 +67,7 @@ def load(
     grouping: list[int] | None,
     load_row: Callable[[int, Path], None],
     kv: KVCache,
-) -> tuple[int, list[Row]]:
+) -> tuple[int, list[RowCounts]]:
     """Hands each row's file to `load_row`, and returns the columns and rows.
 
     A row that does not suit `kv` is refused by its header, before it is unpacked.
@@ -87,7 +87,7 @@ def load(
         file = Path(folder, "row")
         for index, info in enumerate(members):
             with _reading(path), archive.open(info) as member, file.open("wb") as unpacked:
-                headers.check(member, info.file_size, path, kv.internal)
+                headers.check(member, info.file_size, path, kv._store)
                 member.seek(0)
                 shutil.copyfileobj(member, unpacked)
             try:
@@ -126,7 +126,7 @@ def _reading(path: PathLike) -> Iterator[None]:
         ) from None
 
 
-def _parse(manifest: Field, grouping: list[int] | None) -> tuple[int, list[Row]]:
+def _parse(manifest: Field, grouping: list[int] | None) -> tuple[int, list[RowCounts]]:
     Field(manifest.of(dict).get("version"), f"{manifest.place}: version").version(_VERSION)
     record = manifest.record(("version", "columns", "grouping", "rows"))
     if (saved := record.field("grouping")).value != grouping:
@@ -138,11 +138,11 @@ def _parse(manifest: Field, grouping: list[int] | None) -> tuple[int, list[Row]]
     if (count := len((listed := record.field("rows")).of(list))) > _ROWS:
         listed.fail(f"expected at most {_ROWS:,} rows, got {count:,}")
     for item in listed.items():
-        fields = item.record(Row._fields)
+        fields = item.record(RowCounts._fields)
         padding = tuple(fields.field("padding").of(list))
         if not set(map(type, padding)) <= {int}:
             fields.field("padding").fail("expected whole numbers")
-        row = Row(fields.field("seen").of(int), padding, fields.field("floor").of(int))
+        row = RowCounts(fields.field("seen").of(int), padding, fields.field("floor").of(int))
         if row.seen + len(padding) != columns or not 0 <= row.floor <= row.seen:
             item.fail(f"its counts do not add up to {columns} columns")
         rows.append(row)

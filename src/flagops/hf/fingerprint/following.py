@@ -21,10 +21,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from flagops.hf._fingerprint import values
-from flagops.hf._probe import lock
+from flagops.hf.fingerprint import values
+from flagops.hf.probe import lock
 
-ATTRIBUTE = "_flagops_watch"  # of an enabled model's decoder
+ATTRIBUTE = "_flagops_fingerprinter"  # of an enabled model's decoder
 _ROUND = 256  # tokens in which quick looks read every weight
 _SMALL = 16 << 20  # bytes of a model that each look reads whole
 _VERSION = attrgetter("_version")
@@ -157,7 +157,7 @@ class _Reading:
         return values.digests([piece for piece, _ in due]) == [digest for _, digest in due]
 
 
-class Watch:
+class Fingerprinter:
     """`bits` are those to which the weights are rounded for use."""
 
     def __init__(self, model: Any, bits: int | None) -> None:
@@ -170,7 +170,7 @@ class Watch:
         self.fingerprint = Fingerprint(0, 0, 0)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(Watch(self._model, self._bits))
+        return vars(Fingerprinter(self._model, self._bits))
 
     @property
     def past(self) -> set[Fingerprint]:
@@ -215,6 +215,6 @@ class Source:
         if self._model is None or (model := self._model()) is None:
             return None
         with lock(model.base_model):
-            watch = getattr(model.base_model, ATTRIBUTE, None) or Watch(model, None)
-            watch.look()
-            return watch.fingerprint
+            fingerprinter = getattr(model.base_model, ATTRIBUTE, None) or Fingerprinter(model, None)
+            fingerprinter.look()
+            return fingerprinter.fingerprint

@@ -22,9 +22,9 @@ from dataclasses import dataclass, field
 
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
-from flagops.kv._books.pool import BlockPool
-from flagops.kv._books.spans import END, end_of, including
-from flagops.kv._books.view import View
+from flagops.kv.tables.pool import BlockPool
+from flagops.kv.tables.spans import END, end_of, including
+from flagops.kv.tables.view import View
 
 
 @dataclass

@@ -15,11 +15,11 @@ import weakref
 from array import array
 from typing import Protocol
 
-from flagops.kv._books.ledger import Ledger, serving
-from flagops.kv._books.placement import Placement
-from flagops.kv._books.pool import BlockPool
-from flagops.kv._guard import Guard
 from flagops.kv._storage import Remade, Storage
+from flagops.kv.guard import Guard
+from flagops.kv.tables.ledger import Ledger, serving
+from flagops.kv.tables.placement import Placement
+from flagops.kv.tables.pool import BlockPool
 
 _Assignment = tuple[object, str, object]
 
@@ -32,7 +32,7 @@ class Member(Protocol):
     def settle(self) -> None: ...
 
 
-class Family:
+class Forks:
     def __init__(self, storage: Storage, miscounted: bool = False) -> None:
         self.storage = storage
         self.lock = threading.RLock()
@@ -45,9 +45,7 @@ class Family:
 
     def excerpt(self, seen: list[tuple[list[int], list[int]]]) -> Remade:
         """For a copy of one member, which sees these layers' slots. It counts its pools anew."""
-        return Remade(
-            Family, self.storage.excerpt(seen), len(self._members) > 1 or bool(self._gone)
-        )
+        return Remade(Forks, self.storage.excerpt(seen), len(self._members) > 1 or bool(self._gone))
 
     def join(self, member: Member, is_open: bool = False) -> None:
         self._members.append(weakref.ref(member, self._gone.append))

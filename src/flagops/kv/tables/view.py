@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from flagops.kv._books.spans import (
+from flagops.kv.tables.spans import (
     Ranges,
     Span,
     excluding,
@@ -28,7 +28,8 @@ from flagops.kv._books.spans import (
 )
 
 HOLE = array("i", [-1])
-POSITIONS = ".positions"  # ends the name of a note that gives another's rows their tokens
+# With a note of NAME + POSITIONS, a token that is removed has NAME[:, its row] zeroed.
+POSITIONS = ".positions"
 
 
 def _padded(column: torch.Tensor, length: int) -> torch.Tensor:
@@ -51,7 +52,7 @@ class View:
         self.swept = 0  # where the window began at the last scan for expired tokens
         self.expired: Ranges = ()  # tokens of the sequence that the window has let go of
         self.unwritten: Ranges = ()  # tokens whose micro-batch was closed before it had attended
-        # Both follow forks and files. Replace their tensors; never write into them.
+        # Both follow forks and files. Never write into a tensor: `Layers.split`, then replace it.
         self.columns: dict[str, torch.Tensor] = {}  # a row per entry; missing last rows are zeros
         self.notes: dict[str, torch.Tensor] = {}
 

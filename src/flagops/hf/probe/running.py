@@ -58,14 +58,14 @@ class Call(NamedTuple):
 
 
 @dataclass
-class Run:
+class Trial:
     masked: bool
     masks: list[Mask] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     output: Any = None
 
 
-_RUN: ContextVar[Run] = ContextVar("run")
+_RUN: ContextVar[Trial] = ContextVar("run")
 
 
 def _mask(*, mask_function: Any, local_size: int | None = None, **given: Any) -> Tensor | None:
@@ -120,9 +120,11 @@ def undisturbed(model: Any) -> Iterator[None]:
                 module.training = True
 
 
-def run(decoder: Any, tokens: list[int], positions: list[int] | None, masked: bool = False) -> Run:
+def run(
+    decoder: Any, tokens: list[int], positions: list[int] | None, masked: bool = False
+) -> Trial:
     """Unless `masked`, the decoder is called as it is when it is served."""
-    record, context = Run(masked), copy_context()
+    record, context = Trial(masked), copy_context()
     context.run(_RUN.set, record)
     given = {"input_ids": tokens, "position_ids": positions}
     if masked:  # or positions that jump would be taken for packed sequences

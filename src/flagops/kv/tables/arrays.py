@@ -1,4 +1,4 @@
-"""The books' arrays as tensors."""
+"""The tables' arrays as tensors."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from flagops.kv._books.view import HOLE
+from flagops.kv.tables.view import HOLE
 
 
 def upload(numbers: array[int], device: torch.device) -> torch.Tensor:
