@@ -20,7 +20,7 @@ import random_kernels
 import torch
 
 from flagops.errors import UnsupportedError
-from flagops.runtime.cpu import CpuProgram
+from flagops.runtime.cpu.program import CpuProgram
 from flagops.runtime.plan import Launch
 from flagops.runtime.spec import TensorSpec
 

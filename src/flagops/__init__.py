@@ -19,9 +19,9 @@ def on_cpu(checked: bool = False) -> _AbstractContextManager[None]:
 
     With `checked`, an access outside the tensors or a race between programs raises `KernelError`.
     """
-    from flagops.runtime import foreign
+    from flagops.runtime.cpu import triton_launch
 
-    return foreign.on_cpu(checked)
+    return triton_launch.on_cpu(checked)
 
 
 def __getattr__(name: str) -> object:

@@ -19,10 +19,6 @@ def _setting() -> str:
     return os.environ.get("FLAGOPS_TRITON", "").strip()
 
 
-def is_checked() -> bool:
-    return _setting().lower() == "checked"
-
-
 def is_asked_for() -> bool:
     """Whether Triton's kernels are to run on the CPU throughout this process."""
     if not (value := _setting()):

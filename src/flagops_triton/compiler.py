@@ -68,11 +68,12 @@ def _simplified(module: Any, metadata: dict[str, Any]) -> Any:
 
 def _built(module: Any, metadata: dict[str, Any]) -> bytes:
     """Builds now, so that a refusal comes at once and a warm-up leaves nothing to do."""
-    from flagops.runtime import foreign, runner
+    from flagops.runtime import settings
+    from flagops.runtime.cpu import triton_launch
 
-    text = module.str() + ("" if metadata["enable_fp_fusion"] else foreign.UNFUSED)
-    kernel = foreign.Kernel(metadata["name"], text)
-    _ = kernel.checked if runner.settings().checked else kernel.plain
+    text = module.str() + ("" if metadata["enable_fp_fusion"] else triton_launch.UNFUSED)
+    kernel = triton_launch.Kernel(metadata["name"], text)
+    _ = kernel.checked if settings.current().checked else kernel.plain
     return text.encode()
 
 

@@ -32,10 +32,10 @@ class _Utilities:
     def load_binary(self, name: str, binary: bytes, *_: Any) -> tuple[Any, Any, int, int, int]:
         """A module, a function, its registers and spills, and the most threads of a program."""
         from flagops.lowering import triton_api
-        from flagops.runtime import foreign
+        from flagops.runtime.cpu import triton_launch
 
         triton_api.spare_our_kernels()
-        return triton_api.MODULE, foreign.Kernel(name, binary.decode()), 1, 0, 1
+        return triton_api.MODULE, triton_launch.Kernel(name, binary.decode()), 1, 0, 1
 
 
 class _Event:
@@ -71,9 +71,9 @@ class Driver(_Alias):
     utils = _Utilities()
 
     def __init__(self) -> None:
-        from flagops.runtime import foreign
+        from flagops.runtime.cpu import triton_launch
 
-        foreign.hide_from_dynamo()
+        triton_launch.hide_from_dynamo()
         # torch asks for a back end by this name. Ours has it only while it drives.
         triton.backends.backends.setdefault("cpu", triton.backends.Backend(compiler.Alias, _Alias))
 
@@ -83,9 +83,9 @@ class Driver(_Alias):
 
     @staticmethod
     def launcher_cls(source: Any, metadata: Any) -> Callable[..., None]:
-        from flagops.runtime import foreign
+        from flagops.runtime.cpu import triton_launch
 
-        return foreign.launcher(metadata.name, source.signature)
+        return triton_launch.launcher(metadata.name, source.signature)
 
     def get_current_target(self) -> Any:
         return compiler.TARGET

@@ -20,7 +20,7 @@ from flagops.bench.ops import one_thread, suite
 from flagops.bench.tune import search
 from flagops.cases import Inputs
 from flagops.errors import UnsupportedError
-from flagops.runtime import hardware, runner
+from flagops.runtime import hardware, settings
 
 CPU = ("--device", "cpu")
 
@@ -299,7 +299,7 @@ def test_a_config_from_another_device_is_noticed(tuned, caplog):
     config = tuned("swap_blocks") | {"device": "Other", "tiles": {"swap_blocks": {"BLOCK": 8}}}
     Path("flagops.yaml").write_text(yaml.safe_dump(config))
     with flagops.enabled(config="flagops.yaml"):
-        assert "tuned for Other" in caplog.text and not runner.configure().tiles
+        assert "tuned for Other" in caplog.text and not settings.configure().tiles
 
 
 def test_the_demo_calls_vllms_names_and_writes_the_report(tmp_path, monkeypatch, capsys, medians):

@@ -11,7 +11,8 @@ from flagops import ops
 from flagops.cli import main
 from flagops.doctor import warm
 from flagops.lowering import build
-from flagops.runtime import cpu, driver, runner
+from flagops.runtime import driver, runner
+from flagops.runtime.cpu import program
 from flagops.vllm import installed
 
 pytestmark = [
@@ -114,9 +115,9 @@ def test_options_that_would_do_nothing_are_refused(doctor, arguments):
 
 def test_warming_covers_the_sampler_and_products(monkeypatch):
     needed = set()
-    monkeypatch.setattr(cpu, "_kernels", {})
-    monkeypatch.setattr(cpu, "_started", set())
-    monkeypatch.setattr(cpu, "_kernel", needed.add)  # building them all takes too long
+    monkeypatch.setattr(program, "_kernels", {})
+    monkeypatch.setattr(program, "_started", set())
+    monkeypatch.setattr(program, "_kernel", needed.add)  # building them all takes too long
     list(warm.common([torch.bfloat16]))
     warmed = set(needed)
     out, x, weight = (torch.ones(n, 960, dtype=torch.bfloat16) for n in (7, 7, 960))

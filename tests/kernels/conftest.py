@@ -3,13 +3,13 @@ import pytest
 from flagops.bench.ops.accuracy import duplicate, same_memory
 from flagops.cases import Inputs
 from flagops.registry import OPS
-from flagops.runtime import runner
+from flagops.runtime import settings
 
 
 @pytest.fixture(params=["cpu_tiles", "gpu_tiles"])
 def tiles(request):
     """Runs the test in the checked mode, with each kind of device's tiles."""
-    with runner.configured(checked=True, gpu_tiles=request.param == "gpu_tiles"):
+    with settings.configured(checked=True, gpu_tiles=request.param == "gpu_tiles"):
         yield request.param
 
 

@@ -14,7 +14,7 @@ from flagops.bench.ops.accuracy import Expectation, duplicate, same_memory
 from flagops.cases import LAYOUTS, Inputs, tensors_in
 from flagops.lowering import triton_api
 from flagops.registry import OPS
-from flagops.runtime import runner
+from flagops.runtime import settings as runtime_settings
 from flagops.runtime.plan import Target
 from flagops.runtime.spec import dtype_name
 
@@ -42,14 +42,14 @@ def assert_matches(op, arguments, function=None):
 
 @pytest.mark.parametrize(("op", "mode", "dtype", "shape"), list(combinations()))
 def test_matches_the_reference(op, mode, dtype, shape, device):
-    with runner.configured(**MODES[mode]):
+    with runtime_settings.configured(**MODES[mode]):
         for seed in (0, 1):  # the second call replays the first one's plan on other values
             assert_matches(op, op.cases.make(Inputs(dtype, device, seed=seed), **shape))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
 def test_honours_strides(op, layout, sample):
-    with runner.configured(checked=True):
+    with runtime_settings.configured(checked=True):
         assert_matches(op, sample(op, layout))
 
 
@@ -94,7 +94,7 @@ def test_empty_batch(op, sample):
     before = duplicate(arguments)
     op.runner.call(*arguments)
     if same_memory(arguments, before):
-        assert op.runner.steps(arguments, Target("sm_90", True, 132))[0] == []
+        assert op.runner.launches(arguments, Target("sm_90", True, 132))[0] == []
     else:  # there is a result even so, such as a count of zero
         assert_matches(op, before)
     assert_matches(op, sample(op))
@@ -129,7 +129,7 @@ def test_a_kernel_does_the_work(op, sample):
 
 def test_batch_sizes_share_their_kernels(op, sample):
     def kernels(tokens):
-        steps, _ = op.runner.steps(
+        steps, _ = op.runner.launches(
             sample(op, device="meta", tokens=tokens), Target("cpu", False, 2)
         )
         return {triton_api.specialise(x.kernel, x.arguments.values())[0] for x in steps}

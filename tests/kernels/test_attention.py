@@ -133,6 +133,6 @@ def test_a_gather_past_its_table_is_refused(refused):
 def test_a_long_decode_gives_each_cpu_thread_as_many_programs(workers):
     shape = OP.cases.benchmark["SmolLM2-135M decode at 8,192, 1 token"]
     arguments = OP.cases.make(Inputs(torch.float32, "meta"), **shape)
-    steps, _ = OP.runner.steps(arguments, Target("cpu", False, workers))
+    steps, _ = OP.runner.launches(arguments, Target("cpu", False, workers))
     (launch,) = (step for step in steps if step.kernel.__name__ == "_paged_attention_kernel")
     assert launch.grid[2] > 1 and math.prod(launch.grid) % workers == 0

@@ -10,7 +10,7 @@ from flagops import ops
 from flagops.bench.ops.accuracy import duplicate, same_memory
 from flagops.cases import Inputs
 from flagops.registry import OPS
-from flagops.runtime import runner
+from flagops.runtime import settings
 from flagops.runtime.plan import Launch, Target
 
 PATCHING = [name for name, op in OPS.items() if op.targets]
@@ -24,7 +24,7 @@ TABLES = {"block_table", "block_mapping", "prompt_tokens", "output_tokens", "top
 
 
 def binaries(op, arguments):
-    steps, _ = op.runner.steps(arguments, Target("sm_90", True, 132))
+    steps, _ = op.runner.launches(arguments, Target("sm_90", True, 132))
     return {binary_key(step) for step in steps if isinstance(step, Launch)}
 
 
@@ -44,7 +44,7 @@ def test_a_batch_gives_the_bits_of_its_pieces(name, gpu_tiles, device):
         whole = op.cases.make(Inputs(torch.float32, device), **shape)
         before, pieces = duplicate(whole), duplicate(whole)
         assert any(rows(value, 0, 1) is not value for value in whole)
-        with runner.configured(gpu_tiles=gpu_tiles):
+        with settings.configured(gpu_tiles=gpu_tiles):
             op.runner.call(*whole)
             for first, end in itertools.pairwise(CUTS):
                 op.runner.call(*(rows(value, first, end) for value in pieces))
@@ -69,7 +69,7 @@ def test_other_requests_filters_leave_a_row_alone(gpu_tiles, device):
     k = torch.tensor([9001, 40], dtype=torch.int32, device=device)
     p = torch.tensor([0.9, 1.0], device=device)
     alone = logits.clone()
-    with runner.configured(gpu_tiles=gpu_tiles):
+    with settings.configured(gpu_tiles=gpu_tiles):
         ops.apply_top_k_top_p(logits, k, p)
         ops.apply_top_k_top_p(alone[:1], None, p[:1])
         ops.apply_top_k_top_p(alone[1:], k[1:], None)

@@ -147,7 +147,7 @@ def test_scales_of_another_count(name, refused):
 def test_gpu_without_the_fp8_format_is_refused_before_compiling(name, arch, cache):
     arguments = Write(name, *rows("meta"), [0], cache).arguments
     with pytest.raises(UnsupportedError, match=f"fp8 .*{arch}"):
-        OPS[name].runner.steps(arguments, Target(arch, True, 108))
+        OPS[name].runner.launches(arguments, Target(arch, True, 108))
 
 
 def numbered(blocks, device="cpu", first=0):

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from flagops import ops
-from flagops.runtime import runner
+from flagops.runtime import settings
 
 ROWS, COUNT, WIDTH, HEADS, KV_HEADS, SIZE = 5, 100, 128, 6, 2, 48
 
 
 @pytest.fixture(autouse=True)
 def checked():
-    with runner.configured(checked=True):
+    with settings.configured(checked=True):
         yield
 
 

@@ -9,7 +9,7 @@ import flagops
 from flagops import registry
 from flagops.authoring import Cases, Launch, Scratch
 from flagops.errors import ArgumentError
-from flagops.runtime import runner
+from flagops.runtime import settings as runtime_settings
 
 
 @triton.autotune([triton.Config({"BLOCK": n}, num_stages=3) for n in (16, 64)], key=["count"])
@@ -100,8 +100,8 @@ def test_a_call_returns_its_tensor(name):
 
 def test_an_autotuned_kernels_configs_are_tiles():
     op = registry.OPS["planned"]
-    with runner.configured(tiles={"planned": {"AFFINE_CONFIG": 1}}):
-        (launch,), _ = op.runner.steps((torch.ones(128), [2, 7]))
+    with runtime_settings.configured(tiles={"planned": {"AFFINE_CONFIG": 1}}):
+        (launch,), _ = op.runner.launches((torch.ones(128), [2, 7]))
     assert (launch.arguments["BLOCK"], launch.arguments["EVEN"], launch.grid) == (
         64,
         True,

@@ -16,7 +16,7 @@ from flagops.errors import UnsupportedError
 from flagops.lowering import LoweringError
 from flagops.registry import OPS
 from flagops.runtime import driver as native
-from flagops.runtime import gpu
+from flagops.runtime.gpu import program as gpu
 from flagops.runtime.plan import Launch, Target
 
 HOST = torch.device("cpu")  # holds the memory that a GPU would
@@ -91,7 +91,7 @@ def replay(program, tensors):
 def planned(name, **sizes):
     op = OPS[name]
     arguments = op.cases.make(Inputs(torch.bfloat16), **{**op.cases.accuracy[0], **sizes})
-    return op.runner.steps(arguments, Target("sm_90", True, 132))[0], tensors_in(arguments)
+    return op.runner.launches(arguments, Target("sm_90", True, 132))[0], tensors_in(arguments)
 
 
 def test_each_call_takes_its_own_tensors_and_the_current_stream(driver, monkeypatch):
@@ -131,7 +131,7 @@ def test_native_launches_share_their_scratch(cuda):
 
 def test_every_op_has_a_native_plan(op, cuda):
     arguments = op.cases.make(Inputs(op.dtypes[0]), **op.cases.accuracy[0])
-    program = gpu.GpuProgram(op.runner.steps(arguments, Target("sm_90", True, 132))[0], HOST)
+    program = gpu.GpuProgram(op.runner.launches(arguments, Target("sm_90", True, 132))[0], HOST)
     program(tensors_in(arguments))
     assert program.encoded
 

@@ -13,7 +13,8 @@ from lowered import run
 import flagops
 from flagops.errors import KernelError, UnsupportedError
 from flagops.lowering import build
-from flagops.runtime import cpu, runner
+from flagops.runtime import runner
+from flagops.runtime.cpu import program
 from flagops.runtime.plan import Launch
 from flagops.runtime.schema import Schema
 
@@ -103,9 +104,9 @@ def test_a_replay_that_fails_after_a_write_is_not_repeated():
 
 
 def test_preparing_builds_and_runs_nothing():
-    op, x, before = adding(), torch.zeros(1, dtype=torch.int16), cpu.compiled_kernels()
+    op, x, before = adding(), torch.zeros(1, dtype=torch.int16), program.compiled_kernels()
     with runner.preparing():
         op.call(x)
-    assert (x.item(), op.calls, cpu.compiled_kernels()) == (0, 0, before + 1)
+    assert (x.item(), op.calls, program.compiled_kernels()) == (0, 0, before + 1)
     op.call(x)
-    assert (x.item(), op.calls, cpu.compiled_kernels()) == (1, 1, before + 1)
+    assert (x.item(), op.calls, program.compiled_kernels()) == (1, 1, before + 1)

@@ -2,7 +2,7 @@
 
 import torch
 
-from flagops.runtime.cpu import CpuProgram
+from flagops.runtime.cpu.program import CpuProgram
 from flagops.runtime.plan import Launch
 from flagops.runtime.spec import TensorSpec
 

@@ -39,6 +39,7 @@ def run(source, tool, *arguments):
         ("lowering/ir.py", "import flagops.runtime.plan", "Imports point down"),
         ("hf/models.py", "import flagops.vllm.installed", "Imports point down"),
         ("kv/tables/pool.py", "import flagops.kv.tables.ledger", "No cycles"),
+        ("runtime/settings.py", "import flagops_triton", "above the runtime"),
         ("patch/calls.py", "import vllm", "import vLLM"),
     ],
 )

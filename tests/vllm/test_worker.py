@@ -15,7 +15,7 @@ from local_vllm import wait_for
 import flagops
 from flagops import registry
 from flagops.patch import verification
-from flagops.runtime import cpu
+from flagops.runtime.cpu import program
 from flagops.runtime.plan import Target
 from flagops.runtime.runner import Runner
 from flagops.vllm.worker import progress
@@ -65,8 +65,8 @@ def test_a_worker_warms_up_and_logs(install, caplog, monkeypatch):
     flagops.enable(["apply_penalties", "rotary_embedding"])
     runner, planned = registry.OPS["apply_penalties"].runner, []
     runner.forget()
-    plan = runner._steps
-    monkeypatch.setattr(runner, "_steps", lambda *call: planned.append(call) or plan(*call))
+    plan = runner._run_launcher
+    monkeypatch.setattr(runner, "_run_launcher", lambda *call: planned.append(call) or plan(*call))
 
     wrapper = wrapper_class()(Worker())
     assert wrapper.compile_or_warm_up_model() == "times"
@@ -98,8 +98,8 @@ def test_every_warm_up_runs(install, caplog):
 @pytest.fixture
 def cold(monkeypatch):
     """As in a new process."""
-    monkeypatch.setattr(cpu, "_kernels", {})
-    monkeypatch.setattr(cpu, "_started", set())
+    monkeypatch.setattr(program, "_kernels", {})
+    monkeypatch.setattr(program, "_started", set())
     for op in registry.OPS.values():
         op.runner.forget()
 
@@ -125,13 +125,13 @@ def test_serving_compiles_nothing_on_a_cpu_or_a_gpu(install, cold, caplog, monke
         planned.update(map(binary_key, launches))
         return steps(self, described, specs, target)
 
-    monkeypatch.setattr(Runner, "_steps", plan)
+    monkeypatch.setattr(Runner, "_run_launcher", plan)
     worker = Worker(vocab=1001)
     worker._dummy_run, before = normalise, [cache.clone() for cache in worker.kv_caches]
     wrapper = wrapper_class()(worker)
     wrapper.compile_or_warm_up_model()
     assert all(map(torch.equal, worker.kv_caches, before))
-    warm = cpu.compiled_kernels(), set(planned)
+    warm = program.compiled_kernels(), set(planned)
 
     for first, rows in ((0, 1), (1, 3), (3, 16)):
         normalise(rows)
@@ -154,14 +154,14 @@ def test_serving_compiles_nothing_on_a_cpu_or_a_gpu(install, cold, caplog, monke
     wrapper.shutdown()
     assert flagops.status()["copy_blocks"].calls == 2
     assert not any(op.fallbacks for op in flagops.status().values()) and "failed" not in caplog.text
-    assert (cpu.compiled_kernels(), planned) == warm
+    assert (program.compiled_kernels(), planned) == warm
 
 
 def test_kernels_are_built_off_the_workers_thread(install, cold, monkeypatch):
     install()
     flagops.enable("apply_top_k_top_p")
-    threads, build = [], cpu._build
-    monkeypatch.setattr(cpu, "_build", lambda *key: threads.append(get_ident()) or build(*key))
+    threads, build = [], program._build
+    monkeypatch.setattr(program, "_build", lambda *key: threads.append(get_ident()) or build(*key))
     wrapper = wrapper_class()(Worker())
     wrapper.compile_or_warm_up_model()
     wrapper.shutdown()

@@ -58,7 +58,7 @@ class Sized(dict[str, Any]):
 
 
 def _label(tokens: int, *words: str) -> str:
-    return f"{' '.join(filter(None, words))}, {tokens} token{'s' * (tokens != 1)}"
+    return f"{' '.join(filter(None, words))}, {tokens} {'token' if tokens == 1 else 'tokens'}"
 
 
 def sized(shape: Shape, for_model: Callable[[Model], Mapping[str, Shape]]) -> Shape:

@@ -14,7 +14,7 @@ from flagops.cli import options as shared
 from flagops.errors import UnsupportedError
 from flagops.lowering import LoweringError
 from flagops.registry import Op
-from flagops.runtime import hardware, runner
+from flagops.runtime import hardware, settings
 from flagops.runtime.spec import dtype_name
 
 
@@ -89,7 +89,7 @@ def _run(options: argparse.Namespace) -> int:
     missed, left_out, in_part = list[str](), list[str](), list[str]()
     for op in ops:
         dtypes = [dtype for dtype in op.dtypes if dtype in (options.dtype or op.dtypes)]
-        with runner.configured(checked=True):
+        with settings.configured(checked=True):
             row = (
                 _compiled_row(op, dtypes, options.arch)
                 if options.arch

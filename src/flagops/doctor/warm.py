@@ -17,7 +17,8 @@ from flagops.cases import MODELS, Inputs
 from flagops.doctor.findings import Finding
 from flagops.lowering import build
 from flagops.registry import OPS, Op, select
-from flagops.runtime import cpu, runner
+from flagops.runtime import runner
+from flagops.runtime.cpu import program
 from flagops.vllm import installed
 
 _ENGINE = "import sys; from flagops.vllm import installed; installed.start_once(*sys.argv[1:])"
@@ -58,7 +59,7 @@ def common(dtypes: Sequence[torch.dtype]) -> Iterator[Finding]:
         _prepare_sampler()
         for dtype in dtypes:
             _prepare_layers(dtype)
-    text = f"{cpu.compiled_kernels()} common kernels, {_libraries() - before} of them new"
+    text = f"{program.compiled_kernels()} common kernels, {_libraries() - before} of them new"
     yield Finding("ok", "warm", text)
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from flagops.checks import expected
-from flagops.runtime.plan import Launch, Steps, Target
+from flagops.runtime.plan import Launch, Launches, Target
 from flagops.runtime.spec import FP8_FORMATS, TensorSpec, dtype_name
 
 _NO_LOWER_BOUND = -(2**62)
@@ -23,7 +23,9 @@ def _in_range_kernel(indices_ptr, rows, columns, row_stride, column_stride, low,
             tl.device_assert((index >= low) & (index < end), "index out of range")
 
 
-def require_below(target: Target, indices: TensorSpec, end: int, *, padded: bool = False) -> Steps:
+def require_below(
+    target: Target, indices: TensorSpec, end: int, *, padded: bool = False
+) -> Launches:
     """On the host, raise unless the 1-D or 2-D `indices` lie in [0, end), or are negative padding.
 
     Kernels mask such indices on every device. Only where looking is free is it an error too.

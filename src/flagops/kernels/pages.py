@@ -11,7 +11,7 @@ import triton.language as tl
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
 from flagops.kernels.common import require_below
-from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
+from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
 
 _NO_WINDOW = 2**31 - 1
@@ -250,7 +250,7 @@ class Pages:
     def key_tiles(self) -> int:
         return ceil_div(self.slots, self.keys)
 
-    def checks(self) -> Steps:
+    def checks(self) -> Launches:
         def explain(tensors: Sequence[torch.Tensor]) -> Exception:
             starts = tensors[self.query_starts.slot].tolist()
             return self.query_starts.error(f"rising values in [0, {self.tokens}]", starts)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from flagops.kernels.common import require_below
-from flagops.runtime.plan import Launch, Scratch, Steps, Target, power_of_two
+from flagops.runtime.plan import Launch, Launches, Scratch, Target, power_of_two
 from flagops.runtime.spec import TensorSpec
 
 
@@ -96,7 +96,9 @@ def _distinct_kernel(written_ptr, read_ptr, table_ptr, count, size, written_step
                 tl.store(place, slot, not is_reading)
 
 
-def require_distinct(target: Target, written: TensorSpec, read: TensorSpec | None = None) -> Steps:
+def require_distinct(
+    target: Target, written: TensorSpec, read: TensorSpec | None = None
+) -> Launches:
     """On the host, raise if a slot is written twice, or is read by another pair and written."""
 
     def explain(tensors: Sequence[torch.Tensor]) -> Exception:

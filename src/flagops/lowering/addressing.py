@@ -18,7 +18,7 @@ _CASTS = (
 _DEEPEST = 32
 
 
-class _Steps(list[Op]):
+class _NewOps(list[Op]):
     """New ops, at the place of an old one."""
 
     def __init__(self, beside: Op) -> None:
@@ -45,8 +45,8 @@ def _uniform_additions(tile: Value, following: Value) -> list[Op]:
 
 def with_carried_offsets(loop: Op) -> list[Op]:
     """A tile that a loop advances as a whole becomes its start plus a scalar that is carried."""
-    block, before, after = loop.blocks[0], _Steps(loop), _Steps(loop)
-    head, tail, closing = _Steps(loop), _Steps(loop), block.ops[-1]
+    block, before, after = loop.blocks[0], _NewOps(loop), _NewOps(loop)
+    head, tail, closing = _NewOps(loop), _NewOps(loop), block.ops[-1]
     for n, tile in enumerate(block.arguments[1:]):
         if not (tile.type.shape and (amounts := _uniform_additions(tile, closing.operands[n]))):
             continue
@@ -92,7 +92,7 @@ def _adjacent_axes(value: Value, depth: int = 0) -> set[int]:
 
 def reading_along_memory(dot: Op) -> list[Op]:
     """A factor whose columns are contiguous is read as its transpose, which the dot turns back."""
-    steps = _Steps(dot)
+    steps = _NewOps(dot)
     for side, factor in enumerate(dot.operands[:2]):
         shape = factor.type.shape
         if len(shape) == 2 and min(shape) >= 16 and _adjacent_axes(factor) == {0}:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from flagops.lowering import addressing, combiners, packing
+from flagops.lowering import addressing, combiners, layout
 from flagops.lowering.ir import NARROW_FLOATS, Op, Value
 
 ODD = " odd"  # marks a float32 that is rounded to odd, so that rounding it again does no harm
@@ -89,4 +89,4 @@ def _rewritten(op: Op, same: dict[Value, Value]) -> list[Op]:
 def rewrite(kernel: Op) -> None:
     """Drop what changes nothing, do narrow-float arithmetic in float32, and improve addresses."""
     _rewritten(kernel, {})
-    packing.take_as_packed(kernel)
+    layout.take_as_packed(kernel)

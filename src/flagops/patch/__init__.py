@@ -19,7 +19,7 @@ from flagops.patch import calls, dispatcher, functions, host, verification
 from flagops.patch.calls import Moved, NotInstalled, Request, Skip, logger
 from flagops.patch.config import Names, Selection, choose, device_types
 from flagops.patch.report import OpStatus
-from flagops.runtime import hardware, runner
+from flagops.runtime import hardware, runner, settings
 
 # How the selection reaches spawned workers, which inherit the environment but no patches.
 INHERITED = "_FLAGOPS_SELECTION"
@@ -137,7 +137,7 @@ def _use_tuning(selection: Selection) -> None:
             "flagops: the GPU defaults are only partly measured, and only on an H100; run "
             "`flagops check` and `flagops tune`"
         )
-    _state.undo.enter_context(runner.configured(tiles=selection.tiles))
+    _state.undo.enter_context(settings.configured(tiles=selection.tiles))
 
 
 def _patch(selection: Selection) -> None:

@@ -93,7 +93,7 @@ def _wrote_nothing(op: Op, arguments: Sequence[Any], error: Exception) -> bool:
         return True
     try:
         if op.runner.plans:
-            op.runner.steps(arguments)
+            op.runner.launches(arguments)
     except Exception as again:
         return type(again) is type(error)
     return False

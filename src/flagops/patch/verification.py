@@ -48,7 +48,7 @@ class _Trial:
     def __call__(self, *arguments: Any) -> Any:
         op, arguments = self.op, self.op.schema.complete(arguments)
         if op.runner.plans:
-            op.runner.steps(arguments)  # bad input must be refused before it is used as an index
+            op.runner.launches(arguments)  # bad input must be refused before it is used as an index
         regions = compare.written_regions(op.schema, op.cases, arguments)
         before = [region.read() for region in regions]
         undecided = op.cases.undecided(*arguments, ties=True) if op.cases.undecided else {}

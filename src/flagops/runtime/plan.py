@@ -1,7 +1,7 @@
 """What a launcher yields, and the target that it plans for.
 
 A launcher is a generator. It gets a `Target` and the op's arguments, with a `TensorSpec` for each
-tensor, checks them, and yields steps. It runs once per signature; the steps run on every call.
+tensor, checks them, and yields launches. It runs once per signature, and they on every call.
 """
 
 from __future__ import annotations
@@ -133,13 +133,13 @@ def _plain(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class HostStep:
+class HostCall:
     """Work that is not a kernel, such as a copy between devices. It gets the call's tensors."""
 
     run: Callable[[Sequence[torch.Tensor]], None]
 
 
-Steps = Iterator[Launch | HostStep]
+Launches = Iterator[Launch | HostCall]
 
 
 @dataclass

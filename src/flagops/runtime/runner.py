@@ -7,66 +7,29 @@ import functools
 import inspect
 import os
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-import flagops_triton
 from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
-from flagops.runtime import driver, overlap, tensors
+from flagops.runtime import driver, overlap, settings, tensors
 from flagops.runtime.functions import PlainFunction
-from flagops.runtime.plan import HostStep, Launch, Target
+from flagops.runtime.launcher import Draft, drafted
+from flagops.runtime.plan import HostCall, Launch, Target
+from flagops.runtime.plan_cache import Plan, PlanCache, signature
 from flagops.runtime.schema import Schema
 from flagops.runtime.spec import TensorSpec
-from flagops.runtime.steps import Planned, planned
 
 if TYPE_CHECKING:
-    from flagops.runtime.cpu import CpuProgram
-    from flagops.runtime.gpu import GpuProgram
+    from flagops.runtime.cpu.program import CpuProgram
+    from flagops.runtime.gpu.program import GpuProgram
 
-# For one op, at about 5 KB each. An engine has a few weight shapes at hundreds of row counts.
-_MAX_PLANS = 4096
 _REHEARSED_MULTIPROCESSORS = 108
-
-
-@dataclass(frozen=True)
-class Settings:
-    checked: bool = False  # check every CPU memory access
-    gpu_tiles: bool = False  # plan CPU calls with the GPU's tiles and splits
-    tiles: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # tuned, by op
-
-
-_settings = Settings(checked=flagops_triton.is_checked())
 _runners: weakref.WeakSet[Runner] = weakref.WeakSet()
-
-
-def settings() -> Settings:
-    return _settings
-
-
-def configure(**changes: Any) -> Settings:
-    """Change how calls are planned in this process, and return the settings as they were."""
-    global _settings
-    before, _settings = _settings, replace(_settings, **changes)
-    if _settings != before:
-        for runner in _runners:
-            runner.forget()
-    return before
-
-
-@contextmanager
-def configured(**changes: Any) -> Iterator[None]:
-    before = configure(**changes)
-    try:
-        yield
-    finally:
-        configure(**{name: getattr(before, name) for name in changes})
 
 
 @contextmanager
@@ -100,36 +63,6 @@ def unavailable(device: torch.device) -> str | None:
     return None
 
 
-def _signature(value: Any, found: list[torch.Tensor]) -> Any:
-    if isinstance(value, torch.Tensor):
-        found.append(value)
-        layout = value.dtype, value.shape, value.stride(), value.device, value.data_ptr() % 16 == 0
-        stored = value.untyped_storage().nbytes() > 0
-        return *layout, stored, tensors.keys_of(value) & tensors.UNUSUAL_KEYS
-    if isinstance(value, list | tuple):
-        return tuple([_signature(item, found) for item in value])
-    return type(value), value
-
-
-class _Draft(NamedTuple):
-    """A plan before it is compiled."""
-
-    steps: list[Launch | HostStep]
-    device: torch.device
-    results: list[TensorSpec]
-    groups: Mapping[int, int]  # of the slots that share memory
-
-    @property
-    def launches(self) -> list[Launch]:
-        return [step for step in self.steps if isinstance(step, Launch)]
-
-
-class _Plan(NamedTuple):
-    programs: list[Any]
-    results: list[TensorSpec]
-    native_keys: set[bytes]  # under which the driver replays it
-
-
 class Runner:
     """`call(*arguments)` runs the op. It becomes native code after the first call."""
 
@@ -148,9 +81,7 @@ class Runner:
         self._mixed_devices = mixed_devices
         self._function = PlainFunction(schema)
         self._counter = ctypes.c_int64()
-        # By signature, the oldest first: a plan, or the slots to copy.
-        self._programs: OrderedDict[Any, _Plan | frozenset[int]] = OrderedDict()
-        self._native_plans: dict[bytes, bytes] = {}
+        self._cache = PlanCache()
         _runners.add(self)
 
     @property
@@ -163,41 +94,40 @@ class Runner:
 
     @property
     def plans(self) -> bool:
-        """Whether the implementation yields steps. If not, it is a plain function of tensors."""
+        """Whether the implementation yields launches. If not, it is a plain function of tensors."""
         return inspect.isgeneratorfunction(self._launcher())
 
     def forget(self) -> None:
-        self._programs.clear()
-        self._native_plans.clear()
+        self._cache.clear()
 
     def target(self, device: torch.device) -> Target:
-        tiles = _settings.tiles.get(self.name, {}) if self.tiles is None else self.tiles
+        tiles = settings.current().tiles.get(self.name, {}) if self.tiles is None else self.tiles
         if device.type == "cuda":
-            from flagops.runtime import gpu
+            from flagops.runtime.gpu.program import describe
 
-            arch, workers = gpu.describe(device)
+            arch, workers = describe(device)
             return Target(arch, True, workers, tiles)
         if device.type != "cpu":
             raise UnsupportedError(unavailable(device))
-        if _settings.gpu_tiles:
+        if settings.current().gpu_tiles:
             return Target("cpu", True, _REHEARSED_MULTIPROCESSORS, tiles)
         return Target("cpu", False, torch.get_num_threads(), tiles)
 
-    def steps(
+    def launches(
         self, arguments: Sequence[Any], target: Target | None = None
-    ) -> tuple[list[Launch | HostStep], torch.device]:
+    ) -> tuple[list[Launch | HostCall], torch.device]:
         """Check the arguments and plan for `target`, by default their own device."""
         described, specs = self.schema.describe(arguments)
         overlap.sharing(specs, ())
-        return self._steps(described, specs, target)[:2]
+        return self._run_launcher(described, specs, target)[:2]
 
-    def _steps(
+    def _run_launcher(
         self, described: list[Any], specs: list[TensorSpec], target: Target | None = None
-    ) -> Planned:
+    ) -> Draft:
         device = self._device(specs)
         target = target or self.target(device)
         launcher = self._launcher()(target, *described)
-        return planned(launcher, target, device, len(specs), self.schema.returns)
+        return drafted(launcher, target, device, len(specs), self.schema.returns)
 
     def _device(self, specs: list[TensorSpec]) -> torch.device:
         for spec in specs:
@@ -205,7 +135,7 @@ class Runner:
                 raise spec.error(f"device {specs[0].device}, as for {specs[0].name}", spec.device)
         return next((s.device for s in specs if s.device.type != "cpu"), torch.device("cpu"))
 
-    def _draft(self, arguments: Sequence[Any]) -> _Draft | frozenset[int]:
+    def _draft(self, arguments: Sequence[Any]) -> Draft | frozenset[int]:
         described, specs = self.schema.describe(arguments)
         given = list(tensors.each(arguments))
         if lazy := frozenset(slot for slot, x in enumerate(given) if tensors.is_lazy(x)):
@@ -215,24 +145,20 @@ class Runner:
         # The launcher may need other strides than a view has, so what is copied anyway comes first.
         if copied := overlap.sharing(specs, placed, [set(range(len(specs)))]).copied:
             return copied
-        steps = self._steps(described, specs, target)
+        draft = self._run_launcher(described, specs, target)
         copied, groups = overlap.sharing(specs, placed, target.in_place)
-        return copied or _Draft(*steps, groups)
+        return copied or draft._replace(groups=groups)
 
-    def _plan(self, arguments: Sequence[Any]) -> _Plan | frozenset[int]:
+    def _plan(self, arguments: Sequence[Any]) -> Plan | frozenset[int]:
         if isinstance(draft := self._draft(arguments), frozenset):
             return draft
-        steps, device, results, groups = draft
-        if len(draft.launches) == len(steps):
-            return _Plan([_program(draft.launches, device, groups)], results, set())
-        each = [s.run if isinstance(s, HostStep) else _program([s], device, groups) for s in steps]
-        return _Plan(each, results, set())
-
-    def _evict_oldest(self) -> None:
-        _, plan = self._programs.popitem(last=False)
-        if isinstance(plan, _Plan):
-            for native_key in tuple(plan.native_keys):
-                self._native_plans.pop(native_key, None)
+        actions, device, results, groups = draft
+        if len(draft.launches) == len(actions):
+            return Plan([_program(draft.launches, device, groups)], results, set())
+        each = [
+            x.run if isinstance(x, HostCall) else _program([x], device, groups) for x in actions
+        ]
+        return Plan(each, results, set())
 
     def prepare(self, pool: Executor, *arguments: Any) -> None:
         if not self.plans:
@@ -241,15 +167,15 @@ class Runner:
             return self.prepare(pool, *tensors.with_copies(arguments, draft))
         _, device, results, groups = draft
         if device.type == "cuda":
-            from flagops.runtime.gpu import GpuProgram
+            from flagops.runtime.gpu.program import GpuProgram
 
             with torch.cuda.device(device):
                 given = [*tensors.each(arguments), *_allocated(results)]
                 GpuProgram(draft.launches, device).compiled_for(given)
             return
-        from flagops.runtime import cpu
+        from flagops.runtime.cpu.program import start_builds
 
-        cpu.prepare(pool, draft.launches, _settings.checked, groups)
+        start_builds(pool, draft.launches, settings.current().checked, groups)
 
     def _call_in_python(self, *arguments: Any) -> Any:
         return self._serve(None, arguments)
@@ -277,26 +203,25 @@ class Runner:
 
     def _find(
         self, arguments: tuple[Any, ...], given: list[torch.Tensor]
-    ) -> tuple[Any, _Plan | frozenset[int] | None]:
+    ) -> tuple[Any, Plan | frozenset[int] | None]:
         """The call's signature, and its plan unless the op has none. Fills `given`."""
         try:
-            key = _signature(arguments, given), overlap.placing(given)
-            plan = self._programs.get(key)
+            key = signature(arguments, given), overlap.placing(given)
+            plan = self._cache.plans.get(key)
         except (TypeError, RuntimeError):
             self.schema.describe(arguments)  # names the argument that has no signature
             kinds = ", ".join(type(value).__name__ for value in arguments)
             raise expected("arguments", "dense tensors and plain values", kinds) from None
         if plan is None and self.plans:
-            plan = self._programs[key] = self._plan(arguments)
-            if len(self._programs) > _MAX_PLANS:
-                self._evict_oldest()
+            plan = self._plan(arguments)
+            self._cache.add(key, plan)
         return key, plan
 
     def program(self, arguments: tuple[Any, ...]) -> tuple[Any, list[torch.Tensor]]:
         """What the driver would replay for this call, or None; and the call's tensors."""
         given: list[torch.Tensor] = []
         _, plan = self._find(arguments, given)
-        if not isinstance(plan, _Plan) or plan.results or len(plan.programs) != 1:
+        if not isinstance(plan, Plan) or plan.results or len(plan.programs) != 1:
             return None, given
         return (plan.programs[0] if getattr(plan.programs[0], "encoded", None) else None), given
 
@@ -317,10 +242,10 @@ class Runner:
         if len(programs) == 1 and (encoded := getattr(programs[0], "encoded", None)):
             if native_key:
                 plan.native_keys.add(native_key)
-                self._native_plans[native_key] = encoded
+                self._cache.native[native_key] = encoded
             elif self.call == self._call_in_python:
                 writes = bytes(parameter.mutated for parameter in self.schema.parameters)
-                replay = driver.make_replay(self._native_plans, self._serve, self._counter, writes)
+                replay = driver.make_replay(self._cache.native, self._serve, self._counter, writes)
                 self.call = replay or self.call
 
 
@@ -332,9 +257,9 @@ def _program(
     launches: list[Launch], device: torch.device, groups: Mapping[int, int]
 ) -> CpuProgram | GpuProgram:
     if device.type == "cuda":
-        from flagops.runtime.gpu import GpuProgram
+        from flagops.runtime.gpu.program import GpuProgram
 
         return GpuProgram(launches, device)
-    from flagops.runtime.cpu import CpuProgram
+    from flagops.runtime.cpu.program import CpuProgram
 
-    return CpuProgram(launches, _settings.checked, groups)
+    return CpuProgram(launches, settings.current().checked, groups)

@@ -57,7 +57,7 @@ class TensorSpec:
                 a != b and not isinstance(a, str) for a, b in zip(shape, self.shape, strict=True)
             )
         ):
-            wanted = ", ".join(map(str, shape)) + "," * (len(shape) == 1)
+            wanted = ", ".join(map(str, shape)) + ("," if len(shape) == 1 else "")
             raise self.error(f"shape ({wanted})", self.shape)
         return self.shape
 

@@ -21,7 +21,7 @@ from flagops.lowering.triton_gpu import (
     recording_launches,
 )
 from flagops.registry import Op
-from flagops.runtime import foreign
+from flagops.runtime.cpu import triton_launch
 from flagops.runtime.plan import AddressTable, Launch, Scratch, Target
 from flagops.runtime.spec import TensorSpec
 
@@ -99,12 +99,12 @@ def kernels(
 ) -> Iterator[tuple[int, OfflineKernel]]:
     """What a call launches, each with its amount of work."""
     if not op.runner.plans:
-        with foreign.on_cpu(), recording_launches(arch) as launched:
+        with triton_launch.on_cpu(), recording_launches(arch) as launched:
             op.runner.call(*op.cases.make(Inputs(dtype), **shape))
         yield from ((0, kernel) for kernel in launched)
         return
     arguments = op.cases.make(Inputs(dtype, "meta"), **shape)
-    steps, _ = op.runner.steps(arguments, Target(arch, True, ARCHITECTURES[arch]))
+    steps, _ = op.runner.launches(arguments, Target(arch, True, ARCHITECTURES[arch]))
     tensors = tensors_in(arguments)
     for launch in steps:
         if isinstance(launch, Launch):

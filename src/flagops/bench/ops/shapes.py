@@ -34,7 +34,7 @@ def _fault(op: Op, shape: Shape) -> str:
     cpu, dtype = torch.device("cpu"), op.dtypes[0]
     try:
         if not too_large(op, shape, dtype, cpu) and op.runner.plans:
-            op.runner.steps(op.cases.make(Inputs(dtype, "meta"), **shape), op.runner.target(cpu))
+            op.runner.launches(op.cases.make(Inputs(dtype, "meta"), **shape), op.runner.target(cpu))
     except UnsupportedError:
         pass  # valid, but not for this device: the run says so and goes on
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:

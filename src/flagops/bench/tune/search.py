@@ -22,7 +22,7 @@ from flagops.checks import printable, shortened
 from flagops.errors import UnsupportedError
 from flagops.patch.config import Config
 from flagops.registry import Op
-from flagops.runtime import runner
+from flagops.runtime import runner, settings
 from flagops.runtime.spec import dtype_name
 
 _SECONDS = 0.15
@@ -53,7 +53,7 @@ class Tuning(NamedTuple):
 def _alternatives(op: Op, arguments: Arguments, device: torch.device) -> Iterator[Tiles]:
     """Each other choice of each tile, one at a time."""
     target = op.runner.target(device)
-    op.runner.steps(arguments, target)
+    op.runner.launches(arguments, target)
     return ({name: size} for name, sizes in target.choices.items() for size in sizes[1:])
 
 
@@ -169,7 +169,7 @@ def tune(
         found.tiles[name] = best_tiles(op, op_shapes, op_dtype, device)
         merged = {**before.tiles.get(name, {}), **found.tiles[name]}
         tiles = {tile: size for tile, size in merged.items() if size is not None}
-        with runner.configured(tiles={name: tiles}):
+        with settings.configured(tiles={name: tiles}):
             verdict = _judge(op, op_shapes, op_dtype, device)
         if verdict.wins is not None:
             found.wins[name] = verdict.wins

@@ -22,7 +22,7 @@ from flagops.hf.fused.products import Products, Substituting
 from flagops.hf.fused.snapshot import Functions, Snapshot, is_hooked
 from flagops.hf.fused.weights import BITS, Weights
 from flagops.kv import KVCache, pinned
-from flagops.runtime import runner
+from flagops.runtime import settings
 
 _RECORDINGS = 8  # for each cache: rows end, and tables widen
 
@@ -145,7 +145,7 @@ class Fused:
         if len(ubatch) > len(ubatch._record.runs) or not step.can_record(fused, cache):
             return BaseModelOutputWithPast(step.direct(fused, *given)[None])
         known = verdict.recordings.setdefault(pinned.memory_of(cache), {})
-        form = pinned.form_of(cache, ubatch), repr(runner.settings())
+        form = pinned.form_of(cache, ubatch), repr(settings.current())
         if form not in known:
             if len(known) == _RECORDINGS:
                 del known[next(iter(known))]

@@ -11,7 +11,7 @@ from torch.nn import functional
 from flagops.checks import expected
 from flagops.kernels.common import warps_for
 from flagops.kernels.rows import as_rows, check_rows, load_tile, row_of, store_tile
-from flagops.runtime.plan import Launch, Steps, Target, ceil_div
+from flagops.runtime.plan import Launch, Launches, Target, ceil_div
 from flagops.runtime.spec import TensorSpec
 
 
@@ -121,8 +121,8 @@ def _launch(
     )
 
 
-def _launcher(activation: Any, gate: str) -> Callable[..., Steps]:
-    def launcher(target: Target, out: TensorSpec, input: TensorSpec) -> Steps:
+def _launcher(activation: Any, gate: str) -> Callable[..., Launches]:
+    def launcher(target: Target, out: TensorSpec, input: TensorSpec) -> Launches:
         yield _launch(target, out, input, activation, gate)
 
     return launcher
@@ -136,19 +136,21 @@ gelu_new = gelu_fast = _launcher(_gelu_tanh, "all")  # one function, written in 
 gelu_quick = _launcher(_gelu_quick, "all")
 
 
-def fatrelu_and_mul(target: Target, out: TensorSpec, input: TensorSpec, threshold: float) -> Steps:
+def fatrelu_and_mul(
+    target: Target, out: TensorSpec, input: TensorSpec, threshold: float
+) -> Launches:
     yield _launch(target, out, input, _fatrelu, "first", threshold)
 
 
 def swigluoai_and_mul(
     target: Target, out: TensorSpec, input: TensorSpec, alpha: float, limit: float
-) -> Steps:
+) -> Launches:
     yield _launch(target, out, input, _clamped_swish, "even", alpha, limit, 1.0)
 
 
 def silu_and_mul_with_clamp(
     target: Target, out: TensorSpec, input: TensorSpec, limit: float, alpha: float, beta: float
-) -> Steps:
+) -> Launches:
     if not limit >= 0:
         raise expected("limit", "0 or more", limit)
     yield _launch(target, out, input, _clamped_swish, "first", alpha, limit, beta)

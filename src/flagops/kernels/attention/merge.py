@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from flagops.kernels.common import rows_for_wide_loads, warps_for
-from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
+from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, TensorSpec
 
 INF = tl.constexpr(float("inf"))
@@ -88,7 +88,7 @@ def merge_attn_states(
     prefix_lse: TensorSpec,
     suffix_output: TensorSpec,
     suffix_lse: TensorSpec,
-) -> Steps:
+) -> Launches:
     tokens, num_heads, head_size = output.expect(FLOATS, "tokens", "heads", "head_size")
     for part in (prefix_output, suffix_output):
         part.expect(output.dtype, *output.shape)

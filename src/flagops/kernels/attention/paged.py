@@ -22,7 +22,7 @@ from flagops.kernels.pages import (
     soft_capped,
     visible,
 )
-from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two
+from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FP8, TensorSpec
 
 INF = tl.constexpr(float("inf"))
@@ -219,7 +219,7 @@ def paged_attention(
     k_scale: TensorSpec | None,
     v_scale: TensorSpec | None,
     lse: TensorSpec | None,
-) -> Steps:
+) -> Launches:
     pages = Pages(
         target, query, key_cache, block_tables, seq_lens, query_starts, scale,
         query_positions, key_positions, window, soft_cap, k_scale,

@@ -11,10 +11,10 @@ import triton.language as tl
 from flagops.checks import expected
 from flagops.runtime.plan import (
     AddressTable,
-    HostStep,
+    HostCall,
     Launch,
+    Launches,
     Scratch,
-    Steps,
     Target,
     ceil_div,
     power_of_two,
@@ -77,7 +77,7 @@ def _mapping_error(
 
 def _check_mapping(
     target: Target, mapping: TensorSpec, source: TensorSpec, destination: TensorSpec
-) -> Steps:
+) -> Launches:
     def explain(tensors: Sequence[torch.Tensor]) -> Exception:
         in_place = tensors[source.slot].data_ptr() == tensors[destination.slot].data_ptr()
         error = _mapping_error(
@@ -218,7 +218,7 @@ def copy_blocks(
     key_caches: list[TensorSpec],
     value_caches: list[TensorSpec],
     block_mapping: TensorSpec,
-) -> Steps:
+) -> Launches:
     block_mapping.expect(INDICES, "pairs", 2)
     if len(value_caches) not in (0, len(key_caches)):
         raise expected("value_caches", f"{len(key_caches)} tensors, or none", len(value_caches))
@@ -261,7 +261,7 @@ def copy_runs(source: torch.Tensor, destination: torch.Tensor, mapping: torch.Te
 
 def swap_blocks(
     target: Target, src: TensorSpec, dst: TensorSpec, block_mapping: TensorSpec
-) -> Steps:
+) -> Launches:
     _check_cache(src)
     dst.expect(src.dtype)
     if not dst.ndim or dst.shape[1:] != src.shape[1:]:
@@ -277,7 +277,7 @@ def swap_blocks(
             raise cache.error("a CPU or GPU tensor", cache.device)
     if block_mapping.device.type != "cpu":
         raise block_mapping.error("device cpu, or that of src and dst", block_mapping.device)
-    yield HostStep(lambda tensors: copy_runs(*tensors))
+    yield HostCall(lambda tensors: copy_runs(*tensors))
 
 
 def swap_blocks_ref(src: torch.Tensor, dst: torch.Tensor, block_mapping: torch.Tensor) -> None:

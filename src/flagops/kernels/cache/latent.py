@@ -20,7 +20,7 @@ from flagops.kernels.common import (
 )
 from flagops.kernels.rows import own_place
 from flagops.kernels.slots import last_writers
-from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
+from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, FP8_FORMATS, INDICES, TensorSpec
 
 
@@ -98,7 +98,7 @@ def concat_and_cache_mla(
     slot_mapping: TensorSpec,
     kv_cache_dtype: str,
     scale: TensorSpec,
-) -> Steps:
+) -> Launches:
     rows, latent_size = kv_c.expect(FLOATS, "tokens", "latent_size")
     _, rotary_size = k_pe.expect(kv_c.dtype, rows, "rotary_size")
     (tokens,) = slot_mapping.expect(INDICES, "tokens")
@@ -161,7 +161,7 @@ def _convert_fp8_kernel(
 
 def convert_fp8(
     target: Target, dst_cache: TensorSpec, src_cache: TensorSpec, scale: float, kv_cache_dtype: str
-) -> Steps:
+) -> Launches:
     if kv_cache_dtype not in FP8_FORMATS:
         raise expected("kv_cache_dtype", ", ".join(FP8_FORMATS), repr(kv_cache_dtype))
     if not 0 < scale < float("inf"):
@@ -273,7 +273,7 @@ def gather_and_maybe_dequant_cache(
     kv_cache_dtype: str,
     scale: TensorSpec,
     seq_starts: TensorSpec | None,
-) -> Steps:
+) -> Launches:
     tokens, width = dst.expect(FLOATS, "tokens", "width")
     cache = stored_as(target, src_cache, kv_cache_dtype, dst.dtype)
     blocks, block_size, _ = cache.expect(cache.dtype, "blocks", "block_size", width)

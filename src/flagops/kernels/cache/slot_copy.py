@@ -7,7 +7,7 @@ import triton.language as tl
 from flagops.kernels.cache.write import write_heads
 from flagops.kernels.common import require_below, rows_for_wide_loads, warps_for
 from flagops.kernels.slots import require_distinct
-from flagops.runtime.plan import Launch, Steps, Target, power_of_two
+from flagops.runtime.plan import Launch, Launches, Target, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -61,7 +61,7 @@ def copy_slots(
     value_cache: TensorSpec,
     src_slots: TensorSpec,
     dst_slots: TensorSpec,
-) -> Steps:
+) -> Launches:
     blocks, block_size, heads, key_size = key_cache.expect(
         (*FLOATS, *FP8, torch.uint8), "blocks", "block_size", "kv_heads", "head_size"
     )

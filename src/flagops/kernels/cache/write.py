@@ -14,7 +14,7 @@ from flagops.kernels.common import (
     warps_for,
 )
 from flagops.kernels.slots import last_writers
-from flagops.runtime.plan import Launch, Steps, Target, power_of_two
+from flagops.runtime.plan import Launch, Launches, Target, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, FP8_FORMATS, INDICES, TensorSpec
 
 _STREAMED_BYTES = 16 << 20  # a CPU writes this much past its caches, which it would only flush
@@ -166,7 +166,7 @@ def reshape_and_cache_flash(
     kv_cache_dtype: str,
     k_scale: TensorSpec,
     v_scale: TensorSpec,
-) -> Steps:
+) -> Launches:
     tokens, heads = _check_tokens(key, value, slot_mapping), key.shape[1]
     key_cache = stored_as(target, key_cache, kv_cache_dtype, key.dtype)
     value_cache = stored_as(target, value_cache, kv_cache_dtype, key.dtype)
@@ -305,7 +305,7 @@ def reshape_and_cache(
     kv_cache_dtype: str,
     k_scale: TensorSpec,
     v_scale: TensorSpec,
-) -> Steps:
+) -> Launches:
     tokens, (_, heads, head_size) = _check_tokens(key, value, slot_mapping), key.shape
     value.expect(key.dtype, *key.shape)
     key_cache = stored_as(target, key_cache, kv_cache_dtype, key.dtype)

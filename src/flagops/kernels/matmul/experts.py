@@ -13,7 +13,7 @@ from flagops.kernels.matmul.linear import plain_ref, rounded_ref
 from flagops.kernels.matmul.packing import Quantised, dequantise
 from flagops.kernels.matmul.planning import Weight, product
 from flagops.kernels.rows import load_tile, own_tile, store_tile
-from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div
+from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 _BLOCK = 256
@@ -108,7 +108,7 @@ def fused_moe(
     w2_zeros: TensorSpec | None,
     group_size: int,
     round_input: bool,
-) -> Steps:
+) -> Launches:
     tokens, size = input.expect(FLOATS, "tokens", "hidden")
     out.expect(input.dtype, tokens, size)
     _, top_k = topk_ids.expect(INDICES, tokens, "top_k")

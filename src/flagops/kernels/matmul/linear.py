@@ -7,7 +7,7 @@ from torch import Tensor
 
 from flagops.kernels.matmul.packing import GROUP, Quantised, dequantise, unpack
 from flagops.kernels.matmul.planning import Weight, product
-from flagops.runtime.plan import Steps, Target
+from flagops.runtime.plan import Launches, Target
 from flagops.runtime.spec import FLOATS, FP8, TensorSpec
 
 
@@ -21,7 +21,7 @@ def _sizes(out: TensorSpec, x: TensorSpec, bias: TensorSpec | None) -> tuple[int
 
 def linear(
     target: Target, out: TensorSpec, input: TensorSpec, weight: TensorSpec, bias: TensorSpec | None
-) -> Steps:
+) -> Launches:
     yield from product(
         target, out, input, Weight(weight, input.dtype, *_sizes(out, input, bias)), bias
     )
@@ -48,7 +48,7 @@ def weight_only_linear(
     group_size: int,
     bias: TensorSpec | None,
     round_input: bool,
-) -> Steps:
+) -> Launches:
     sizes = _sizes(out, input, bias)
     target.allow_in_place(out, input)  # only the first launch reads it
     weight = Weight(codes, input.dtype, *sizes, (), scales, zeros, group_size, round_input)
@@ -97,7 +97,7 @@ def scaled_mm(
     bias: TensorSpec | None,
     azp_adj: TensorSpec | None,
     azp: TensorSpec | None,
-) -> Steps:
+) -> Launches:
     tokens, inputs = a.expect((torch.int8, *FP8), "tokens", "inputs")
     _, outputs = out.expect(FLOATS, tokens, "outputs")
     target.require(a.dtype)

@@ -11,7 +11,7 @@ from flagops.checks import expected
 from flagops.errors import UnsupportedError
 from flagops.kernels.matmul.packing import GROUP, PANEL, STRIP, steps_of
 from flagops.kernels.matmul.product import product_kernel, split_kernel
-from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div
+from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div
 from flagops.runtime.spec import FLOATS, TensorSpec
 
 Matrix = TensorSpec | Scratch
@@ -119,7 +119,7 @@ def product(
     lists: Scratch | None = None,
     steps: Sequence[int] = (0, 0, 0, 0),
     **given: Any,
-) -> Steps:
+) -> Launches:
     """With `lists`, each row of `out` has its expert. `given` has vectors with these `steps`."""
     (count, outputs), (tokens, inputs) = out.shape, x.shape
     if not count or not outputs:

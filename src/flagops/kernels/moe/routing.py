@@ -10,7 +10,7 @@ from flagops.checks import expected
 from flagops.kernels.common import rows_for_wide_loads, warps_for
 from flagops.kernels.moe.expert_map import local_ids, local_ids_ref
 from flagops.kernels.rows import load_tile, own_place, store_tile
-from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two
+from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 INF = tl.constexpr(float("inf"))
@@ -90,7 +90,7 @@ def topk_softmax(
     gating_output: TensorSpec,
     renormalize: bool,
     is_padding: TensorSpec | None = None,
-) -> Steps:
+) -> Launches:
     tokens, experts = gating_output.expect(FLOATS, "tokens", "experts")
     _, k = topk_weights.expect(torch.float32, tokens, "k")
     if not 1 <= k <= experts:
@@ -173,7 +173,7 @@ def moe_sum(
     output: TensorSpec,
     topk_ids: TensorSpec | None = None,
     expert_map: TensorSpec | None = None,
-) -> Steps:
+) -> Launches:
     tokens, k, hidden = input.expect(FLOATS, "tokens", "k", "hidden")
     output.expect(input.dtype, tokens, hidden)
     if topk_ids:
@@ -325,7 +325,7 @@ def moe_align_block_size(
     experts_ids: TensorSpec,
     num_tokens_post_pad: TensorSpec,
     expert_map: TensorSpec | None = None,
-) -> Steps:
+) -> Launches:
     _, k = topk_ids.expect(INDICES, "tokens", "k")
     for name, size in (("num_experts", num_experts), ("block_size", block_size)):
         if size < 1:

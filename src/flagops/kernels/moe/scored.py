@@ -6,7 +6,7 @@ import triton.language as tl
 
 from flagops.checks import expected
 from flagops.kernels.moe.routing import HUGE, INF
-from flagops.runtime.plan import Launch, Steps, Target, power_of_two
+from flagops.runtime.plan import Launch, Launches, Target, power_of_two
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 
@@ -179,7 +179,7 @@ def grouped_topk(
     routed_scaling_factor: float,
     bias: TensorSpec | None,
     is_padding: TensorSpec | None,
-) -> Steps:
+) -> Launches:
     settings = renormalize, num_expert_group, topk_group, scoring_func, routed_scaling_factor
     yield _launch(target, topk_weights, topk_indices, gating_output, *settings, bias, is_padding)
 
@@ -194,7 +194,7 @@ def topk_sigmoid(
     bias: TensorSpec | None,
     routed_scaling_factor: float,
     is_padding: TensorSpec | None,
-) -> Steps:
+) -> Launches:
     yield _launch(
         target,
         topk_weights,

@@ -16,7 +16,7 @@ from flagops.kernels.rotary.rotation import (
     store_turned,
     table_row,
 )
-from flagops.runtime.plan import Launch, Steps, Target, power_of_two
+from flagops.runtime.plan import Launch, Launches, Target, power_of_two
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 
@@ -111,7 +111,7 @@ def fused_qk_norm_rope(
     cos_sin_cache: TensorSpec,
     is_neox: bool,
     position_ids: TensorSpec,
-) -> Steps:
+) -> Launches:
     counts = {"num_heads_q": num_heads_q, "num_heads_k": num_heads_k, "num_heads_v": num_heads_v}
     for name, count in counts.items():
         if count < 0:

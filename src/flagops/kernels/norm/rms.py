@@ -9,7 +9,7 @@ import triton.language as tl
 from flagops.checks import expected
 from flagops.kernels.common import rounded, to_fp8_ref
 from flagops.kernels.rows import as_rows, check_rows, load_tile, row_of, row_tile, store_tile
-from flagops.runtime.plan import Launch, Steps, Target
+from flagops.runtime.plan import Launch, Launches, Target
 from flagops.runtime.spec import FP8, TensorSpec
 
 
@@ -134,7 +134,7 @@ def norm_ref(x: torch.Tensor, weight: torch.Tensor | None, epsilon: float) -> to
 
 def rms_norm(
     target: Target, result: TensorSpec, input: TensorSpec, weight: TensorSpec | None, epsilon: float
-) -> Steps:
+) -> Launches:
     yield _norm(target, result, input, weight, epsilon)
 
 
@@ -150,7 +150,7 @@ def fused_add_rms_norm(
     residual: TensorSpec,
     weight: TensorSpec | None,
     epsilon: float,
-) -> Steps:
+) -> Launches:
     yield _norm(target, input, input, weight, epsilon, residual)
 
 
@@ -169,7 +169,7 @@ def gemma_rms_norm(
     weight: TensorSpec,
     epsilon: float,
     residual: TensorSpec | None,
-) -> Steps:
+) -> Launches:
     yield _norm(target, result, input, weight, epsilon, residual, plus_one=True)
 
 
@@ -194,7 +194,7 @@ def rms_norm_static_fp8_quant(
     weight: TensorSpec,
     scale: TensorSpec,
     epsilon: float,
-) -> Steps:
+) -> Launches:
     yield _norm(target, result, input, weight, epsilon, scale=scale)
 
 

@@ -15,7 +15,7 @@ from flagops.kernels.common import to_fp8_ref
 from flagops.kernels.norm.rms import check_epsilon, norm_ref, summed
 from flagops.kernels.quantisation.scaled import divided_ref, largest_of, quantised
 from flagops.kernels.rows import as_rows, check_rows, load_tile, row_of, row_tile, store_tile
-from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
+from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FP8, TensorSpec
 
 _SCALE_STRIDES = ["scales_outer", "scales_inner", "scales_step"]  # by column, they follow the batch
@@ -192,7 +192,7 @@ def rms_norm_per_block_quant(
     residual: TensorSpec | None,
     group_size: int | None,
     is_scale_transposed: bool,  # it only repeats what the strides say
-) -> Steps:
+) -> Launches:
     shape = check_rows(input)
     weight.expect((input.dtype, torch.float32), shape[-1])
     if residual:
@@ -214,7 +214,7 @@ def rms_norm_dynamic_per_token_quant(
     epsilon: float,
     scale_ub: TensorSpec | None,
     residual: TensorSpec | None,
-) -> Steps:
+) -> Launches:
     arguments = result, input, weight, scale, epsilon, scale_ub, residual
     yield from rms_norm_per_block_quant(target, *arguments, None, False)
 
@@ -227,7 +227,7 @@ def silu_and_mul_per_block_quant(
     group_size: int,
     scale_ub: TensorSpec | None,
     is_scale_transposed: bool,
-) -> Steps:
+) -> Launches:
     shape = gated_shape(input)
     shared = _shared(target, out, shape, scales, scale_ub, group_size, (1024, 2048), x=input)
     tiles = ceil_div(shape[-1], shared["BLOCK"])

@@ -9,7 +9,7 @@ from flagops.errors import UnsupportedError
 from flagops.kernels.common import warps_for
 from flagops.kernels.quantisation.scaled import TINY, divided_ref, largest_of
 from flagops.kernels.rows import as_rows, check_rows, row_of
-from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
+from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FP8, TensorSpec
 
 _POWER_FLOOR = tl.constexpr(1e-10)  # vLLM's least scale before it is rounded up, whatever `eps` is
@@ -71,7 +71,7 @@ def per_token_group_fp8_quant(
     fp8_min: float,
     fp8_max: float,
     scale_ue8m0: bool,
-) -> Steps:
+) -> Launches:
     *leading, hidden = check_rows(input)
     if group_size < 1 or hidden % group_size:
         raise expected("group_size", f"a divisor of {hidden}", group_size)

@@ -9,7 +9,7 @@ import triton.language as tl
 from flagops.errors import UnsupportedError
 from flagops.kernels.common import rounded, to_fp8_ref
 from flagops.kernels.rows import as_rows, check_rows, load_tile, row_of, row_tile, store_tile
-from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div
+from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div
 from flagops.runtime.spec import FP8, TensorSpec
 
 INF = tl.constexpr(float("inf"))
@@ -177,7 +177,7 @@ def _per_tensor(
     scale: TensorSpec,
     zero_point: TensorSpec | None = None,
     dynamic: bool = False,
-) -> Steps:
+) -> Launches:
     shared, partials = _shared(target, out, x, dtypes), None
     if not dynamic and scale.numel > 1 and scale.ndim <= 2 and scale.dtype == torch.float32:
         raise UnsupportedError(f"scale: expected one scale, got shape {scale.shape}")
@@ -242,13 +242,13 @@ def _per_token(
 
 def static_scaled_fp8_quant(
     target: Target, result: TensorSpec, input: TensorSpec, scale: TensorSpec
-) -> Steps:
+) -> Launches:
     yield from _per_tensor(target, result, input, FP8, scale)
 
 
 def dynamic_scaled_fp8_quant(
     target: Target, result: TensorSpec, input: TensorSpec, scale: TensorSpec
-) -> Steps:
+) -> Launches:
     yield from _per_tensor(target, result, input, FP8, scale, dynamic=True)
 
 
@@ -258,19 +258,19 @@ def dynamic_per_token_scaled_fp8_quant(
     input: TensorSpec,
     scale: TensorSpec,
     scale_ub: TensorSpec | None,
-) -> Steps:
+) -> Launches:
     yield _per_token(target, result, input, FP8, scale, cap=scale_ub)
 
 
 def static_scaled_int8_quant(
     target: Target, result: TensorSpec, input: TensorSpec, scale: TensorSpec, azp: TensorSpec | None
-) -> Steps:
+) -> Launches:
     yield from _per_tensor(target, result, input, torch.int8, scale, azp)
 
 
 def dynamic_scaled_int8_quant(
     target: Target, result: TensorSpec, input: TensorSpec, scale: TensorSpec, azp: TensorSpec | None
-) -> Steps:
+) -> Launches:
     yield _per_token(target, result, input, torch.int8, scale, azp)
 
 

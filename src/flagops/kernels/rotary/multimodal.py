@@ -17,7 +17,7 @@ from flagops.kernels.rotary.rotation import (
     shares,
     table_row,
 )
-from flagops.runtime.plan import Launch, Steps, Target, power_of_two
+from flagops.runtime.plan import Launch, Launches, Target, power_of_two
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 
@@ -90,7 +90,7 @@ def mrope(
     mrope_section_w: int,
     mrope_interleaved: bool,
     is_neox_style: bool,
-) -> Steps:
+) -> Launches:
     _, tokens = positions.expect(INDICES, 3, "tokens")
     if head_size <= 0:
         raise expected("head_size", "a positive size", head_size)

@@ -15,7 +15,7 @@ from flagops.kernels.common import (
     warps_for,
 )
 from flagops.kernels.slots import require_distinct
-from flagops.runtime.plan import Launch, Steps, Target, ceil_div, power_of_two
+from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
 
 _FETCHED_BYTES = 2048  # how far a CPU's shift reads ahead
@@ -188,7 +188,7 @@ def rotary_embedding(
     head_size: int,
     cos_sin_cache: TensorSpec,
     is_neox: bool,
-) -> Steps:
+) -> Launches:
     positions.expect(INDICES)
     if positions.ndim not in (1, 2):
         raise positions.error("shape (tokens,) or (batch, tokens)", positions.shape)
@@ -306,7 +306,7 @@ def rotary_shift(
     inv_freq: TensorSpec,
     is_neox: bool,
     k_scale: TensorSpec | None,
-) -> Steps:
+) -> Launches:
     shape = key_cache.expect((*FLOATS, *FP8), "blocks", "block_size", "heads", "head_size")
     blocks, block_size, num_heads, head_size = shape
     (count,) = slots.expect(INDICES, "count")

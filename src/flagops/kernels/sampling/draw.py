@@ -9,7 +9,7 @@ import triton.language as tl
 
 from flagops.kernels.common import require_below
 from flagops.kernels.rows import load_tile, own_tile, store_tile
-from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two
+from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 INF = tl.constexpr(float("inf"))
@@ -126,7 +126,7 @@ def _apply_min_p_kernel(
 
 def apply_min_p(
     target: Target, logits: TensorSpec, min_p: TensorSpec, requests: TensorSpec | None
-) -> Steps:
+) -> Launches:
     batch, vocab = logits.expect(FLOATS, "batch", "vocab")
     (count,) = min_p.expect((torch.float32, logits.dtype), "requests" if requests else batch)
     if requests:
@@ -266,7 +266,7 @@ def sample_tokens(
     seeds: TensorSpec,
     steps: TensorSpec | None,
     temperature: TensorSpec | None,
-) -> Steps:
+) -> Launches:
     batch, vocab = logits.expect(FLOATS, "batch", "vocab")
     if not vocab:
         raise logits.error("at least one token", f"shape {logits.shape}")

@@ -7,7 +7,7 @@ import triton.language as tl
 from flagops.kernels.common import require_below
 from flagops.kernels.rows import own_place
 from flagops.kernels.sampling.penalties import apply_repetition_penalties_ref, discourage
-from flagops.runtime.plan import Launch, Steps, Target, ceil_div
+from flagops.runtime.plan import Launch, Launches, Target, ceil_div
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 
@@ -81,7 +81,7 @@ def apply_packed_penalties(
     presence: TensorSpec,
     prompt_bits: TensorSpec,
     output_counts: TensorSpec,
-) -> Steps:
+) -> Launches:
     batch, vocab = logits.expect(FLOATS, "batch", "vocab")
     for integers in (requests, token_ids, drafts):
         integers.expect(INDICES, batch)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from flagops.kernels.common import row_programs, warps_for
 from flagops.kernels.rows import own_place
-from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div
+from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 
@@ -45,7 +45,7 @@ def apply_repetition_penalties(
     prompt_mask: TensorSpec,
     output_mask: TensorSpec,
     repetition_penalties: TensorSpec,
-) -> Steps:
+) -> Launches:
     batch, vocab = logits.expect(FLOATS, "batch", "vocab")
     prompt_mask.expect(torch.bool, batch, vocab)
     output_mask.expect(torch.bool, batch, vocab)
@@ -168,7 +168,7 @@ def apply_penalties(
     presence: TensorSpec,
     frequency: TensorSpec,
     repetition: TensorSpec,
-) -> Steps:
+) -> Launches:
     batch, vocab = logits.expect(FLOATS, "batch", "vocab")
     _, prompt_length = prompt_tokens.expect(INDICES, batch, "length")
     _, output_length = output_tokens.expect(INDICES, batch, "length")

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from flagops.kernels.rows import load_tile, own_tile, store_tile
-from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two
+from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div, power_of_two
 from flagops.runtime.spec import TensorSpec
 
 INF = tl.constexpr(float("inf"))
@@ -167,7 +167,7 @@ def shortlist(
     k: TensorSpec | None,
     p: TensorSpec | None,
     lists: dict[str, Any],
-) -> Steps:
+) -> Launches:
     (batch, vocab), chunk = logits.shape, target.tile("CHUNK", cpu=(), gpu=(2048, 4096))
     chunks = ceil_div(vocab, chunk)
     known: dict[str, Any] = {

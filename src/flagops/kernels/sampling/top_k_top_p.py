@@ -13,7 +13,7 @@ import triton.language as tl
 
 from flagops.kernels.common import row_programs
 from flagops.kernels.sampling.shortlist import filters, lists_for, shortlist
-from flagops.runtime.plan import Launch, Scratch, Steps, Target
+from flagops.runtime.plan import Launch, Launches, Scratch, Target
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 INF = tl.constexpr(float("inf"))
@@ -265,7 +265,7 @@ def _apply_top_k_top_p_kernel(
 
 def apply_top_k_top_p(
     target: Target, logits: TensorSpec, k: TensorSpec | None, p: TensorSpec | None
-) -> Steps:
+) -> Launches:
     batch, vocab = logits.expect(FLOATS, "batch", "vocab")
     if k:
         k.expect(INDICES, batch)

@@ -22,7 +22,7 @@ from flagops.kernels.pages import (
 )
 from flagops.kernels.scoring.logits import INF, VARYING, load_queries, masked_logits, query_rows
 from flagops.kernels.scoring.window import MOST_LOGITS, window_mass
-from flagops.runtime.plan import Launch, Scratch, Steps, Target, power_of_two
+from flagops.runtime.plan import Launch, Launches, Scratch, Target, power_of_two
 from flagops.runtime.spec import TensorSpec
 
 
@@ -199,7 +199,7 @@ def attention_mass(
     k_scale: TensorSpec | None,
     lse: TensorSpec | None,
     shared: bool,
-) -> Steps:
+) -> Launches:
     pages = Pages(
         target, query, key_cache, block_tables, seq_lens, query_starts, scale,
         query_positions, key_positions, window, soft_cap, k_scale,

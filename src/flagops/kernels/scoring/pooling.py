@@ -6,7 +6,7 @@ import triton.language as tl
 
 from flagops.checks import expected
 from flagops.kernels.common import require_below
-from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div
+from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div
 from flagops.runtime.spec import INDICES, TensorSpec
 
 INF = tl.constexpr(float("inf"))
@@ -87,7 +87,7 @@ def pooled_scores(
     order: TensorSpec,
     radius: int,
     group_size: int,
-) -> Steps:
+) -> Launches:
     seqs, heads, slots = mass.expect(torch.float32, "sequences", "heads", "slots")
     _, count = order.expect(INDICES, seqs, "tokens")
     if not 0 <= radius <= 15:

@@ -14,7 +14,7 @@ from flagops.errors import UnsupportedError
 from flagops.kernels.common import require_below, warps_for
 from flagops.kernels.pages import LARGEST_HEAD, is_turned, load_columns, load_slots, score_type
 from flagops.kernels.rows import own_place
-from flagops.runtime.plan import Launch, Scratch, Steps, Target, ceil_div, power_of_two
+from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
 
 EPSILON = tl.constexpr(1e-8)  # added to each norm
@@ -256,7 +256,7 @@ def _pairs(
 
 def mean_key_similarity(
     target: Target, means: TensorSpec, key_cache: TensorSpec, slots: TensorSpec
-) -> Steps:
+) -> Launches:
     shared = _cache_arguments(target, key_cache, slots)
     grid = means.expect(torch.float32, slots.shape[0], key_cache.shape[2])
     yield from require_below(target, slots, shared["num_slots"], padded=True)
@@ -273,7 +273,7 @@ def key_similarity(
     slots: TensorSpec,
     other_slots: TensorSpec,
     thresholds: TensorSpec,
-) -> Steps:
+) -> Launches:
     shared = _cache_arguments(target, key_cache, slots)
     seqs, heads, _ = sums.expect(torch.float32, slots.shape[0], key_cache.shape[2], slots.shape[1])
     other_slots.expect(INDICES, seqs, "others")
@@ -286,7 +286,7 @@ def key_similarity(
 
 def key_redundancy(
     target: Target, sums: TensorSpec, key_cache: TensorSpec, slots: TensorSpec, threshold: float
-) -> Steps:
+) -> Launches:
     shared = _cache_arguments(target, key_cache, slots)
     shape = sums.expect(torch.float32, slots.shape[0], key_cache.shape[2], slots.shape[1])
     yield from require_below(target, slots, shared["num_slots"], padded=True)

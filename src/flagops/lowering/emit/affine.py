@@ -41,7 +41,7 @@ def _comparison(op: Op, lines: list[Affine], ranges: Ranges, unwrapped: Unwrappe
         return None
     a, inclusive = unwrapped(values[0], a), op.keyword.endswith("e")
     if all(abs(end) < 2**61 for value in values for end in ranges.of(value)[:2]):
-        return Prefix(f"(i64){b.base} - {a.base}" + " + 1" * inclusive)
+        return Prefix(f"(i64){b.base} - {a.base}" + (" + 1" if inclusive else ""))
     return Prefix(f"distance({a.base}, {b.base}, {int(inclusive)})")
 
 

@@ -12,7 +12,7 @@ from flagops.lowering.emit.across import result_buffers
 from flagops.lowering.emit.forms import Affine, Buffer, byte_size, c_type
 from flagops.lowering.emit.loops import Writer
 from flagops.lowering.ir import NARROW_FLOATS, Op, Type, Value, walk
-from flagops.lowering.packing import is_packed
+from flagops.lowering.layout import is_packed
 
 _THIN_ROWS = 8
 _TURNED_ROWS = 64  # with more, a column of the left factor falls in too few cache sets

@@ -38,13 +38,12 @@ def constant(op: Op) -> str:
             number = torch.tensor(float(text), device="cpu").to(_TORCH_FLOATS[element])
             text = str(number.view(torch.int16 if number.itemsize == 2 else torch.int8).item())
     if element not in ("f32", "f64"):
-        return (
-            text if element == "i32" else f"({c_type(element)}){text}{'ull' * (element == 'i64')}"
-        )
+        suffix = "ull" if element == "i64" else ""
+        return text if element == "i32" else f"({c_type(element)}){text}{suffix}"
     if text.startswith("0x"):
         text = str(struct.unpack(">f" if element == "f32" else ">d", bytes.fromhex(text[2:]))[0])
     special = {"inf": "INFINITE", "-inf": "-INFINITE", "nan": '__builtin_nanf("")'}
-    return special.get(text, text + "f" * (element == "f32"))
+    return special.get(text, f"{text}f" if element == "f32" else text)
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -131,7 +130,7 @@ def _divide(op: Op, operands: list[str], vector: bool) -> str:
         negates = _compare(b, "eq", "-1", source, vector)
         if signed and "div" in op.name:
             a = f"({_select(op, [negates, f'-{a}', a], vector)})"
-        traps = _compare(b, "eq", "0", source, vector) + f" | {negates}" * signed
+        traps = _compare(b, "eq", "0", source, vector) + (f" | {negates}" if signed else "")
         b = f"({_select(op, [f'({traps})', one, b], vector)})"
     if not signed:
         a, b = _unsigned(op, [a, b], vector)
@@ -175,7 +174,7 @@ def _compare_floats(op: Op, operands: list[str], vector: bool) -> str:
         either_nan = " | ".join(holds("ne", x, x) for x in operands)
         return either_nan if op.keyword == "uno" else f"~({either_nan})"
     if op.keyword in ("one", "ueq"):
-        return f"{'~' * (op.keyword == 'ueq')}({holds('lt')} | {holds('gt')})"
+        return f"{'~' if op.keyword == 'ueq' else ''}({holds('lt')} | {holds('gt')})"
     if op.keyword[0] == "u" and op.keyword != "une":
         return f"~({holds(_OPPOSITES[op.keyword[1:]])})"
     return holds(op.keyword[1:])
@@ -236,7 +235,7 @@ def _library_function(op: Op, operands: list[str], vector: bool) -> str:
 def _clamp(op: Op, operands: list[str], vector: bool) -> str:
     if _source(op) != "f32":
         held = "__builtin_fmin(__builtin_fmax({0}, {1}), {2})"
-        passes = "{0} != {0} ? {0} : " * ("propagateNan = all" in op.text)
+        passes = "{0} != {0} ? {0} : " if "propagateNan = all" in op.text else ""
         return _each_lane(op, passes + held, operands, vector)
     x, low, high = operands
     # These give their second operand if either is NaN, and Triton's bounds never are.

@@ -316,7 +316,9 @@ class Row:
         forms = [self.form(operand, index) for operand in op.operands]
         codes = [form.code for form in forms if isinstance(form, Scalar)]
         if len(codes) == len(forms):
-            read = f"*({'volatile ' * ('isVolatile = true' in op.text)}{element} *){codes[0]}"
+            read = (
+                f"*({'volatile ' if 'isVolatile = true' in op.text else ''}{element} *){codes[0]}"
+            )
             masked = f"{codes[1]} ? {read} : {codes[2] if other else 0}" if mask else read
             return Scalar(self._named(element, masked))
         if self.woven:

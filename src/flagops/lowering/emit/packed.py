@@ -5,7 +5,7 @@ from __future__ import annotations
 from flagops.lowering.emit.forms import LANE, Affine, Buffer, byte_size, c_type
 from flagops.lowering.emit.loops import Row, Writer
 from flagops.lowering.ir import Op, Type, Value
-from flagops.lowering.packing import STEPS, STRIP, is_packed
+from flagops.lowering.layout import STEPS, STRIP, is_packed
 
 
 def _nibbles(writer: Writer, tile: Value) -> tuple[Value, str]:

@@ -35,7 +35,7 @@ def device_print(writer: Writer, op: Op) -> None:
                 value.type.element, row.scalar(value), sign != "0", hexadecimal
             )
             place = ", ".join(f"%{len(str(size - 1))}d" for size in value.type.shape)
-            which = f"(operand {number}) " * (len(op.operands) > 1)
+            which = f"(operand {number}) " if len(op.operands) > 1 else ""
             arguments = ", ".join(["x, y, z", *row.index, prefix, item])
             writer.line(f'printf("pid (%d, %d, %d) idx ({place})%s{which}{form}\\n", {arguments});')
     writer.line("fflush(0);")

@@ -63,7 +63,7 @@ def _list_model_calls(calls: Calls, worker: Any, ops: Sequence[Op]) -> None:
 
     def stand_in(op: Op, *arguments: Any) -> None:
         """The reference gives the result, since the model may use it as an index."""
-        op.runner.steps(arguments)  # declines what the op would
+        op.runner.launches(arguments)  # declines what the op would
         _note(calls, op, *arguments)
         if op.family == "matmul":  # never an index, and its reference widens the whole weight
             arguments[0].zero_()

@@ -11,8 +11,8 @@ import torch
 from flagops.errors import KernelError, UnsupportedError
 from flagops.lowering.triton_gpu import GpuBinary, Pointer
 from flagops.runtime import driver
-from flagops.runtime.address_tables import with_tables
 from flagops.runtime.driver.encoding import MAX_ARGUMENTS, Encoder
+from flagops.runtime.gpu.address_tables import with_tables
 from flagops.runtime.plan import Launch, Scratch
 from flagops.runtime.spec import TensorSpec
 

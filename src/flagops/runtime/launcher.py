@@ -1,22 +1,29 @@
-"""Runs a launcher to its end: its steps, and the tensors that it returns."""
+"""Runs a launcher to its end: its launches, and the tensors that it returns."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from flagops.checks import expected
-from flagops.runtime.plan import HostStep, Launch, Scratch, Target
+from flagops.runtime.plan import HostCall, Launch, Scratch, Target
 from flagops.runtime.spec import TensorSpec
 
 
-class Planned(NamedTuple):
-    steps: list[Launch | HostStep]
+class Draft(NamedTuple):
+    """A plan before it is compiled."""
+
+    actions: list[Launch | HostCall]
     device: torch.device
     results: list[TensorSpec]  # allocated for each call, in the slots after its arguments'
+    groups: Mapping[int, int] = {}  # of the slots that share memory
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [action for action in self.actions if isinstance(action, Launch)]
 
 
 def _config(target: Target, launch: Launch, count: int) -> int:
@@ -26,18 +33,18 @@ def _config(target: Target, launch: Launch, count: int) -> int:
     return target.tile(name, cpu=choices, gpu=choices)
 
 
-def planned(
+def drafted(
     launcher: Generator[Any, None, Any],
     target: Target,
     device: torch.device,
     slots: int,
     returns: int,
-) -> Planned:
+) -> Draft:
     """The call has so many tensors in `slots`, and its schema so many `returns`."""
-    steps = []
+    actions = []
     try:
         while True:
-            steps.append(next(launcher))
+            actions.append(next(launcher))
     except StopIteration as end:
         returned = list(end.value) if isinstance(end.value, list | tuple) else [end.value]
     if returns and [type(value) for value in returned] != [Scratch] * returns:
@@ -48,10 +55,10 @@ def planned(
         for n, x in enumerate(returned[:returns])
     ]
     specs = dict(zip(returned, results, strict=False))
-    for launch in (step for step in steps if isinstance(step, Launch)):
+    for launch in (action for action in actions if isinstance(action, Launch)):
         if launch.is_autotuned:
             launch.configure(functools.partial(_config, target, launch))
         for name, value in launch.arguments.items():
             if isinstance(value, Scratch) and value in specs:
                 launch.arguments[name] = specs[value]
-    return Planned([s for s in steps if isinstance(s, HostStep) or all(s.grid)], device, results)
+    return Draft([x for x in actions if isinstance(x, HostCall) or all(x.grid)], device, results)

@@ -17,9 +17,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
 from flagops.lowering import triton_api
-from flagops.runtime import driver, runner, tensors
+from flagops.runtime import driver, settings, tensors
+from flagops.runtime.cpu.kernel import EVEN_SHARES, ON_DEMAND, SERIAL, Extent, HostKernel, extent
 from flagops.runtime.driver.encoding import check_argument_count, word
-from flagops.runtime.host_kernel import EVEN_SHARES, ON_DEMAND, SERIAL, Extent, HostKernel, extent
 
 UNFUSED = "// enable_fp_fusion=False\n"  # ends the IR of a kernel that was compiled so
 _THREADED_SECONDS = 20e-6  # a launch that would take less stays on the calling thread
@@ -34,7 +34,7 @@ _LAUNCH = """
 def launch(x, y, z, stream, kernel, packed, metadata, enter, leave, {names}):
     if x <= 0 or y <= 0 or z <= 0:
         return
-    if runner.settings().checked:
+    if settings.current().checked:
         return self.run_checked(kernel, (x, y, z), [{extents}])
     programs = x * y * z
     threads = programs > 1 and programs * self.seconds > {threshold}
@@ -61,7 +61,7 @@ def on_cpu(checked: bool = False) -> Iterator[None]:
         )
     with (
         triton_api.driving_the_cpu(),
-        runner.configured(checked=checked or runner.settings().checked),
+        settings.configured(checked=checked or settings.current().checked),
     ):
         yield
 
@@ -105,7 +105,8 @@ def _leaves(kind: Any, code: str, name: str) -> Iterator[tuple[str, str, str]]:
     elif kind.startswith("tensordesc"):
         axes = range(kind.partition("]")[0].count(",") + 1)
         layout = [("i64", f"{code}.{x}[{i}]", name) for x in ("shape", "strides") for i in axes]
-        flags = [f"{code}.padding == 'nan'", *[f"{code}.round_f32_to_tf32"] * _HAS_TF32_FLAG]
+        flags = [f"{code}.padding == 'nan'"]
+        flags += [f"{code}.round_f32_to_tf32"] if _HAS_TF32_FLAG else []
         yield from [
             ("*", f"{code}.base", name),
             *layout,
@@ -187,7 +188,7 @@ def launcher(name: str, signature: dict[str, Any]) -> Callable[..., None]:
     )
     # In a plan, a constant is a word of zeros and then its value.
     pack = struct.Struct("12q" + "".join(f"8x{form}" for form, _ in words)).pack
-    scope: dict[str, Any] = {"self": _Launcher(name), "runner": runner, "Tensor": torch.Tensor}
+    scope: dict[str, Any] = {"self": _Launcher(name), "settings": settings, "Tensor": torch.Tensor}
     scope |= {"pack": pack, "bits": _bits, "word": word, "clock": time.perf_counter}
     scope["run_plan"] = driver.library().run_plan
     exec(source, scope)

@@ -14,8 +14,8 @@ import torch
 from flagops.errors import UnsupportedError
 from flagops.lowering import build, triton_api
 from flagops.runtime import driver
+from flagops.runtime.cpu.kernel import EVEN_SHARES, NO_STACK, ON_DEMAND, SERIAL, HostKernel, extent
 from flagops.runtime.driver.encoding import Encoder, check_argument_count, word
-from flagops.runtime.host_kernel import EVEN_SHARES, NO_STACK, ON_DEMAND, SERIAL, HostKernel, extent
 from flagops.runtime.plan import AddressTable, Launch, Scratch
 from flagops.runtime.spec import TensorSpec
 
@@ -79,10 +79,9 @@ def _specialised(
     return (specialisation, checked, _groups(arguments, shared)), arguments
 
 
-def prepare(
+def start_builds(
     pool: Executor, launches: Sequence[Launch], checked: bool, shared: Mapping[int, int]
 ) -> None:
-    """Starts the builds that the launches need."""
     driver.library()
     for launch in launches:
         key, _ = _specialised(launch, checked, shared)
