@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated"
 
 ROOT = Path(flagops.__file__).parent
 TRACED = tuple(str(ROOT / package) for package in ("hf", "kv", "eviction"))
-BOOKS = ("cache/paged.py", "hf/_interrupts.py", "cache/rows.py", "cache/feeder.py")
+BOOKS = ("cache/paged.py", "kv/guard.py", "cache/rows.py", "cache/feeder.py")
 STRIDE = 12  # of the other lines; `kv` has such a test of its own
 
 

@@ -21,13 +21,13 @@ import torch
 
 from flagops.errors import UnsupportedError
 from flagops.hf import _decoder, _gradients, _idle, _inputs, fingerprint, models
-from flagops.hf._interrupts import finishing
 from flagops.hf.cache.feeder import Feeder
 from flagops.hf.cache.paged import OPTIONS_ATTRIBUTE, PagedCache
 from flagops.hf.cache.turn import Reporting
 from flagops.hf.fused import Fused, bits_asked
 from flagops.hf.options import Options
 from flagops.hf.probe import lock
+from flagops.kv.guard import finishing
 
 # transformers renamed the argument, and accepts both for a while.
 _CACHE_NAMES = ("cache", "past_key_values")

@@ -8,13 +8,16 @@ mark away. Whatever can be refused is planned before the mark.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from flagops.errors import ArgumentError, FlagopsError, UnsupportedError
 
+_T = TypeVar("_T")
+
 
 class UnusableError(FlagopsError, RuntimeError):
-    """An exception cut a change short. Only `clear` is served."""
+    """An exception cut a change short. Only `clear`, or a `PagedCache`'s `reset`, is served."""
 
 
 class Guard:
@@ -51,3 +54,15 @@ class Guard:
                 self.undone()
                 raise
             yield
+
+
+def finishing(work: Callable[[], _T], clean_up: Callable[[], None]) -> _T:
+    """Like `finally`, but `clean_up` runs again if it is what gets interrupted."""
+    try:
+        result = work()
+        clean_up()
+    except BaseException:
+        with suppress(FlagopsError):  # the refusal of a cache that this very exception tore
+            clean_up()
+        raise
+    return result

@@ -20,7 +20,6 @@ from flagops.hf.cache.turn import Turn
 from flagops.hf.fingerprint import Fingerprinter, check_rows, mark_rows
 from flagops.hf.options import Options
 from flagops.kv import BatchState, UBatch
-from flagops.kv.layers import Layers
 
 _T = TypeVar("_T")
 
@@ -51,7 +50,7 @@ class Feeder:
         self.is_private = False  # generate() made it, and will not return it
         self.turn = Turn()
         self.progress: Callable[[int, int], None] | None = None  # of a prompt: done, total
-        self._layers, self._layout = Layers(batch.kv), models.layout(model.base_model)
+        self._layout = models.layout(model.base_model)
         self._ending: set[int] = set()  # the rows whose end token this step stores
         self._undo: _Undo | None = None
 
@@ -60,7 +59,6 @@ class Feeder:
             raise UnsupportedError("fork: a call of the model is still using this cache")
         other, batch = copy.copy(self), self.batch.fork()
         other.batch, other.turn = batch, Turn()
-        other._layers = Layers(batch.kv)  # noqa: SLF001
         other.watcher = self.watcher and EvictionDriver(
             batch.kv, self.watcher.eviction, batch.context
         )
@@ -70,7 +68,7 @@ class Feeder:
         """Called by generate(), with its generation config and its prompt's mask."""
         self.batch.guard.check("generate")
         self.turn, self.batch.drafting = Turn.of(config, mask, self.skips_filler), False
-        with self._layers.lock:
+        with self.batch.layers.lock:
             self._leave_beams()
         if config.is_assistant:
             self.allow_drafts()
@@ -111,7 +109,7 @@ class Feeder:
 
         Where neither is finished, the cache is left torn.
         """
-        with self._layers.lock:
+        with self.batch.layers.lock:
             if self._undo:
                 return work()
             result = self._step(work)
@@ -121,7 +119,7 @@ class Feeder:
     def _step(self, work: Callable[[], _T]) -> _T:
         batch = self.batch
         batch.guard.check("forward")
-        self._layers.check("forward")
+        batch.layers.check("forward")
         rows, undo = list(batch.rows), _Undo()
         try:
             try:
@@ -140,7 +138,7 @@ class Feeder:
             return result
         finally:
             if self._undo:
-                batch.guard.torn, self._undo = True, None
+                batch.guard.changing, self._undo = 1, None
 
     def _take_back(self, undo: _Undo, rows: list[RowCounts]) -> None:
         batch = self.batch
@@ -162,7 +160,7 @@ class Feeder:
         if not undo.backed_up:
             undo.columns, undo.rows = batch.columns, tuple(batch.rows)
             if back_up:
-                with batch.guard.changing():
+                with batch.guard:
                     for row in range(len(batch.rows)):
                         batch.kv.seq_cp(row, BACKUP + row)
                     undo.backed_up = True
@@ -175,7 +173,7 @@ class Feeder:
         if state:
             # A ledger frees what its window has passed as it commits. A crop may need that again,
             # and so may a mask that hides an end token.
-            with self._layers.windows_paused(batch.drafting or bool(self._ending)):
+            with batch.layers.windows_paused(batch.drafting or bool(self._ending)):
                 state.next()
             while self._undo.floors:
                 batch.passed(*self._undo.floors.popitem())
@@ -210,12 +208,12 @@ class Feeder:
                 f"this PagedCache was made for another model: it has {self._layout}, "
                 f"and the model has {layout}"
             )
-        check_rows(self._layers, rows, fingerprinter)
+        check_rows(self.batch.layers, rows, fingerprinter)
 
     def mark(self, fingerprinter: Fingerprinter) -> None:
         """Notes which model has added to the rows."""
         if not self.is_private:
-            mark_rows(self._layers, range(len(self.batch.rows)), fingerprinter.fingerprint)
+            mark_rows(self.batch.layers, range(len(self.batch.rows)), fingerprinter.fingerprint)
 
     def fit_rows(self, count: int) -> list[int]:
         """Gives the cache `count` rows. Rows known to have one history get the same label."""

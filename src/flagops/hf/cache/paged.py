@@ -16,13 +16,12 @@ from flagops.errors import ArgumentError, FileFormatError, FlagopsError
 from flagops.eviction.driver import kept_positions
 from flagops.files import PathLike
 from flagops.hf import _idle, fingerprint, models
-from flagops.hf._interrupts import finishing
 from flagops.hf.cache import files
 from flagops.hf.cache.feeder import Feeder
 from flagops.hf.cache.rows import INCOMING, RowCounts, Rows
 from flagops.hf.options import Options
 from flagops.kv import KVCache
-from flagops.kv.layers import Layers
+from flagops.kv.guard import finishing
 
 OPTIONS_ATTRIBUTE = "_flagops_options"  # of an enabled model
 
@@ -42,13 +41,16 @@ class PagedCache(Cache):
         chosen = getattr(model, OPTIONS_ATTRIBUTE, Options()).updated(model.config, options)
         self._feeder = Feeder(model, chosen)
         self._feeder.own_eviction = "eviction" in options
-        self._batch = self._feeder.batch
         self._source = fingerprint.Source(model)
         self._present_ropes = models.ropes(model, present=True)
 
+    @property
+    def _batch(self) -> Rows:
+        return self._feeder.batch
+
     def _whole(self, call: str) -> Rows:
         self._batch.guard.check(call)
-        (layers := Layers(self._batch.kv)).check(call)
+        (layers := self._batch.layers).check(call)
         with layers.lock:
             if layers.has_lost_forks():
                 self._batch.trim()
@@ -56,7 +58,7 @@ class PagedCache(Cache):
 
     @contextmanager
     def _changing(self, call: str) -> Iterator[Rows]:
-        with Layers(self._batch.kv).lock:
+        with self._batch.layers.lock:
             yield self._whole(call)
             self._batch.trim()
 
@@ -73,8 +75,8 @@ class PagedCache(Cache):
         The two draw on one pool, and share each page until one of them changes it.
         """
         with self._changing("fork"):
-            other, feeder = copy.copy(self), self._feeder.fork()
-        other._feeder, other._batch = feeder, feeder.batch  # noqa: SLF001
+            other = copy.copy(self)
+            other._feeder = self._feeder.fork()
         return other
 
     @property
@@ -87,7 +89,7 @@ class PagedCache(Cache):
 
     def cached_tokens(self, row: int = 0) -> int:
         """The tokens that a row still holds, in the layer that holds most."""
-        return Layers(self.kv).most_held(self._seq("cached_tokens", row))
+        return self._batch.layers.most_held(self._seq("cached_tokens", row))
 
     def kept_positions(self, row: int = 0, layer: int = 0) -> torch.Tensor:
         """Which of the row's tokens a layer holds, counted from 0 without padding.
@@ -96,7 +98,7 @@ class PagedCache(Cache):
         they are the present positions.
         """
         seq = self._seq("kept_positions", row)
-        with (layers := Layers(self.kv)).lock:
+        with (layers := self._batch.layers).lock:
             if watcher := self._feeder.watcher:
                 return watcher.kept_positions(seq, layer)
             return kept_positions(layers, seq, layer)
@@ -105,12 +107,12 @@ class PagedCache(Cache):
         """Writes every row. The file appears whole or not at all."""
         with self._changing("save") as batch:
             for row in range(len(batch.rows)):
-                _idle.record(Layers(batch.kv), row, batch.options.eviction)
+                _idle.record(batch.layers, row, batch.options.eviction)
             files.save(path, batch.kv, batch.columns, batch.rows, batch.grouping_key())
 
     def load(self, path: PathLike) -> None:
         """Replaces every row with the saved ones. On any error nothing changes."""
-        ropes = Layers(self._whole("load").kv).ropes
+        ropes = self._whole("load").layers.ropes
         own = list(ropes)
 
         def load_as_present() -> None:
@@ -135,9 +137,9 @@ class PagedCache(Cache):
         def load() -> None:
             columns, rows = files.load(path, batch.grouping_key(), load_row, batch.kv)
             seqs = range(INCOMING, INCOMING + len(rows))
-            fingerprint.check_loaded(Layers(batch.kv), seqs, ours, path)
-            _idle.check_loaded(Layers(batch.kv), seqs, batch.options.eviction, path)
-            with batch.guard.changing():
+            fingerprint.check_loaded(batch.layers, seqs, ours, path)
+            _idle.check_loaded(batch.layers, seqs, batch.options.eviction, path)
+            with batch.guard:
                 batch.replace(rows, INCOMING)
                 batch.columns = columns
 
@@ -180,7 +182,7 @@ class PagedCache(Cache):
     get_mask_sizes = update
 
     def reset(self) -> None:
-        with Layers(self._batch.kv).lock:
+        with self._batch.layers.lock:
             self._batch.clear()
             self._batch.trim()
 

@@ -18,9 +18,9 @@ import torch
 from flagops.errors import ArgumentError, CacheFullError, UnsupportedError
 from flagops.eviction.budgets import most_kept
 from flagops.hf import models
-from flagops.hf._interrupts import Guard
 from flagops.hf.options import Options, self_extend_window
 from flagops.kv import Batch, BatchState, SelfExtend, Status, context_shift
+from flagops.kv.guard import Guard
 from flagops.kv.layers import Layers, fork
 
 # Sequence ids, far from the rows', where rows wait to be rearranged and to be restored.
@@ -49,8 +49,8 @@ class Rows:
             models.check_shiftable(config, use, models.traits(model.base_model))
         self.options = options
         self.kv = models.new_kv_cache(model, blocks, options.page_size, options.dtype)
-        self._layers = Layers(self.kv)
-        self.window = max(self._layers.windows)
+        self.layers = Layers(self.kv)
+        self.window = max(self.layers.windows)
         self.chunk_size = options.chunk_size or models.chunk_size(config, self.kv.device)
         self.context = options.context or config.max_position_embeddings
         self.grouping = None
@@ -61,21 +61,21 @@ class Rows:
         self.rows: list[RowCounts] = []
         self.drafting = False  # the newest tokens may be cropped, so windows must not move on
         self.peak_bytes = 0
-        self.guard = Guard()
+        self.guard = Guard()  # for changes that take several calls of `kv`, whose own is for one
 
     def fork(self) -> Rows:
         other = copy.copy(self)
         other.kv, other.rows, other.guard = fork(self.kv), list(self.rows), Guard()
-        other._layers, other.peak_bytes = Layers(other.kv), other.kv.bytes_in_use  # noqa: SLF001
+        other.layers, other.peak_bytes = Layers(other.kv), other.kv.bytes_in_use
         return other
 
     def next_position(self, row: int) -> int:
-        return self._layers.next_position(row)
+        return self.layers.next_position(row)
 
     def select(self, sources: Sequence[int]) -> None:
         """Makes row `i` a fork of row `sources[i]`."""
         if list(sources) != list(range(len(self.rows))):
-            with self.guard.changing():
+            with self.guard:
                 for row, source in enumerate(sources):
                     self.kv.seq_rm(INCOMING + row)
                     self.kv.seq_cp(source, INCOMING + row)
@@ -137,11 +137,11 @@ class Rows:
         self._note_loss(row)
 
     def _note_loss(self, row: int) -> None:
-        if (held := self._layers.held(row, 0)).next:
+        if (held := self.layers.held(row, 0)).next:
             held.notes[_LOST_AT] = torch.tensor(self.rows[row].seen)
 
     def _lost_at(self, row: int) -> int:
-        return int(self._layers.held(row, 0).notes.get(_LOST_AT, 0))
+        return int(self.layers.held(row, 0).notes.get(_LOST_AT, 0))
 
     def place(self, counts: dict[int, int], opening: Callable[[BatchState], None]) -> BatchState:
         """`opening` gets the state before it is applied, so that no interrupt can lose it."""
@@ -173,7 +173,7 @@ class Rows:
             except CacheFullError:
                 if self.options.num_blocks:
                     raise
-            self._layers.grow(max(self.kv.num_blocks // 2, blocks))
+            self.layers.grow(max(self.kv.num_blocks // 2, blocks))
 
     def trim(self) -> None:
         """Gives back the memory of a pool that has grown, and is now largely free."""
@@ -186,7 +186,7 @@ class Rows:
         wanted = max(int(used * _SHRINK_TO) + len(self.rows), _FIRST_BLOCKS)
         if used < total * _SHRINK_BELOW and wanted + _FIRST_BLOCKS <= total:
             with suppress(torch.OutOfMemoryError):  # both pools exist for a moment
-                self._layers.shrink(wanted)
+                self.layers.shrink(wanted)
 
     def replace(self, rows: list[RowCounts], first_seq: int) -> None:
         """Makes the sequences from `first_seq` on the rows."""
@@ -198,9 +198,10 @@ class Rows:
         self.rows = rows
 
     def clear(self) -> None:
-        with self.guard.changing():
-            self.kv.clear()
-            self.columns, self.rows, self.drafting = 0, [], False
+        self.guard.changing = 1  # whatever an interrupted change has left
+        self.kv.clear()
+        self.columns, self.rows, self.drafting = 0, [], False
+        self.guard.changing = 0
 
     def crop(self, columns: int) -> None:
         paddings = [tuple(c for c in row.padding if c < columns) for row in self.rows]
@@ -229,27 +230,27 @@ class Rows:
                 "it had never had them",
                 stacklevel=3,
             )
-        with self.guard.changing():
+        with self.guard:
             for index in cut:
                 self.kv.seq_rm(index, ends[index])
             for index in range(len(rows) if self.drafting else 0):
-                self._layers.expire(index)
+                self.layers.expire(index)
             self.columns, self.rows = columns, rows
             for index in lossy:
                 self._note_loss(index)
             for index in range(len(rows) if searched and columns <= searched[0] else 0):
-                self._layers.held(index, 0).notes.pop(_BEAMS, None)
+                self.layers.held(index, 0).notes.pop(_BEAMS, None)
 
     def note_beams(self, beams: int) -> None:
         """The rows are about to part from their prompts, in a search."""
         if self.searched() is None:
             for row in range(len(self.rows)):
-                if (held := self._layers.held(row, 0)).next:
+                if (held := self.layers.held(row, 0)).next:
                     held.notes[_BEAMS] = torch.tensor([self.columns, beams, len(self.rows)])
 
     def searched(self) -> list[int] | None:
         """The note of a search whose last beams the rows hold. Its answer need not be one."""
-        note = self._layers.held(0, 0).notes.get(_BEAMS)
+        note = self.layers.held(0, 0).notes.get(_BEAMS)
         return None if note is None or note.shape != (3,) else note.tolist()
 
     def grouping_key(self) -> list[int] | None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from flagops.hf._interrupts import finishing
+from flagops.kv.guard import finishing
 
 _IMPLEMENTATION = "flagops_probe"
 _LOCKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
