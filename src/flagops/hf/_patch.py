@@ -2,25 +2,26 @@
 
 Methods are shadowed on the instances, so no class and no other model changes: `forward` of the
 model (one call is one undoable step), `forward` of its decoder (see `_decoder`), `generate` (one
-call is one turn), those with which that makes its cache and its stopping criteria, and `forward`
-of a fused model's head.
+call is one turn), those with which that makes its cache, its inputs and its stopping criteria,
+and `forward` of a fused model's head.
 """
 
 from __future__ import annotations
 
-import functools
 import inspect
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
+from transformers import GenerationMixin
 
 from flagops.errors import UnsupportedError
-from flagops.hf import _decoder, _gradients, _idle, _inputs, fingerprint, models
+from flagops.hf import _decoder, _gradients, _idle, fingerprint, models
+from flagops.hf._shadow import Shadow
 from flagops.hf.cache.feeder import Feeder
 from flagops.hf.cache.paged import OPTIONS_ATTRIBUTE, PagedCache
 from flagops.hf.cache.turn import Reporting
@@ -34,41 +35,19 @@ _CACHE_NAMES = ("cache", "past_key_values")
 _SHADOWS = "_flagops_shadows"  # an attribute of an enabled model
 _FUSED = "_flagops_fused"  # an attribute of a fused model's decoder
 _MAKE_CACHE = "_prepare_cache_for_generation"
+_MAKE_INPUTS = "prepare_inputs_for_generation"
 _IN_TURN: ContextVar[list[PagedCache]] = ContextVar("in_turn")  # the caches of this generate()
 _LOOKED: ContextVar[set[Any] | None] = ContextVar("looked")  # decoders, in the outermost of them
 _HEADS: ContextVar[dict[Any, Any]] = ContextVar("heads")  # what each runs inside, in this call
 
 
-@dataclass
-class _Shadow:
-    """A method as it would be without `enable`."""
+class _Forward(Shadow):
+    """Of a `forward` that takes a cache."""
 
-    owner: Any
-    name: str
-
-    def __post_init__(self) -> None:
-        self._own = vars(self.owner).get(self.name)
+    def __init__(self, owner: Any) -> None:
+        super().__init__(owner, "forward")
         self.parameters = list(inspect.signature(self.original).parameters)
         self.cache_name = models.cache_argument(self.original)
-
-    @property
-    def original(self) -> Callable[..., Any]:
-        """That of the class is looked up each time, since it may have been patched since."""
-        if self._own is not None:
-            return self._own
-        return getattr(type(self.owner), self.name).__get__(self.owner)
-
-    def install(self, replacement: Callable[..., Any]) -> None:
-        # generate() reads the signature to decide what to pass. Annotations would not pickle.
-        wrapper = functools.partial(replacement, self)
-        functools.update_wrapper(wrapper, self.original, assigned=("__name__", "__doc__"))
-        setattr(self.owner, self.name, wrapper)
-
-    def remove(self) -> None:
-        if self._own is not None:
-            setattr(self.owner, self.name, self._own)
-        else:
-            delattr(self.owner, self.name)
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """A call's cache, and its other arguments."""
@@ -95,15 +74,15 @@ def enable(
     fingerprinter = fingerprint.Fingerprinter(model, bits := bits_asked(fused, weights))
     stand_in = Fused(model, fingerprinter, bits) if fused or weights else None
     disable(model)
-    replacements: list[tuple[_Shadow, Callable[..., Any]]] = [
-        (_Shadow(model, "forward"), _model_forward),
-        (_Shadow(model.base_model, "forward"), _decoder_forward),
-        (_Shadow(model, "generate"), _generate),
-        (_Shadow(model, _MAKE_CACHE), _make_cache),
-        (_Shadow(model, "_get_stopping_criteria"), _stopping_criteria),
+    replacements: list[tuple[Shadow, Callable[..., Any]]] = [
+        (_Forward(model), _model_forward),
+        (_Forward(model.base_model), _decoder_forward),
+        (Shadow(model, "generate"), _generate),
+        (Shadow(model, _MAKE_CACHE), _make_cache),
+        (Shadow(model, "_get_stopping_criteria"), _stopping_criteria),
     ]
-    if _inputs.is_overridden(model):
-        replacements.append((_Shadow(model, _inputs.METHOD), _inputs.prepare))
+    if getattr(type(model), _MAKE_INPUTS) is not getattr(GenerationMixin, _MAKE_INPUTS):
+        replacements.append((Shadow(model, _MAKE_INPUTS), _make_inputs))
     if stand_in:
         setattr(model.base_model, _FUSED, stand_in)
     for shadow, replacement in replacements:
@@ -121,7 +100,7 @@ def _shadow_head(model: Any) -> None:
     if shadows[-1].owner is not head:
         if shadows[-1].name == "forward":
             shadows.pop().remove()
-        shadows.append(_Shadow(head, "forward"))
+        shadows.append(Shadow(head, "forward"))
         shadows[-1].install(_head_forward)
 
 
@@ -135,7 +114,7 @@ def disable(model: Any) -> None:
     vars(model).pop(OPTIONS_ATTRIBUTE, None)
 
 
-def _generate(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
+def _generate(shadow: Shadow, *args: Any, **kwargs: Any) -> Any:
     outer, looked = _IN_TURN.get([]), _LOOKED.get(None)
     caches: list[PagedCache] = []
 
@@ -154,7 +133,7 @@ def _generate(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
     return finishing(generate, end_turn)
 
 
-def _stopping_criteria(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
+def _stopping_criteria(shadow: Shadow, *args: Any, **kwargs: Any) -> Any:
     criteria = shadow.original(*args, **kwargs)
     for cache in _IN_TURN.get([]):
         if cache._feeder.turn.ends:
@@ -174,7 +153,7 @@ def _warn_of_no_cache(cause: str) -> None:
 
 @_decoder.eager
 def _make_cache(
-    shadow: _Shadow, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    shadow: Shadow, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
     model, given = shadow.owner, _given_cache([model_kwargs.get(name) for name in _CACHE_NAMES])
 
@@ -204,7 +183,25 @@ def _make_cache(
     return shadow.original(generation_config, model_kwargs, *args, **kwargs)
 
 
-def _model_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
+def _make_inputs(shadow: Shadow, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Keeps a `PagedCache`, with its options and for whoever holds it, where a model would not.
+
+    Phi-3 throws its cache away when the text outgrows its original context, to compute all keys
+    again with the frequencies for long texts.
+    """
+    model, inputs = shadow.owner, shadow.original(*args, **kwargs)
+    cache = next((x for x in kwargs.values() if isinstance(x, PagedCache)), None)
+    if cache is None or any(x is cache for x in inputs.values()):
+        return inputs
+    if models.unshiftable(model.config) and cache.get_seq_length():
+        drafting = cache._feeder.batch.drafting
+        cache.reset()
+        cache._feeder.batch.drafting = drafting
+        kwargs["next_sequence_length"] = None  # the whole text
+    return getattr(GenerationMixin, _MAKE_INPUTS)(model, *args, **kwargs)
+
+
+def _model_forward(shadow: _Forward, *args: Any, **kwargs: Any) -> Any:
     model = shadow.owner
     cache, named = shadow.by_name(args, kwargs)
     if cache is None:
@@ -243,7 +240,7 @@ def _check_eviction(model: Any, cache: PagedCache) -> None:
 
 
 @_decoder.eager
-def _paged_model_forward(shadow: _Shadow, cache: Any, named: dict[str, Any]) -> Any:
+def _paged_model_forward(shadow: _Forward, cache: Any, named: dict[str, Any]) -> Any:
     model = shadow.owner
     if cache is None:
         cache = PagedCache(model)
@@ -267,12 +264,12 @@ def _paged_model_forward(shadow: _Shadow, cache: Any, named: dict[str, Any]) -> 
     return _gradients.refusing(output, model, named)
 
 
-def _head_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
+def _head_forward(shadow: Shadow, *args: Any, **kwargs: Any) -> Any:
     with _HEADS.get({}).get(shadow.owner) or nullcontext():
         return shadow.original(*args, **kwargs)
 
 
-def _decoder_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
+def _decoder_forward(shadow: _Forward, *args: Any, **kwargs: Any) -> Any:
     cache, named = shadow.by_name(args, kwargs)
     if isinstance(cache, PagedCache):
         return _paged_decoder_forward(shadow, cache, named)
@@ -280,7 +277,7 @@ def _decoder_forward(shadow: _Shadow, *args: Any, **kwargs: Any) -> Any:
         return shadow.original(*args, **kwargs)
 
 
-def _layers(shadow: _Shadow, cache: PagedCache, named: dict[str, Any]) -> Callable[..., Any]:
+def _layers(shadow: _Forward, cache: PagedCache, named: dict[str, Any]) -> Callable[..., Any]:
     """What computes this call, with the model as it is now. A generate() looks at that once."""
     decoder, feeder, looked = shadow.owner, cache._feeder, _LOOKED.get(None)
     fingerprinter, fused = getattr(decoder, fingerprint.ATTRIBUTE), getattr(decoder, _FUSED, None)
@@ -302,7 +299,7 @@ def _layers(shadow: _Shadow, cache: PagedCache, named: dict[str, Any]) -> Callab
 
 
 @_decoder.eager
-def _paged_decoder_forward(shadow: _Shadow, cache: PagedCache, named: dict[str, Any]) -> Any:
+def _paged_decoder_forward(shadow: _Forward, cache: PagedCache, named: dict[str, Any]) -> Any:
     decoder = shadow.owner
 
     def work() -> Any:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from flagops.errors import UnsupportedError
+from flagops.hf._shadow import Shadow
 from flagops.hf.probe import attention, rotations
 from flagops.hf.probe.rotations import Rotation, error
 from flagops.hf.probe.running import Trial, frequencies, run, undisturbed
@@ -116,22 +117,21 @@ def check_head(model: Any, traits: ModelTraits, cache_name: str) -> None:
     decoder, cache, calls = model.base_model, object(), []
     ids = torch.zeros(1, 2, dtype=torch.long, device=decoder.device)
 
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
+    def stand_in(_: Shadow, *args: Any, **kwargs: Any) -> Any:
         calls.append([*args, *kwargs.values()])
         states = ids.new_zeros(1, 2, traits.width, dtype=decoder.dtype)
         return traits.output(last_hidden_state=states)
 
     with _probing(model):
-        own = {name: x for name, x in vars(decoder).items() if name == "forward"}
+        shadow = Shadow(decoder, "forward")
         try:
-            vars(decoder)["forward"] = stand_in
+            shadow.install(stand_in)
             type(model).forward(model, input_ids=ids, **{cache_name: cache})
         except Exception:
             if calls:
                 raise
         finally:
-            del vars(decoder)["forward"]
-            vars(decoder).update(own)
+            shadow.remove()
     passed = [x for call in calls for x in call if x is cache or isinstance(x, Tensor)]
     if sorted(map(id, passed)) != sorted(map(id, (ids, cache))):
         refuse(model.config, "a head that does not simply hand its input and cache to base_model")
