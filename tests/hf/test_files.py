@@ -101,14 +101,14 @@ BAD_FILES = {
     "a bomb": (bomb, "unpack to at most"),
     "bzip2": (lambda p: rewrite(p, {}, zipfile.ZIP_BZIP2), "stored or deflated"),
     "a huge manifest": (lambda p: rewrite(p, {"rows.json": b" " * (17 << 20)}), "manifest of at"),
-    "a deep manifest": (lambda p: rewrite(p, {"rows.json": b"[" * 100_000}), "nested over 16"),
+    "a deep manifest": (lambda p: rewrite(p, {"rows.json": b"[" * 100_000}), "nested too deeply"),
     "a manifest of lists": (lambda p: manifest(p, rows=[[]] * 10**6), "quotes and brackets"),
     "no version": (lambda p: rewrite(p, {"rows.json": b"{}"}), "version"),
     "many rows": (lambda p: manifest(p, rows=[ROW] * 10_001), "at most 10,000 rows"),
     "missing rows": (lambda p: manifest(p, rows=[ROW] * 10_000), "2.safetensors"),
     "much padding": (lambda p: manifest(p, rows=[ROW | {"padding": [0] * 2_000_000}]), "add up"),
     "a long grouping": (lambda p: manifest(p, grouping=[0] * 10**6), "Self-Extend"),
-    "a long name": (lambda p: manifest(p, **{"x" * 10**7: 0}), "name of over 256"),
+    "a long name": (lambda p: manifest(p, **{"x" * 10**7: 0}), "unknown key"),
 }
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import zlib
 from array import array
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
 from flagops.errors import FileFormatError
 from flagops.files import PathLike, replacing
@@ -30,13 +31,11 @@ def _checksum(layout: str, tensors: dict[str, torch.Tensor]) -> str:
     for name, x in sorted(tensors.items()):
         crc = zlib.crc32(f"{name} {dtype_name(x.dtype)} {list(x.shape)}".encode(), crc)
         if x.nbytes:
-            crc = zlib.crc32((ctypes.c_char * x.nbytes).from_address(x.data_ptr()), crc)
+            crc = zlib.crc32(x.flatten().view(torch.uint8).numpy(), crc)
     return f"{crc:08x}"
 
 
 def save(store: Store, seq: int, path: PathLike) -> None:
-    from safetensors import SafetensorError, TensorSpec, serialize_file
-
     with replacing(path) as temporary:
         store.shift()
         views = [ledger.view(seq) for ledger in store.ledgers]
@@ -59,25 +58,18 @@ def save(store: Store, seq: int, path: PathLike) -> None:
             common |= {f"notes.{name}": note for name, note in view.notes.items()}
             keys, values = store.storage.gather(ledger.layers, view.slots(order))
             for i, layer in enumerate(ledger.layers):
-                for name, x in {**common, "keys": keys[i], "values": values[i]}.items():
-                    tensors[f"{layer}.{name}"] = x.cpu().contiguous()
+                tensors |= {f"{layer}.keys": keys[i].cpu(), f"{layer}.values": values[i].cpu()}
+                for name, x in common.items():  # safetensors refuses tensors that share memory
+                    tensors[f"{layer}.{name}"] = x.cpu().clone(
+                        memory_format=torch.contiguous_format
+                    )
         header = headers.metadata(store)
         header["crc32"] = _checksum(header["layout"], tensors)
-        # safetensors.torch.save_file would need numpy.
-        specs = {
-            name: TensorSpec(
-                dtype=dtype_name(x.dtype),
-                shape=x.shape,
-                data_ptr=x.data_ptr(),
-                data_len=x.nbytes,
-            )
-            for name, x in tensors.items()
-        }
         # safetensors makes a file that only its owner can read, whatever the umask.
         temporary.touch()
         mode = temporary.stat().st_mode
         try:
-            serialize_file(specs, temporary, metadata=header)
+            save_file(tensors, temporary, header)
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
         temporary.chmod(mode)
@@ -86,8 +78,6 @@ def save(store: Store, seq: int, path: PathLike) -> None:
 
 
 def _read(store: Store, path: PathLike) -> list[_Layer]:
-    from safetensors import SafetensorError, safe_open
-
     file, storage = headers.regular(path), store.storage
     with file.open("rb") as stream:
         most = headers.check(stream, os.fstat(stream.fileno()).st_size, path, store)

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import stat
 from collections.abc import Iterator
@@ -24,10 +23,8 @@ _VERSION = 1
 # docs/kv-cache.md states these.
 _HEADER_BYTES = 8 << 20
 _EXTRA_BYTES = 64 << 20  # for each layer, beyond twice the keys and values
-_DEPTH, _MARKS, _VALUES, _NAME = 16, 200_000, 3_000_000, 256  # of JSON
+_MARKS = 200_000  # in JSON. A million lists take seconds to build, and numbers do not.
 _MESSAGE = 1_500
-_STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
-_NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEPS)
 
 
 @contextmanager
@@ -48,23 +45,14 @@ def regular(path: PathLike) -> Path:
     return file
 
 
-def _short_names(record: dict[str, Any]) -> dict[str, Any]:
-    if max(map(len, record), default=0) > _NAME:
-        raise ValueError(f"its JSON has a name of over {_NAME} characters")
-    return record
-
-
 def parsed(text: bytes) -> Any:
-    """JSON, unless parsing it could take long or overflow the stack. Raises ValueError."""
+    """JSON, whose length the caller has limited. Raises ValueError."""
     if sum(map(text.count, b'"[]{}')) > _MARKS:
         raise ValueError(f"its JSON has over {_MARKS:,} quotes and brackets")
-    if text.count(b",") > _VALUES:
-        raise ValueError(f"its JSON has over {_VALUES:,} values")
-    unquoted = b"".join(text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
-    steps = map(_STEPS.__getitem__, unquoted.translate(None, _NOT_BRACKETS))
-    if max(itertools.accumulate(steps), default=0) > _DEPTH:
-        raise ValueError(f"its JSON is nested over {_DEPTH} deep")
-    return json.loads(text.decode(), object_hook=_short_names)
+    try:
+        return json.loads(text.decode())
+    except RecursionError:
+        raise ValueError("its JSON is nested too deeply") from None
 
 
 def damaged(path: PathLike, problem: object) -> FileFormatError:
