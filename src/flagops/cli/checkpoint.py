@@ -43,7 +43,8 @@ class Checkpoint:
 
     def __init__(self, name: str) -> None:
         try:
-            from flagops.hf.models import check_config  # first, since it says what to install
+            # First, since it says what to install.
+            from flagops.hf.probe.settings import check_config
         except ImportError as error:
             raise UnsupportedError(str(error)) from None
         import transformers

@@ -18,7 +18,7 @@ from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.hf import models
 from flagops.hf.cache.paged import PagedCache
-from flagops.hf.probe import with_attention
+from flagops.hf.probe.running import with_attention
 from flagops.kv import UBatch
 from flagops.runtime.spec import FP8
 

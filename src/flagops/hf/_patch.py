@@ -20,14 +20,15 @@ import torch
 from transformers import GenerationMixin
 
 from flagops.errors import UnsupportedError
-from flagops.hf import _decoder, _gradients, _idle, fingerprint, models
+from flagops.hf import _decoder, _gradients, _idle, models
 from flagops.hf._shadow import Shadow
 from flagops.hf.cache.feeder import Feeder
 from flagops.hf.cache.paged import OPTIONS_ATTRIBUTE, PagedCache
 from flagops.hf.cache.turn import Reporting
+from flagops.hf.fingerprint.following import FINGERPRINTER, Fingerprinter
 from flagops.hf.fused import Fused, bits_asked
 from flagops.hf.options import Options
-from flagops.hf.probe import lock
+from flagops.hf.probe.running import lock
 from flagops.kv.guard import finishing
 
 # transformers renamed the argument, and accepts both for a while.
@@ -71,7 +72,7 @@ def enable(
     models.check_model(model)
     checked = Options().updated(model.config, options)
     Feeder(model, replace(checked, num_blocks=1))  # refuses now what every cache would
-    fingerprinter = fingerprint.Fingerprinter(model, bits := bits_asked(fused, weights))
+    fingerprinter = Fingerprinter(model, bits := bits_asked(fused, weights))
     stand_in = Fused(model, fingerprinter, bits) if fused or weights else None
     disable(model)
     replacements: list[tuple[Shadow, Callable[..., Any]]] = [
@@ -89,7 +90,7 @@ def enable(
         shadow.install(replacement)
     setattr(model, _SHADOWS, [shadow for shadow, _ in replacements])
     setattr(model, OPTIONS_ATTRIBUTE, checked)
-    setattr(model.base_model, fingerprint.ATTRIBUTE, fingerprinter)
+    setattr(model.base_model, FINGERPRINTER, fingerprinter)
     if stand_in:
         _shadow_head(model)
 
@@ -109,7 +110,7 @@ def disable(model: Any) -> None:
     model = models.uncompiled(model)
     for shadow in vars(model).pop(_SHADOWS, ()):
         shadow.remove()
-        for name in (_FUSED, fingerprint.ATTRIBUTE):
+        for name in (_FUSED, FINGERPRINTER):
             vars(shadow.owner).pop(name, None)
     vars(model).pop(OPTIONS_ATTRIBUTE, None)
 
@@ -280,7 +281,7 @@ def _decoder_forward(shadow: _Forward, *args: Any, **kwargs: Any) -> Any:
 def _layers(shadow: _Forward, cache: PagedCache, named: dict[str, Any]) -> Callable[..., Any]:
     """What computes this call, with the model as it is now. A generate() looks at that once."""
     decoder, feeder, looked = shadow.owner, cache._feeder, _LOOKED.get(None)
-    fingerprinter, fused = getattr(decoder, fingerprint.ATTRIBUTE), getattr(decoder, _FUSED, None)
+    fingerprinter, fused = getattr(decoder, FINGERPRINTER), getattr(decoder, _FUSED, None)
     look = (looked is None or decoder not in looked) and bool(fused or not feeder.is_private)
     if look and looked is None and feeder.batch.columns:
         inputs = (named.get(name) for name in ("input_ids", "inputs_embeds"))
@@ -304,7 +305,7 @@ def _paged_decoder_forward(shadow: _Forward, cache: PagedCache, named: dict[str,
 
     def work() -> Any:
         output = _decoder.forward(decoder, _layers(shadow, cache, named), cache, **named)
-        cache._feeder.mark(getattr(decoder, fingerprint.ATTRIBUTE))
+        cache._feeder.mark(getattr(decoder, FINGERPRINTER))
         return output
 
     with lock(decoder), torch.no_grad():

@@ -13,17 +13,15 @@ from transformers import PreTrainedModel
 
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
-from flagops.hf import probe
+from flagops.hf.probe.settings import check_modules, windows
+from flagops.hf.probe.traits import ModelTraits, check_head, probe
 from flagops.kv import KVCache, Rope
 
 # The frequencies of other types change with the length, so a stored key's are unknown.
 _SHIFTABLE_ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
 # By decoder or model, then by the number of layers, which an early exit lowers for a while.
-_TRAITS: WeakKeyDictionary[Any, dict[int, probe.ModelTraits]] = WeakKeyDictionary()
+_TRAITS: WeakKeyDictionary[Any, dict[int, ModelTraits]] = WeakKeyDictionary()
 _PROBED: WeakKeyDictionary[Any, dict[int, object]] = WeakKeyDictionary()  # `_build` at that time
-
-# These two need no weights.
-check_config, windows = probe.check_config, probe.windows
 
 
 def uncompiled(model: Any) -> Any:
@@ -52,9 +50,9 @@ def check_model(model: Any) -> None:
         raise UnsupportedError(f"a model spread over devices ({', '.join(devices)}) is unsupported")
     probed, layers = _PROBED.setdefault(model, {}), getattr(model.config, "num_hidden_layers", 0)
     if probed.get(layers) != (build := _build(model)):
-        probe.check_modules(model)
-        found = probe.probe(model.base_model, bool(unshiftable(model.config)))
-        probe.check_head(model, found, cache_argument(type(model).forward))
+        check_modules(model)
+        found = probe(model.base_model, bool(unshiftable(model.config)))
+        check_head(model, found, cache_argument(type(model).forward))
         _TRAITS.setdefault(model.base_model, {})[layers], probed[layers] = found, build
 
 
@@ -64,14 +62,14 @@ def _build(model: Any) -> object:
     return repr(settings), [type(module) for module in model.modules()]
 
 
-def traits(decoder: Any) -> probe.ModelTraits:
+def traits(decoder: Any) -> ModelTraits:
     known, layers = _TRAITS.setdefault(decoder, {}), decoder.config.num_hidden_layers
     if layers not in known:  # a copy of a model that was checked
-        known[layers] = probe.probe(decoder, bool(unshiftable(decoder.config)))
+        known[layers] = probe(decoder, bool(unshiftable(decoder.config)))
     return known[layers]
 
 
-def check_shiftable(config: Any, feature: str, found: probe.ModelTraits | None = None) -> None:
+def check_shiftable(config: Any, feature: str, found: ModelTraits | None = None) -> None:
     """Without what a probe has `found`, it refuses only what the config shows."""
     if rope_type := unshiftable(config):
         raise UnsupportedError(

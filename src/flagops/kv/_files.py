@@ -60,9 +60,7 @@ def save(store: Store, seq: int, path: PathLike) -> None:
             for i, layer in enumerate(ledger.layers):
                 tensors |= {f"{layer}.keys": keys[i].cpu(), f"{layer}.values": values[i].cpu()}
                 for name, x in common.items():  # safetensors refuses tensors that share memory
-                    tensors[f"{layer}.{name}"] = x.cpu().clone(
-                        memory_format=torch.contiguous_format
-                    )
+                    tensors[f"{layer}.{name}"] = x.new_empty(x.shape, device="cpu").copy_(x)
         header = headers.metadata(store)
         header["crc32"] = _checksum(header["layout"], tensors)
         # safetensors makes a file that only its owner can read, whatever the umask.

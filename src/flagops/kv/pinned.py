@@ -13,11 +13,6 @@ from flagops.kv._ubatch import UBatch, store_and_attend
 from flagops.runtime.plan import power_of_two
 
 
-def memory_of(cache: KVCache) -> object:
-    """It lives as long as the pages stay where they are."""
-    return cache._store.storage
-
-
 def _width(tables: list[Tables]) -> int:
     return power_of_two(max(own.block_tables.shape[1] for own in tables))
 

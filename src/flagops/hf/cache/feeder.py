@@ -17,7 +17,8 @@ from flagops.eviction.driver import EvictionDriver
 from flagops.hf import models
 from flagops.hf.cache.rows import BACKUP, RowCounts, Rows
 from flagops.hf.cache.turn import Turn
-from flagops.hf.fingerprint import Fingerprinter, check_rows, mark_rows
+from flagops.hf.fingerprint.following import Fingerprinter
+from flagops.hf.fingerprint.rows import check_rows, mark_rows
 from flagops.hf.options import Options
 from flagops.kv import BatchState, UBatch
 

@@ -15,10 +15,12 @@ from flagops.checks import expected
 from flagops.errors import ArgumentError, FileFormatError, FlagopsError
 from flagops.eviction.driver import kept_positions
 from flagops.files import PathLike
-from flagops.hf import _idle, fingerprint, models
+from flagops.hf import _idle, models
 from flagops.hf.cache import files
 from flagops.hf.cache.feeder import Feeder
 from flagops.hf.cache.rows import INCOMING, RowCounts, Rows
+from flagops.hf.fingerprint.following import Source
+from flagops.hf.fingerprint.rows import check_loaded
 from flagops.hf.options import Options
 from flagops.kv import KVCache
 from flagops.kv.guard import finishing
@@ -41,7 +43,7 @@ class PagedCache(Cache):
         chosen = getattr(model, OPTIONS_ATTRIBUTE, Options()).updated(model.config, options)
         self._feeder = Feeder(model, chosen)
         self._feeder.own_eviction = "eviction" in options
-        self._source = fingerprint.Source(model)
+        self._source = Source(model)
         self._present_ropes = models.ropes(model, present=True)
 
     @property
@@ -137,7 +139,7 @@ class PagedCache(Cache):
         def load() -> None:
             columns, rows = files.load(path, batch.grouping_key(), load_row, batch.kv)
             seqs = range(INCOMING, INCOMING + len(rows))
-            fingerprint.check_loaded(batch.layers, seqs, ours, path)
+            check_loaded(batch.layers, seqs, ours, path)
             _idle.check_loaded(batch.layers, seqs, batch.options.eviction, path)
             with batch.guard:
                 batch.replace(rows, INCOMING)

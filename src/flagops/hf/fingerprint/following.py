@@ -22,9 +22,9 @@ import transformers
 from torch import Tensor
 
 from flagops.hf.fingerprint import values
-from flagops.hf.probe import lock
+from flagops.hf.probe.running import lock
 
-ATTRIBUTE = "_flagops_fingerprinter"  # of an enabled model's decoder
+FINGERPRINTER = "_flagops_fingerprinter"  # an attribute of an enabled model's decoder
 _ROUND = 256  # tokens in which quick looks read every weight
 _SMALL = 16 << 20  # bytes of a model that each look reads whole
 _VERSION = attrgetter("_version")
@@ -164,9 +164,7 @@ class Fingerprinter:
         self._model, self._bits = model, bits
         self._reading: _Reading | None = None
         self._places: list[object] = []
-        self.digests: dict[
-            int, int
-        ] = {}  # by a weight's id. Any change, of a module too, replaces it.
+        self.digests: dict[int, int] = {}  # by weight id. Any change, of a module too, replaces it.
         self.fingerprint = Fingerprint(0, 0, 0)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -215,6 +213,8 @@ class Source:
         if self._model is None or (model := self._model()) is None:
             return None
         with lock(model.base_model):
-            fingerprinter = getattr(model.base_model, ATTRIBUTE, None) or Fingerprinter(model, None)
+            fingerprinter = getattr(model.base_model, FINGERPRINTER, None) or Fingerprinter(
+                model, None
+            )
             fingerprinter.look()
             return fingerprinter.fingerprint

@@ -23,11 +23,12 @@ from torch.overrides import TorchFunctionMode
 
 from flagops import ops
 from flagops.errors import FlagopsError
-from flagops.hf import _decoder, probe
+from flagops.hf import _decoder
 from flagops.hf.fused import step
 from flagops.hf.fused.products import linear_arguments
 from flagops.hf.fused.snapshot import Functions
 from flagops.hf.fused.weights import Weights
+from flagops.hf.probe.running import undisturbed
 
 # transformers wraps some functions in those of `kernels`, if that is installed.
 _STOCK = ("torch", "transformers", "kernels", "flagops.hf")
@@ -142,7 +143,7 @@ def difference(model: Any, forward: Callable[..., Any]) -> tuple[str | None, Fun
     """What keeps the decoder's `forward` from being fused, and the functions that it ran."""
     functions: Functions = {}
     try:
-        with probe.undisturbed(model), torch.autocast(model.device.type, enabled=False):
+        with undisturbed(model), torch.autocast(model.device.type, enabled=False):
             _compare(model, forward, functions)
     except _DiffersError as error:
         return str(error), functions

@@ -16,7 +16,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
 from flagops.hf._decoder import current_ubatch
-from flagops.hf.fingerprint import Fingerprinter
+from flagops.hf.fingerprint.following import Fingerprinter
 from flagops.hf.fused import comparing, step, weights
 from flagops.hf.fused.products import Products, Substituting
 from flagops.hf.fused.snapshot import Functions, Snapshot, is_hooked
@@ -38,7 +38,7 @@ class _Verdict:
     fused: Weights | None = None
     own: Substituting | None = None
     head: Substituting | None = None
-    # By the caches' memory.
+    # By the caches' storage, which lives as long as the pages stay where they are.
     recordings: WeakKeyDictionary[Any, dict[Hashable, step.Recorded]] = field(
         default_factory=WeakKeyDictionary
     )
@@ -144,7 +144,7 @@ class Fused:
         given = cache, ubatch, embedded, step.angles(decoder, position_ids)
         if len(ubatch) > len(ubatch._record.runs) or not step.can_record(fused, cache):
             return BaseModelOutputWithPast(step.direct(fused, *given)[None])
-        known = verdict.recordings.setdefault(pinned.memory_of(cache), {})
+        known = verdict.recordings.setdefault(cache._store.storage, {})
         form = pinned.form_of(cache, ubatch), repr(settings.current())
         if form not in known:
             if len(known) == _RECORDINGS:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from flagops import ops
 from flagops.errors import UnsupportedError
-from flagops.hf.fingerprint import is_plain
+from flagops.hf.fingerprint.values import is_plain
 from flagops.weights import Quantised, pack, quantise
 
 _Linear = tuple[Tensor, Tensor | None]  # a weight and its bias

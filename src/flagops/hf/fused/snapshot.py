@@ -1,7 +1,7 @@
 """Whether a model's code and settings are still those that were compared with the fused ones.
 
 It is asked at every call, so it walks no modules. Which modules and weights there are is for
-`fingerprint.Fingerprinter` to follow.
+`Fingerprinter` to follow.
 """
 
 from __future__ import annotations

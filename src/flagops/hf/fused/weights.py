@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from flagops.hf.fingerprint import is_plain
+from flagops.hf.fingerprint.values import is_plain
 from flagops.runtime.spec import FLOATS
 
 BITS = {"int8": 8, "int4": 4}
@@ -24,7 +24,7 @@ _LINEARS = (  # those of one product together
 )
 
 
-class Product(Protocol):
+class AnyProduct(Protocol):
     outputs: int
 
     def __call__(self, calls: Any, out: Tensor, x: Tensor) -> None: ...
@@ -38,14 +38,14 @@ class Norm(NamedTuple):
 @dataclass
 class Layer:
     first_norm: Norm
-    qkv: Product
+    qkv: AnyProduct
     head_norms: list[Norm]  # of queries and of keys, or none
     rotates: bool
     scale: float
-    output: Product
+    output: AnyProduct
     second_norm: Norm
-    gate_up: Product
-    down: Product
+    gate_up: AnyProduct
+    down: AnyProduct
 
 
 def _children(module: Any, *names: str) -> list[Any]:
@@ -117,7 +117,10 @@ class Weights:
     """`product` makes one of some linear layers. Norms are the model's own, unless in `dtype`."""
 
     def __init__(
-        self, model: Any, product: Callable[[list[Any]], Product], dtype: torch.dtype | None = None
+        self,
+        model: Any,
+        product: Callable[[list[Any]], AnyProduct],
+        dtype: torch.dtype | None = None,
     ) -> None:
         def norm(module: Any) -> Norm:
             return Norm(module.weight.detach().to(dtype), module.variance_epsilon)
