@@ -7,7 +7,7 @@ from tiny_models import attention_calls, batch, tiny
 import flagops.hf
 from flagops.evaluate import prefill
 from flagops.eviction import Eviction
-from flagops.eviction.settings import PRESETS
+from flagops.eviction.policies.base import PRESETS
 
 IDS = batch([90])["input_ids"][0].tolist()
 

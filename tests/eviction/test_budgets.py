@@ -5,7 +5,7 @@ import torch
 
 from flagops.errors import ArgumentError
 from flagops.eviction import Eviction, Evictor, Policy, Recent, Traits
-from flagops.eviction.settings import PRESETS
+from flagops.eviction.policies.base import PRESETS
 from flagops.kv import Rope
 
 UNROTATED = Rope(torch.zeros(1))

@@ -7,10 +7,8 @@ import torch
 
 from flagops import ops
 from flagops.eviction import Eviction, Policy, choose_survivors
-from flagops.eviction.policies.base import BY_NAME
 from flagops.eviction.selection import survivors
-from flagops.eviction.settings import tuning_of
-from flagops.eviction.tokens import Basis, Pages, Tokens, add_to_totals
+from flagops.eviction.tokens import TokenPages, Tokens, add_to_totals
 
 ANCHORS = ["alternate", "zeros", "ones", "mean", "random"]
 REGIONS = {"group_size": 4, "start_tokens": 4, "intermediate_tokens": 24, "recent_tokens": 4}
@@ -33,16 +31,17 @@ def unreadable(monkeypatch):
     def make(eviction, **options):
         with torch.device("meta"):
             order = torch.arange(64).repeat(3, 1)
-            pages = Pages(torch.empty(12, 16, 2, 8), order[:, :4].int(), order.int(), order, 1.0)
-            basis = Basis(pages, tuning_of(eviction), **options)
-            tokens = Tokens((0, 1, 2), torch.empty(3, 8, 4, 8), basis)
+            pages = TokenPages(
+                torch.empty(12, 16, 2, 8), order[:, :4].int(), order.int(), order, 1.0
+            )
+            tokens = Tokens((0, 1, 2), torch.empty(3, 8, 4, 8), pages, eviction, **options)
         add_to_totals(tokens, 3)
         return tokens
 
     return make
 
 
-@pytest.mark.parametrize("name", BY_NAME)
+@pytest.mark.parametrize("name", ["h2o", "snapkv", "rkv", "rkv_paper", "recent", "random"])
 def test_no_built_in_choice_reads_a_tensor_on_the_host(name, unreadable):
     refiners = [{"refined_algorithm": "diversekv"}]
     refiners += [{"refined_algorithm": "kvcrush", "kvcrush_anchor": x} for x in ANCHORS]

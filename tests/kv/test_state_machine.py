@@ -174,7 +174,7 @@ class Machine:
                 watcher.schedule(ubatch, decisions)
                 for seq, layers, (_, seen, keep) in decisions:
                     for row, layer in enumerate(layers if keep is not None else ()):
-                        kept = seen._basis.pages.order[row][keep[row]].tolist()
+                        kept = seen.pages.order[row][keep[row]].tolist()
                         model[seq, layer] = self.survivors(model[seq, layer], seq, layer, kept)
                         standing[seq] = len(kept) if rerotates else standing[seq]
             if self.may_fail and self.random.random() < 0.1:

@@ -10,7 +10,6 @@ from flagops import ops
 from flagops.errors import UnsupportedError
 from flagops.eviction import Eviction, Evictor, Policy
 from flagops.kv import Rope
-from flagops.vllm.eviction import compaction
 from flagops.vllm.eviction.compaction import Compactor, Pool, Scheduled, without_gaps
 from flagops.vllm.eviction.timetable import RING, Timetable
 
@@ -111,8 +110,8 @@ def test_requests_are_one_batch_and_nothing_is_read_on_the_host(name, monkeypatc
     """Tensors on the meta device have no values, so a read of one would raise."""
     calls = Counter()
     counting = {x: lambda *_, x=x: calls.update([x]) for x in dir(ops) if not x.startswith("_")}
-    for module in ("compaction", "_tokens", "_selection"):
-        monkeypatch.setattr(f"{compaction.__package__}.{module}.ops", SimpleNamespace(**counting))
+    for module in ("vllm.eviction.compaction", "eviction.tokens", "eviction.selection"):
+        monkeypatch.setattr(f"flagops.{module}.ops", SimpleNamespace(**counting))
     engine = Engine(Eviction.preset(name, 128, recent_tokens=32, rerotate=True), 5, "meta")
     engine.evict()
     assert [held.dropped for held in engine.held] == [96] * 5

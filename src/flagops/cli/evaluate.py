@@ -19,7 +19,7 @@ from flagops.evaluate import built_in, contenders, judging, report, task_file
 from flagops.evaluate.findings import Findings
 from flagops.evaluate.results import MOST_REPLIES, Results
 from flagops.evaluate.tasks import Task
-from flagops.eviction.settings import PRESETS
+from flagops.eviction.policies.base import PRESETS
 from flagops.files import expanded, read_text, writable, write_text
 
 _TASKS = ("passkey", "late-passkey", "perplexity")

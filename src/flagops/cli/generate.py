@@ -20,8 +20,9 @@ from flagops.cli import options as shared
 from flagops.cli.checkpoint import Checkpoint
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.eviction import Eviction
-from flagops.eviction.budgets import most_kept
-from flagops.eviction.settings import PRESETS, protected
+from flagops.eviction.budgets import most_kept, parse_budget
+from flagops.eviction.policies.base import PRESETS
+from flagops.eviction.settings import protected
 from flagops.files import read_text
 
 # A checkpoint's generation config may say otherwise.
@@ -89,8 +90,7 @@ def _eviction(options: argparse.Namespace) -> Eviction | None:
         raise ArgumentError(
             f"--overflow {options.overflow} cannot be combined with eviction; use --rerotate"
         )
-    size = "ratio" if isinstance(options.budget, float) else "budget"
-    given = {"name": options.evict, size: options.budget}
+    given = {"name": options.evict, **(options.budget or {})}
     switches["during_decode"] = not options.evict_prompt_only
     if options.evict == "random":
         given["seed"] = options.seed
@@ -246,10 +246,6 @@ def _run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _count_or_share(text: str) -> int | float:
-    return float(text.rstrip()[:-1]) / 100 if text.rstrip().endswith("%") else int(text)
-
-
 def add_command(commands: Any) -> None:
     summary = "generate text with a transformers model on the paged cache"
     parser = shared.command(commands, "generate", _run, summary)
@@ -277,9 +273,7 @@ def add_command(commands: Any) -> None:
     add(
         "--budget",
         type=shared.number(
-            _count_or_share,
-            "a whole number of at least 1, or a share such as 50%",
-            lambda x: x >= 1 if isinstance(x, int) else 0 < x <= 1,
+            parse_budget, "a whole number of at least 1, or a share such as 50%", bool
         ),
         metavar="N",
         help="tokens that eviction keeps, or a share of the prompt as in 50%% (with --evict: 672)",

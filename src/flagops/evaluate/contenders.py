@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-import re
 import runpy
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,10 @@ from typing import Any
 from flagops.checks import expected, quoted, suggestion
 from flagops.errors import ArgumentError
 from flagops.evaluate.tasks import digest
-from flagops.eviction import Eviction, Policy, Random
-from flagops.eviction.settings import PRESETS, policy_of
+from flagops.eviction import Eviction, Policy
+from flagops.eviction.budgets import parse_budget
+from flagops.eviction.policies.base import PRESETS
+from flagops.eviction.settings import policy_of
 from flagops.files import expanded
 from flagops.registry import finding
 
@@ -36,7 +38,7 @@ class Contender:
 
     def seeded(self, seed: int) -> Eviction | None:
         """Or `random` would keep the same places in every prompt."""
-        if self.eviction and isinstance(policy_of(self.eviction), Random):
+        if self.eviction and "seed" in policy_of(self.eviction).eviction_fields:
             return replace(self.eviction, seed=(self.eviction.seed + seed) % 2**63)
         return self.eviction
 
@@ -53,11 +55,10 @@ class Contender:
 
 
 def budget(text: str) -> Budget:
-    if re.fullmatch(r"[0-9]{1,9}", text.strip()) and int(text):
-        return int(text)
-    found = re.fullmatch(r"([0-9]*\.?[0-9]+) ?%", text.strip())
-    if found and 0 < float(found[1]) < 100:
-        return f"{float(found[1]):g}%"
+    with suppress(ValueError):
+        ((kind, size),) = parse_budget(text).items()
+        if size < (1 if kind == "ratio" else 10**9):
+            return f"{100 * size:g}%" if kind == "ratio" else size
     wanted = "a count of tokens, or a share of the prompt below 100%, such as 512 or 50%"
     raise expected("--budget", wanted, quoted(text))
 
@@ -109,9 +110,8 @@ def _code(files: Iterable[str], eviction: Eviction) -> str:
 
 
 def _made(name: str, maker: _Maker, size: Budget) -> Eviction:
-    argument = {"budget": size} if isinstance(size, int) else {"ratio": float(size[:-1]) / 100}
     try:
-        eviction = maker(**argument)
+        eviction = maker(**parse_budget(str(size)))
     except (ArgumentError, TypeError) as error:
         raise ArgumentError(f"--policy {name} with --budget {size}: {error}") from None
     if not isinstance(eviction, Eviction):

@@ -2,17 +2,15 @@
 
 from flagops.eviction._evictor import CacheEvictor, Evictor
 from flagops.eviction.paged import choose_survivors
-from flagops.eviction.policies.base import (
-    H2O,
-    RKV,
-    Policy,
-    Random,
-    Recent,
-    RKVPaper,
-    SnapKV,
-    Traits,
-)
-from flagops.eviction.policies.published import TOVA, ExpectedAttention, KeyDiff, KNorm, PyramidKV
+from flagops.eviction.policies.base import Policy, Traits
+from flagops.eviction.policies.baselines import Random, Recent
+from flagops.eviction.policies.expected_attention import ExpectedAttention
+from flagops.eviction.policies.h2o import H2O, SnapKV
+from flagops.eviction.policies.keys import KeyDiff, KNorm
+from flagops.eviction.policies.pyramidkv import PyramidKV
+from flagops.eviction.policies.rkv import RKV
+from flagops.eviction.policies.rkv_paper import RKVPaper
+from flagops.eviction.policies.tova import TOVA
 from flagops.eviction.settings import Eviction
 from flagops.eviction.tokens import Tokens
 

@@ -13,9 +13,9 @@ from flagops.eviction import _memory
 from flagops.eviction._schedule import Counts, History, advance, queries_needed
 from flagops.eviction.budgets import budgets_at, check_layers
 from flagops.eviction.driver import EvictionDriver
-from flagops.eviction.policies.published import check_rope_known
-from flagops.eviction.settings import Eviction, check_eviction, policy_of, tuning_of
-from flagops.eviction.tokens import Basis, Memory, Pages, Tokens
+from flagops.eviction.policies.base import check_rope_known
+from flagops.eviction.settings import Eviction, check_eviction, policy_of
+from flagops.eviction.tokens import Memory, TokenPages, Tokens
 from flagops.kv import KVCache, Rope, UBatch
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -27,14 +27,12 @@ class CacheEvictor:
     def __init__(self, cache: KVCache, eviction: Eviction) -> None:
         if not isinstance(cache, KVCache):
             raise expected("CacheEvictor: cache", "a flagops.kv.KVCache", type(cache).__name__)
-        self.cache, self._watcher = (
-            cache,
-            EvictionDriver(cache, check_eviction("CacheEvictor", eviction)),
-        )
+        self.cache = cache
+        self._driver = EvictionDriver(cache, check_eviction("CacheEvictor", eviction))
 
     @property
     def eviction(self) -> Eviction:
-        return self._watcher.eviction
+        return self._driver.eviction
 
     @contextlib.contextmanager
     def watch(self, ubatch: UBatch, more: Iterable[int] = ()) -> Iterator[None]:
@@ -42,13 +40,13 @@ class CacheEvictor:
 
         `more` lists the sequences whose prompts go on in a later batch.
         """
-        with self._watcher.deciding(ubatch, more) as decisions:
+        with self._driver.deciding(ubatch, more) as decisions:
             yield
-        self._watcher.schedule(ubatch, decisions)
+        self._driver.schedule(ubatch, decisions)
 
     def kept_positions(self, seq: int, layer: int) -> torch.Tensor:
         """Where the layer's tokens first stood: [tokens], or per head [kv_heads, tokens]."""
-        return self._watcher.kept_positions(seq, layer)
+        return self._driver.kept_positions(seq, layer)
 
 
 class _State(NamedTuple):
@@ -126,31 +124,30 @@ class Evictor:
         history, tokens, keep = advance(
             self.eviction, state.history, last, Counts(added, held, held + state.evicted, more),
             lambda due: budgets_at(self.eviction, due, self._layers)[self._layer],
-            lambda asking: self._look(asking, keys, values),
+            lambda asking: self._tokens(asking, keys, values),
         )  # fmt: skip
         state = state._replace(history=history, held=held)
-        if tokens is not None and tokens._basis.memory is not None:
-            state = state._replace(totals=tokens._basis.totals, memory=tokens._basis.memory)
+        if tokens is not None and tokens.memory is not None:
+            state = state._replace(totals=tokens.totals, memory=tokens.memory)
         self._state = state if keep is None else state.keeping(keep)
         return None if keep is None else keep[0]
 
-    def _look(
+    def _tokens(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor | None
     ) -> Tokens:
         # Each key is a page of its own, so the ops read them in place at any length.
         order = torch.arange(keys.shape[1], device=keys.device)[None]
         numbers, scale = order.int(), self._scale or keys.shape[2] ** -0.5
-        pages = Pages(keys.transpose(0, 1)[:, None], numbers, numbers, order, scale)
+        pages = TokenPages(keys.transpose(0, 1)[:, None], numbers, numbers, order, scale)
         if values is not None:
             pages = pages._replace(values=values.transpose(0, 1)[:, None])
-        totals = self._state.totals
-        if totals is not None:
-            totals = torch.nn.functional.pad(totals, (0, 0, 0, keys.shape[1] - totals.shape[1]))
-        origins = self._state.first_positions(keys.shape[1], keys.device)[None]
-        basis = Basis(pages, tuning_of(self.eviction), totals, origins, ropes=(self._rope,))
-        per_head = policy_of(self.eviction).traits.per_head
-        basis.memory = _memory.extended(self._state.memory, keys.shape[1], per_head)
-        return Tokens((self._layer,), queries, basis)
+        state, count, eviction = self._state, keys.shape[1], self.eviction
+        if (totals := state.totals) is not None:
+            totals = torch.nn.functional.pad(totals, (0, 0, 0, count - totals.shape[1]))
+        origins = state.first_positions(count, keys.device)[None]
+        memory = _memory.extended(state.memory, count, eviction.per_head)
+        layers, ropes = (self._layer,), (self._rope,)
+        return Tokens(layers, queries, pages, eviction, totals, origins, memory, ropes)
 
     def _check(self, queries: torch.Tensor, keys: torch.Tensor, values: Any) -> None:
         for name, x in (("queries", queries), ("keys", keys)):

@@ -23,10 +23,11 @@ _LONGEST_NAME = 100  # a saved file limits its tensors' names
 
 def check_memory(policy: Policy, tokens: Tokens) -> None:
     """Refuses what could not be stored, and takes the rest out of the policy's reach."""
-    memory, keys = tokens._basis.memory, tokens._basis.pages.keys
+    memory, keys = tokens.memory, tokens.pages.keys
     if memory is None:
         return
-    leading = (len(tokens.layers), *keys.shape[2:3] * policy.traits.per_head, len(tokens))
+    heads = keys.shape[2:3] if policy.traits.per_head else ()
+    leading = (len(tokens.layers), *heads, len(tokens))
 
     def checked(kind: str, entries: dict[Any, Any], shape: tuple[int, ...]) -> dict[str, Tensor]:
         name = f"{type(policy).__name__}: tokens.{kind}"
@@ -35,11 +36,11 @@ def check_memory(policy: Policy, tokens: Tokens) -> None:
                 raise expected(name, f"names of at most {_LONGEST_NAME} characters", quoted(key))
             if not isinstance(x, Tensor) or x.shape[: len(shape)] != shape:
                 got = tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__
-                wanted = "a tensor" + f" whose shape begins with {shape}" * bool(shape)
+                wanted = f"a tensor whose shape begins with {shape}" if shape else "a tensor"
                 raise expected(f"{name}[{key!r}]", wanted, got)
         return {key: x.detach().to(keys.device, copy=True) for key, x in entries.items()}
 
-    tokens._basis.memory = Memory(
+    tokens.memory = Memory(
         checked("state", memory.state, leading), checked("summary", memory.summary, ())
     )
 

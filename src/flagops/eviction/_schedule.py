@@ -16,7 +16,7 @@ from flagops.eviction._memory import check_memory
 from flagops.eviction.budgets import Due
 from flagops.eviction.policies.base import overrides
 from flagops.eviction.selection import survivors
-from flagops.eviction.settings import Eviction, policy_of, protected, tuning_of
+from flagops.eviction.settings import Eviction, policy_of, protected
 from flagops.eviction.tokens import Tokens, add_to_totals
 
 _MOST_WAITING = 32  # decode queries whose attention is not in the totals yet
@@ -42,7 +42,7 @@ class Counts(NamedTuple):
     more: bool  # the prompt goes on in the next step
 
 
-class Outcome(NamedTuple):
+class Verdict(NamedTuple):
     history: History
     tokens: Tokens | None = None  # if the step had to look at them
     keep: torch.Tensor | None = None  # see `survivors`
@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
 
 def queries_needed(eviction: Eviction) -> int | None:
     """How many of a step's last queries `advance` takes; None is all."""
-    return None if overrides(policy_of(eviction), "observe") else tuning_of(eviction).window
+    return None if overrides(policy_of(eviction), "observe") else eviction.window
 
 
 def advance(
@@ -60,9 +60,9 @@ def advance(
     counts: Counts,
     budget_at: Callable[[Due], int],
     look: Callable[[torch.Tensor], Tokens],
-) -> Outcome:
+) -> Verdict:
     """Decides one step. It changes nothing, so a step that fails leaves no trace."""
-    policy, window, earlier = policy_of(eviction), tuning_of(eviction).window, history.queries
+    policy, window, earlier = policy_of(eviction), eviction.window, history.queries
     traits, (added, held, seen, more) = policy.traits, counts
     prompt = added > 1 or more or history.in_prompt
     steps = 0 if prompt else history.steps + 1
@@ -99,14 +99,14 @@ def advance(
     history = History(None, more, steps, prompted, length, unobserved)
     remembering = history._replace(queries=queries if queries.shape[1] else None)
     if not due and not (ripe and traits.totals):
-        return Outcome(remembering, tokens)
+        return Verdict(remembering, tokens)
     tokens, keep = asking(queries), None
     if traits.totals:
         add_to_totals(tokens, traits.prompt_radius if prompt else 0)
     if due:
         keep = survivors(eviction, tokens, spared, budget, exact=prompt)
         check_memory(policy, tokens)
-    return Outcome(remembering if traits.per_head and not traits.totals else history, tokens, keep)
+    return Verdict(remembering if traits.per_head and not traits.totals else history, tokens, keep)
 
 
 def _joined(earlier: torch.Tensor | None, queries: torch.Tensor) -> torch.Tensor:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flagops.checks import expected, listed, quoted, whole
 from flagops.eviction.policies.base import overrides
-from flagops.eviction.settings import Eviction, by_layer, policy_of, tuning_of
+from flagops.eviction.settings import Eviction, by_layer, policy_of
 
 _LEAST_FOR_A_REPLY = Eviction().max_tokens
 
@@ -20,10 +20,14 @@ class Due(NamedTuple):
     replying: bool
 
 
-class Regions(NamedTuple):
-    size: int  # of a group
-    start: int
-    recent: int
+def parse_budget(text: str) -> dict[str, Any]:
+    """512 or 50%, as the argument of `Eviction.preset`. Anything else raises a ValueError."""
+    if not (text := text.strip()).endswith("%"):
+        if (count := int(text)) >= 1:
+            return {"budget": count}
+    elif 0 < (share := float(text[:-1]) / 100) <= 1:
+        return {"ratio": share}
+    raise ValueError(text)
 
 
 def is_free(eviction: Eviction) -> bool:
@@ -49,7 +53,7 @@ def budgets_of(eviction: Eviction, prompt: int, layers: Sequence[int]) -> Sequen
     scale, policy = prompt if eviction.ratio else 1, policy_of(eviction)
     if isinstance(given, Sequence):
         return [max(int(round(given[layer] * scale, 6)), 1) for layer in layers]
-    mean, window = round(given * scale, 6), tuning_of(eviction).window or 0
+    mean, window = round(given * scale, 6), eviction.window or 0
     shares = policy.layer_budgets(mean, len(layers), prompt, window)
     if not overrides(policy, "layer_budgets"):
         return shares
@@ -81,11 +85,11 @@ def most_kept(eviction: Eviction, prompt: int, layers: int) -> int:
     return max(budgets_of(eviction, prompt, range(layers)))
 
 
-def regions_in(eviction: Eviction, budget: int) -> Regions:
-    """The default ends would leave a small budget no place to fill by score, so they shrink."""
+def regions_in(eviction: Eviction, budget: int) -> tuple[int, int, int]:
+    """A group, and the two ends. Their defaults would leave a small budget no room, and shrink."""
     size, start, recent = eviction.group_size, eviction.start_tokens, eviction.recent_tokens
     if not is_free(eviction):
-        return Regions(size, start, recent)
+        return size, start, recent
     while size > max(budget // 8, 1):
         size = 1 if size % 2 else size // 2
     if start == Eviction.start_tokens:
@@ -93,6 +97,6 @@ def regions_in(eviction: Eviction, budget: int) -> Regions:
     if recent == Eviction.recent_tokens:
         recent = min(recent, max(budget * 3 // 8 // size * size, 1))
     if start + recent <= budget:
-        return Regions(size, start, recent)
+        return size, start, recent
     recent = min(recent, max(budget - start, (budget + 1) // 2))
-    return Regions(1, budget - recent, recent)
+    return 1, budget - recent, recent

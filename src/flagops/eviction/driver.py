@@ -15,11 +15,11 @@ import torch
 from flagops.checks import listed, whole
 from flagops.errors import UnsupportedError
 from flagops.eviction import _memory
-from flagops.eviction._schedule import Counts, History, Outcome, advance, queries_needed
+from flagops.eviction._schedule import Counts, History, Verdict, advance, queries_needed
 from flagops.eviction.budgets import budgets_at, check_layers, follows_prompt
-from flagops.eviction.policies.published import check_rope_known
-from flagops.eviction.settings import Eviction, by_layer, policy_of, tuning_of
-from flagops.eviction.tokens import Basis, Pages, Tokens
+from flagops.eviction.policies.base import check_rope_known
+from flagops.eviction.settings import Eviction, by_layer, policy_of
+from flagops.eviction.tokens import TokenPages, Tokens
 from flagops.files import Field
 from flagops.kv import KVCache, UBatch
 from flagops.kv.layers import Layers
@@ -37,19 +37,18 @@ class _Kind(NamedTuple):
     heads: int
     scale: float
     soft_cap: float
-    k_scale: float
-    v_scale: float
+    cache_scales: tuple[float, ...]
     budget: float  # or anything that tells apart layers whose budgets may differ
 
 
 class Decision(NamedTuple):
     seq: int
     layers: list[int]
-    outcome: Outcome
+    verdict: Verdict
 
     def intact(self) -> int | None:
         """How many of the newest tokens no layer or head loses. None if nothing is evicted."""
-        _, tokens, keep = self.outcome
+        _, tokens, keep = self.verdict
         if tokens is None or keep is None:
             return None
         newest = torch.arange(len(tokens) - keep.shape[-1], len(tokens), device=keep.device)
@@ -74,13 +73,9 @@ class EvictionDriver:
                     got = "no rope" if rope is None else f"the rope type {rope.unshiftable!r}"
                     raise UnsupportedError(f"rerotate cannot turn the keys of a cache with {got}")
 
-    @property
-    def _per_head(self) -> bool:
-        return policy_of(self.eviction).traits.per_head
-
     def kept_positions(self, seq: int, layer: int) -> torch.Tensor:
         kept = kept_positions(self._kv, seq, layer)
-        return kept.expand(self.cache.num_kv_heads, -1) if self._per_head else kept
+        return kept.expand(self.cache.num_kv_heads, -1) if self.eviction.per_head else kept
 
     @contextlib.contextmanager
     def deciding(self, ubatch: UBatch, more: Iterable[int]) -> Iterator[list[Decision]]:
@@ -107,22 +102,20 @@ class EvictionDriver:
             yield decisions
         if not kv.is_open(ubatch):
             raise RuntimeError("watch: the cache was changed before the block ended")
-        kinds: dict[tuple[int, float, float, float, float, float], list[int]] = {}
+        kinds: dict[_Kind, list[int]] = {}
         labels = self._budget_labels()
         for layer in self._layers:
             if layer not in seen:
                 raise RuntimeError(f"watch: attend was not called for layer {layer}")
             query, scale, soft_cap = seen[layer]
-            kind = (query.shape[1], scale, soft_cap, *kv.scales[layer], labels[layer])
+            kind = _Kind(query.shape[1], scale, soft_cap, tuple(kv.scales[layer]), labels[layer])
             kinds.setdefault(kind, []).append(layer)
         for kind, layers in kinds.items():
             stacked = torch.stack([seen.pop(layer)[0] for layer in layers]).detach()
             parts = stacked.split([len(own) for own in needed.values()], 1)
             for (seq, own), queries in zip(rows.items(), parts, strict=True):
-                outcome = self._decide(
-                    seq, layers, _Kind(*kind), queries, len(own), seq in unfinished
-                )
-                decisions.append(Decision(seq, layers, outcome))
+                verdict = self._decide(seq, layers, kind, queries, len(own), seq in unfinished)
+                decisions.append(Decision(seq, layers, verdict))
 
     def _budget_labels(self) -> Sequence[float]:
         eviction, count = self.eviction, self.cache.num_layers
@@ -142,17 +135,17 @@ class EvictionDriver:
         queries: torch.Tensor,
         added: int,
         more: bool,
-    ) -> Outcome:
+    ) -> Verdict:
         (view,) = self._views(seq, layers[:1])
         history, place = _history(view, queries, added), self._layers.index(layers[0])
         counts = Counts(added, view.count, view.next + _skipped(view), more)
         return advance(
             self.eviction, history, queries, counts,
             lambda due: budgets_at(self.eviction, due, self._layers, self.context)[place],
-            lambda window: self._look(seq, layers, kind, window),
+            lambda window: self._tokens(seq, layers, kind, window),
         )  # fmt: skip
 
-    def _look(self, seq: int, layers: list[int], kind: _Kind, queries: torch.Tensor) -> Tokens:
+    def _tokens(self, seq: int, layers: list[int], kind: _Kind, queries: torch.Tensor) -> Tokens:
         views = self._views(seq, layers)
         if any(view.count != views[0].count for view in views):
             raise UnsupportedError(
@@ -160,26 +153,28 @@ class EvictionDriver:
                 " copying a range that eviction had thinned; it cannot be evicted from again"
             )
         keys, blocks, positions, order, *scale_and_values = self._kv.keys(seq, layers)
-        pages = Pages(keys, blocks, positions, order, kind.scale, kind.soft_cap, *scale_and_values)
-        basis = Basis(pages, tuning_of(self.eviction))
-        basis.memory = _memory.recall(views, order, self._per_head)
-        basis.ropes = tuple(self._kv.ropes[layer] for layer in layers)
+        pages = TokenPages(
+            keys, blocks, positions, order, kind.scale, kind.soft_cap, *scale_and_values
+        )
+        tokens = Tokens(tuple(layers), queries, pages, self.eviction)
+        tokens.memory = _memory.recall(views, order, self.eviction.per_head)
+        tokens.rotations = tuple(self._kv.ropes[layer] for layer in layers)
         if all(_TOTALS in view.columns for view in views):
             totals = pages.floats(positions.shape[1], 2).zero_()
             for row, view in zip(totals, views, strict=True):
                 row[: len(view.columns[_TOTALS])] = view.columns[_TOTALS]
-            basis.totals = pages.by_token(totals)
+            tokens.totals = pages.by_token(totals)
         if self.eviction.rerotate:
             origins = [_origins(self._kv, view)[:, 0] for view in views]
-            basis.origins = torch.stack([own[i] for own, i in zip(origins, order, strict=True)])
-        return Tokens(tuple(layers), queries, basis)
+            tokens.origins = torch.stack([own[i] for own, i in zip(origins, order, strict=True)])
+        return tokens
 
     def schedule(self, ubatch: UBatch, decisions: list[Decision]) -> None:
         """Checks for room now, since a micro-batch that is final cannot fail any more."""
         needs = dict.fromkeys(self._layers, 0)
-        for seq, layers, outcome in decisions:
-            if outcome.keep is not None and (self.eviction.rerotate or self._per_head):
-                pages = -(-outcome.keep.shape[-1] // self.cache.block_size)
+        for seq, layers, verdict in decisions:
+            if verdict.keep is not None and (self.eviction.rerotate or self.eviction.per_head):
+                pages = -(-verdict.keep.shape[-1] // self.cache.block_size)
                 for layer in layers:  # survivors in shared pages are rewritten
                     needs[layer] += min(self._kv.shared_pages(seq, layer), pages)
                     self._kv.require_pages(layer, needs[layer], "eviction")
@@ -190,15 +185,15 @@ class EvictionDriver:
 
         self._kv.when_final(ubatch, carry_out)
 
-    def _carry_out(self, seq: int, layers: list[int], outcome: Outcome) -> None:
+    def _carry_out(self, seq: int, layers: list[int], verdict: Verdict) -> None:
         self._kv.split()
-        history, tokens, keep = outcome
-        if tokens is not None and tokens._basis.totals is not None:
-            by_entry = tokens._basis.pages.by_entry(tokens._basis.totals)
+        history, tokens, keep = verdict
+        if tokens is not None and tokens.totals is not None:
+            by_entry = tokens.pages.by_entry(tokens.totals)
             for view, totals in zip(self._views(seq, layers), by_entry, strict=True):
                 view.columns[_TOTALS] = totals[: len(view.positions)]
-        if tokens is not None and (memory := tokens._basis.memory) is not None:
-            order, per_head = tokens._basis.pages.order, self._per_head
+        if tokens is not None and (memory := tokens.memory) is not None:
+            order, per_head = tokens.pages.order, self.eviction.per_head
             if keep is not None and per_head:  # a slot's heads no longer belong to one token
                 self._evict_per_head(seq, layers, order, keep)
                 memory = _memory.keeping(memory, keep)

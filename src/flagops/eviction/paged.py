@@ -11,15 +11,8 @@ from flagops.errors import UnsupportedError
 from flagops.eviction.budgets import Due, budgets_at, is_free
 from flagops.eviction.policies.base import overrides
 from flagops.eviction.selection import survivors
-from flagops.eviction.settings import (
-    Eviction,
-    by_layer,
-    check_eviction,
-    leaving,
-    policy_of,
-    tuning_of,
-)
-from flagops.eviction.tokens import Basis, Pages, Tokens, add_to_totals
+from flagops.eviction.settings import Eviction, by_layer, check_eviction, leaving, policy_of
+from flagops.eviction.tokens import TokenPages, Tokens, add_to_totals
 
 _CALL = "choose_survivors"
 _INDICES = (torch.int32, torch.int64)
@@ -77,8 +70,8 @@ def choose_survivors(
     if width * size < count:
         wanted = f"at least {-(-count // size)} blocks a row, for {count} entries"
         raise expected(f"{_CALL}: block_tables", wanted, width)
-    traits, tuning = policy.traits, tuning_of(eviction)
-    if not (tuning.window != 0) <= asked <= count:
+    traits, window = policy.traits, eviction.window
+    if not (window != 0) <= asked <= count:
         raise expected(f"{_CALL}: queries", f"from 1 to {count} a row", asked)
     if totals is not None:
         _shape("totals", totals, (torch.float32,), rows, count, 2)
@@ -90,15 +83,15 @@ def choose_survivors(
     keep = whole(f"{_CALL}: keep", keep, 1)
     settings = _keeping(eviction, keep, count) if keep < count else None
 
-    if tuning.window is not None and (prompt or not traits.totals):
-        queries = queries[:, max(asked - tuning.window, 0) :]
+    if window is not None and (prompt or not traits.totals):
+        queries = queries[:, max(asked - window, 0) :]
     padded = torch.nn.functional.pad(positions.int(), (0, width * size - count), value=-1)
     order = positions.argsort(dim=1, stable=True)
     scale = head_size**-0.5 if scale is None else positive(f"{_CALL}: scale", scale)
-    pages = Pages(key_cache, block_tables.int(), padded, order, scale, soft_cap, k_scale)
+    pages = TokenPages(key_cache, block_tables.int(), padded, order, scale, soft_cap, k_scale)
     pages = pages._replace(values=value_cache, v_scale=v_scale)
-    basis = Basis(pages, tuning, None if totals is None else pages.by_token(totals))
-    tokens = Tokens(tuple(range(rows)), queries.contiguous(), basis)
+    known = None if totals is None else pages.by_token(totals)
+    tokens = Tokens(tuple(range(rows)), queries.contiguous(), pages, eviction, known)
     if traits.totals:
         add_to_totals(tokens, traits.prompt_radius if prompt else 0)
     if traits.per_head:
@@ -107,8 +100,8 @@ def choose_survivors(
     if settings:
         budget = keep if is_free(settings) else None
         chosen = order.gather(-1, survivors(settings, tokens, 0, budget, exact=True))
-    if traits.totals and totals is not None and basis.totals is not None:
-        totals.copy_(pages.by_entry(basis.totals)[:, :count])
+    if traits.totals and totals is not None and tokens.totals is not None:
+        totals.copy_(pages.by_entry(tokens.totals)[:, :count])
     return chosen
 
 

@@ -34,7 +34,7 @@ def _diverse_kv(tokens: Tokens, candidates: _Candidates) -> torch.Tensor:
     its own. Departures: each sequence has its own similarities, and a zero key is like no other.
     """
     scores, ranking, primary, places, start = candidates
-    (layers, groups, size), pages = scores.shape, tokens._basis.pages
+    (layers, groups, size), pages = scores.shape, tokens.pages
     keys = pages.keys
     # Layers differ in their splits, and some have no place to fill. The kernels skip padding.
     slots = pages.slots()[:, start:].int().masked_fill(primary == places, -1)
@@ -48,7 +48,7 @@ def _diverse_kv(tokens: Tokens, candidates: _Candidates) -> torch.Tensor:
     others = _listed(slots, ranking[:, :places], ranks[:places] < primary)
     sums = pages.floats(keys.shape[2], groups * size)
     ops.key_similarity(sums, keys, left, others, thresholds)
-    diversity = -tokens._basis.of_all_heads(sums.view(layers, -1, groups, size).sum((1, 3)))
+    diversity = -tokens.of_all_heads(sums.view(layers, -1, groups, size).sum((1, 3)))
     diversity = diversity.where(is_left, torch.inf)
     return ranked(torch.empty_like(diversity).scatter_(1, worst_first, diversity))[:, :places]
 
@@ -105,9 +105,9 @@ def survivors(
     groups leave of a budget that is not the regions' sum.
     """
     budget = budget or eviction.max_tokens
-    scores, count = tokens._basis.of_all_heads(_scores(eviction, tokens)), len(tokens)
+    scores, count = tokens.of_all_heads(_scores(eviction, tokens)), len(tokens)
     everything = torch.arange(count, device=scores.device)
-    if policy_of(eviction).traits.per_head:
+    if eviction.per_head:
         start, end = spared, max(scores.shape[2], count - budget)
         best = ranked(scores[..., start:])[..., : budget - (count - end)]
         middle = start + best.sort().values
@@ -134,23 +134,23 @@ def _with_singles(chosen: torch.Tensor, scores: torch.Tensor, count: int) -> tor
 
 
 def _scores(eviction: Eviction, tokens: Tokens) -> torch.Tensor:
-    policy, keys = policy_of(eviction), tokens._basis.pages.keys
+    policy, keys = policy_of(eviction), tokens.pages.keys
     scores = policy.scores(tokens)
     name = f"{type(policy).__name__}.scores"
     layers, heads, count = len(tokens.layers), keys.shape[2], len(tokens)
     shapes: list[tuple[int, ...]] = [(layers, count)]
     if policy.traits.per_head:  # it may leave out its window, which then stays
-        older = max(count - (tokens._basis.tuning.window or 0), 0)
+        older = max(count - (tokens.eviction.window or 0), 0)
         shapes = list(dict.fromkeys([(layers, heads, count), (layers, heads, older)]))
     if not isinstance(scores, torch.Tensor) or scores.shape not in shapes:
         got = tuple(scores.shape) if isinstance(scores, torch.Tensor) else type(scores).__name__
         hint = "; to score each KV head, set traits = Traits(per_head=True)"
         wanted = f"a tensor of shape {' or '.join(map(str, shapes))}"
-        raise expected(name, wanted, f"{got}{hint * (got == (layers, heads, count))}")
+        raise expected(name, wanted, f"{got}{hint}" if got == (layers, heads, count) else got)
     if is_trusted(policy):
         return scores
     scores = scores.detach().to(keys.device, torch.float32)
-    if not tokens._basis.may_wait:
+    if not tokens.may_wait:
         return scores.masked_fill(scores.isnan(), -torch.inf)
     if scores.isnan().any():
         raise expected(name, "numbers", "NaN")

@@ -3,36 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from numbers import Real
 from typing import Any
 
 from flagops.checks import expected, quoted, suggestion, whole
 from flagops.errors import ArgumentError
-from flagops.eviction.policies.base import BY_NAME, Policy, RKVPaper, overrides
-from flagops.eviction.policies.published import PUBLISHED
-from flagops.eviction.tokens import Tuning
+from flagops.eviction.policies.base import ALGORITHMS, PRESETS, Policy, overrides
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "adaptive-rkv": {"algorithm": "rkv", "refined_algorithm": "diversekv"},
-    "rkv": {"algorithm": "rkv"},
-    "h2o": {"algorithm": "h2o"},
-    "snapkv": {"algorithm": "snapkv"},
-    "rkv-paper": {"algorithm": "rkv_paper"},
-    "recent": {"algorithm": "recent"},
-    "random": {"algorithm": "random"},
-    "keydiff": {"algorithm": "keydiff"},
-    "knorm": {"algorithm": "knorm"},
-    "tova": {
-        "algorithm": "tova",
-        "granularity": "per_token",
-        "start_tokens": 0,
-        "recent_tokens": 1,
-    },
-    "expected-attention": {"algorithm": "expected_attention"},
-    "pyramidkv": {"algorithm": "pyramidkv"},
-}
-ALGORITHMS = BY_NAME | PUBLISHED
 _MOST_TOKENS = 2**31 - 1  # positions are int32
 _REGIONS = ("start_tokens", "intermediate_tokens", "recent_tokens")
 
@@ -48,7 +26,8 @@ def _one_of(name: str, value: Any, choices: Sequence[str], other: str = "") -> N
     if value not in choices:
         wanted = f"one of {', '.join(choices)}{other}"
         hint = suggestion(str(value), choices)
-        raise expected(f"Eviction: {name}", wanted, f"{value!r}" + f"; {hint}" * ("?" in hint))
+        got = f"{value!r}; {hint}" if "?" in hint else repr(value)
+        raise expected(f"Eviction: {name}", wanted, got)
 
 
 def _multiple(name: str, value: Any, size: int, least: int = 0, most: int | None = None) -> int:
@@ -87,6 +66,21 @@ def _each(name: str, value: Any, check: Callable[[Any], Any]) -> Any:
     return tuple(map(check, value))
 
 
+def _optional(default: Any, is_read: Callable[[Eviction], object] = lambda _: False) -> Any:
+    """A field that counts only where `is_read` holds, or under a policy that declares it."""
+    return field(default=default, metadata={"is_read": is_read})
+
+
+def _has_middle(x: Eviction) -> bool:
+    if x.per_head:  # it has no regions, but its budget may be their sum
+        return x.budget == sum(getattr(x, name) for name in _REGIONS)
+    return not (x.budget or x.ratio)
+
+
+def _has_ends(x: Eviction) -> bool:
+    return not x.per_head or _has_middle(x)
+
+
 @dataclass(frozen=True)
 class Eviction:
     """Which tokens a cache keeps. Each field means what it says and no more, so the algorithm is
@@ -97,27 +91,29 @@ class Eviction:
     _: KW_ONLY
     granularity: str = "per_group"
     group_size: int = 32
-    start_tokens: int = 32
-    intermediate_tokens: int = 512
-    recent_tokens: int = 128
+    start_tokens: int = _optional(32, _has_ends)
+    intermediate_tokens: int = _optional(512, _has_middle)
+    recent_tokens: int = _optional(128, _has_ends)
     window_size: int | None = None  # None: 8, for an algorithm that has a window
-    normalize_scores: bool = False
+    normalize_scores: bool = _optional(False, lambda x: policy_of(x).traits.totals)
     refined_algorithm: str | None = None
-    refined_tokens: int = 0  # 0: the places that `attention_mass` leaves
-    attention_mass: float = 0.9
-    kvcrush_anchor: str = "alternate"
-    seed: int = 0  # of the algorithm and the anchor "random"
+    # 0: the places that `attention_mass` leaves.
+    refined_tokens: int = _optional(0, lambda x: x.refined_algorithm)
+    attention_mass: float = _optional(0.9, lambda x: x.refined_algorithm and not x.refined_tokens)
+    kvcrush_anchor: str = _optional("alternate", lambda x: x.refined_algorithm == "kvcrush")
+    seed: int = _optional(
+        0, lambda x: x.refined_algorithm == "kvcrush" and x.kvcrush_anchor == "random"
+    )
     rerotate: bool = False
-    during_prefill: bool = False
+    during_prefill: bool = _optional(False, lambda x: not x.keep_prompt)
     keep_prompt: bool = False  # the budget is then the reply's
     during_decode: bool = True
     # One of these may replace the sum of the three regions. A list has a value for each layer.
     budget: int | Sequence[int] | None = None
     ratio: float | Sequence[float] | None = None  # the share of the prompt that is kept
-    # Of rkv_paper alone.
-    mix_lambda: float = 0.1
-    similarity_threshold: float = 0.5
-    buffer: int = 128  # of all that keep tokens per head
+    mix_lambda: float = _optional(0.1)
+    similarity_threshold: float = _optional(0.5)
+    buffer: int = _optional(128, lambda x: x.per_head and x.during_decode)
 
     @classmethod
     def preset(
@@ -149,6 +145,15 @@ class Eviction:
             return self.budget if isinstance(self.budget, int) else max(self.budget)
         regions = self.start_tokens + self.intermediate_tokens + self.recent_tokens
         return regions if self.ratio is None else _MOST_TOKENS
+
+    @property
+    def window(self) -> int | None:
+        """How many of a prompt's last queries matter; None means all."""
+        return self.window_size or policy_of(self).traits.window
+
+    @property
+    def per_head(self) -> bool:
+        return policy_of(self).traits.per_head
 
     def __post_init__(self) -> None:
         traits = policy_of(self).traits
@@ -199,8 +204,8 @@ class Eviction:
 
     def _check_budget(self) -> None:
         policy, least = policy_of(self), 1
-        if isinstance(policy, RKVPaper):
-            least += tuning_of(self).window or 0
+        if policy.budget_exceeds_window:
+            least += self.window or 0
         elif not policy.traits.per_head:  # ends that were asked for must fit; the defaults shrink
             ends = ((getattr(self, x), getattr(Eviction, x)) for x in _REGIONS[::2])
             least = max(sum(count for count, default in ends if count != default), 1)
@@ -242,10 +247,14 @@ def policy_of(eviction: Eviction) -> Policy:
     return _policy(eviction.algorithm)
 
 
-def tuning_of(eviction: Eviction) -> Tuning:
-    window = eviction.window_size or policy_of(eviction).traits.window
-    paper = eviction.mix_lambda, eviction.similarity_threshold
-    return Tuning(window, eviction.normalize_scores, *paper, eviction.seed)
+def changed_fields(eviction: Eviction, read: bool) -> dict[str, Any]:
+    """Those that are not at their defaults: either all that are `read`, or all that are idle."""
+    declared, changed = policy_of(eviction).eviction_fields, {}
+    for each in sorted(fields(eviction), key=lambda x: x.name):
+        is_read = each.name in declared or not each.metadata or each.metadata["is_read"](eviction)
+        if bool(is_read) == read and (value := getattr(eviction, each.name)) != each.default:
+            changed[each.name] = value
+    return changed
 
 
 def by_layer(eviction: Eviction) -> bool:

@@ -15,7 +15,7 @@ from flagops.kv import Rope
 _T = TypeVar("_T")
 
 
-class Pages(NamedTuple):
+class TokenPages(NamedTuple):
     """Where one sequence's keys lie. Each layer is a sequence to the ops, so one call does all."""
 
     keys: torch.Tensor  # [blocks, block_size, kv_heads, head_size]
@@ -36,12 +36,6 @@ class Pages(NamedTuple):
         slots, size = self.slots(), self.keys.shape[1]
         rows = pages[slots // size, slots % size].float().transpose(1, 2)
         return rows if scale is None else rows * scale
-
-    def of_layer(self, i: int) -> Pages:
-        own = slice(i, i + 1)
-        return self._replace(
-            blocks=self.blocks[own], positions=self.positions[own], order=self.order[own]
-        )
 
     def floats(self, *shape: int) -> torch.Tensor:
         """Uninitialised, [layers, *shape]."""
@@ -79,78 +73,67 @@ class Pages(NamedTuple):
         return mass
 
 
-class Tuning(NamedTuple):
-    """The fields of an `Eviction` that the built-in policies read."""
-
-    window: int | None  # how many of a prompt's last queries matter; None means all
-    normalize: bool
-    mix: float
-    threshold: float
-    seed: int
-
-
 class Memory(NamedTuple):
     state: dict[str, torch.Tensor]
     summary: dict[str, torch.Tensor]
 
 
 @dataclass
-class Basis:
-    """What the built-in policies and the refiners see of some tokens, besides."""
+class Tokens:
+    """The tokens that one sequence holds, oldest first, in some layers that each hold `len()`.
 
-    pages: Pages
-    tuning: Tuning
+    Every cache builds them here, from its pages and from what it remembers. The fields after
+    `queries` are for the built-in policies and the refiners.
+    """
+
+    layers: tuple[int, ...]
+    queries: torch.Tensor  # [layers, window, heads, head_size], of the newest tokens
+    pages: TokenPages
+    eviction: Any  # an `Eviction`, whose module needs this one
     totals: torch.Tensor | None = None  # [layers, tokens, 2]: summed attention, and its queries
     origins: torch.Tensor | None = None  # [layers, tokens]: first positions, if they have changed
+    # Only caches that flagops follows from step to step have these.
+    memory: Memory | None = None
+    rotations: tuple[Rope | None, ...] | None = None
     # Where other processes hold other heads: the mean of a tensor over all of them.
     mean_over_ranks: Callable[[torch.Tensor], torch.Tensor] | None = None
     # Whether a policy's values may be checked, which waits for a GPU. If not, they are mended.
     may_wait: bool = True
-    # Only caches that flagops follows from step to step have these.
-    memory: Memory | None = None
-    ropes: tuple[Rope | None, ...] | None = None
-
-    def first_positions(self) -> torch.Tensor:
-        pages = self.pages
-        return (
-            pages.positions.gather(1, pages.order).long() if self.origins is None else self.origins
-        )
-
-    def of_all_heads(self, values: torch.Tensor) -> torch.Tensor:
-        return self.mean_over_ranks(values.contiguous()) if self.mean_over_ranks else values
-
-
-@dataclass
-class Tokens:
-    """The tokens that one sequence holds, oldest first, in some layers that each hold `len()`."""
-
-    layers: tuple[int, ...]
-    queries: torch.Tensor  # [layers, window, heads, head_size], of the newest tokens
-    _basis: Basis
 
     def __len__(self) -> int:
-        return self._basis.pages.order.shape[1]
+        return self.pages.order.shape[1]
 
     @property
     def positions(self) -> torch.Tensor:
         """[layers, tokens]"""
-        pages = self._basis.pages
-        return pages.positions.gather(1, pages.order).long()
+        return self.pages.positions.gather(1, self.pages.order).long()
+
+    def first_positions(self) -> torch.Tensor:
+        return self.positions if self.origins is None else self.origins
+
+    def of_layer(self, i: int) -> Tokens:
+        """For reading keys and values: a float32 copy of all layers would outweigh the cache."""
+        pages, own = self.pages, slice(i, i + 1)
+        pages = pages._replace(
+            blocks=pages.blocks[own], positions=pages.positions[own], order=pages.order[own]
+        )
+        return Tokens(self.layers[own], self.queries[own], pages, self.eviction)
+
+    def of_all_heads(self, values: torch.Tensor) -> torch.Tensor:
+        return self.mean_over_ranks(values.contiguous()) if self.mean_over_ranks else values
 
     def keys(self) -> torch.Tensor:
         """A float32 copy: [layers, kv_heads, tokens, head_size]."""
-        pages = self._basis.pages
-        return pages.read(pages.keys, pages.k_scale)
+        return self.pages.read(self.pages.keys, self.pages.k_scale)
 
     def values(self) -> torch.Tensor:
         """A float32 copy: [layers, kv_heads, tokens, head_size]."""
-        pages = self._basis.pages
-        if pages.values is None:
+        if self.pages.values is None:
             raise UnsupportedError(
                 "tokens.values(): the policy reads values, and none were given; pass values to "
                 "Evictor.step, or value_cache to choose_survivors"
             )
-        return pages.read(pages.values, pages.v_scale)
+        return self.pages.read(self.pages.values, self.pages.v_scale)
 
     @property
     def state(self) -> dict[str, torch.Tensor]:
@@ -158,17 +141,17 @@ class Tokens:
 
         A token takes its part wherever it goes. A new token's is zeros.
         """
-        return _followed("state", self._basis.memory).state
+        return _followed("state", self.memory).state
 
     @property
     def summary(self) -> dict[str, torch.Tensor]:
         """The policy's own tensors of any shape, which follow the sequence in these layers."""
-        return _followed("summary", self._basis.memory).summary
+        return _followed("summary", self.memory).summary
 
     @property
     def ropes(self) -> tuple[Rope | None, ...]:
         """How each layer's keys and queries were rotated."""
-        return _followed("ropes", self._basis.ropes)
+        return _followed("ropes", self.rotations)
 
     def attention(self, radius: int = 0, per_head: bool = False) -> torch.Tensor:
         """[layers, tokens]: the attention from `queries`, summed over them and then over heads.
@@ -176,7 +159,7 @@ class Tokens:
         In between, each token takes the maximum over `radius` neighbours each way. With `per_head`
         the sum is over the heads that share a KV head: [layers, kv_heads, tokens].
         """
-        pages = self._basis.pages
+        pages = self.pages
         mass, heads = pages.mass(self.queries), pages.keys.shape[2]
         if not per_head:
             return pooled(mass, pages.order, radius)
@@ -191,20 +174,17 @@ def _followed(name: str, value: _T | None) -> _T:
 
 
 def each_layer(tokens: Tokens) -> Iterator[Tokens]:
-    """For reading keys and values, whose float32 copy in all layers would outweigh the cache."""
-    pages, tuning = tokens._basis.pages, tokens._basis.tuning
-    for i, layer in enumerate(tokens.layers):
-        yield Tokens((layer,), tokens.queries[i : i + 1], Basis(pages.of_layer(i), tuning))
+    return map(tokens.of_layer, range(len(tokens.layers)))
 
 
 def add_to_totals(tokens: Tokens, radius: int, newer: int = 0) -> None:
     """Counts in the attention from the queries, which are those before the `newer` last tokens."""
-    basis, count = tokens._basis, len(tokens)
-    attention = pooled(basis.pages.mass(tokens.queries, newer), basis.pages.order, radius)
+    pages, count = tokens.pages, len(tokens)
+    attention = pooled(pages.mass(tokens.queries, newer), pages.order, radius)
     later = count - newer - torch.arange(count, device=attention.device)
     queries = later.clamp(0, tokens.queries.shape[1]).float().expand_as(attention)
     added = torch.stack([attention, queries], 2)
-    basis.totals = added if basis.totals is None else basis.totals + added
+    tokens.totals = added if tokens.totals is None else tokens.totals + added
 
 
 def pooled(mass: torch.Tensor, order: torch.Tensor, radius: int) -> torch.Tensor:

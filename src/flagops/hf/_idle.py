@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import fields
 from typing import Any
 
 import torch
 
-from flagops.eviction import Eviction, Random, RKVPaper
-from flagops.eviction.settings import by_layer, policy_of
+from flagops.eviction import Eviction
+from flagops.eviction.settings import by_layer, changed_fields, policy_of
 from flagops.files import PathLike
 from flagops.hf import models
 from flagops.kv.layers import Layers
@@ -18,48 +17,12 @@ from flagops.kv.layers import Layers
 _RECORD = "hf.eviction"  # a note of each saved row: `describe` as UTF-8
 
 
-def _changed(eviction: Eviction) -> dict[str, Any]:
-    pairs = ((field, getattr(eviction, field.name)) for field in fields(eviction))
-    return {field.name: value for field, value in pairs if value != field.default}
-
-
-def _unread(eviction: Eviction) -> Iterator[str]:
-    """The fields that neither this policy nor its refiner reads."""
-    traits, refiner = policy_of(eviction).traits, eviction.refined_algorithm
-    regions = ("start_tokens", "intermediate_tokens", "recent_tokens")
-    if not isinstance(policy_of(eviction), RKVPaper):
-        yield from ("mix_lambda", "similarity_threshold")
-    if not traits.per_head or not eviction.during_decode:
-        yield "buffer"
-    if traits.per_head and eviction.budget != sum(getattr(eviction, name) for name in regions):
-        yield from regions
-    elif not traits.per_head and (eviction.budget or eviction.ratio):
-        yield "intermediate_tokens"
-    if not traits.totals:
-        yield "normalize_scores"
-    if eviction.keep_prompt:
-        yield "during_prefill"
-    if not refiner:
-        yield "refined_tokens"
-    if not refiner or eviction.refined_tokens:
-        yield "attention_mass"
-    if refiner != "kvcrush":
-        yield "kvcrush_anchor"
-    draws = refiner == "kvcrush" and eviction.kvcrush_anchor == "random"
-    if not draws and not isinstance(policy_of(eviction), Random):
-        yield "seed"
-
-
-def _in_force(eviction: Eviction) -> dict[str, Any]:
-    unread = {"algorithm", *_unread(eviction)}
-    return {name: value for name, value in _changed(eviction).items() if name not in unread}
-
-
 def describe(eviction: Eviction | None) -> str:
     """Equal for settings that act alike. Files hold it, so its form must stay."""
     if eviction is None:
         return "no eviction"
-    settings = ", ".join(f"{k}={v!r}" for k, v in sorted(_in_force(eviction).items()))
+    in_force = changed_fields(eviction, read=True).items()
+    settings = ", ".join(f"{k}={v!r}" for k, v in in_force if k != "algorithm")
     return f"{type(policy_of(eviction)).__name__}({settings})"
 
 
@@ -81,7 +44,7 @@ def problems(
             f"eviction: during_prefill has no effect without chunks: with the rope type {rope!r} a "
             "prompt is computed whole, unless chunk_size or prefill_chunk_size is set"
         )
-    if unread := sorted(_changed(eviction).keys() & set(_unread(eviction))):
+    if unread := changed_fields(eviction, read=False):
         yield f"eviction: setting {', '.join(unread)} has no effect on {describe(eviction)}"
 
 

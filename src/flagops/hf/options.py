@@ -10,7 +10,7 @@ import torch
 
 from flagops.checks import expected, suggestion
 from flagops.errors import ArgumentError, UnsupportedError
-from flagops.eviction import Eviction, ExpectedAttention
+from flagops.eviction import Eviction
 from flagops.eviction.budgets import check_layers
 from flagops.eviction.settings import policy_of
 from flagops.hf import _idle, models
@@ -88,11 +88,8 @@ def _check_eviction(eviction: Eviction, config: Any) -> None:
     check_layers("flagops.hf", eviction, config.num_hidden_layers)
     if eviction.rerotate:
         models.check_shiftable(config, "eviction with rerotate")
-    if isinstance(policy_of(eviction), ExpectedAttention) and (rope := models.unshiftable(config)):
-        raise UnsupportedError(
-            f"expected-attention undoes the queries' rotation, which the rope type {rope!r} does "
-            "not allow"
-        )
+    if (why := policy_of(eviction).why_rope_is_needed) and (rope := models.unshiftable(config)):
+        raise UnsupportedError(f"{why}, which the rope type {rope!r} does not allow")
 
 
 def self_extend_window(context: int, group_size: int) -> int:

@@ -19,13 +19,12 @@ from torch import Tensor
 
 from flagops import ops
 from flagops.eviction.selection import survivors
-from flagops.eviction.settings import Eviction, leaving, policy_of, tuning_of
-from flagops.eviction.tokens import Basis, Pages, Tokens, add_to_totals, uploaded
+from flagops.eviction.settings import Eviction, leaving, policy_of
+from flagops.eviction.tokens import TokenPages, Tokens, add_to_totals, uploaded
 from flagops.kv import Rope
 from flagops.runtime.plan import ceil_div
 from flagops.vllm.eviction.timetable import RING, Timetable
 
-__all__ = ["Compactor", "Pool", "RequestState", "Scheduled", "uploaded", "without_gaps"]
 _BATCH_BYTES = 128 << 20  # of scores and queries at once: the engine has set none aside for them
 
 
@@ -145,11 +144,11 @@ class Compactor:
     def observe(self, layer: int, query: Tensor) -> None:
         """After a layer's attention: scores the queries that count but do not fit the ring."""
         for rows, tokens in self._early:
-            basis, own = tokens._basis, slice(layer, layer + 1)
-            assert basis.totals is not None
-            one = Basis(basis.pages.of_layer(layer), basis.tuning, basis.totals[own])
-            add_to_totals(Tokens((layer,), query[None, rows], one), 0)
-            basis.totals[own] = one.totals  # type: ignore[assignment]
+            assert tokens.totals is not None
+            one = tokens.of_layer(layer)
+            one.queries, one.totals = query[None, rows], tokens.totals[layer : layer + 1]
+            add_to_totals(one, 0)
+            tokens.totals[layer : layer + 1] = one.totals
 
     def _job(self, step: Scheduled) -> _Job | None:
         held, _, _, t, new = step
@@ -171,12 +170,14 @@ class Compactor:
         if not timetable.sums(t):
             wanted = range(max(t, held.pause - (timetable.window or 0)), end)
         elif (wanted := range(max(t, end - RING), end)).start > t:
-            tokens = self._look([step], table, wanted.start - held.dropped, 0)
-            held.totals, held.since = tokens._basis.totals, wanted.start
+            tokens = self._tokens([step], table, wanted.start - held.dropped, 0)
+            held.totals, held.since = tokens.totals, wanted.start
             self._early.append((slice(first, first + wanted.start - t), tokens))
         return {first + i - t: held.row * RING + i % RING for i in wanted}
 
-    def _look(self, steps: Sequence[Scheduled], table: Tensor, count: int, waiting: int) -> Tokens:
+    def _tokens(
+        self, steps: Sequence[Scheduled], table: Tensor, count: int, waiting: int
+    ) -> Tokens:
         """The requests' first `count` tokens. Each request has a row for each layer."""
         pool, timetable, device = self.pool, steps[0].held.timetable, self.ring.device
         layers, block = len(self.ring), timetable.block
@@ -208,34 +209,30 @@ class Compactor:
         positions = blocks.new_full((len(order), width * block), -1).scatter_(
             1, order, current.int()
         )
-        pages = Pages(
+        pages = TokenPages(
             pool.keys, blocks, positions, order, pool.scale, pool.soft_cap, values=pool.values
         )
         totals = None if totals is None else totals.flatten(0, 1)
-        tuning = tuning_of(timetable.eviction)
-        basis = Basis(pages, tuning, totals, origins, self._mean_over_ranks, may_wait=False)
-        return Tokens(
-            tuple(range(layers)) * len(steps), queries.transpose(0, 1).flatten(0, 1), basis
-        )
+        rows, queries = tuple(range(layers)) * len(steps), queries.transpose(0, 1).flatten(0, 1)
+        tokens = Tokens(rows, queries, pages, timetable.eviction, totals, origins, may_wait=False)
+        tokens.mean_over_ranks = self._mean_over_ranks
+        return tokens
 
     def _settle(self, job: _Job, steps: Sequence[Scheduled], table: Tensor) -> None:
-        timetable, tokens = (
-            steps[0].held.timetable,
-            self._look(steps, table, job.held, job.waiting),
-        )
-        basis, eviction = tokens._basis, timetable.eviction
+        tokens = self._tokens(steps, table, job.held, job.waiting)
+        timetable, eviction = steps[0].held.timetable, tokens.eviction
         if timetable.totals and job.waiting:
             add_to_totals(tokens, job.radius)
-        state = {"order": basis.pages.order, "origins": basis.origins, "totals": basis.totals}
+        state = {"order": tokens.pages.order, "origins": tokens.origins, "totals": tokens.totals}
         if job.drop:
             keep = self._survivors(leaving(eviction, job.held - job.drop - job.spared), tokens, job)
-            entries = basis.pages.order.gather(1, keep)
+            entries = tokens.pages.order.gather(1, keep)
             if eviction.rerotate:
-                self._turn([step.held for step in steps], basis.pages, keep, job.drop)
-            state["order"] = self._move(basis.pages, entries, timetable.head, job)
-            state["origins"] = None if basis.origins is None else basis.origins.gather(1, keep)
-            if basis.totals is not None:
-                state["totals"] = basis.totals.gather(1, keep[..., None].expand(-1, -1, 2))
+                self._turn([step.held for step in steps], tokens.pages, keep, job.drop)
+            state["order"] = self._move(tokens.pages, entries, timetable.head, job)
+            state["origins"] = None if tokens.origins is None else tokens.origins.gather(1, keep)
+            if tokens.totals is not None:
+                state["totals"] = tokens.totals.gather(1, keep[..., None].expand(-1, -1, 2))
         for i, (held, _, _, t, _) in enumerate(steps):
             held.since, held.dropped = t, held.dropped + job.drop
             for name, batch in state.items():
@@ -258,7 +255,7 @@ class Compactor:
         return survivors(newest, tokens, job.spared)
 
     def _turn(
-        self, requests: Sequence[RequestState], pages: Pages, keep: Tensor, drop: int
+        self, requests: Sequence[RequestState], pages: TokenPages, keep: Tensor, drop: int
     ) -> None:
         """Older keys turn forward, up against the newest, so that no position has to fall."""
         assert self._rope
@@ -278,7 +275,7 @@ class Compactor:
         for part, _, inside in self.pool.writable(slots.flatten()):
             ops.rotary_shift(part, inside, deltas.flatten(), *self._rope)
 
-    def _move(self, pages: Pages, entries: Tensor, head: int, job: _Job) -> Tensor:
+    def _move(self, pages: TokenPages, entries: Tensor, head: int, job: _Job) -> Tensor:
         """Empties the blocks after the head. Returns the survivors' entries without those."""
         end, block = head + job.drop, pages.keys.shape[1]
         alive = torch.zeros_like(pages.order, dtype=torch.bool).scatter_(1, entries, True)

@@ -89,7 +89,7 @@ class Rules:
             table = self._checked(settings.overridden(self.defaults, changes), prompt)
         except FlagopsError as error:
             keys = [requests.PREFIX + key for key in changes]
-            message = requests.PREFIX * isinstance(error, ArgumentError) + str(error)
+            message = (requests.PREFIX if isinstance(error, ArgumentError) else "") + str(error)
             if keys and not message.lower().startswith(tuple(f"{key}:".lower() for key in keys)):
                 message += f" (the request set {', '.join(keys)})"[:300]
             raise ArgumentError(message) from None

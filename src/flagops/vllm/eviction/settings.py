@@ -16,20 +16,12 @@ from typing import Any
 from flagops.checks import expected, quoted, suggestion
 from flagops.errors import ArgumentError
 from flagops.eviction import Eviction, Policy
-from flagops.eviction.settings import (
-    ALGORITHMS,
-    PRESETS,
-    in_whole_groups,
-    leaving,
-    overrides,
-    policy_of,
-)
+from flagops.eviction.policies.base import ALGORITHMS, PRESETS, Traits, overrides
+from flagops.eviction.settings import in_whole_groups, leaving, policy_of
 from flagops.vllm.eviction.timetable import RING, Timetable
 
 Settings = dict[str, Any]
 _OWN = ("policy", "algorithm")  # the keys that may hold a user's policy
-_PER_HEAD = [name for name, x in PRESETS.items() if ALGORITHMS[x["algorithm"]].traits.per_head]
-_NAMES = [*(name for name in PRESETS if name not in _PER_HEAD), "shift", "none"]
 _KINDS = {"policy": "str", "stride": "int", "prefill_step": "int"}
 _KINDS |= {field.name: str(field.type).partition(" ")[0] for field in fields(Eviction)}
 _SWITCHES = {"true": True, "false": False, "1": True, "0": False}  # HTTP has no booleans here
@@ -71,6 +63,12 @@ def _own_policy(key: str, value: Any) -> Policy:
     return policy
 
 
+def _traits() -> dict[str, Traits]:
+    """Of each name that `policy` takes. A shift is the policy "recent"."""
+    presets = PRESETS | {"shift": PRESETS["recent"], "none": PRESETS["recent"]}
+    return {name: ALGORITHMS[x["algorithm"]].traits for name, x in presets.items()}
+
+
 def _read(given: Mapping[Any, Any], may_name_code: bool) -> Settings:
     settings: Settings = {}
     for written, value in given.items():
@@ -89,11 +87,12 @@ def _read(given: Mapping[Any, Any], may_name_code: bool) -> Settings:
     policy = settings.get("policy", "none")
     if not settings.get("during_decode", True):
         raise expected("during_decode", "true, since a budget in vLLM holds to the end", "false")
-    if policy in _PER_HEAD:
-        raise expected("policy", "one whose heads keep the same tokens", repr(policy))
-    if isinstance(policy, str) and policy not in _NAMES:
-        hint = suggestion(policy, _NAMES)
-        raise expected("policy", "a policy's name", f"{quoted(policy)}; {hint}")
+    if isinstance(policy, str):
+        if policy not in (known := _traits()):
+            hint = suggestion(policy, (name for name in known if not known[name].per_head))
+            raise expected("policy", "a policy's name", f"{quoted(policy)}; {hint}")
+        if known[policy].per_head:
+            raise expected("policy", "one whose heads keep the same tokens", repr(policy))
     return settings
 
 
@@ -138,7 +137,7 @@ def overridden(engine: Settings, changes: Settings) -> Settings:
     own = _read(changes, may_name_code=False)
     if own.get("policy", engine.get("policy")) != engine.get("policy"):
         stale = {"algorithm", "refined_algorithm", "refined_tokens"}
-        if own["policy"] in ("h2o", "recent", "random", "shift", "tova"):
+        if _traits()[own["policy"]].window in (None, 0, 1):  # it has none, or just one query
             stale.add("window_size")
         engine = {key: value for key, value in engine.items() if key not in stale}
     return engine | own

@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from flagops.eviction.policies.base import Recent
-from flagops.eviction.settings import Eviction, policy_of, protected, tuning_of
+from flagops.eviction.policies.baselines import Recent
+from flagops.eviction.settings import Eviction, policy_of, protected
 from flagops.runtime.plan import ceil_div
 
 RING = 32  # how many of a request's newest queries a worker remembers
@@ -47,7 +47,7 @@ class Timetable:
 
     @cached_property
     def window(self) -> int | None:
-        return tuning_of(self.eviction).window
+        return self.eviction.window
 
     @cached_property
     def totals(self) -> bool:

@@ -15,17 +15,12 @@ from torch import Tensor
 
 from flagops import ops
 from flagops.errors import UnsupportedError
+from flagops.eviction.tokens import uploaded
 from flagops.patch.functions import wrap
 from flagops.runtime.plan import ceil_div
 from flagops.vllm import installed
 from flagops.vllm.eviction import models, pages, settings
-from flagops.vllm.eviction.compaction import (
-    Compactor,
-    RequestState,
-    Scheduled,
-    uploaded,
-    without_gaps,
-)
+from flagops.vllm.eviction.compaction import Compactor, RequestState, Scheduled, without_gaps
 from flagops.vllm.eviction.rules import Rules, refuse
 from flagops.vllm.eviction.timetable import RING, Timetable
 
