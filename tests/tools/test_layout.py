@@ -60,7 +60,7 @@ def test_another_objects_private_member_fails(source):
         "from flagops.kv._cache import KVCache",
         "from flagops.kv import _cache",
         "import flagops.kv._forks",
-        "from flagops.files import _Loader",
+        "from flagops.checks import _hidden",
     ],
 )
 def test_another_packages_private_name_fails(source, line):
