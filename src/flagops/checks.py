@@ -32,6 +32,10 @@ def quoted(value: object) -> str:
     return shortened(brief.repr(value), 200)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
     choices = list(choices)

@@ -11,6 +11,7 @@ from flagops import registry
 from flagops.bench import results
 from flagops.bench.ops import regressions
 from flagops.bench.reports import text
+from flagops.checks import counted
 from flagops.cli import options as shared
 from flagops.errors import ArgumentError
 
@@ -46,7 +47,8 @@ def _run(options: argparse.Namespace) -> int:
             print(f"Note: {path} is from an interrupted run")
     count = sum(change.regressed for change in changes)
     unsure = sum(change.unsure for change in changes)
-    print(f"{count or 'No'} regression{'s' * (count != 1)} in {len(changes) - unsure} results.")
+    found = counted(count, "regression") if count else "No regressions"
+    print(f"{found} in {len(changes) - unsure} results.")
     if unsure:
         print(f"{unsure} more are too noisy to judge: time those ops again, on a quieter machine.")
     return 1 if count else 0

@@ -15,16 +15,15 @@ from flagops.checks import expected, printable, quoted, suggestion
 from flagops.cli import options as shared
 from flagops.cli.checkpoint import Checkpoint
 from flagops.errors import ArgumentError, UnsupportedError
-from flagops.evaluate import built_in, contenders, judging, report, task_file
+from flagops.evaluate import built_in, contenders, judging, limits, report, task_file
 from flagops.evaluate.findings import Findings
-from flagops.evaluate.results import MOST_REPLIES, Results
+from flagops.evaluate.results import Results
 from flagops.evaluate.tasks import Task
 from flagops.eviction.policies.base import PRESETS
 from flagops.files import expanded, read_text, writable, write_text
 
 _TASKS = ("passkey", "late-passkey", "perplexity")
 _POLICIES = ("adaptive-rkv", "snapkv")
-_ABOUT = 100  # tokens by which a passkey's prompt may fall short of --tokens
 _BUDGETS = ("25%", "50%")
 # Options that only one kind of task reads, and their defaults.
 _BUILT_IN = {"tokens": 2048, "samples": 10, "scored_tokens": 256, "text": None}
@@ -69,48 +68,26 @@ def _page_path(options: argparse.Namespace, inputs: list[Any]) -> Path:
     return page
 
 
-def _check_before_tokenising(
-    options: argparse.Namespace,
-    files: dict[str, task_file.Contexts],
-    contenders: int,
-    checkpoint: Checkpoint,
-) -> None:
-    ours, most = (
-        [x for x in options.task if x not in files],
-        checkpoint.config.max_position_embeddings,
-    )
-    questions = sum(len(asked) for contexts in files.values() for asked in contexts.values())
-    if (replies := contenders * (questions + len(ours) * options.samples)) > MOST_REPLIES:
-        raise expected(
-            "questions x policies x budgets", f"at most {MOST_REPLIES:,}", f"{replies:,}"
-        )
-    for name in ours:
-        needed = options.tokens + (options.scored_tokens if name == "perplexity" else 0)
-        if needed > most + _ABOUT:
-            raise task_file.too_long(name, most, f"about {needed:,}; lower --tokens")
-    for name, contexts in files.items():
-        task_file.check_lengths(name, contexts, checkpoint.tokenizer, most, options.max_new_tokens)
-
-
 def _tasks(
     options: argparse.Namespace,
     files: dict[str, task_file.Contexts],
     text: str,
+    contenders: int,
     checkpoint: Checkpoint,
     release: str,
 ) -> list[Task]:
     tokenizer, most = checkpoint.tokenizer, checkpoint.config.max_position_embeddings
     ours = built_in.BuiltIn(tokenizer, text, options.tokens, options.samples, options.scored_tokens)
+    limits.check_before_tokenising(
+        options.task, ours, files, contenders, options.max_new_tokens, most
+    )
     find = judging.first_mentions if release == "0.1.0" else judging.mentions
     asking = options.max_new_tokens, options.chat, options.question == "after", find
     tasks = [
         task_file.task(name, files[name], tokenizer, *asking) if name in files else ours.task(name)
         for name in options.task
     ]
-    for task in tasks:
-        for sample in task.samples:
-            if (needed := task.positions(sample)) > most:
-                raise task_file.too_long(f"{task.name}: {sample.name}", most, f"{needed:,}")
+    limits.check_positions(tasks, most)
     return tasks
 
 
@@ -148,8 +125,7 @@ def _run(options: argparse.Namespace) -> int:
 
     if not checkpoint.tokenizer.is_fast:
         raise UnsupportedError(f"{options.model}: its tokenizer cannot say where a token stands")
-    _check_before_tokenising(options, files, len(chosen), checkpoint)
-    tasks = _tasks(options, files, text, checkpoint, results.release)
+    tasks = _tasks(options, files, text, len(chosen), checkpoint, results.release)
     results.expect(tasks, chosen)
 
     # Most CPUs multiply 16-bit matrices several times slower than float32 ones.

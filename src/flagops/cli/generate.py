@@ -14,15 +14,15 @@ from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from flagops.bench.lengths import far_over
 from flagops.cli import options as shared
 from flagops.cli.checkpoint import Checkpoint
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.eviction import Eviction
-from flagops.eviction.budgets import most_kept, parse_budget
+from flagops.eviction.budgets import parse_budget
 from flagops.eviction.policies.base import PRESETS
-from flagops.eviction.settings import protected
 from flagops.files import read_text
 
 # A checkpoint's generation config may say otherwise.
@@ -46,6 +46,14 @@ class _Stream:
     def __init__(self, printer: Any) -> None:
         self.printer = printer
         self.times: list[float] = []
+        self._bar: tqdm | None = None
+
+    def show_prefill(self, done: int, total: int) -> None:
+        form = "prefill: {n:,} of {total:,} tokens"
+        self._bar = self._bar or tqdm(total=total, initial=done, bar_format=form)
+        self._bar.update(done - self._bar.n)
+        if done == total:
+            self._bar.close()
 
     def put(self, tokens: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
@@ -55,11 +63,6 @@ class _Stream:
     def end(self) -> None:
         if self.printer:
             self.printer.end()
-
-
-def _show_progress(done: int, total: int) -> None:
-    end = "\r" if sys.stderr.isatty() and done < total else "\n"
-    print(f"prefill: {done:,} of {total:,} tokens", end=end, file=sys.stderr, flush=True)
 
 
 def _prompt_tokens(options: argparse.Namespace, tokenizer: Any, text: str) -> list[int]:
@@ -97,66 +100,12 @@ def _eviction(options: argparse.Namespace) -> Eviction | None:
     return Eviction.preset(**{k: v for k, v in given.items() if v is not None}, **switches)
 
 
-def _fit(
-    options: argparse.Namespace,
-    config: Any,
-    prompt: int,
-    eviction: Eviction | None,
-    over: bool = False,
-) -> tuple[dict[str, Any], int]:
-    """The cache's options and the limit on new tokens, for a prompt of this length.
-
-    If the prompt is `over` that length, only a refusal counts.
-    """
-    from flagops.hf.options import Options, self_extend_group
-
-    trained = config.max_position_embeddings
-    context = options.context or trained
-    note = (lambda _: None) if over else _note
-    sizes = f"the prompt has {'over ' * over}{prompt:,} tokens, but the context holds {context:,}"
-    if context > trained:
-        note(f"--context {context} is beyond the {trained:,} positions that the model knows")
-    chosen: dict[str, Any] = {"context": context, "eviction": eviction}
-    new = options.max_new_tokens
-    budget = most_kept(eviction, prompt, config.num_hidden_layers) if eviction else 0
-    most = budget + protected(eviction, prompt) if eviction else 0
-    if eviction and eviction.keep_prompt and prompt > context:
-        raise ArgumentError(f"{sizes}; --keep-prompt needs a prompt that fits")
-    if eviction and eviction.keep_prompt and budget < context <= most:
-        note(
-            f"eviction has no effect: the kept prompt and the budget come to {most:,} tokens, "
-            f"which is not below the context of {context:,}"
-        )
-    if eviction and eviction.rerotate and most < context:
-        # Positions stay below what eviction leaves plus what one step adds.
-        if eviction.during_prefill and prompt > context:
-            chosen["chunk_size"] = min(context - most, 512)
-        elif prompt > context:
-            raise ArgumentError(f"{sizes}; add --evict-during-prefill")
-        if not eviction.during_decode:
-            new = min(new, context - min(most, prompt) + 1)
-    elif eviction and prompt > context:
-        raise ArgumentError(
-            f"{sizes}; use --rerotate and --evict-during-prefill, with a budget below the context"
-        )
-    elif options.overflow == "error":
-        if prompt > context:
-            raise ArgumentError(
-                f"{sizes}; use "
-                "--overflow self-extend to keep all of it, --overflow shift to forget the oldest "
-                "tokens, " + ("a larger --context, " * (prompt <= trained)) + "or a shorter prompt"
-            )
-        new = min(new, context - prompt + 1)  # the last token is never stored
-    elif prompt + new - 1 > context:
-        chosen |= {"overflow": options.overflow, "keep": options.keep}
-        if options.overflow == "self-extend":
-            chosen["group_size"] = self_extend_group(context, prompt + new)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        Options().updated(config, chosen)
-    for warning in caught:
-        note(str(warning.message))
-    return chosen, new
+def _ways_on(options: argparse.Namespace, evicts: bool) -> str:
+    if not evicts:
+        return "--overflow shift or --overflow self-extend"
+    fitting = " that fits beside the prompt" if options.keep_prompt else ""
+    without = ", without --evict-prompt-only," if options.evict_prompt_only else ""
+    return f"--rerotate within a budget{fitting}{without}"
 
 
 def _samplers(options: argparse.Namespace) -> list[Any]:
@@ -199,21 +148,27 @@ def _run(options: argparse.Namespace) -> int:
     import transformers
 
     from flagops import hf
+    from flagops.hf.context import fit
     from flagops.hf.models import cache_argument
+    from flagops.hf.options import Options
 
     config, tokenizer = checkpoint.config, checkpoint.tokenizer
+    wanted = Options(
+        context=options.context, overflow=options.overflow, keep=options.keep, eviction=eviction
+    )
     if least := far_over(tokenizer, text, options.context or config.max_position_embeddings):
-        _fit(options, config, least, eviction, over=True)  # before all of it is tokenised
+        # Before all of it is tokenised. Only a refusal counts.
+        fit(wanted, config, least, options.max_new_tokens, lambda _: None, over=True)
     prompt = _prompt_tokens(options, tokenizer, text)
-    cache_options, limit = _fit(options, config, len(prompt), eviction)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # `_fit` has told them
+    cache_options, limit = fit(wanted, config, len(prompt), options.max_new_tokens, _note)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # `fit` has told them
         model = _enabled(options, checkpoint, cache_options)
     cache = hf.PagedCache(model)
-    cache._feeder.progress = _show_progress
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model can say what the locale cannot show
         sys.stdout.reconfigure(errors="replace")
     printer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     stream = _Stream(None if options.json else printer)
+    cache._feeder.progress = stream.show_prefill
     inputs = torch.tensor([prompt], device=options.device)
     new = model.generate(
         inputs,
@@ -225,13 +180,7 @@ def _run(options: argparse.Namespace) -> int:
         **{cache_argument(model.forward): cache},
     )[0, len(prompt) :]
     if len(new) == limit < options.max_new_tokens:
-        ways = "--overflow shift or --overflow self-extend"
-        if eviction:
-            ways = (
-                "--rerotate within a budget" + " that fits beside the prompt" * options.keep_prompt
-            )
-            ways += ", without --evict-prompt-only," * options.evict_prompt_only
-        _note(f"the context is full; {ways} would go on")
+        _note(f"the context is full; {_ways_on(options, bool(eviction))} would go on")
     if options.json:
         report = {
             "text": tokenizer.decode(new, skip_special_tokens=True),

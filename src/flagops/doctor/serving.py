@@ -74,12 +74,12 @@ def _targets(verbose: bool) -> Iterator[Finding]:
     for name, op in patch.status().items():
         for target, why in (dict.fromkeys(op.patched, "") | op.skipped).items():
             if verbose:
-                text = f"{name}: {target}" + f" ({why})" * bool(why)
+                text = f"{name}: {target} ({why})" if why else f"{name}: {target}"
                 yield Finding("ok", "skipped" if why else "patched", text)
             function = target.rpartition(":")[2]
-            short = target if "::" in target else name + f" ({function})" * (function != name)
+            named = name if function == name else f"{name} ({function})"
             if f"{name} at {target}" not in calls.moved:
-                groups[why.partition(": ")[0]].append(short)
+                groups[why.partition(": ")[0]].append(target if "::" in target else named)
     if not (patched := groups.pop("")):
         cure = "cure what is broken above, and see what FLAGOPS_ENABLE includes"
         yield Finding("note", "patched", "nothing", cure)

@@ -10,15 +10,12 @@ from typing import Any
 
 from flagops.bench import stats
 from flagops.bench.stats import Estimate
+from flagops.checks import counted
 from flagops.evaluate.contenders import BASELINES, Contender
 from flagops.evaluate.results import ResultRow, Results
 from flagops.evaluate.tasks import Sample, Task
 
 VERDICTS = {1: "better", 0: "unclear", -1: "worse"}
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def budget_words(contender: Contender) -> str:
@@ -124,14 +121,14 @@ class Standings:
         group = min(self.budgets(), key=lambda scores: sum(score.kept for score in scores))
         if all(score.kept >= self.full.kept for score in group):
             return "every prompt fits in every budget, so none was compressed."
-        verb = "gets" if self.task.reply_tokens else "has a perplexity of"
         first, *others = [x for x in group if x.against][:1] + [x for x in group if not x.against]
         tied = (x for x in group if x.against and x is not first and x.merit == first.merit)
         others = [*tied, *others]
         rest = ", ".join(f"{score.contender.policy} {score}" for score in others)
+        own = f"gets {first} right" if self.task.reply_tokens else f"has a perplexity of {first}"
         return (
-            f"keeping {budget_words(first.contender)}, {first.contender.policy} {verb} {first}"
-            f"{' right' * bool(self.task.reply_tokens)}; {rest}, and the full cache {self.full}."
+            f"keeping {budget_words(first.contender)}, {first.contender.policy} {own}; {rest}, "
+            f"and the full cache {self.full}."
         )
 
 
@@ -154,7 +151,8 @@ class Findings:
         if not winners:
             few = max(len(x.full.merits) for x in self.standings) < 10
             who = f"{next(iter(tried))} does not beat" if len(tried) == 1 else "No policy beats"
-            return f"{who} both recent and random beyond chance{', on so few samples' * few}."
+            caveat = ", on so few samples" if few else ""
+            return f"{who} both recent and random beyond chance{caveat}."
         first, *others = winners
         return (
             f"{first} beats both recent and random beyond chance in {sum(tried[first])} of "

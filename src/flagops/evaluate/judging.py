@@ -78,7 +78,7 @@ def _plain(text: str) -> tuple[str, list[Span]]:
     """In one spelling, with the place in `text` of each character."""
     parts, places = [], []
     for found in _LETTERS.finditer(text):
-        plain = "^" * bool(found["power"]) + _spelling(found[0])
+        plain = ("^" if found["power"] else "") + _spelling(found[0])
         if found[0] == "\uff0c" and not "\uff10" <= text[found.end() : found.end() + 1] <= "\uff19":
             plain += " "  # a Chinese comma parts two numbers
         parts.append(plain)
@@ -92,7 +92,7 @@ def _unit(found: regex.Match) -> str:
     whole = re.sub(r"\D", "", found["grouped"] or found["whole"] or "0")
     rest = "" if found["rest"] in (".0", ".00", ":00") else found["rest"]
     currency = f"{found['currency']}\n" if found["currency"] else ""
-    return currency + "-" * bool(found["minus"]) + whole + rest
+    return currency + ("-" if found["minus"] else "") + whole + rest
 
 
 class _Read(NamedTuple):
@@ -142,8 +142,9 @@ def first_mentions(text: str, answers: Sequence[str]) -> list[Span]:
     spans = []
     for answer in answers:
         words = (answer.strip().removesuffix(".") or answer).split()
-        pattern = r"(?<!\d[.,])" * words[0][0].isdigit() + r"\s+".join(map(re.escape, words))
-        pattern += r"(?![.,]\d)" * words[-1][-1].isdigit()
+        before = r"(?<!\d[.,])" if words[0][0].isdigit() else ""
+        after = r"(?![.,]\d)" if words[-1][-1].isdigit() else ""
+        pattern = before + r"\s+".join(map(re.escape, words)) + after
         for match in re.finditer(f"(?=({pattern}))", text, re.IGNORECASE):
             edges = (text[max(edge - 1, 0) : edge + 1] for edge in match.span(1))
             if not any(len(pair) == 2 and all(map(joins, pair)) for pair in edges):

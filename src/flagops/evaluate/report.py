@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from flagops.bench.reports import text
 from flagops.bench.reports.pages import TEMPLATES
-from flagops.checks import printable
+from flagops.checks import counted, printable
 from flagops.evaluate import findings
 from flagops.evaluate.contenders import BASELINES
 from flagops.evaluate.findings import VERDICTS, Findings, Score, Standings
@@ -144,7 +144,7 @@ def page(found: Findings, source: str = "") -> str:
         baselines=BASELINES,
         verdicts=VERDICTS,
         budget_words=findings.budget_words,
-        counted=findings.counted,
+        counted=counted,
         headings=_headings,
         interval=interval,
         bar=_bar,

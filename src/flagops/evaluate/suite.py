@@ -5,11 +5,11 @@ from __future__ import annotations
 import importlib.metadata
 import json
 import sys
-import time
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 import flagops
 from flagops.checks import printable
@@ -20,7 +20,8 @@ from flagops.evaluate.tasks import Task, digest
 from flagops.runtime.spec import dtype_name
 
 _SAMPLED = 4096  # values of each weight that identify a model
-_QUIET_SECONDS = 10  # between two lines of a log
+_QUIET_SECONDS = 10  # between two updates in a log
+_PROGRESS = "{n:,} of {total:,} runs, {remaining} left{postfix}"
 
 
 def setup(name: str, model: Any) -> dict[str, Any]:
@@ -41,23 +42,6 @@ def setup(name: str, model: Any) -> dict[str, Any]:
     }
 
 
-class _Progress:
-    def __init__(self, total: int) -> None:
-        self.total, self.done = total, 0
-        self.start = self.shown = time.monotonic()
-
-    def advance(self, where: str) -> None:
-        self.done += 1
-        now, live = time.monotonic(), sys.stderr.isatty()
-        if live or self.done in (1, self.total) or now - self.shown > _QUIET_SECONDS:
-            self.shown, line = now, f"{self.done:,} of {self.total:,} runs"
-            if 10 <= self.done < self.total:  # the first ones build kernels
-                left = (now - self.start) / self.done * (self.total - self.done)
-                line += f", about {left / 60:.0f} min left" if left > 90 else f", {left:.0f} s left"
-            line = printable(f"{line}: {where}")
-            print(f"\r{line[:79]:79}" if live else f"{line}\n", end="", file=sys.stderr, flush=True)
-
-
 def run(
     model: Any,
     tokenizer: Any,
@@ -70,16 +54,17 @@ def run(
         for task in tasks
         for sample in task.samples
     ]
-    progress = _Progress(sum(len(missing) for *_, missing in work))
-    if known := len(work) * len(contenders) - progress.total:
+    total = sum(len(missing) for *_, missing in work)
+    if known := len(work) * len(contenders) - total:
         print(f"{results.name} has {known:,} of the runs already", file=sys.stderr)
-    try:
+    pause = 0 if sys.stderr.isatty() else _QUIET_SECONDS
+    with tqdm(
+        total=total, bar_format=_PROGRESS, mininterval=pause, miniters=1, disable=not total
+    ) as progress:
         for task, sample, missing in work:
             for contender, figures, _, shares in outcomes(model, tokenizer, task, sample, missing):
                 if sample is task.samples[task.pictured] and contender.eviction:
                     figures["kept_percent"] = (100 * shares).round().to(torch.int).tolist()
                 results.add(task.name, sample.name, contender, figures)
-                progress.advance(f"{task.name}, {sample.name}")
-    finally:
-        if progress.done and sys.stderr.isatty():
-            print(file=sys.stderr)
+                progress.set_postfix_str(printable(f"{task.name}, {sample.name}"), refresh=False)
+                progress.update()

@@ -29,7 +29,8 @@ def speeds(found: Comparison) -> dict[str, Table]:
         for setting in found.settings:
             whole, first, later = zip(*setting.runs[label], strict=True)
             own = gain(setting, found.settings[0], [label])
-            ratio = "" if setting is found.settings[0] else f"{own}{', noise' * own.is_noise}"
+            judged = f"{own}, noise" if own.is_noise else str(own)
+            ratio = "" if setting is found.settings[0] else judged
             rate = _with_spread([batch * found.tokens / x for x in whole], text.number)
             times = (_with_spread(x, text.duration) for x in (first, later))
             tables[label].append((setting.name, ratio, rate, *times))

@@ -9,7 +9,7 @@ import torch
 
 from flagops.cases import LAYOUTS, Arguments, Inputs, compare, tensors_in
 from flagops.cases.compare import Difference
-from flagops.checks import expected
+from flagops.checks import counted, expected
 from flagops.errors import UnsupportedError
 from flagops.lowering import LoweringError
 from flagops.registry import Op
@@ -39,7 +39,7 @@ def _returned(op: Op, value: Any) -> list[torch.Tensor]:
     count = op.schema.returns
     if count and (len(values) != count or len(tensors_in(values)) != count):
         got = ", ".join(type(item).__name__ for item in values)
-        raise expected(f"{op.name}: the result", f"{count} tensor{'s' * (count > 1)}", got)
+        raise expected(f"{op.name}: the result", counted(count, "tensor"), got)
     return values[:count]
 
 

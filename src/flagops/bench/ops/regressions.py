@@ -70,7 +70,8 @@ def _change(old: Result, new: Result, floor: float) -> Change:
     noise = math.hypot(least, old.one_thread.spread + new.one_thread.spread)  # independent causes
     starved = after.median > _STARVED * new.one_thread.seconds
     lost_threads = not starved and slowdown > max(_BEYOND_PLACEMENT, 1 + noise)
-    words += ", but slower than one thread, so not judged" * starved
+    if starved:
+        words += ", but slower than one thread, so not judged"
     words += f"; on one thread {min(alone) - 1:+.0%}, noise {noise:.0%})"
     return Change(new, words, True) if lost_threads else _judged(new, words, alone, noise, floor)
 

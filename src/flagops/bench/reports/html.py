@@ -36,7 +36,7 @@ def _index(report: Report) -> list[list[Cell]]:
     for mode, compared in groups.items():
         for op, results in by_op(compared).items():
             ratios = [result.speedup for result in results]
-            row: list[Cell] = [(op, None), (mode * (len(groups) > 1), None)]
+            row: list[Cell] = [(op, None), (mode if len(groups) > 1 else "", None)]
             row += [(text.times(x), x) for x in (geometric_mean(results), min(ratios), max(ratios))]
             row += [(str(n), n) for n in (len(ratios), sum(ratio < 1 for ratio in ratios))]
             rows.append([*row, (text.default_state(report, results[0]), None)])

@@ -75,7 +75,7 @@ def _speedup_axis(axes: Axes, ratios: Sequence[float]) -> None:
 
 def _labels(results: Sequence[Result]) -> list[str]:
     mixed = len({result.dtype for result in results}) > 1
-    return [text.label(result) + f", {result.dtype}" * mixed for result in results]
+    return [f"{text.label(x)}, {x.dtype}" if mixed else text.label(x) for x in results]
 
 
 @matplotlib.rc_context(_STYLE)

@@ -10,6 +10,7 @@ from tabulate import tabulate
 from flagops import registry
 from flagops.bench.peers import VLLM
 from flagops.bench.results import COPY, DIRECT, OURS, Report, Result, geometric_mean
+from flagops.checks import counted
 
 COLUMNS = (
     *("Op", "Shape", "dtype", "Speed-up", "flagops", "Spread", "Direct", "Fastest peer"),
@@ -53,14 +54,14 @@ def rate(per_second: float) -> str:
 def verdict(result: Result) -> str:
     if not result.rival:
         return result.skipped or duration(result.timings[OURS].median)
-    slower = " (slower)" * (result.speedup < 1)
+    slower = " (slower)" if result.speedup < 1 else ""
     return (
         f"{duration(result.timings[OURS].median)}, {times(result.speedup)} {result.rival}{slower}"
     )
 
 
 def label(result: Result) -> str:
-    return result.label + ", graph replay" * (result.mode == "graph")
+    return f"{result.label}, graph replay" if result.mode == "graph" else result.label
 
 
 def cells(result: Result) -> list[tuple[str, float | None]]:
@@ -100,16 +101,15 @@ def headline(report: Report) -> str:
     groups, sentences = by_mode(report), []
     for title, results in groups.items():
         losses, count = sum(result.speedup < 1 for result in results), len(results)
+        mode = f"{title}: " if len(groups) > 1 else ""
         sentences.append(
-            f"{title}: "
-            * (len(groups) > 1)
-            + f"{times(geometric_mean(results))} the fastest peer, as the geometric mean of "
-            f"{count} shape{'s' * (count != 1)}: faster on {count - losses}, slower on {losses}."
+            f"{mode}{times(geometric_mean(results))} the fastest peer, as the geometric mean of "
+            f"{counted(count, 'shape')}: faster on {count - losses}, slower on {losses}."
         )
     sentences = sentences or ["Nothing was timed against a peer."]
     if wrong := dict.fromkeys(result.op for result in report.results if result.wrong):
         sentences.append(f"WRONG RESULTS: {', '.join(wrong)}.")
-    return " ".join(sentences + ["The run was interrupted."] * (not report.complete))
+    return " ".join(sentences if report.complete else [*sentences, "The run was interrupted."])
 
 
 def default_state(report: Report, result: Result) -> str:
@@ -136,7 +136,7 @@ def notes(report: Report) -> list[str]:
     ran = {peer for result in report.results for peer in result.timings}
     reasons = Counter(peer for peer, _ in missing)
     for (peer, reason), ops in sorted(missing.items()):
-        where = f" for {', '.join(ops)}" * (peer in ran or reasons[peer] > 1)
+        where = f" for {', '.join(ops)}" if peer in ran or reasons[peer] > 1 else ""
         lines.append(f"{peer} did not run{where}: {reason}")
     return lines
 
@@ -172,10 +172,6 @@ def terminal(report: Report) -> str:
 
 
 def markdown(report: Report) -> str:
-    listed = "\n".join(f"- {note.translate(_MARKDOWN)}" for note in notes(report))
-    parts = [
-        "# flagops benchmark",
-        *(x.translate(_MARKDOWN) for x in (machine(report), headline(report))),
-        LEGEND,
-    ]
+    listed = "\n".join(f"- {escaped(note)}" for note in notes(report))
+    parts = ["# flagops benchmark", escaped(machine(report)), escaped(headline(report)), LEGEND]
     return "\n\n".join([*parts, markdown_table(_rows(report)), listed]).rstrip() + "\n"

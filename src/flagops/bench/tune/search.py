@@ -173,7 +173,8 @@ def tune(
             verdict = _judge(op, op_shapes, op_dtype, device)
         if verdict.wins is not None:
             found.wins[name] = verdict.wins
-        found.wrong.extend([name] * verdict.wrong)
+        if verdict.wrong:
+            found.wrong.append(name)
         state = {True: "wins", False: "off", None: "stays as it was"}[verdict.wins]
         outcome = f"{state} ({verdict.words})"
         if verdict.ratios or verdict.wrong:
