@@ -26,7 +26,7 @@ from flagops.runtime.spec import FP8
 _IMPLEMENTATION = "flagops"
 # The micro-batch and the cache's dtype. Not every layer hands its keyword arguments down.
 _SERVING: ContextVar[tuple[UBatch, torch.dtype]] = ContextVar("serving")
-# The cache's books are Python that changes at each step, which torch.compile cannot trace.
+# The cache's tables are Python that changes at each step, which torch.compile cannot trace.
 eager = torch.compiler.disable(reason="flagops' paged cache runs eagerly: drop fullgraph=True")
 
 

@@ -42,7 +42,7 @@ def save(store: Store, seq: int, path: PathLike) -> None:
         orders = [list(view.order()) for view in views]
         ages = {view.ages[i] for view, order in zip(views, orders, strict=True) for i in order}
         ranks = {age: rank for rank, age in enumerate(sorted(ages))}
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for ledger, view, order in zip(store.ledgers, views, orders, strict=True):
             numbers: dict[str, Any] = {
                 "positions": [view.positions[entry] for entry in order],

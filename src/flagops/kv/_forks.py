@@ -40,7 +40,7 @@ class Forks:
         self._members: list[weakref.ref[Member]] = []
         self._last: weakref.ref[Member] | None = None
         # The garbage collector can run inside any change, so all that it does is append here.
-        self._gone: list[object] = [None] * miscounted
+        self._gone: list[object] = [None] if miscounted else []
         self._pending: list[_Assignment] = []
 
     def excerpt(self, seen: list[tuple[list[int], list[int]]]) -> Remade:

@@ -61,7 +61,7 @@ class Rows:
         self.rows: list[RowCounts] = []
         self.drafting = False  # the newest tokens may be cropped, so windows must not move on
         self.peak_bytes = 0
-        self.guard = Guard()  # for changes that take several calls of `kv`, whose own is for one
+        self.guard = Guard()  # for a change that takes several calls of `kv`
 
     def fork(self) -> Rows:
         other = copy.copy(self)
