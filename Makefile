@@ -37,7 +37,8 @@ lint: .venv/.ready
 
 vllm-demo: .venv-vllm/.ready .venv-official/.ready
 	$(LOCAL_ONLY) .venv-vllm/bin/flagops bench --model HuggingFaceTB/SmolLM2-135M-Instruct --quick
-	$(LOCAL_ONLY) .venv-official/bin/python benchmark/vllm_releases.py --rounds 2
+	$(LOCAL_ONLY) .venv-official/bin/python benchmark/engine/beside_stock.py --rounds 3 --batch 1 32 \
+		--model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --engines stock-float32 official
 
 vllm-test: .venv-vllm/.ready .venv-official/.ready
 	$(MAKE) --jobs 2 --output-sync vllm-test-cpu-build vllm-test-official

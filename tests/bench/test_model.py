@@ -24,7 +24,7 @@ def bench(monkeypatch, capsys):
         draw, log = random.Random(0), []
 
         @contextmanager
-        def started(name, _):
+        def started(name, *_):
             def call(method, *given):
                 log.append((name, method, given))
                 whole = seconds[name] * draw.gauss(1, 0.03)

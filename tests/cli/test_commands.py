@@ -16,7 +16,7 @@ import yaml
 import flagops
 from flagops import registry
 from flagops.bench import results, timing
-from flagops.bench.ops import one_thread, suite
+from flagops.bench.ops import suite
 from flagops.bench.tune import search
 from flagops.cases import Inputs
 from flagops.errors import UnsupportedError
@@ -194,8 +194,7 @@ def test_a_slowed_kernel_fails_compare(bench, flagops_command, after_kernel, mon
     """The clock ticks once for each reading, and once more for a slowed call: half its speed."""
     ticks, threads = itertools.count(), set()
     clock = types.SimpleNamespace(perf_counter=lambda: next(ticks) / 1024)
-    for module in (timing, one_thread):
-        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(timing, "time", clock)
     before = torch.get_num_threads()
     assert bench("--json", "a.json")[0] == bench("--json", "b.json")[0] == 0
     after_kernel("swap_blocks", lambda *_: (next(ticks), threads.add(torch.get_num_threads())))

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from flagops import ops
+from flagops.bench.engine import process
 from flagops.cli import main
 from flagops.doctor import warm
 from flagops.lowering import build
@@ -129,12 +130,17 @@ def test_warming_covers_the_sampler_and_products(monkeypatch):
 
 @pytest.mark.parametrize("failure", ["", "ValueError: no such model"])
 def test_warming_a_model_starts_an_engine_with_its_arguments(monkeypatch, tmp_path, failure):
-    script = "import os, sys; print(sys.argv[1:], os.environ['FLAGOPS_ENABLE'], file=open(%r, 'w'))"
-    script = script % str(tmp_path / "seen") + f"; sys.exit({failure!r} or None)"
-    monkeypatch.setattr(warm, "_ENGINE", script)
+    (worker := tmp_path / "worker.py").write_text(
+        "import os, pathlib\n"
+        "def start_once(*given):\n"
+        f"    seen = pathlib.Path({str(tmp_path / 'seen')!r})\n"
+        "    seen.write_text(f\"{given} {os.environ['FLAGOPS_ENABLE']}\")\n"
+        f"    if {bool(failure)}: raise ValueError('no such model')\n"
+    )
+    monkeypatch.setattr(process, "WORKER", worker)
     monkeypatch.setattr(installed, "is_installed", lambda: True)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     finding = warm.for_model("m", ["--dtype", "float32"])
-    assert (tmp_path / "seen").read_text() == "['m', '--dtype', 'float32'] 1\n"
+    assert (tmp_path / "seen").read_text() == "('m', ['--dtype', 'float32']) 1"
     assert finding.level == ("BROKEN" if failure else "ok") and failure in finding.text
     assert len(list(tmp_path.glob("*.log"))) == bool(failure)

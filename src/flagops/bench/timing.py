@@ -1,18 +1,22 @@
-"""Times contenders in turns, so that drift in the machine's speed reaches all of them alike."""
+"""The benchmarks' only clock. Contenders take turns, so that drift in speed reaches all alike."""
 
 from __future__ import annotations
 
 import gc
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
 Call = Callable[[], object]
 Stopwatch = Callable[[], float]  # restores the inputs, runs once, and returns seconds
+_Name = TypeVar("_Name")
+_T = TypeVar("_T")
 
+CPU = torch.device("cpu")
 _ROUNDS = 9
 _SLOW_ROUNDS = 3  # for a contender whose one call exceeds its whole budget
 _LONGEST_BURST = 200
@@ -27,6 +31,37 @@ class Timing:
 def summary(samples: Sequence[float]) -> Timing:
     low, middle, high = statistics.quantiles(samples, method="inclusive")
     return Timing(middle, (high - low) / middle)
+
+
+def clock(device: torch.device = CPU) -> Callable[[], float]:
+    """Gives the seconds from now to each of its calls, with a GPU's work finished at both ends."""
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    start = now()
+    return lambda: now() - start
+
+
+def turns(contenders: Sequence[_T], number: int, pause: float = 0) -> Iterator[_T]:
+    """In that round's order. In the pause before each, the last one's threads stop spinning."""
+    for contender in contenders[:: -1 if number % 2 else 1]:
+        if pause:
+            time.sleep(pause)
+        yield contender
+
+
+def in_turns(
+    runs: Mapping[_Name, Callable[[], _T]], rounds: int, pause: float = 0
+) -> dict[_Name, list[_T]]:
+    """What each contender's run gave in each round. For work that is too long for bursts."""
+    results: dict[_Name, list[_T]] = {name: [] for name in runs}
+    for number in range(rounds):
+        for name in turns(list(runs), number, pause):
+            results[name].append(runs[name]())
+    return results
 
 
 def interleaved(stopwatches: Mapping[str, Stopwatch], seconds: float) -> dict[str, Timing]:
@@ -49,12 +84,20 @@ def interleaved(stopwatches: Mapping[str, Stopwatch], seconds: float) -> dict[st
     return {name: summary(rounds) for name, rounds in samples.items()}
 
 
+def medians(calls: Mapping[str, Call], seconds: float, restore: Call = lambda: None) -> list[float]:
+    """The seconds of each call on a CPU, interleaved, after one that builds its kernels."""
+    stopwatches = {name: eager(call, restore) for name, call in calls.items()}
+    for stopwatch in stopwatches.values():
+        stopwatch()
+    return [timing.median for timing in interleaved(stopwatches, seconds).values()]
+
+
 def _cache_flusher(device: torch.device) -> Call:
     size = 2 * torch.cuda.get_device_properties(device).L2_cache_size
     return torch.empty(size, dtype=torch.uint8, device=device).zero_
 
 
-def eager(call: Call, restore: Call, device: torch.device) -> Stopwatch:
+def eager(call: Call, restore: Call = lambda: None, device: torch.device = CPU) -> Stopwatch:
     """Wall time of a call from Python. On a GPU it starts with a cold L2 and waits for the end."""
     flush = _cache_flusher(device) if device.type == "cuda" else None
 

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 from safetensors import SafetensorError
 
+from flagops.bench import models
 from flagops.checks import printable, shortened
 from flagops.errors import FileFormatError, UnsupportedError
-from flagops.files import expanded
 
 _NAMED = 8
 
@@ -53,10 +53,10 @@ class Checkpoint:
         transformers.logging.set_verbosity_error()
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
-        folder = expanded(name)
-        if name.startswith(("/", ".", "~")) and not (folder / "config.json").is_file():
+        folder = models.local(name)  # transformers fetches a hub's files as it needs them
+        if folder and not (folder / "config.json").is_file():
             raise FileNotFoundError(f"--model: {name} is not a folder with a config.json")
-        self._name, self._source = name, str(folder) if folder.is_dir() else name
+        self._name, self._source = name, str(folder or name)
         self.config = self._load(transformers.AutoConfig)
         check_config(self.config)
         self.tokenizer = self._load(transformers.AutoTokenizer)

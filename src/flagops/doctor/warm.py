@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import flagops_triton
+from flagops.bench import child
+from flagops.bench.engine import process
 from flagops.cases import MODELS, Inputs
 from flagops.doctor.findings import Finding
+from flagops.errors import UnsupportedError
 from flagops.lowering import build
 from flagops.registry import OPS, Op, select
 from flagops.runtime import runner
 from flagops.runtime.cpu import program
 from flagops.vllm import installed
-
-_ENGINE = "import sys; from flagops.vllm import installed; installed.start_once(*sys.argv[1:])"
 
 
 def _libraries() -> int:
@@ -68,17 +68,19 @@ def for_model(model: str, arguments: Sequence[str]) -> Finding:
     before, variables = _libraries(), dict(os.environ)
     if not flagops_triton.patches_are_asked_for():
         variables["FLAGOPS_ENABLE"] = "1"
-    command = [sys.executable, "-c", _ENGINE, model, *arguments]
     if not installed.is_installed():
         return Finding("BROKEN", "warm", "--model needs vLLM", "install it, or leave out --model")
     with tempfile.NamedTemporaryFile("w+", suffix=".log", errors="replace", delete=False) as log:
-        status = subprocess.call(command, env=variables, stdout=log, stderr=log)
-        log.seek(0)
+        try:
+            with child.started("it", process.WORKER, Path(log.name), None, variables) as call:
+                call("start_once", model, list(arguments))
+            ending = ""
+        except UnsupportedError as error:
+            ending = str(error)
         lines = log.read().splitlines()
     failures = [line for line in lines if "flagops: warm-up failed" in line]
-    if status:
-        failures += [line for line in lines if "Error: " in line or ": error: " in line]
-        failures += [f"it ended with status {status}"]
+    if ending:
+        failures += [*(line for line in lines if "Error: " in line or ": error: " in line), ending]
     if failures:
         text = f"the engine for {model}: {failures[0][-600:]}"
         return Finding(

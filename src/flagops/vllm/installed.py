@@ -69,21 +69,6 @@ def has_our_platform() -> bool:
     return type(_platform()).__module__ == "flagops.vllm.cpu.platform"
 
 
-def start_once(model: str, *arguments: str) -> None:
-    """Builds the engine that `vllm serve` would with these arguments, and shuts it down."""
-    from vllm import AsyncEngineArgs, LLMEngine
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.usage.usage_lib import UsageContext
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    parser = FlexibleArgumentParser(prog="vllm")
-    ServeSubcommand().subparser_init(parser.add_subparsers())
-    options = parser.parse_args(["serve", model, *arguments])
-    options.model = model
-    settings = AsyncEngineArgs.from_cli_args(options)
-    LLMEngine.from_engine_args(settings, UsageContext.OPENAI_API_SERVER).engine_core.shutdown()
-
-
 def has_amx_kernels() -> bool:
     """The official wheel has none, whatever the CPU."""
     return not has_our_platform() and torch.cpu._is_amx_tile_supported()  # noqa: SLF001 (as vLLM asks)

@@ -1,80 +1,70 @@
-"""An engine's process, from outside. Whatever happens, it ends with all that it has started."""
+"""An engine's process, from outside."""
 
 from __future__ import annotations
 
 import importlib.util
 import os
-import signal
-import socket
-import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from flagops import patch
+from flagops.bench import child
 from flagops.errors import UnsupportedError
 
-LOCAL_ONLY = {
+WORKER = "flagops.bench.engine.worker:Engine"
+_LOCAL_ONLY = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
-Call = Callable[..., Any]  # of a method of `peers.vllm_engine.Engine`, by its name
+# vLLM's arguments for an engine whose model a script can reach.
+EAGER_IN_PROCESS = [
+    "--enforce-eager",
+    "--distributed-executor-backend=uni",
+    "--no-enable-prefix-caching",
+]
 
 
-def _environment() -> dict[str, str]:
-    if not (vllm := importlib.util.find_spec("vllm")) or not vllm.origin:
+class Host(NamedTuple):
+    """Where an engine runs."""
+
+    python: Path | None = None  # another environment's, with vLLM and flagops
+    variables: Mapping[str, str] = {}
+
+
+HERE = Host()
+
+
+def _preloaded(python: Path | None) -> list[Path]:
+    """The CPU build preloads these into the workers that it spawns, and ours may spawn none."""
+    if python:
+        prefix = python.absolute().parents[1]
+        allocators = prefix.glob("lib/*/site-packages/vllm/libs/libtcmalloc*")
+    elif (vllm := importlib.util.find_spec("vllm")) and vllm.origin:
+        prefix, allocators = Path(sys.prefix), Path(vllm.origin).parent.glob("libs/libtcmalloc*")
+    else:
         raise UnsupportedError("bench --model needs vLLM in this environment: pip install vllm")
+    return [*allocators, *prefix.glob("lib/libiomp5.so")]
+
+
+def started(name: str, log: Path, host: Host = HERE) -> AbstractContextManager[child.Call]:
+    """A process for a `worker.Engine`, whose methods the result calls."""
     defaults = {"VLLM_CPU_KVCACHE_SPACE": "1"}  # GiB; by itself one engine takes all the memory
-    # The CPU build preloads these into the workers that it spawns, and this engine may spawn none.
-    libraries = [
-        *Path(vllm.origin).parent.glob("libs/libtcmalloc*"),
-        Path(sys.prefix, "lib/libiomp5.so"),
-    ]
-    if found := [str(path) for path in libraries if path.exists()]:
-        defaults["LD_PRELOAD"] = ":".join(found)
+    if libraries := _preloaded(host.python):
+        defaults["LD_PRELOAD"] = ":".join(map(str, libraries))
     # With the inherited choice empty, only the process's own `enable()` patches anything.
     fixed = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "FLAGOPS_ENABLE": "1", patch.INHERITED: ""}
-    return defaults | dict(os.environ) | LOCAL_ONLY | fixed
+    environment = {**defaults, **os.environ, **host.variables, **_LOCAL_ONLY, **fixed}
+    return child.started(f"the engine {name!r}", WORKER, log, host.python, environment)
 
 
 @contextmanager
-def started(name: str, log: Path) -> Iterator[Call]:
-    environment, (ours, theirs) = _environment(), socket.socketpair()
-    with theirs, log.open("ab") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "flagops.bench.peers.vllm_engine", str(theirs.fileno())],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-        )
-    connection = Connection(ours.detach())
-
-    def call(method: str, *arguments: Any) -> Any:
-        try:
-            connection.send((method, arguments))
-            while not connection.poll(1):  # its workers may keep the socket open
-                if process.poll() is not None:
-                    raise EOFError
-            result, problem = connection.recv()
-        except (EOFError, OSError):
-            problem = "its process ended"
-        if problem:
-            line = " ".join(problem.split())[:300]
-            raise UnsupportedError(f"the engine {name!r} failed: {line} (its log: {log})")
-        return result
-
-    try:
-        yield call
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        connection.close()
+def eager(model: str, *arguments: str, enabling: Any = None) -> Iterator[child.Call]:
+    """A running engine. The result takes a function of a `worker.Engine`, and calls it there."""
+    with child.temporary_log() as log, started(" ".join(arguments), log) as call:
+        call("start", model, [*EAGER_IN_PROCESS, *arguments], enabling)
+        yield lambda function, *given: call("apply", function, *given)

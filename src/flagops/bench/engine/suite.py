@@ -5,12 +5,12 @@ from __future__ import annotations
 import shutil
 import sys
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from flagops.bench import child, timing
 from flagops.bench.engine import process, report
 from flagops.bench.engine.findings import Comparison, Latency, Setting, divergence
 from flagops.bench.ops.suite import terminate_as_interrupt
@@ -18,8 +18,9 @@ from flagops.errors import ArgumentError
 from flagops.files import write_text
 
 _COMPARED = 16  # replies
-_PAUSE = 0.3  # seconds, for the last engine's threads to stop spinning
+_PAUSE = 0.3  # seconds
 _SHOWN_OPS = 7
+Hosts = Mapping[str, process.Host]  # by a setting's name, if it runs elsewhere
 
 
 def _say(words: str) -> None:
@@ -27,8 +28,8 @@ def _say(words: str) -> None:
 
 
 class _Session:
-    def __init__(self, found: Comparison, prompts: Sequence[str], logs: Path) -> None:
-        self._found, self._prompts, self._logs = found, prompts, logs
+    def __init__(self, found: Comparison, prompts: Sequence[str], logs: Path, hosts: Hosts) -> None:
+        self._found, self._prompts, self._logs, self._hosts = found, prompts, logs, hosts
         self._replies: list[list[int]] = []  # stock's
         self._likeliest: list[dict[int, float]] = []
 
@@ -39,8 +40,7 @@ class _Session:
             for number in range(self._found.rounds):
                 _say(f"round {number + 1} of {self._found.rounds}")
                 for label, batch, sampling in self._found.workloads:
-                    for setting, call in calls[:: -1 if number % 2 else 1]:
-                        time.sleep(_PAUSE)
+                    for setting, call in timing.turns(calls, number, _PAUSE):
                         run = Latency(*call("time", batch, self._found.tokens, sampling))
                         setting.runs.setdefault(label, []).append(run)
             for setting, call in calls:
@@ -48,14 +48,14 @@ class _Session:
                 self._compare(setting, call)
                 setting.profile = _shortened(call("profile", *self._found.workloads[0][1:]))
 
-    def _start(self, setting: Setting, stack: ExitStack) -> process.Call:
+    def _start(self, setting: Setting, stack: ExitStack) -> child.Call:
         found, log = self._found, self._logs / f"engine-{self._found.settings.index(setting)}.log"
-        call = stack.enter_context(process.started(setting.name, log))
+        host = self._hosts.get(setting.name, process.HERE)
+        call = stack.enter_context(process.started(setting.name, log, host))
         _say(f"{setting.name}: starting; its log is {log}")
         facts = call("start", found.model, setting.arguments, setting.enabling, self._prompts)
-        found.machine, setting.dtype, setting.mode = (
-            facts[x] for x in ("machine", "dtype", "mode")
-        )
+        found.machine |= facts["machine"]
+        setting.dtype, setting.mode = facts["dtype"], facts["mode"]
         if facts["room"] <= max(found.tokens, 32):
             raise ArgumentError(
                 f"the longest prompt leaves room for {facts['room']} tokens, and over "
@@ -65,7 +65,7 @@ class _Session:
             call("time", batch, 4, sampling)
         return call
 
-    def _compare(self, setting: Setting, call: process.Call) -> None:
+    def _compare(self, setting: Setting, call: child.Call) -> None:
         found = self._found
         replies = call("replies", _COMPARED, found.tokens, found.workloads[0].sampling)
         self._replies, found.compared = self._replies or replies, len(replies)
@@ -83,11 +83,15 @@ def _shortened(profile: dict[str, Any]) -> dict[str, Any]:
 
 
 def run(
-    found: Comparison, prompts: Sequence[str], outputs: Mapping[str, Path], together: bool
+    found: Comparison,
+    prompts: Sequence[str],
+    outputs: Mapping[str, Path],
+    together: bool,
+    hosts: Hosts | None = None,
 ) -> None:
     """Fills `found`. The logs are kept only if an engine fails."""
     logs = Path(tempfile.mkdtemp(prefix="flagops-bench-"))
-    session = _Session(found, prompts, logs)
+    session = _Session(found, prompts, logs, hosts or {})
     try:
         with terminate_as_interrupt():
             for settings in [found.settings] if together else [[x] for x in found.settings]:

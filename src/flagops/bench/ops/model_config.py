@@ -2,38 +2,18 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import torch
 
+from flagops.bench import models
 from flagops.cases import Model
-from flagops.checks import quoted, shortened
-from flagops.errors import ArgumentError
-from flagops.files import Field, expanded, read_json
+from flagops.checks import quoted
+from flagops.files import Field, read_json
 from flagops.registry.load import DTYPES
 
 _FILE = "config.json"
 _LARGEST = 1 << 24
 # Case builders loop over the layers, and compute a table as wide as a head.
 _MOST_LAYERS, _WIDEST_HEAD = 1 << 10, 1 << 12
-
-
-def _located(model: str) -> Path:
-    path = expanded(model)
-    if model and path.exists():
-        return path / _FILE if path.is_dir() else path
-    wanted = f"--model: expected a folder, a {_FILE} or a name on the Hugging Face Hub"
-    if not model or model.startswith((".", "/", "~")) or model.endswith(".json"):
-        raise ArgumentError(f"{wanted}, got {quoted(model)}, which does not exist")
-    try:
-        from huggingface_hub import hf_hub_download
-
-        return Path(hf_hub_download(model, _FILE))
-    except ImportError:
-        reason = "a name needs huggingface_hub, which flagops[hf] installs"
-    except Exception as error:  # its HTTP client's errors share no base with its own
-        reason = shortened(" ".join(str(error).split()), 300)
-    raise ArgumentError(f"{wanted}, got {quoted(model)}: {reason}")
 
 
 class _Config:
@@ -114,6 +94,7 @@ def _model(config: _Config) -> Model:
 
 def read(model: str, dtype: torch.dtype | None = None) -> tuple[Model, torch.dtype | None]:
     """`model` is a folder, a file or a hub name. `dtype` overrides the config's, if it has one."""
-    config = _Config(read_json(_located(model)))
+    path = models.located(model, [_FILE])
+    config = _Config(read_json(path / _FILE if path.is_dir() else path))
     sizes, field = _model(config), config.find("dtype", "torch_dtype")
     return sizes, DTYPES[field.choice(DTYPES)] if dtype is None and field else dtype

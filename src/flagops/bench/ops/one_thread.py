@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import functools
 import statistics
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -28,7 +27,6 @@ _CALLS = 4  # the least, unless they would outlast _LONG_SECONDS
 _LONG_SECONDS = 0.1
 _YARDSTICK_CALLS = 20
 _YARDSTICK_FLOATS = 1 << 15
-_CPU = torch.device("cpu")
 
 
 @contextmanager
@@ -43,7 +41,7 @@ def _one_thread() -> Iterator[None]:
 
 def _yardstick() -> float:
     negate = torch.ones(_YARDSTICK_FLOATS).neg_
-    stopwatch = timing.eager(negate, negate, _CPU)
+    stopwatch = timing.eager(negate, negate)
     return statistics.median(stopwatch() for _ in range(_YARDSTICK_CALLS))
 
 
@@ -55,20 +53,20 @@ def _read(arguments: Arguments, restore: timing.Call) -> float:
         torch.empty(0, dtype=torch.float32).set_(tensor.untyped_storage())
         for tensor in tensors_in(arguments)
     ]
-    stopwatch = timing.eager(lambda: [x.sum() for x in words], restore, _CPU)
+    stopwatch = timing.eager(lambda: [x.sum() for x in words], restore)
     return min(stopwatch() for _ in range(_CALLS))
 
 
 def _visit(result: Result) -> tuple[float, float, float]:
     """The seconds of the op's fastest call on fresh inputs, and of both yardsticks just after."""
     op = registry.OPS[result.op]
-    arguments = op.cases.make(Inputs(getattr(torch, result.dtype), _CPU), **result.shape)
+    arguments = op.cases.make(Inputs(getattr(torch, result.dtype), timing.CPU), **result.shape)
     call = functools.partial(getattr(torch.ops.flagops, op.name), *arguments)
     restore = restorer(op, arguments)
-    stopwatch = timing.eager(call, restore, _CPU)
+    stopwatch = timing.eager(call, restore)
     with _one_thread():  # the plan stays the one that was made for all threads
-        start, calls = time.perf_counter(), [stopwatch()]
-        while time.perf_counter() - start < (_SECONDS if len(calls) >= _CALLS else _LONG_SECONDS):
+        elapsed, calls = timing.clock(), [stopwatch()]
+        while elapsed() < (_SECONDS if len(calls) >= _CALLS else _LONG_SECONDS):
             calls.append(stopwatch())
         return min(calls), _yardstick(), _read(arguments, restore)
 

@@ -56,7 +56,7 @@ def load(op: Op, name: str, device: torch.device) -> Callable[..., Any]:
         return torch.compile(op.reference, dynamic=False)
     if name == VLLM and not installed.is_installed():
         raise Unavailable("not installed")
-    installed.load_extension()  # it would abort after FlagGems, which defines some of the same names
+    installed.load_extension()  # it would abort after FlagGems, which defines the same names
     found = _resolve(op.peers[name].name)
     if isinstance(found, OpOverloadPacket):
         return _with_extras(op, found)
