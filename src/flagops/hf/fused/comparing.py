@@ -31,7 +31,7 @@ from flagops.hf.fused.weights import Weights
 from flagops.hf.probe.running import undisturbed
 
 # transformers wraps some functions in those of `kernels`, if that is installed.
-_STOCK = ("torch", "transformers", "kernels", "flagops.hf")
+_STOCK = ("torch", "transformers", "kernels", "flagops.hf", "flagops.kv")
 _SIZES = (1e-3, 1.0, 1.0, 30.0)  # of each token's noise: small shows an epsilon, and large a clamp
 _TOLERANCE = 2e-5
 
