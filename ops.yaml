@@ -1,4 +1,4 @@
-# The only list of ops. docs/adding-an-op.md explains the fields.
+# The only list of ops. docs/kernels.md explains the fields.
 version: 1
 ops:
   apply_repetition_penalties:

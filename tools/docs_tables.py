@@ -25,12 +25,14 @@ def _row(op: Op) -> str:
     arguments = ", ".join(map(_argument, op.schema.parameters))
     targets = ", ".join(dict.fromkeys(f"`{target.name}`" for target in op.targets))
     summary = " ".join(op.summary.split()).replace("|", r"\|")
-    return f"| `{op.name}` | {op.family} | {summary} | `{arguments}` | {targets or '-'} |\n"
+    return f"| `{op.name}({arguments})` | {summary} | {targets or '-'} |\n"
 
 
 def updated(page: str) -> str:
-    head = "| Op | Family | Purpose | Arguments | Replaces |\n|---|---|---|---|---|\n"
-    table = head + "".join(map(_row, OPS.values()))
+    table = "| Op | Purpose | Replaces |\n|---|---|---|\n"
+    for family in dict.fromkeys(op.family for op in OPS.values()):
+        table += f"| **{family}** | | |\n"
+        table += "".join(_row(op) for op in OPS.values() if op.family == family)
     text, count = _TABLE.subn(lambda found: found[1] + table + found[2], page)
     if count != 1:
         raise ValueError(f"expected one pair of table markers, got {count}")

@@ -30,7 +30,7 @@ Items = Iterator[tuple[str, object]]
 
 PACKAGE = Path(flagops.__file__).parent
 PAGES = ("README.md", "docs/*.md", "examples/own_ops/*.py")
-NOT_FOR_USERS = ("architecture.md",)
+NOT_FOR_USERS = ("development.md",)
 MODULES = ("", ".authoring", ".errors", ".eviction", ".hf", ".kv", ".weights")
 # Users are handed these objects, so only their members are shown: on the pages with this word.
 HANDED_OUT = {

@@ -1,4 +1,4 @@
-"""What the code that a user's registry file names may import: see docs/your-own-kernels.md."""
+"""What the code that a user's registry file names may import: see docs/kernels.md."""
 
 from flagops.cases import Cases, Inputs
 from flagops.errors import UnsupportedError

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 def test_the_op_table_is_current():
     page = docs_tables.PAGE.read_text(encoding="utf-8")
     assert docs_tables.updated(page) == page, "run python tools/docs_tables.py"
-    assert docs_tables.updated(page.replace("| `swap_blocks` | cache", "| stale")) == page
+    assert docs_tables.updated(page.replace("| `swap_blocks(", "| `stale(")) == page
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Eviction in a `KVCache`, for `CacheEvictor` and `hf`.
 
 A step is decided while its micro-batch is open, and carried out when that becomes final. All
-state lies in the cache's views, so it follows forks and files; docs/eviction.md lists it.
+state lies in the cache's views, so it follows forks and files; docs/kv-cache.md lists it.
 """
 
 from __future__ import annotations

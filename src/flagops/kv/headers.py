@@ -20,7 +20,7 @@ from flagops.runtime.spec import dtype_name
 
 _FORMAT = "flagops.kv"
 _VERSION = 1
-# docs/kv-cache.md states these.
+# docs/configuration.md states these.
 _HEADER_BYTES = 8 << 20
 _EXTRA_BYTES = 64 << 20  # for each layer, beyond twice the keys and values
 _MARKS = 200_000  # in JSON. A million lists take seconds to build, and numbers do not.

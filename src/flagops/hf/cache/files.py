@@ -21,7 +21,7 @@ from flagops.kv import KVCache, headers
 
 _VERSION = 1
 _MANIFEST = "rows.json"
-# docs/kv-cache.md states these.
+# docs/configuration.md states these.
 _ROWS = 10_000
 _DIRECTORY_BYTES = 1 << 20
 _MANIFEST_BYTES = 16 << 20

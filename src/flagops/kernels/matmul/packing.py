@@ -1,4 +1,4 @@
-"""Weights in the order that the products read them. docs/matmul.md describes the formats."""
+"""Weights in the order that the products read them. docs/quantisation.md describes the formats."""
 
 from typing import NamedTuple
 

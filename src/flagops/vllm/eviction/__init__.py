@@ -1,4 +1,4 @@
-"""Eviction and context shift inside vLLM. docs/vllm-eviction.md describes the design.
+"""Eviction and context shift inside vLLM. docs/eviction.md describes the design.
 
 `install` patches how engines are built. Each engine then gets hooks on its own objects.
 """
