@@ -39,8 +39,7 @@ def binary_key(launch):
             Pointer(0, argument.dtype) if isinstance(argument, Scratch | AddressTable) else argument
         )
 
-    values = [value(argument) for argument in launch.arguments.values()]
-    return OfflineKernel("sm_90", launch.kernel, launch.options, values).key
+    return OfflineKernel("sm_90", launch.kernel, launch.options, launch.bound(value)).key
 
 
 def patched():

@@ -1,6 +1,13 @@
 """How a family describes its ops to the tests, `check`, `bench` and `verify`."""
 
-from flagops.cases.description import Arguments, Cases, Shape, each_tensor_once, tensors_in
+from flagops.cases.description import (
+    Arguments,
+    Cases,
+    Shape,
+    each_tensor_once,
+    tensors_in,
+    with_sizes_of,
+)
 from flagops.cases.inputs import LAYOUTS, Inputs, slot_index
 from flagops.cases.models import MODELS, Model, Sized, at_sizes, sized
 
@@ -18,4 +25,5 @@ __all__ = [
     "sized",
     "slot_index",
     "tensors_in",
+    "with_sizes_of",
 ]

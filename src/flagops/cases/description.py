@@ -1,5 +1,6 @@
 """What a family says of an op's inputs and results."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,20 @@ def tensors_in(arguments: Sequence[Any]) -> list[torch.Tensor]:
 
 def each_tensor_once(*arguments: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(arguments))
+
+
+def with_sizes_of(base: Callable[..., Any]) -> Callable[[Any], Any]:
+    """For a `make` that passes `**shape` on. Its signature says what a shapes file may hold."""
+
+    def declare(make: Any) -> Any:
+        inputs, *own, _ = inspect.signature(make).parameters.values()
+        _, *shared = inspect.signature(base).parameters.values()
+        sizes = {parameter.name: parameter for parameter in (*shared, *own)}
+        make.__signature__ = inspect.Signature([inputs, *sizes.values()])
+        make.__annotations__ |= {name: size.annotation for name, size in sizes.items()}
+        return make
+
+    return declare
 
 
 @dataclass(frozen=True)

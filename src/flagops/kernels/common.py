@@ -1,6 +1,7 @@
-"""What several families share: index checks on the host, and fp8 storage."""
+"""What several families share: strided tensors, index checks on the host, and fp8 storage."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,6 +12,17 @@ from flagops.runtime.plan import Launch, Launches, Target
 from flagops.runtime.spec import FP8_FORMATS, TensorSpec, dtype_name
 
 _NO_LOWER_BOUND = -(2**62)
+
+
+class Strided(NamedTuple):
+    """A tensor inside a kernel's named argument."""
+
+    ptr: Any
+    strides: tuple[int, ...]
+
+
+def strided(tensor: Any) -> Strided:
+    return Strided(tensor, tensor.strides)
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "row_stride", "column_stride", "low", "end"])

@@ -21,6 +21,7 @@ from pathlib import Path
 from flagops.errors import UnsupportedError
 from flagops.files import expanded
 from flagops.lowering import LoweringError
+from flagops.lowering.layout import STRIP
 
 C_DIRECTORY = Path(__file__).parent / "c"
 
@@ -157,7 +158,7 @@ def _build(path: Path, source: str, link: tuple[str, ...]) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".build-") as work:
         code, library = Path(work, "kernel.c"), Path(work, "kernel.so")
         code.write_text(source, encoding="utf-8", errors="replace")
-        _compile(f"-I{C_DIRECTORY}", str(code), "-o", str(library), *link)
+        _compile(f"-I{C_DIRECTORY}", f"-DSTRIP={STRIP}", str(code), "-o", str(library), *link)
         content = library.read_bytes()
         library.write_bytes(content + hashlib.sha256(content).digest())
         library.chmod(0o755)

@@ -1,4 +1,7 @@
-"""Finds dots whose right factor a kernel unpacks, so that the CPU can take it as it was packed."""
+"""The packed order in which a CPU takes a dot's right factor, and the dots that unpack just that.
+
+The factor lies in strips of STRIP columns, each [words, STRIP, PER_WORD].
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,8 @@ from collections import Counter
 
 from flagops.lowering.ir import Op, Value, walk
 
-# How many steps of the depth a column has side by side: see c/packed.h.
-STEPS = {"f32": 1, "f16": 1, "f8E4M3FN": 1, "f8E5M2": 1, "bf16": 2, "i8": 4}
+# How much of a column's depth lies side by side, as the dot instructions of c/packed.h take it.
+PER_WORD = {"f32": 1, "f16": 1, "f8E4M3FN": 1, "f8E5M2": 1, "bf16": 2, "i8": 4}
 STRIP = 16  # columns
 _MARK = " packed"
 
@@ -19,16 +22,16 @@ def _source(value: Value | None, name: str) -> Value | None:
 
 
 def _unpacking(factor: Value) -> list[Value]:
-    """The tiles from `factor` back to its strips, if each is [depth / steps, STRIP, steps]."""
-    steps, turned = STEPS.get(factor.type.element), _source(factor, "tt.reshape")
+    """The tiles from `factor` back to its strips, if those are in this order."""
+    per_word, turned = PER_WORD.get(factor.type.element), _source(factor, "tt.reshape")
     split = _source(turned, "tt.trans")
     strips = _source(split, "tt.reshape")
-    if not (steps and turned and turned.op and split and strips and len(factor.type.shape) == 2):
+    if not (per_word and turned and turned.op and split and strips and len(factor.type.shape) == 2):
         return []
     depth, count = factor.type.shape[0], factor.type.shape[1] // STRIP
     matches = (
         strips.type.shape == (count, depth * STRIP)
-        and split.type.shape == (count, depth // steps, STRIP, steps)
+        and split.type.shape == (count, depth // per_word, STRIP, per_word)
         and "1, 3, 0, 2>" in turned.op.text
     )
     return [factor, turned, split, strips] if matches else []

@@ -18,7 +18,7 @@ from triton.compiler.compiler import ASTSource, CompiledKernel, make_backend
 from triton.runtime.jit import JITFunction
 
 from flagops.errors import UnsupportedError
-from flagops.lowering import LoweringError
+from flagops.lowering import LoweringError, tuples
 
 _ELEMENTS = {
     **{torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"},
@@ -168,8 +168,14 @@ def specialise(kernel: Any, values: Iterable[Any]) -> tuple[Specialisation, list
     constants, arguments = [], []
 
     def type_of(value: Any, path: tuple[int, ...], constant: bool, fold_ones: bool) -> Any:
+        if isinstance(value, triton.language.constexpr):
+            value, constant = value.value, True
         if isinstance(value, tuple) and not constant:
-            return tuple(type_of(item, (*path, i), False, True) for i, item in enumerate(value))
+            kinds = (
+                type_of(item, (*path, i), False, not tuples.varies(value, i))
+                for i, item in enumerate(value)
+            )
+            return tuples.rebuilt(value, kinds)
         is_one = fold_ones and type(value) is int and value == 1
         if constant or is_one or value is None or isinstance(value, bool):
             constants.append((path, value))

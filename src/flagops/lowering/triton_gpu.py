@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from flagops.lowering import LoweringError
+from flagops.lowering import LoweringError, tuples
 
 Options = Mapping[str, Any]  # such as num_warps
 _NEEDS_TRITONS_LAUNCHER = (
@@ -30,9 +30,13 @@ class Pointer:
 
     address: int
     dtype: torch.dtype
+    span: int = 2**63  # bytes; AMD's back end has faster loads for less than 2 GiB
 
     def data_ptr(self) -> int:
         return self.address
+
+    def ptr_range(self) -> int:
+        return self.span
 
 
 @contextmanager
@@ -44,9 +48,22 @@ def _compiling(kernel: Any, options: Options) -> Iterator[dict[str, Any]]:
         raise LoweringError(f"Triton cannot compile {kernel.__name__}: {error}") from error
 
 
+def _general(value: Any, varies: bool = False) -> Any:
+    """What to compile for: where it varies, a value of its type that Triton finds nothing in."""
+    if isinstance(value, tuple):
+        items = (_general(item, tuples.varies(value, i)) for i, item in enumerate(value))
+        return tuples.rebuilt(value, items)
+    if not varies or value is None:
+        return value
+    if isinstance(value, int):
+        return value | 3
+    span = value.span if isinstance(value, Pointer) else value.untyped_storage().nbytes()
+    return Pointer(1, value.dtype, span)
+
+
 def _named(kernel: Any, arguments: Sequence[Any]) -> dict[str, Any]:
     """By name, since `num_stages` may be both a parameter and an option."""
-    return dict(zip(kernel.arg_names, arguments, strict=False))
+    return dict(zip(kernel.arg_names, map(_general, arguments), strict=False))
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import torch
 
 from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
+from flagops.lowering import tuples
 from flagops.runtime.spec import TensorSpec
 
 _OPTIONS = ("num_warps", "num_stages", "maxnreg")
@@ -118,6 +119,10 @@ class Launch:
         self.grid = (*(self._grid(self.arguments) if callable(self._grid) else self._grid), 1, 1)[
             :3
         ]
+
+    def bound(self, stand_in: Callable[[Any], Any]) -> list[Any]:
+        """The arguments as `stand_in` replaces them, inside tuples too."""
+        return [tuples.mapped(stand_in, argument) for argument in self.arguments.values()]
 
     def _error(self, got: str) -> ArgumentError:
         wanted = f"the arguments ({', '.join(self.kernel.arg_names)})"

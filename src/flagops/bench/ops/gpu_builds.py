@@ -108,5 +108,5 @@ def kernels(
     tensors = tensors_in(arguments)
     for launch in steps:
         if isinstance(launch, Launch):
-            values = [_stand_in(argument, tensors) for argument in launch.arguments.values()]
+            values = launch.bound(lambda argument: _stand_in(argument, tensors))
             yield launch.work, OfflineKernel(arch, launch.kernel, launch.options, values)

@@ -71,26 +71,26 @@ def _traffic(out: Any, query: Any, keys: Any, values: Any, tables: Any, *_: Any)
     return out.nbytes + query.nbytes + tables.numel() * (keys[0].nbytes + values[0].nbytes)
 
 
-def _at(note: str, sizes: dict[str, tuple[int, ...]], **shape: Any) -> dict[str, Shape]:
+def at_heads(note: str, sizes: dict[str, tuple[int, ...]], **shape: Any) -> dict[str, Shape]:
     return at_sizes(lambda model: {**heads_of(model), **shape}, sizes, note)
 
 
-_SMALL = {"heads": 6, "kv_heads": 2, "head_size": 32}
+SMALL = {"heads": 6, "kv_heads": 2, "head_size": 32}
 
 paged_attention = Cases(
     make=paged_batch,
     accuracy=[
-        {"tokens": 3, **_SMALL, "context": 300},
-        {"tokens": 70, "seqs": 3, **_SMALL, "context": 150, "ragged": True, "window": 37},
+        {"tokens": 3, **SMALL, "context": 300},
+        {"tokens": 70, "seqs": 3, **SMALL, "context": 150, "ragged": True, "window": 37},
         {"tokens": 9, "seqs": 2, "heads": 7, "kv_heads": 7, "head_size": 80, "context": 290}
         | {"block_size": 48, "holes": True, "soft_cap": 2.0, "cache": "fp8_e5m2"},
-        {"tokens": 2, **_SMALL, "context": 17, "cache": "fp8_e4m3", "holes": True},
+        {"tokens": 2, **SMALL, "context": 17, "cache": "fp8_e4m3", "holes": True},
     ],
-    benchmark=_at("decode at 8,192", {"SmolLM2-135M": (1,), "Llama-3-8B": (1,)}, context=8192)
-    | _at("decode at 1,024", {"Llama-3-8B": (32,)}, context=1024)
-    | _at("fp8 decode at 8,192", {"Llama-3-8B": (1,)}, context=8192, cache="fp8")
-    | _at("prefill to 4,096", {"SmolLM2-135M": (512,)}, context=4096, seqs=1)
-    | _at("prefill to 1,024", {"Llama-3-8B": (1024,)}, context=1024, seqs=1),
+    benchmark=at_heads("decode at 8,192", {"SmolLM2-135M": (1,), "Llama-3-8B": (1,)}, context=8192)
+    | at_heads("decode at 1,024", {"Llama-3-8B": (32,)}, context=1024)
+    | at_heads("fp8 decode at 8,192", {"Llama-3-8B": (1,)}, context=8192, cache="fp8")
+    | at_heads("prefill to 4,096", {"SmolLM2-135M": (512,)}, context=4096, seqs=1)
+    | at_heads("prefill to 1,024", {"Llama-3-8B": (1024,)}, context=1024, seqs=1),
     ranges={
         "tokens": range(60),
         "seqs": range(4),

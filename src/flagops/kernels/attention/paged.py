@@ -11,141 +11,85 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops.kernels.common import warps_for
-from flagops.kernels.pages import (
-    Pages,
-    find_rows,
-    key_tile,
-    load_slots,
-    row_positions,
-    sequences_ref,
-    soft_capped,
-    visible,
-)
+from flagops.kernels.common import strided, warps_for
+from flagops.kernels.pages import tiles
+from flagops.kernels.pages.planning import Pages
+from flagops.kernels.pages.reference import sequences_ref
+from flagops.kernels.pages.tiles import INF, Rows
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FP8, TensorSpec
 
-INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-@triton.jit(
-    do_not_specialize=[
-        "num_tokens",
-        "num_seqs",
-        "splits",
-        "table_width",
-        "table_row",
-        "positions_row",
-    ],
-    do_not_specialize_on_alignment=[
-        *("table_ptr", "lengths_ptr", "starts_ptr", "query_positions_ptr"),
-        *("k_scale_ptr", "v_scale_ptr"),
-    ],
-)
+@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["v_scale_ptr"])
 def _paged_attention_kernel(
     out_ptr,  # [num_tokens, heads, head_size], overwritten
     lse_ptr,  # [num_tokens, heads] float32 or None, overwritten
     parts_ptr,  # [splits, num_tokens, heads, head_size] scratch, used if splits > 1
     part_lse_ptr,  # [splits, num_tokens, heads] scratch
-    query_ptr,  # [num_tokens, heads, head_size]
-    key_cache_ptr,  # [num_blocks, BLOCK_SIZE, kv_heads, head_size]
-    value_cache_ptr,
-    table_ptr,  # [num_seqs, table_width]; a negative block is a hole
-    lengths_ptr,  # [num_seqs]: the slots of the table that are in use, holes included
-    starts_ptr,  # [num_seqs + 1]: where each sequence's queries start
-    query_positions_ptr,  # [num_tokens] or None
-    key_positions_ptr,  # [num_seqs, slots] or None; negative is a hole
-    k_scale_ptr,  # None unless the cache is fp8
-    v_scale_ptr,
-    num_tokens,
-    num_seqs,
+    queries,
+    keys,
+    value_cache,  # Strided, and paged as the keys are
+    v_scale_ptr,  # None unless the cache is fp8
     splits,
-    num_blocks,
-    table_width,
-    window,
-    scale,
-    soft_cap,  # None or a float
-    table_row,
-    table_step,
-    positions_row,
-    positions_step,
     out_strides,
     lse_strides,
-    query_strides,
-    key_cache_strides,
-    value_cache_strides,
-    lengths_strides,
-    starts_strides,
-    query_positions_strides,
     SKIP: tl.constexpr,  # look out for tiles that no row sees; a GPU then cannot load ahead
-    GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
     DOT: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    DIMS: tl.constexpr,
 ):
     """One program covers ROWS rows of one sequence and KV head, and every `splits`th key tile."""
+    GROUP: tl.constexpr = queries.GROUP
     kv_head, split = tl.program_id(1).to(tl.int64), tl.program_id(2)
-    seq, first_token, count, first_row = find_rows(
-        starts_ptr, starts_strides[0], num_seqs, num_tokens, GROUP, ROWS
-    )
+    seq, first_token, count, first_row = tiles.find_rows(queries)
     if first_row < count * GROUP:
-        rows = first_row + tl.arange(0, ROWS)
-        real = rows < count * GROUP
-        tokens, heads = first_token + (rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
-        dims = tl.arange(0, DIMS).to(tl.int64)[None, :]
-        mask = real[:, None] & (dims < HEAD_SIZE)
-        at = tokens * query_strides[0] + heads * query_strides[1]
-        query = tl.load(query_ptr + at[:, None] + dims * query_strides[2], mask, 0.0).to(DOT)
-        length = tl.load(lengths_ptr + seq * lengths_strides[0])
-        length = tl.minimum(length, table_width * BLOCK_SIZE).to(tl.int32)
-        positions, lowest, highest = row_positions(
-            query_positions_ptr, query_positions_strides, tokens, real, length - count - first_token
+        places = first_row + tl.arange(0, queries.ROWS)
+        real = places < count * GROUP
+        tokens, heads = (
+            first_token + (places // GROUP).to(tl.int64),
+            kv_head * GROUP + places % GROUP,
         )
-        if key_positions_ptr is None:
+        rows = Rows(tokens, heads, real)
+        query = tiles.load_queries(queries, rows, keys).to(DOT)
+        length = tiles.slots_in_use(keys, seq)
+        positions, lowest, highest = tiles.row_positions(
+            queries, rows, length - count - first_token
+        )
+        if keys.positions_ptr is None:
             length = tl.minimum(length, highest + 1)
-        if k_scale_ptr is not None:
-            scale *= tl.load(k_scale_ptr)
-        scale *= LOG2_E  # logits are to base 2 from here
-        if soft_cap is not None:
-            soft_cap *= LOG2_E
-        table = (table_ptr + seq * table_row, table_step, num_blocks, length)
+        scale = tiles.logit_scale(queries, keys) * LOG2_E  # logits are to base 2 from here
+        soft_cap = None if queries.soft_cap is None else queries.soft_cap * LOG2_E
 
-        best = tl.full((ROWS,), -INF, tl.float32)
-        total = tl.zeros((ROWS,), tl.float32)
-        result = tl.zeros((ROWS, DIMS), tl.float32)
-        for start in range(split * KEYS, length, splits * KEYS):
-            blocks, offsets, key_positions = key_tile(
-                table, key_positions_ptr, seq * positions_row, positions_step, start,
-                lowest - window, highest, BLOCK_SIZE, KEYS,
-            )  # fmt: skip
-            if not SKIP or tl.max(key_positions) >= 0:
-                slots = (blocks, offsets, key_positions >= 0)
-                keys = load_slots(key_cache_ptr, key_cache_strides, slots, kv_head, HEAD_SIZE, DIMS)
-                logits = tl.dot(query, tl.trans(keys.to(DOT)), input_precision="ieee") * scale
-                logits = soft_capped(logits, soft_cap)
-                logits = tl.where(visible(positions, key_positions, window), logits, -INF)
+        best = tl.full((queries.ROWS,), -INF, tl.float32)
+        total = tl.zeros((queries.ROWS,), tl.float32)
+        result = tl.zeros(query.shape, tl.float32)
+        for start in range(split * keys.TILE, length, splits * keys.TILE):
+            tile = tiles.key_tile(keys, seq, start, length, lowest - queries.window, highest)
+            if not SKIP or tl.max(tile.positions) >= 0:
+                stored = tiles.load_tile(keys.cache, keys, tile, kv_head)
+                logits = tl.dot(query, tl.trans(stored.to(DOT)), input_precision="ieee") * scale
+                logits = tiles.soft_capped(logits, soft_cap)
+                logits = tl.where(
+                    tiles.visible(positions, tile.positions, queries.window), logits, -INF
+                )
                 new_best = tl.maximum(best, tl.max(logits, 1))
                 anchor = tl.where(new_best == -INF, 0.0, new_best)  # a row may have seen nothing
                 weights, decay = tl.exp2(logits - anchor[:, None]), tl.exp2(best - anchor)
                 best, total = new_best, total * decay + tl.sum(weights, 1)
-                values = load_slots(
-                    value_cache_ptr, value_cache_strides, slots, kv_head, HEAD_SIZE, DIMS
-                )
+                values = tiles.load_tile(value_cache, keys, tile, kv_head)
                 result = tl.dot(
                     weights.to(DOT), values.to(DOT), result * decay[:, None], input_precision="ieee"
                 )
 
+        dims = tl.arange(0, keys.DIMS).to(tl.int64)[None, :]
+        mask = real[:, None] & (dims < keys.HEAD_SIZE)
         factor = tl.where(total == 0, 0.0, 1 / total)
         if v_scale_ptr is not None:
             factor *= tl.load(v_scale_ptr)
         result, lse = result * factor[:, None], best / LOG2_E + tl.log(total)
         if splits > 1:
-            part = (split * num_tokens + tokens) * (tl.num_programs(1) * GROUP) + heads
-            tl.store(parts_ptr + part[:, None] * HEAD_SIZE + dims, result, mask)
+            part = (split * queries.num_tokens + tokens) * (tl.num_programs(1) * GROUP) + heads
+            tl.store(parts_ptr + part[:, None] * keys.HEAD_SIZE + dims, result, mask)
             tl.store(part_lse_ptr + part, lse, real)
         else:
             at = tokens * out_strides[0] + heads * out_strides[1]
@@ -247,11 +191,11 @@ def paged_attention(
     yield Launch(
         _paged_attention_kernel,
         (*pages.grid, splits),
-        value_cache=value_cache,
+        value_cache=strided(value_cache),
         v_scale=v_scale if key_cache.dtype in FP8 else None,
         SKIP=not loads_ahead or bool(window or (key_positions and not pages.decoding)),
         **outputs,
-        **pages.arguments,
+        **pages.arguments(pages.group, pages.rows, pages.keys),
     )
     if splits > 1:
         yield Launch(

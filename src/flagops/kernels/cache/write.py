@@ -1,5 +1,7 @@
 """Writing new keys and values into the slots of a paged cache."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -78,7 +80,7 @@ def write_heads(
     do_not_specialize=["num_slots", "streams"],
     do_not_specialize_on_alignment=["slots_ptr", "k_scale_ptr", "v_scale_ptr"],
 )
-def _reshape_and_cache_flash_kernel(
+def _reshape_and_cache_kernel(
     key_ptr,  # [tokens, num_heads, key_size]
     value_ptr,  # [tokens, num_heads, value_size]
     key_cache_ptr,  # [blocks, block_size, num_heads, key_size], overwritten
@@ -99,6 +101,7 @@ def _reshape_and_cache_flash_kernel(
     value_cache_strides,
     slots_strides,
     streams,
+    X: tl.constexpr,  # None, or the key cache's last axis is two: [key_size / X, X]
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
     PARTS: tl.constexpr,
@@ -109,11 +112,26 @@ def _reshape_and_cache_flash_kernel(
     if (slot >= 0) & (slot < num_slots):
         block, offset = slot // block_size, slot % block_size
         if part == 0:
-            write_heads(
-                key_cache_ptr + block * key_cache_strides[0] + offset * key_cache_strides[1],
-                key_cache_strides, key_ptr + token * key_strides[0], key_strides,
-                num_heads, key_size, k_scale_ptr, k_scale_step, BLOCK_HEADS, BLOCK_DIMS, streams,
-            )  # fmt: skip
+            to_ptr = key_cache_ptr + block * key_cache_strides[0] + offset * key_cache_strides[1]
+            from_ptr = key_ptr + token * key_strides[0]
+            if X is None:
+                write_heads(
+                    to_ptr, key_cache_strides, from_ptr, key_strides, num_heads, key_size,
+                    k_scale_ptr, k_scale_step, BLOCK_HEADS, BLOCK_DIMS, streams,
+                )  # fmt: skip
+            else:
+                for first_head in range(0, num_heads, BLOCK_HEADS):
+                    for first in range(0, key_size // X, BLOCK_DIMS // X):
+                        heads = (first_head + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None, None]
+                        packs = (first + tl.arange(0, BLOCK_DIMS // X)).to(tl.int64)[None, :, None]
+                        lanes = tl.arange(0, X).to(tl.int64)[None, None, :]
+                        packed = heads * key_cache_strides[2] + packs * key_cache_strides[3]
+                        plain = heads * key_strides[1] + (packs * X + lanes) * key_strides[2]
+                        _store(
+                            to_ptr + packed + lanes * key_cache_strides[4], from_ptr + plain,
+                            (heads < num_heads) & (packs < key_size // X),
+                            k_scale_ptr, k_scale_step, heads, num_heads,
+                        )  # fmt: skip
         if part == PARTS - 1:
             write_heads(
                 value_cache_ptr + block * value_cache_strides[0] + offset * value_cache_strides[1],
@@ -122,14 +140,13 @@ def _reshape_and_cache_flash_kernel(
             )  # fmt: skip
 
 
-def _check_tokens(key: TensorSpec, value: TensorSpec, slot_mapping: TensorSpec) -> int:
-    """The number of tokens to write. Keys and values may have padding rows beyond it."""
+def _check_tokens(key: TensorSpec, value: TensorSpec, slot_mapping: TensorSpec) -> None:
+    """Keys and values may have padding rows beyond the slots."""
     rows, heads, _ = key.expect(FLOATS, "tokens", "heads", "head_size")
     value.expect(key.dtype, rows, heads, "head_size")
     (tokens,) = slot_mapping.expect(INDICES, "tokens")
     if tokens > rows:
         raise slot_mapping.error(f"at most {rows} slots, one per row of key", tokens)
-    return tokens
 
 
 def _scale(name: str, scale: TensorSpec, cache: TensorSpec, heads: int) -> dict[str, Any]:
@@ -141,11 +158,6 @@ def _scale(name: str, scale: TensorSpec, cache: TensorSpec, heads: int) -> dict[
     return {name: scale, f"{name}_step": scale.strides[0] if scale.numel != 1 else None}
 
 
-def _parts(target: Target) -> int:
-    """On a GPU a token's two parts have a program each, so that their loads overlap."""
-    return target.tile("PARTS", cpu=(1,), gpu=(2, 1))
-
-
 def head_tiles(target: Target, num_heads: int, head_size: int, itemsize: int) -> dict[str, Any]:
     """The constants of `write_heads`, and the warps that suit them."""
     elements = target.tile("ELEMENTS", cpu=(4096, 1024), gpu=(1024, 2048))
@@ -154,6 +166,38 @@ def head_tiles(target: Target, num_heads: int, head_size: int, itemsize: int) ->
     heads = rows_for_wide_loads(target, heads, dims * itemsize)
     warps = warps_for(target, heads * dims * itemsize, 2)
     return {"BLOCK_HEADS": heads, "BLOCK_DIMS": dims, "num_warps": warps}
+
+
+def _write(
+    target: Target,
+    tensors: Sequence[TensorSpec],  # key, value and their caches, as the kernel takes them
+    slot_mapping: TensorSpec,
+    scales: dict[str, Any],
+    **options: Any,
+) -> Launches:
+    key, value, key_cache, value_cache = tensors
+    (blocks, block_size), (_, heads, key_size) = key_cache.shape[:2], key.shape
+    slots = yield from last_writers(target, slot_mapping, blocks * block_size)
+    # On a GPU a token's two parts have a program each, so that their loads overlap.
+    parts = target.tile("PARTS", cpu=(1,), gpu=(2, 1))
+    yield Launch(
+        _reshape_and_cache_kernel,
+        (slot_mapping.numel * parts,),
+        PARTS=parts,
+        key=key,
+        value=value,
+        key_cache=key_cache,
+        value_cache=value_cache,
+        slots=slots,
+        **scales,
+        num_slots=blocks * block_size,
+        block_size=block_size,
+        num_heads=heads,
+        key_size=key_size,
+        value_size=value.shape[2],
+        **head_tiles(target, heads, max(key_size, value.shape[2]), key.dtype.itemsize),
+        **options,
+    )
 
 
 def reshape_and_cache_flash(
@@ -167,7 +211,8 @@ def reshape_and_cache_flash(
     k_scale: TensorSpec,
     v_scale: TensorSpec,
 ) -> Launches:
-    tokens, heads = _check_tokens(key, value, slot_mapping), key.shape[1]
+    _check_tokens(key, value, slot_mapping)
+    heads = key.shape[1]
     key_cache = stored_as(target, key_cache, kv_cache_dtype, key.dtype)
     value_cache = stored_as(target, value_cache, kv_cache_dtype, key.dtype)
     blocks, block_size, *_ = key_cache.expect(
@@ -177,32 +222,16 @@ def reshape_and_cache_flash(
     scales = _scale("k_scale", k_scale, key_cache, heads)
     scales |= _scale("v_scale", v_scale, value_cache, heads)
     # Where a token's heads are adjacent on both sides, they are copied as one long head.
-    tensors = (key, value, key_cache, value_cache)
+    tensors = [key, value, key_cache, value_cache]
     merged = [x.try_view(*x.shape[:-2], 1, heads * x.shape[-1]) for x in tensors]
     if all(merged) and scales["k_scale_step"] is scales["v_scale_step"] is None:
-        key, value, key_cache, value_cache = filter(None, merged)
-    slots = yield from last_writers(target, slot_mapping, blocks * block_size)
-    parts = _parts(target)
-    written = tokens * key.shape[1] * (key.shape[2] + value.shape[2]) * key_cache.dtype.itemsize
-    yield Launch(
-        _reshape_and_cache_flash_kernel,
-        (tokens * parts,),
-        PARTS=parts,
-        work=key.numel + value.numel,
-        key=key,
-        value=value,
-        key_cache=key_cache,
-        value_cache=value_cache,
-        slots=slots,
-        **scales,
-        num_slots=blocks * block_size,
-        block_size=block_size,
-        num_heads=key.shape[1],
-        key_size=key.shape[2],
-        value_size=value.shape[2],
-        streams=None if target.gpu_tiles else int(written >= _STREAMED_BYTES),
-        **head_tiles(target, key.shape[1], max(key.shape[2], value.shape[2]), key.dtype.itemsize),
+        tensors = list(filter(None, merged))
+    written = (
+        slot_mapping.numel * heads * (key.shape[2] + value.shape[2]) * key_cache.dtype.itemsize
     )
+    streams = None if target.gpu_tiles else int(written >= _STREAMED_BYTES)
+    work = key.numel + value.numel
+    yield from _write(target, tensors, slot_mapping, scales, work=work, streams=streams, X=None)
 
 
 def write_slots_ref(
@@ -236,63 +265,10 @@ def reshape_and_cache_flash_ref(
     write_slots_ref(value, value_cache, slot_mapping, kv_cache_dtype, v_scale)
 
 
-@triton.jit(
-    do_not_specialize=["num_slots"],
-    do_not_specialize_on_alignment=["slots_ptr", "k_scale_ptr", "v_scale_ptr"],
-)
-def _reshape_and_cache_kernel(
-    key_ptr,  # [tokens, num_heads, head_size]
-    value_ptr,  # [tokens, num_heads, head_size]
-    key_cache_ptr,  # [blocks, num_heads, head_size / X, block_size, X], overwritten
-    value_cache_ptr,  # [blocks, num_heads, head_size, block_size], overwritten
-    slots_ptr,  # [tokens]; negative skips the token
-    k_scale_ptr,  # None unless the cache is fp8
-    v_scale_ptr,
-    k_scale_step,  # None unless each head has a scale
-    v_scale_step,
-    num_slots,
-    block_size,
-    num_heads,
-    head_size,
-    key_strides,
-    value_strides,
-    key_cache_strides,
-    value_cache_strides,
-    slots_strides,
-    X: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_DIMS: tl.constexpr,
-    PARTS: tl.constexpr,
-):
-    """One program covers one token or, with two PARTS, its key or its value."""
-    token, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
-    slot = tl.load(slots_ptr + token * slots_strides[0]).to(tl.int64)
-    if (slot >= 0) & (slot < num_slots):
-        block, offset = slot // block_size, slot % block_size
-        to_ptr = key_cache_ptr + block * key_cache_strides[0] + offset * key_cache_strides[3]
-        if part == 0:
-            for first_head in range(0, num_heads, BLOCK_HEADS):
-                for first_pack in range(0, head_size // X, BLOCK_DIMS // X):
-                    heads = (first_head + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None, None]
-                    packs = (first_pack + tl.arange(0, BLOCK_DIMS // X)).to(tl.int64)[None, :, None]
-                    lanes = tl.arange(0, X).to(tl.int64)[None, None, :]
-                    packed = heads * key_cache_strides[1] + packs * key_cache_strides[2]
-                    plain = heads * key_strides[1] + (packs * X + lanes) * key_strides[2]
-                    _store(
-                        to_ptr + packed + lanes * key_cache_strides[4],
-                        key_ptr + token * key_strides[0] + plain,
-                        (heads < num_heads) & (packs < head_size // X),
-                        k_scale_ptr,
-                        k_scale_step,
-                        heads,
-                        num_heads,
-                    )
-        if part == PARTS - 1:
-            write_heads(
-                value_cache_ptr + block * value_cache_strides[0] + offset * value_cache_strides[3],
-                value_cache_strides[1:3], value_ptr + token * value_strides[0], value_strides,
-                num_heads, head_size, v_scale_ptr, v_scale_step, BLOCK_HEADS, BLOCK_DIMS,
-            )  # fmt: skip
+def _by_slot(cache: TensorSpec) -> TensorSpec:
+    """With its fourth axis, of a block's slots, as the second."""
+    shape, strides = ((x[0], x[3], *x[1:3], *x[4:]) for x in (cache.shape, cache.strides))
+    return replace(cache, shape=shape, strides=strides)
 
 
 def reshape_and_cache(
@@ -306,7 +282,8 @@ def reshape_and_cache(
     k_scale: TensorSpec,
     v_scale: TensorSpec,
 ) -> Launches:
-    tokens, (_, heads, head_size) = _check_tokens(key, value, slot_mapping), key.shape
+    _check_tokens(key, value, slot_mapping)
+    _, heads, head_size = key.shape
     value.expect(key.dtype, *key.shape)
     key_cache = stored_as(target, key_cache, kv_cache_dtype, key.dtype)
     value_cache = stored_as(target, value_cache, kv_cache_dtype, key.dtype)
@@ -319,26 +296,8 @@ def reshape_and_cache(
     value_cache.expect(key_cache.dtype, blocks, heads, head_size, block_size)
     scales = _scale("k_scale", k_scale, key_cache, heads)
     scales |= _scale("v_scale", v_scale, value_cache, heads)
-    slots = yield from last_writers(target, slot_mapping, blocks * block_size)
-    parts = _parts(target)
-    yield Launch(
-        _reshape_and_cache_kernel,
-        (tokens * parts,),
-        PARTS=parts,
-        work=8 * key.numel,
-        key=key,
-        value=value,
-        key_cache=key_cache,
-        value_cache=value_cache,
-        slots=slots,
-        **scales,
-        num_slots=blocks * block_size,
-        block_size=block_size,
-        num_heads=heads,
-        head_size=head_size,
-        X=x,
-        **head_tiles(target, heads, head_size, key.dtype.itemsize),
-    )
+    tensors = key, value, _by_slot(key_cache), _by_slot(value_cache)
+    yield from _write(target, tensors, slot_mapping, scales, work=8 * key.numel, streams=None, X=x)
 
 
 def reshape_and_cache_ref(

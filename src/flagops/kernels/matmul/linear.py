@@ -5,8 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from flagops.kernels.matmul.packing import GROUP, Quantised, dequantise, unpack
+from flagops.kernels.matmul.dense import RowVector, Scaling
+from flagops.kernels.matmul.layout import GROUP
+from flagops.kernels.matmul.packing import Quantised, dequantise, unpack
 from flagops.kernels.matmul.planning import Weight, product
+from flagops.kernels.matmul.product import Vector
 from flagops.runtime.plan import Launches, Target
 from flagops.runtime.spec import FLOATS, FP8, TensorSpec
 
@@ -77,10 +80,8 @@ def weight_only_linear_ref(
     linear_ref(out, rounded_ref(input) if round_input else input, weight, bias)
 
 
-def _step(x: TensorSpec | None, dtype: torch.dtype, count: int) -> int:
-    """The stride of a value for each of `count`, in any shape; 0 where one stands for all."""
-    if not x:
-        return 0
+def _stride(x: TensorSpec, dtype: torch.dtype, count: int) -> int:
+    """Of a value for each of `count`, in any shape; 0 where one stands for all."""
     x.expect(dtype)
     if x.numel != 1 and (x.numel != count or x.ndim > 2 or count not in x.shape):
         raise x.error(f"one value, or {count} along one axis", f"shape {x.shape}")
@@ -110,12 +111,13 @@ def scaled_mm(
         raise azp_adj.error("None, since only int8 has zero points", "a tensor")
     if azp and not azp_adj:
         raise azp.error("azp_adj with it", "only this one")
-    steps = [_step(a_scales, torch.float32, tokens), _step(azp, torch.int32, tokens)]
-    steps += [_step(b_scales, torch.float32, outputs), _step(azp_adj, torch.int32, outputs)]
-    vectors = {"row_scales": a_scales, "row_sums": azp, "scales": b_scales, "zeros": azp_adj}
-    yield from product(
-        target, out, a, Weight(b, a.dtype, outputs, inputs), bias, None, steps, **vectors
+    scaling = Scaling(
+        row_scales=RowVector(a_scales, _stride(a_scales, torch.float32, tokens)),
+        row_zeros=RowVector(azp, _stride(azp, torch.int32, tokens)) if azp else None,
+        column_scales=Vector(b_scales, _stride(b_scales, torch.float32, outputs)),
+        column_offsets=Vector(azp_adj, _stride(azp_adj, torch.int32, outputs)) if azp_adj else None,
     )
+    yield from product(target, out, a, Weight(b, a.dtype, outputs, inputs), bias, scaling=scaling)
 
 
 def scaled_mm_ref(

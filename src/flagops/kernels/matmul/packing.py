@@ -1,4 +1,4 @@
-"""Weights in the order that the products read them. docs/quantisation.md describes the formats."""
+"""Checks, rounds and packs weights for the products, and the reverse."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from flagops.checks import expected, whole
+from flagops.kernels.matmul import layout
+from flagops.kernels.matmul.layout import GROUP, PANEL, padded
 from flagops.runtime.spec import FLOATS, FP8, dtype_name
-
-PANEL = 64  # outputs that are computed together
-STRIP = 16  # of those, how many lie together: a CPU core reads faster from several places at once
-GROUP = 32  # inputs that are multiplied as integers at once
 
 
 class Quantised(NamedTuple):
@@ -22,11 +20,6 @@ class Quantised(NamedTuple):
     group_size: int
 
 
-def steps_of(dtype: torch.dtype) -> int:
-    """How many of an output's weights lie side by side: a CPU's dot instructions take 32 bits."""
-    return {torch.bfloat16: 2, torch.int8: 4, torch.uint8: 4}.get(dtype, 1)
-
-
 def _check(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
     if not isinstance(x, Tensor) or x.ndim not in (2, 3) or not x.numel():
         got = f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
@@ -35,44 +28,15 @@ def _check(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
         raise expected(name, " or ".join(map(dtype_name, dtypes)), dtype_name(x.dtype))
 
 
-def _padded(x: Tensor, rows: int, columns: int) -> Tensor:
-    """With zeros, to multiples of these."""
-    *outer, height, width = x.shape
-    if not (height % rows or width % columns):
-        return x
-    padded = x.new_zeros(*outer, height + -height % rows, width + -width % columns)
-    padded[..., :height, :width] = x
-    return padded
-
-
-def _panels(by_group: Tensor) -> Tensor:
-    """[outputs, groups] as [panels, groups, PANEL]."""
-    panels = _padded(by_group.detach(), PANEL, 1).unflatten(-2, (-1, PANEL))
-    return panels.mT.clone(memory_format=torch.contiguous_format)
-
-
-def _strips(x: Tensor) -> Tensor:
-    """[outputs, inputs] as [PANEL / STRIP, panels, inputs / steps, STRIP, steps]."""
-    steps = steps_of(x.dtype)
-    words = _padded(x.detach(), PANEL, steps).unflatten(-1, (-1, steps))
-    if steps > 1:  # torch moves int32 several times as fast, if they start on a whole word
-        flat = words.contiguous().view(-1)
-        flat = flat.clone() if flat.storage_offset() % steps else flat
-        words = flat.view(torch.int32).view(*words.shape[:-1], 1)
-    strips = words.unflatten(-3, (-1, PANEL // STRIP, STRIP)).transpose(-5, -4).transpose(-3, -2)
-    return strips.clone(memory_format=torch.contiguous_format).view(x.dtype)
-
-
 def pack(weight: Tensor) -> Tensor:
     """[outputs, inputs] as `linear`, `scaled_mm` and `fused_moe` read it fastest. It is a copy."""
     _check("pack: weight", weight, (*FLOATS, *FP8, torch.int8))
-    return _strips(weight)
+    return layout.to_strips(weight)
 
 
 def unpack(packed: Tensor, outputs: int, inputs: int) -> Tensor:
     """The reverse of `pack`."""
-    by_output = packed.transpose(-3, -2).transpose(-5, -4)
-    return by_output.flatten(-2).flatten(-4, -2)[..., :outputs, :inputs]
+    return layout.from_strips(packed)[..., :outputs, :inputs]
 
 
 def pack_codes(
@@ -102,13 +66,9 @@ def pack_codes(
             least, most = map(int, x.aminmax())
             if least < low or most > high:
                 raise expected(f"pack_codes: {name}", f"{low} to {high}", f"{least} to {most}")
-    if bits == 4:  # a byte's low half is of one run of 32 inputs, and its high half of the next
-        halves = _padded(codes.to(torch.uint8), 1, 2 * GROUP).unflatten(-1, (-1, 2, GROUP))
-        codes = (halves[..., 0, :] | halves[..., 1, :] << 4).flatten(-2)
-    else:
-        codes = _padded(codes.to(torch.int8), 1, GROUP)
-    zeros = None if zeros is None else _panels(zeros.to(torch.int8))
-    return Quantised(_strips(codes), _panels(scales), zeros, group_size)
+    codes = layout.to_nibbles(codes) if bits == 4 else padded(codes.to(torch.int8), 1, GROUP)
+    zeros = None if zeros is None else layout.to_panels(zeros.to(torch.int8))
+    return Quantised(layout.to_strips(codes), layout.to_panels(scales), zeros, group_size)
 
 
 def _group_size(call: str, bits: int, group_size: int, inputs: int) -> int:
@@ -128,7 +88,7 @@ def quantise(weight: Tensor, bits: int, group_size: int = GROUP) -> Quantised:
     size = _group_size("quantise", bits, group_size, inputs)
     parts = []
     for rows in weight.detach().split(16 * PANEL, -2):  # so that little is held as float32
-        groups = _padded(rows, 1, size).unflatten(-1, (-1, size)).float()
+        groups = padded(rows, 1, size).unflatten(-1, (-1, size)).float()
         low, high = (
             groups.amin(-1, keepdim=True).clamp(max=0),
             groups.amax(-1, keepdim=True).clamp(min=0),
@@ -136,9 +96,9 @@ def quantise(weight: Tensor, bits: int, group_size: int = GROUP) -> Quantised:
         scales = ((high - low) / 15 if bits == 4 else torch.maximum(high, -low) / 127).half()
         if not weight.is_meta and not scales.isfinite().all():
             raise expected("quantise: weight", "finite values whose scales fit float16", "others")
-        steps = scales.float().clamp(min=2**-24)
-        zeros = (-low / steps).round().clamp(0, 15) if bits == 4 else None
-        codes = groups.div(steps).round_()
+        divisors = scales.float().clamp(min=2**-24)
+        zeros = (-low / divisors).round().clamp(0, 15) if bits == 4 else None
+        codes = groups.div(divisors).round_()
         codes = codes.clamp_(-127, 127) if zeros is None else codes.add_(zeros).clamp_(0, 15)
         codes, zeros = (
             codes.flatten(-2)[..., :inputs].char(),
@@ -155,12 +115,11 @@ def dequantise(weight: Quantised, outputs: int, inputs: int) -> Tensor:
     codes = unpack(weight.codes, outputs, inputs + 2 * GROUP)
     middle = 0
     if codes.dtype == torch.uint8:
-        runs, middle = codes.unflatten(-1, (-1, GROUP)), 8
-        codes = torch.stack([runs & 15, runs >> 4], -2).flatten(-3)
+        codes, middle = layout.from_nibbles(codes), 8
 
     def each(by_group: Tensor) -> Tensor:
         groups = torch.arange(inputs, device=codes.device) // weight.group_size
-        return by_group.mT.flatten(-3, -2)[..., :outputs, groups].float()
+        return layout.from_panels(by_group)[..., :outputs, groups].float()
 
     zeros = middle if weight.zeros is None else each(weight.zeros)
     return (codes[..., :inputs].float() - zeros) * each(weight.scales)

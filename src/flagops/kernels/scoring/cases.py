@@ -6,57 +6,36 @@ from typing import Any
 
 import torch
 
-from flagops.cases import MODELS, Arguments, Cases, Inputs, Model, Shape, at_sizes, sized
-from flagops.kernels.attention.cases import heads_of, paged_batch
+from flagops.cases import MODELS, Arguments, Cases, Inputs, Model, Shape, sized, with_sizes_of
+from flagops.kernels.attention.cases import SMALL, at_heads, paged_batch
 from flagops.kernels.common import cache_dtype
 from flagops.kernels.scoring.similarity import cosines_ref
 
 _COSINE_ROUNDING = 2e-6
 
 
-def _mass(
-    inputs: Inputs,
-    tokens: int,
-    heads: int,
-    kv_heads: int,
-    head_size: int,
-    context: int,
-    seqs: int = 0,
-    cache: str = "auto",
-    ragged: bool = False,
-    holes: bool = False,
-    window: int = 0,
-    soft_cap: float = 0.0,
-    shared: bool = False,
-    given_lse: bool = False,
-) -> Arguments:
-    _, query, keys, _, tables, *rest, _, _ = paged_batch(
-        inputs, tokens, heads, kv_heads, head_size, context, seqs,
-        cache=cache, ragged=ragged, holes=holes, window=window, soft_cap=soft_cap,
-    )  # fmt: skip
-    mass = inputs.uniform(0, 0.01, len(tables), kv_heads if shared else heads, 16 * tables.shape[1])
+@with_sizes_of(paged_batch)
+def _mass(inputs: Inputs, shared: bool = False, given_lse: bool = False, **shape: Any) -> Arguments:
+    _, query, keys, _, tables, *rest, _, _ = paged_batch(inputs, **shape)
+    (tokens, heads, _), (_, block_size, kv_heads, _) = query.shape, keys.shape
+    slots = block_size * tables.shape[1]
+    mass = inputs.uniform(0, 0.01, len(tables), kv_heads if shared else heads, slots)
     lse = inputs.uniform(5, 7, tokens, heads) if given_lse else None
     return mass, query, keys, tables, *rest, lse, shared
 
 
-def _mass_at(note: str, sizes: dict[str, tuple[int, ...]], **shape: Any) -> dict[str, Shape]:
-    return at_sizes(lambda model: {**heads_of(model), **shape}, sizes, note)
-
-
-_SMALL = {"heads": 6, "kv_heads": 2, "head_size": 32}
-
 attention_mass = Cases(
     make=_mass,
     accuracy=[
-        {"tokens": 3, **_SMALL, "context": 150},
-        {"tokens": 70, "seqs": 2, **_SMALL, "context": 150, "ragged": True, "window": 37}
+        {"tokens": 3, **SMALL, "context": 150},
+        {"tokens": 70, "seqs": 2, **SMALL, "context": 150, "ragged": True, "window": 37}
         | {"given_lse": True},
         {"tokens": 9, "seqs": 2, "heads": 6, "kv_heads": 2, "head_size": 80, "context": 90}
         | {"holes": True, "soft_cap": 2.0, "cache": "fp8_e5m2", "shared": True},
     ],
-    benchmark=_mass_at("decode at 672", {"SmolLM2-135M": (1,), "Llama-3-8B": (32,)}, context=672)
-    | _mass_at("window at 8,192", {"Llama-3-8B": (8,)}, context=8192, seqs=1)
-    | _mass_at("prefill to 4,096", {"SmolLM2-135M": (512,)}, context=4096, seqs=1),
+    benchmark=at_heads("decode at 672", {"SmolLM2-135M": (1,), "Llama-3-8B": (32,)}, context=672)
+    | at_heads("window at 8,192", {"Llama-3-8B": (8,)}, context=8192, seqs=1)
+    | at_heads("prefill to 4,096", {"SmolLM2-135M": (512,)}, context=4096, seqs=1),
     ranges={
         "tokens": range(30),
         "seqs": range(4),
@@ -122,66 +101,45 @@ pooled_scores = Cases(
 
 def _keys(
     inputs: Inputs,
-    seqs: int,
+    tokens: int,  # counts sequences
     kv_heads: int,
     head_size: int,
     context: int,
-    cache: str,
-    padding: bool,
+    cache: str = "auto",
+    padding: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Keys that lean one way, as a model's do, so that thresholds cut through their cosines."""
     blocks = context // 16 + 2
     keys = inputs.normal(blocks, kv_heads, 16, head_size, dtype=torch.float32) + 0.7
     keys[1, :, 3] = 0
     keys = inputs.place(keys.to(cache_dtype(cache) or inputs.dtype)).transpose(1, 2)
-    return keys, _slots(inputs, seqs, context, 16 * blocks, padding)
+    return keys, _slots(inputs, tokens, context, 16 * blocks, padding)
 
 
-def _mean(
-    inputs: Inputs,
-    tokens: int,
-    kv_heads: int,
-    head_size: int,
-    context: int,
-    cache: str = "auto",
-    padding: bool = False,
-) -> Arguments:
-    """`tokens` counts sequences."""
-    keys, slots = _keys(inputs, tokens, kv_heads, head_size, context, cache, padding)
-    return inputs.output(tokens, kv_heads, dtype=torch.float32), keys, slots
+@with_sizes_of(_keys)
+def _mean(inputs: Inputs, **shape: Any) -> Arguments:
+    keys, slots = _keys(inputs, **shape)
+    return inputs.output(len(slots), keys.shape[2], dtype=torch.float32), keys, slots
 
 
-def _similarity(
-    inputs: Inputs,
-    tokens: int,
-    kv_heads: int,
-    head_size: int,
-    context: int,
-    others: int = 50,
-    cache: str = "auto",
-    padding: bool = False,
-) -> Arguments:
-    keys, slots = _keys(inputs, tokens, kv_heads, head_size, context, cache, padding)
+@with_sizes_of(_keys)
+def _similarity(inputs: Inputs, others: int = 50, padding: bool = False, **shape: Any) -> Arguments:
+    keys, slots = _keys(inputs, padding=padding, **shape)
+    (seqs, context), kv_heads = slots.shape, keys.shape[2]
     return (
-        inputs.output(tokens, kv_heads, context, dtype=torch.float32),
+        inputs.output(seqs, kv_heads, context, dtype=torch.float32),
         keys,
         slots,
-        _slots(inputs, tokens, min(others, context), 16 * len(keys), padding),
-        inputs.uniform(0.2, 0.4, tokens, kv_heads),
+        _slots(inputs, seqs, min(others, context), 16 * len(keys), padding),
+        inputs.uniform(0.2, 0.4, seqs, kv_heads),
     )
 
 
-def _redundancy(
-    inputs: Inputs,
-    tokens: int,
-    kv_heads: int,
-    head_size: int,
-    context: int,
-    cache: str = "auto",
-    padding: bool = False,
-) -> Arguments:
-    keys, slots = _keys(inputs, tokens, kv_heads, head_size, context, cache, padding)
-    return inputs.output(tokens, kv_heads, context, dtype=torch.float32), keys, slots, 0.5
+@with_sizes_of(_keys)
+def _redundancy(inputs: Inputs, **shape: Any) -> Arguments:
+    keys, slots = _keys(inputs, **shape)
+    sums = inputs.output(len(slots), keys.shape[2], slots.shape[1], dtype=torch.float32)
+    return sums, keys, slots, 0.5
 
 
 def _near_threshold(sums: Any, keys: Any, slots: Any, others: Any, limit: Any, ties: bool) -> Any:

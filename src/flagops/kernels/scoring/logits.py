@@ -1,37 +1,38 @@
-"""Tiles of logits, for the kernels of `attention_mass`.
+"""What the scores' kernels share. HEADS is a power of two, so that rows can be summed by head."""
 
-A tile's rows are tokens by HEADS query heads of one KV head, so that they can be summed by head.
-"""
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from flagops.kernels.pages import soft_capped
-
-INF = tl.constexpr(float("inf"))
-VARYING = ["num_tokens", "num_seqs", "table_width", "table_row", "positions_row"]
+from flagops.kernels.pages.tiles import INF, Rows, soft_capped, visible
 
 
-@triton.jit
-def query_rows(first, end, kv_head, GROUP: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr):
-    """Each row's token and head, and whether the token exists. Spare heads repeat the last."""
-    rows = tl.arange(0, ROWS)
-    tokens = first + (rows // HEADS).to(tl.int64)
-    return tokens, kv_head * GROUP + tl.minimum(rows % HEADS, GROUP - 1), tokens < end
+class Scores(NamedTuple):
+    ptr: Any  # [num_seqs, heads, slots] float32
+    seq_stride: int
+    head_stride: int
+    slot_stride: int
+
+    VARYING = ("seq_stride", "head_stride")  # type: ignore[misc]
 
 
 @triton.jit
-def load_queries(query_ptr, strides, rows, HEAD_SIZE: tl.constexpr, DIMS: tl.constexpr):
-    tokens, heads, real = rows
-    dims = tl.arange(0, DIMS).to(tl.int64)[None, :]
-    at = (tokens * strides[0] + heads * strides[1])[:, None] + dims * strides[2]
-    return tl.load(query_ptr + at, real[:, None] & (dims < HEAD_SIZE), 0.0)
+def query_rows(queries, first, end, kv_head):
+    """From the token `first` on. Spare heads repeat the last."""
+    rows = tl.arange(0, queries.ROWS)
+    tokens = first + (rows // queries.HEADS).to(tl.int64)
+    heads = kv_head * queries.GROUP + tl.minimum(rows % queries.HEADS, queries.GROUP - 1)
+    return Rows(tokens, heads, tokens < end)
 
 
 @triton.jit
-def masked_logits(query, columns, scale, soft_cap, seen, HEADS: tl.constexpr, SHARED: tl.constexpr):
+def masked_logits(queries, query, positions, columns, tile, scale, SHARED: tl.constexpr):
+    """Of a tile of `queries` at these positions, with the keys of `tile` as `columns`."""
+    HEADS: tl.constexpr = queries.HEADS
+    seen = visible(positions, tile.positions, queries.window)
     logits = tl.dot(query, columns, input_precision="ieee") * scale
-    logits = tl.where(seen, soft_capped(logits, soft_cap), -INF)
+    logits = tl.where(seen, soft_capped(logits, queries.soft_cap), -INF)
     if SHARED:
         by_head = tl.reshape(logits, (seen.shape[0] // HEADS, HEADS, seen.shape[1]))
         best = tl.broadcast_to(tl.max(by_head, 1)[:, None, :], by_head.shape)

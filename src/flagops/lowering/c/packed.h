@@ -3,7 +3,7 @@
  * in each element. It lies in strips of STRIP columns, each [words, STRIP], `stride` bytes apart. */
 
 enum { FORMAT_i8 = FORMAT_f8E5M2 + 1, FORMAT_low_nibbles, FORMAT_high_nibbles };
-enum { STRIP = 16, MOST_VECTORS = 8 };
+enum { MOST_VECTORS = 8 }; /* STRIP comes from layout.py */
 enum { NEAR = 512, LEAST_FAR = 1024 }; /* how many bytes ahead weights are fetched: into L1, and into L2 */
 
 #if X86 == 512 && defined(__AVX512VNNI__)
@@ -24,8 +24,8 @@ enum { NEAR = 512, LEAST_FAR = 1024 }; /* how many bytes ahead weights are fetch
 typedef i16 v_halves __attribute__((vector_size(LANES * 4)));
 
 INLINE int is_integer(int format) { return format >= FORMAT_i8; }
-INLINE int steps_in_word(int format) { return is_integer(format) ? 4 : format == FORMAT_bf16 ? 2 : 1; }
-INLINE int word_bytes(int format) { return steps_in_word(format) > 1 ? 4 : format_bytes(format); }
+INLINE int per_word(int format) { return is_integer(format) ? 4 : format == FORMAT_bf16 ? 2 : 1; }
+INLINE int word_bytes(int format) { return per_word(format) > 1 ? 4 : format_bytes(format); }
 
 /* Where no instruction takes a word whole, it is multiplied in parts. */
 INLINE int parts_in_word(int format) {
@@ -45,7 +45,7 @@ INLINE v_i32 part_of(int format, v_i32 words, int part) {
 INLINE int is_raised(int format) { return format == FORMAT_i8 && NATIVE_I8; }
 
 INLINE v_i32 right_words(int format, i64 address) {
-    if (steps_in_word(format) == 1) return (v_i32)row_vector(format, address, 0);
+    if (per_word(format) == 1) return (v_i32)row_vector(format, address, 0);
     v_i32 words = AT(i32, address);
     if (format > FORMAT_i8) return (format == FORMAT_high_nibbles ? words >> 4 : words) & 0x0F0F0F0F;
     return is_raised(format) ? words ^ TOP_BITS : words;
@@ -231,7 +231,7 @@ INLINE void packed_blocks(Product *p, int rows, int m, int end) {
  * If `turned`, b is filled here, from the N rows that `b_rows` lists. */
 INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64 *a, i64 b, i64 stride,
                        int turned, const i64 *b_rows, const void *start, void *c, i32 *room) {
-    const int steps = steps_in_word(format), width = K / steps + LANES, size = word_bytes(format);
+    const int steps = per_word(format), width = K / steps + LANES, size = word_bytes(format);
     const int most = X86 && !is_integer(format) ? 6 : 4;
     /* Sixteen products of a byte and a nibble fit 16 bits. */
     const int in_halves = X86 && !NATIVE_I8 && format > FORMAT_i8 && K <= 32;

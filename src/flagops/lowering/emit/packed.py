@@ -5,7 +5,7 @@ from __future__ import annotations
 from flagops.lowering.emit.forms import LANE, Affine, Buffer, byte_size, c_type
 from flagops.lowering.emit.loops import Row, Writer
 from flagops.lowering.ir import Op, Type, Value
-from flagops.lowering.layout import STEPS, STRIP, is_packed
+from flagops.lowering.layout import PER_WORD, STRIP, is_packed
 
 
 def _nibbles(writer: Writer, tile: Value) -> tuple[Value, str]:
@@ -56,13 +56,13 @@ def _copy(row: Row, value: Value, to: Buffer) -> None:
 
 def _depth(writer: Writer, name: str, *matrices: Value) -> None:
     """Sets `name` to the whole words beyond which all the matrices' rows hold zeros."""
-    depth, steps = matrices[0].type.shape[1], STEPS[matrices[0].type.element]
+    depth, per_word = matrices[0].type.shape[1], PER_WORD[matrices[0].type.element]
     writer.line(f"i64 {name} = 0;")
     for matrix in matrices:
         _, mask = _plain_load(writer, matrix)
         for row in writer.each_row((1, depth)):
             limit = row.limit(mask, ("0", LANE)) or depth
-            writer.line(f"{name} = MAX({name}, ({limit} + {steps - 1}) & -{steps});")
+            writer.line(f"{name} = MAX({name}, ({limit} + {per_word - 1}) & -{per_word});")
 
 
 def _strips(writer: Writer, strips: Value, name: str) -> None:
@@ -109,7 +109,7 @@ def streamed_rows(writer: Writer, op: Op) -> Value | None:
     """The right factor's transpose, if its rows and the left factor's can be read in place."""
     left, right, _ = op.operands
     turning = writer.pending(right, "tt.trans")
-    if not turning or len(right.type.shape) != 2 or left.type.element not in STEPS:
+    if not turning or len(right.type.shape) != 2 or left.type.element not in PER_WORD:
         return None
     if left.type.element != right.type.element:
         return None
@@ -124,7 +124,7 @@ def dot(writer: Writer, op: Op, start: str, result: Buffer) -> None:
     left, right, _ = op.operands
     (rows, depth), columns = left.type.shape, op.result.type.shape[1]
     a, b, form, turned = writer.fresh("left"), writer.fresh("right"), left.type.element, "0, 0"
-    words = Type("i32", (depth // STEPS[form], columns))
+    words = Type("i32", (depth // PER_WORD[form], columns))
     if is_packed(op):
         strips, form = _nibbles(writer, right)
         _depth(writer, f"{b}_depth", left)

@@ -53,10 +53,8 @@ class GpuProgram:
     def compiled_for(self, tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
         """Each launch's arguments. All compile before any runs, so a failure writes nothing."""
         scratch: dict[Scratch, torch.Tensor] = {}
-        calls = [
-            [self._bind(argument, tensors, scratch) for argument in launch.arguments.values()]
-            for launch in self._launches
-        ]
+        bind = functools.partial(self._bind, tensors=tensors, scratch=scratch)
+        calls = [launch.bound(bind) for launch in self._launches]
         if not self._binaries:
             self._binaries = [
                 GpuBinary(launch.kernel, launch.grid, launch.options, arguments)
@@ -93,6 +91,4 @@ class GpuProgram:
                 shape, dtype = argument.shape, argument.dtype
                 scratch[argument] = torch.empty(shape, dtype=dtype, device=self._device)
             return scratch[argument]
-        if isinstance(argument, tuple):
-            return tuple([self._bind(item, tensors, scratch) for item in argument])
         return argument

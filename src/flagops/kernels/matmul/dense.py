@@ -1,0 +1,80 @@
+"""The product of an input and a weight of one dtype, and its scales if that is a narrow one."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from flagops.kernels.matmul import layout
+from flagops.kernels.matmul.product import Vector, along, cover, listed
+
+
+class RowVector(NamedTuple):
+    """As `Vector`, for each row. A batch of one has a stride of 0, and needs no build for it."""
+
+    ptr: Any
+    stride: int
+
+    VARYING = ("ptr", "stride")  # type: ignore[misc]
+
+
+class Scaling(NamedTuple):
+    row_scales: RowVector
+    column_scales: Vector
+    column_offsets: Vector | None  # taken off the sums
+    row_zeros: RowVector | None  # multiply those
+
+
+@triton.jit
+def _scaled(sums, scaling, places, end, columns, outputs):
+    if scaling.column_offsets is not None:
+        # A row of little spread has a zero point of 2^20, which a column's sum multiplies.
+        offsets = along(scaling.column_offsets, columns, outputs).to(tl.int64)[None, :]
+        if scaling.row_zeros is not None:
+            offsets *= along(scaling.row_zeros, places, end)[:, None]
+        sums = sums - offsets
+    sums = sums.to(tl.float32) * along(scaling.row_scales, places, end)[:, None]
+    return sums * along(scaling.column_scales, columns, outputs)[None, :]
+
+
+@triton.jit
+def _multiply(
+    product, tile, places, columns, x, weight, scaling,
+    PACKED: tl.constexpr, SUMS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    rows, inputs = listed(tile, places) // product.fan, product.inputs
+    if PACKED:
+        start_ptr = layout.panel_start(weight, tile)
+    else:
+        start_ptr = weight.ptr + tile.expert * weight.strides[0]
+    sums = tl.zeros((rows.shape[0], columns.shape[0]), SUMS)
+    for start in range(0, inputs, DEPTH):
+        depth = start + tl.arange(0, DEPTH)[None, :]
+        at = rows[:, None] * x.strides[0] + depth.to(tl.int64) * x.strides[1]
+        left = tl.load(x.ptr + at, depth < inputs, 0.0)
+        if PACKED:
+            right = layout.load_weights(weight, start_ptr, start, inputs, DEPTH)
+        else:
+            own = tl.minimum(columns, product.outputs - 1).to(tl.int64)[:, None]
+            at = own * weight.strides[1] + depth.to(tl.int64) * weight.strides[2]
+            right = tl.trans(tl.load(start_ptr + at, depth < inputs, 0.0))
+        if SUMS == tl.int64:
+            sums += tl.dot(left, right, out_dtype=tl.int32)
+        else:
+            sums = tl.dot(left, right, sums, input_precision="ieee", out_dtype=SUMS)
+    if scaling is not None:
+        sums = _scaled(sums, scaling, places, tile.end, columns, product.outputs)
+    return sums
+
+
+@triton.jit
+def dense_product_kernel(
+    product,
+    x,  # Strided [rows / fan, inputs]
+    weight,  # Strips if PACKED, or else Strided [experts, outputs, inputs]
+    scaling,  # Scaling or None
+    PACKED: tl.constexpr,
+    SUMS: tl.constexpr,  # their dtype
+    DEPTH: tl.constexpr,
+):
+    cover(product, _multiply, (x, weight, scaling, PACKED, SUMS, DEPTH))
