@@ -1,6 +1,6 @@
 """Mixture-of-experts routing: choosing experts, grouping tokens by expert, and summing."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -208,14 +208,29 @@ def moe_sum_ref(
     output.copy_(input.sum(1, dtype=torch.float32))
 
 
+class _Choices(NamedTuple):
+    ids_ptr: Any  # [tokens, k]
+    ids_strides: tuple[int, ...]
+    map_ptr: Any  # [num_experts] or None: the id that each is grouped by
+    map_strides: tuple[int, ...] | None
+    total: int
+    chunk: int  # for a program
+    k: int
+    num_experts: int
+
+    VARYING = ("ids_ptr", "map_ptr", "total", "chunk")  # type: ignore[misc]
+
+
 @triton.jit
-def _choices(ids, map_ptr, map_strides, start, end, num_experts, IDS: tl.constexpr):
-    """IDS of the (pointer, strides, k) choices, their flat places, and which name an expert."""
-    places = start + tl.arange(0, IDS)
-    at = (places // ids[2]).to(tl.int64) * ids[1][0] + (places % ids[2]).to(tl.int64) * ids[1][1]
-    experts = tl.load(ids[0] + at, places < end, -1)
-    experts = local_ids(experts, map_ptr, map_strides, num_experts)
-    return experts.to(tl.int32), places, (experts >= 0) & (experts < num_experts)
+def _load_choices(choices, start, end, IDS: tl.constexpr):
+    """IDS of them, their flat places, and which name an expert."""
+    places, strides = start + tl.arange(0, IDS), choices.ids_strides
+    tokens, ranks = (places // choices.k).to(tl.int64), (places % choices.k).to(tl.int64)
+    experts = tl.load(
+        choices.ids_ptr + (tokens * strides[0] + ranks * strides[1]), places < end, -1
+    )
+    experts = local_ids(experts, choices.map_ptr, choices.map_strides, choices.num_experts)
+    return experts.to(tl.int32), places, (experts >= 0) & (experts < choices.num_experts)
 
 
 @triton.jit
@@ -225,64 +240,42 @@ def _fill_share(row, value):
         store_tile(row, start, tl.full((1024,), value, tl.int32))
 
 
-@triton.jit(
-    do_not_specialize=["count", "chunk", "capacity", "num_blocks"],
-    do_not_specialize_on_alignment=["ids_ptr", "map_ptr"],
-)
+@triton.jit(do_not_specialize=["capacity", "num_blocks"])
 def _count_experts_kernel(
     counts_ptr,  # [programs, EXPERTS] scratch, overwritten
     sorted_ptr,  # [capacity], filled with padding
     blocks_ptr,  # [num_blocks], filled with -1
-    ids_ptr,  # [tokens, k]
-    map_ptr,  # [num_experts] or None: the id that each is grouped by
-    count,
-    chunk,
-    k,
-    num_experts,
+    choices,
     capacity,
     num_blocks,
     sorted_strides,
     blocks_strides,
-    ids_strides,
-    map_strides,
     EXPERTS: tl.constexpr,
     IDS: tl.constexpr,
 ):
     """One program counts one chunk of the choices."""
-    _fill_share((sorted_ptr, sorted_strides[0], capacity), count)
+    _fill_share((sorted_ptr, sorted_strides[0], capacity), choices.total)
     _fill_share((blocks_ptr, blocks_strides[0], num_blocks), -1)
     counts_ptr += tl.program_id(0) * EXPERTS
     tl.store(counts_ptr + tl.arange(0, EXPERTS), 0)
     tl.debug_barrier()
-    end = tl.minimum((tl.program_id(0) + 1) * chunk, count)
-    for start in range(tl.program_id(0) * chunk, end, IDS):
-        experts, _, real = _choices(
-            (ids_ptr, ids_strides, k), map_ptr, map_strides, start, end, num_experts, IDS
-        )
+    end = tl.minimum((tl.program_id(0) + 1) * choices.chunk, choices.total)
+    for start in range(tl.program_id(0) * choices.chunk, end, IDS):
+        experts, _, real = _load_choices(choices, start, end, IDS)
         tl.atomic_add(counts_ptr + experts, 1, real, sem="relaxed", scope="cta")
 
 
-@triton.jit(
-    do_not_specialize=["count", "chunk", "block_size"],
-    do_not_specialize_on_alignment=["ids_ptr", "map_ptr", "total_ptr"],
-)
+@triton.jit(do_not_specialize=["block_size"], do_not_specialize_on_alignment=["total_ptr"])
 def _place_choices_kernel(
     sorted_ptr,  # overwritten, as are the next two
     blocks_ptr,
     total_ptr,
     counts_ptr,  # [programs, EXPERTS]
     cursors_ptr,  # [programs, EXPERTS] scratch
-    ids_ptr,
-    map_ptr,
-    count,
-    chunk,
-    k,
-    num_experts,
+    choices,
     block_size,
     sorted_strides,
     blocks_strides,
-    ids_strides,
-    map_strides,
     EXPERTS: tl.constexpr,
     IDS: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -299,11 +292,9 @@ def _place_choices_kernel(
     tl.store(total_ptr, tl.sum(padded), tl.program_id(0) == 0)
     cursors_ptr += tl.program_id(0) * EXPERTS
     tl.store(cursors_ptr + lanes, tl.cumsum(padded) - padded + earlier)
-    end = tl.minimum((tl.program_id(0) + 1) * chunk, count)
-    for start in range(tl.program_id(0) * chunk, end, IDS):
-        experts, places, real = _choices(
-            (ids_ptr, ids_strides, k), map_ptr, map_strides, start, end, num_experts, IDS
-        )
+    end = tl.minimum((tl.program_id(0) + 1) * choices.chunk, choices.total)
+    for start in range(tl.program_id(0) * choices.chunk, end, IDS):
+        experts, places, real = _load_choices(choices, start, end, IDS)
         tl.debug_barrier()
         to = tl.load(cursors_ptr + experts, real, 0)
         if IDS > 1:
@@ -345,17 +336,13 @@ def moe_align_block_size(
         # The counting programs also fill the outputs.
         counters = max(programs, min(ceil_div(sorted_token_ids.numel, 1024), _MOST_PROGRAMS))
     experts = power_of_two(num_experts)
+    given = topk_ids, topk_ids.strides, expert_map, expert_map.strides if expert_map else None
     shared: dict[str, Any] = {
         "work": 16 * count,
         "sorted": sorted_token_ids,
         "blocks": experts_ids,
         "counts": Scratch(torch.int32, (counters, experts)),
-        "ids": topk_ids,
-        "map": expert_map,
-        "count": count,
-        "chunk": ceil_div(count, programs),
-        "k": k,
-        "num_experts": num_experts,
+        "choices": _Choices(*given, count, ceil_div(count, programs), k, num_experts),
         "EXPERTS": experts,
         "IDS": ids,
     }
