@@ -2,6 +2,10 @@
 
 Triton compiles anew for each item that is 1 or a multiple of 16, and `do_not_specialize` does not
 reach inside a tuple. So a named tuple lists in `VARYING` the fields that are to share one build.
+
+A tuple that holds tuples, with other items after them, must end with a constant. Otherwise Triton
+3.6 forgets the constants of the inner ones, such as a stride of 1. It also fails on `x is None`
+if `x` is a tuple that holds None.
 """
 
 from collections.abc import Callable, Iterable

@@ -19,10 +19,10 @@ class RowVector(NamedTuple):
 
 
 class Scaling(NamedTuple):
-    row_scales: RowVector
-    column_scales: Vector
-    column_offsets: Vector | None  # taken off the sums
-    row_zeros: RowVector | None  # multiply those
+    row_scales: RowVector | None = None
+    column_scales: Vector | None = None  # with those
+    column_offsets: Vector | None = None  # taken off the sums
+    row_zeros: RowVector | None = None  # multiply those
 
 
 @triton.jit
@@ -62,7 +62,7 @@ def _multiply(
             sums += tl.dot(left, right, out_dtype=tl.int32)
         else:
             sums = tl.dot(left, right, sums, input_precision="ieee", out_dtype=SUMS)
-    if scaling is not None:
+    if scaling.row_scales is not None:
         sums = _scaled(sums, scaling, places, tile.end, columns, product.outputs)
     return sums
 
@@ -72,7 +72,7 @@ def dense_product_kernel(
     product,
     x,  # Strided [rows / fan, inputs]
     weight,  # Strips if PACKED, or else Strided [experts, outputs, inputs]
-    scaling,  # Scaling or None
+    scaling,
     PACKED: tl.constexpr,
     SUMS: tl.constexpr,  # their dtype
     DEPTH: tl.constexpr,

@@ -50,9 +50,10 @@ def split_kernel(
 
 
 @triton.jit
-def _multiply(product, tile, places, columns, x, codes, scales, zeros, group_size):
+def _multiply(
+    product, tile, places, columns, x, codes, scales, zeros, group_size, HALVES: tl.constexpr
+):
     TERMS: tl.constexpr = x.TERMS
-    HALVES: tl.constexpr = 2 if codes.ptr.dtype.element_ty == tl.uint8 else 1
     terms = tl.arange(0, places.shape[0] * TERMS)
     rows = listed(tile, tile.first + terms // TERMS) // product.fan * TERMS
     rows += tl.where(tile.first + terms // TERMS < tile.end, terms % TERMS, TERMS - 1)
@@ -91,4 +92,5 @@ def grouped_product_kernel(
     zeros,  # Panels or None
     group_size,
 ):
-    cover(product, _multiply, (x, codes, scales, zeros, group_size))
+    HALVES: tl.constexpr = 2 if codes.ptr.dtype.element_ty == tl.uint8 else 1
+    cover(product, _multiply, (x, codes, scales, zeros, group_size, HALVES))

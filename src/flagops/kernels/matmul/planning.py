@@ -115,7 +115,7 @@ def product(
         kernel, own = grouped_product_kernel, {"x": splitting.arguments["split"]}
     else:
         kernel = dense_product_kernel
-        own = {"x": strided(x), "scaling": scaling, **_dense_constants(target, weight)}
+        own = {"x": strided(x), "scaling": scaling or Scaling(), **_dense_constants(target, weight)}
     (experts,) = weight.experts or (1,)
     (tile_rows, sizes), panels = _tile_rows(target, weight), ceil_div(outputs, PANEL)
     # A CPU's thread fetches the weights that follow, so it should be the one to use them.

@@ -217,14 +217,15 @@ class _Choices(NamedTuple):
     chunk: int  # for a program
     k: int
     num_experts: int
+    IDS: tl.constexpr  # that are read at once
 
     VARYING = ("ids_ptr", "map_ptr", "total", "chunk")  # type: ignore[misc]
 
 
 @triton.jit
-def _load_choices(choices, start, end, IDS: tl.constexpr):
+def _load_choices(choices, start, end):
     """IDS of them, their flat places, and which name an expert."""
-    places, strides = start + tl.arange(0, IDS), choices.ids_strides
+    places, strides = start + tl.arange(0, choices.IDS), choices.ids_strides
     tokens, ranks = (places // choices.k).to(tl.int64), (places % choices.k).to(tl.int64)
     experts = tl.load(
         choices.ids_ptr + (tokens * strides[0] + ranks * strides[1]), places < end, -1
@@ -251,7 +252,6 @@ def _count_experts_kernel(
     sorted_strides,
     blocks_strides,
     EXPERTS: tl.constexpr,
-    IDS: tl.constexpr,
 ):
     """One program counts one chunk of the choices."""
     _fill_share((sorted_ptr, sorted_strides[0], capacity), choices.total)
@@ -260,8 +260,8 @@ def _count_experts_kernel(
     tl.store(counts_ptr + tl.arange(0, EXPERTS), 0)
     tl.debug_barrier()
     end = tl.minimum((tl.program_id(0) + 1) * choices.chunk, choices.total)
-    for start in range(tl.program_id(0) * choices.chunk, end, IDS):
-        experts, _, real = _load_choices(choices, start, end, IDS)
+    for start in range(tl.program_id(0) * choices.chunk, end, choices.IDS):
+        experts, _, real = _load_choices(choices, start, end)
         tl.atomic_add(counts_ptr + experts, 1, real, sem="relaxed", scope="cta")
 
 
@@ -277,7 +277,6 @@ def _place_choices_kernel(
     sorted_strides,
     blocks_strides,
     EXPERTS: tl.constexpr,
-    IDS: tl.constexpr,
     CHUNKS: tl.constexpr,
 ):
     """One program places one chunk of the choices, in order, after those of earlier chunks."""
@@ -293,11 +292,11 @@ def _place_choices_kernel(
     cursors_ptr += tl.program_id(0) * EXPERTS
     tl.store(cursors_ptr + lanes, tl.cumsum(padded) - padded + earlier)
     end = tl.minimum((tl.program_id(0) + 1) * choices.chunk, choices.total)
-    for start in range(tl.program_id(0) * choices.chunk, end, IDS):
-        experts, places, real = _load_choices(choices, start, end, IDS)
+    for start in range(tl.program_id(0) * choices.chunk, end, choices.IDS):
+        experts, places, real = _load_choices(choices, start, end)
         tl.debug_barrier()
         to = tl.load(cursors_ptr + experts, real, 0)
-        if IDS > 1:
+        if choices.IDS > 1:
             before = (experts[:, None] == experts[None, :]) & (places[None, :] < places[:, None])
             to += tl.sum((before & real[None, :]).to(tl.int32), 1)
         tl.store(sorted_ptr + to.to(tl.int64) * sorted_strides[0], places, real)
@@ -342,9 +341,10 @@ def moe_align_block_size(
         "sorted": sorted_token_ids,
         "blocks": experts_ids,
         "counts": Scratch(torch.int32, (counters, experts)),
-        "choices": _Choices(*given, count, ceil_div(count, programs), k, num_experts),
+        "choices": _Choices(
+            *given, count, ceil_div(count, programs), k, num_experts, tl.constexpr(ids)
+        ),
         "EXPERTS": experts,
-        "IDS": ids,
     }
     sizes: dict[str, Any] = {"capacity": sorted_token_ids.numel, "num_blocks": experts_ids.numel}
     yield Launch(_count_experts_kernel, (counters,), **shared, **sizes)

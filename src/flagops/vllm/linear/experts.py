@@ -10,7 +10,8 @@ from torch import Tensor
 from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 
-from flagops.kernels.matmul.packing import GROUP, quantise
+from flagops.kernels.matmul.layout import GROUP
+from flagops.kernels.matmul.packing import quantise
 from flagops.vllm.linear import products, quantised
 
 logger = logging.getLogger("vllm.flagops")

@@ -19,7 +19,7 @@ from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_
 from vllm.scalar_type import scalar_types
 
 from flagops.errors import FileFormatError, UnsupportedError
-from flagops.kernels.matmul.packing import GROUP
+from flagops.kernels.matmul.layout import GROUP
 from flagops.patch.calls import Request
 from flagops.vllm import installed
 from flagops.vllm.linear import quantised

@@ -11,7 +11,7 @@ from vllm.model_executor.kernels import linear
 from vllm.scalar_type import scalar_types
 
 from flagops.errors import UnsupportedError
-from flagops.kernels.matmul.packing import GROUP
+from flagops.kernels.matmul.layout import GROUP
 from flagops.patch.calls import Request
 from flagops.runtime.spec import FLOATS
 from flagops.vllm import installed

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from flagops.kernels.matmul.packing import GROUP, Quantised, pack_codes
+from flagops.kernels.matmul.layout import GROUP
+from flagops.kernels.matmul.packing import Quantised, pack_codes
 
 
 def unpack_words(words: Tensor, bits: int, axis: int) -> Tensor:
