@@ -1,7 +1,7 @@
 """Tuples among a kernel's arguments.
 
 Triton compiles anew for each item that is 1 or a multiple of 16, and `do_not_specialize` does not
-reach inside a tuple. So a named tuple lists in `VARYING` the fields that are to share one build.
+reach inside a tuple. So a named tuple marks as `varying` the fields that are to share one build.
 
 A tuple that holds tuples, with other items after them, must end with a constant. Otherwise Triton
 3.6 forgets the constants of the inner ones, such as a stride of 1. It also fails on `x is None`
@@ -9,7 +9,9 @@ if `x` is a tuple that holds None.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
+
+_Class = TypeVar("_Class")
 
 
 def rebuilt(old: Any, items: Iterable[Any]) -> tuple[Any, ...]:
@@ -23,5 +25,13 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
+def varying(*fields: str) -> Callable[[_Class], _Class]:
+    def mark(kind: Any) -> Any:
+        kind.varying_places = frozenset(map(kind._fields.index, fields))
+        return kind
+
+    return mark
+
+
 def varies(value: Any, index: int) -> bool:
-    return hasattr(value, "VARYING") and value._fields[index] in value.VARYING
+    return index in getattr(value, "varying_places", ())

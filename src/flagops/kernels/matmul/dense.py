@@ -7,15 +7,15 @@ import triton.language as tl
 
 from flagops.kernels.matmul import layout
 from flagops.kernels.matmul.product import Vector, along, cover, listed
+from flagops.lowering.tuples import varying
 
 
+@varying("ptr", "stride")
 class RowVector(NamedTuple):
     """As `Vector`, for each row. A batch of one has a stride of 0, and needs no build for it."""
 
     ptr: Any
     stride: int
-
-    VARYING = ("ptr", "stride")  # type: ignore[misc]
 
 
 class Scaling(NamedTuple):

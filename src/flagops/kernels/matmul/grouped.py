@@ -7,10 +7,12 @@ import triton.language as tl
 
 from flagops.kernels.matmul import layout
 from flagops.kernels.matmul.product import cover, listed
+from flagops.lowering.tuples import varying
 
 PANEL, GROUP = tl.constexpr(layout.PANEL), tl.constexpr(layout.GROUP)
 
 
+@varying("scales_ptr", "sums_ptr")
 class Split(NamedTuple):
     """An input in runs of GROUP, of which each token has an even number."""
 
@@ -18,8 +20,6 @@ class Split(NamedTuple):
     scales_ptr: Any  # [tokens, TERMS, runs] float32
     sums_ptr: Any  # likewise: the sum of each run's codes
     TERMS: tl.constexpr  # how many int8 stand for each input
-
-    VARYING = ("scales_ptr", "sums_ptr")  # type: ignore[misc]
 
 
 @triton.jit

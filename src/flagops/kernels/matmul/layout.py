@@ -1,4 +1,4 @@
-"""The order of a packed weight, for the host and for kernels. docs/matmul.md describes it.
+"""The order of a packed weight, for the host and for kernels. docs/quantisation.md has more.
 
 Weights lie as [PANEL / STRIP, panels, words, STRIP, per_word]. The scales and zero points of their
 groups lie as [panels, groups, PANEL]. An axis of experts may come first. lowering/layout.py is the
@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from flagops.lowering.tuples import varying
 from flagops.runtime.plan import ceil_div
 from flagops.runtime.spec import TensorSpec
 
@@ -84,14 +85,13 @@ class Strips(NamedTuple):
     PER_WORD: tl.constexpr
 
 
+@varying("ptr")
 class Panels(NamedTuple):
     """Scales or zero points, likewise."""
 
     ptr: Any
     expert_stride: int
     panel_stride: int
-
-    VARYING = ("ptr",)  # type: ignore[misc]
 
 
 def _check(x: TensorSpec, dtypes: Any, outer: tuple[int, ...], panel: tuple[int, ...]) -> None:

@@ -7,19 +7,20 @@ import triton.language as tl
 
 from flagops.kernels.common import Strided
 from flagops.kernels.matmul import layout
+from flagops.lowering.tuples import varying
 
 PANEL = tl.constexpr(layout.PANEL)
 
 
+@varying("ptr")
 class Vector(NamedTuple):
     """A value for each output. With a stride of 0, one stands for all."""
 
     ptr: Any
     stride: int
 
-    VARYING = ("ptr",)  # type: ignore[misc]
 
-
+@varying("rows", "panels_each")
 class Product(NamedTuple):
     out: Strided  # [rows, outputs], overwritten
     bias: Vector | None
@@ -31,8 +32,6 @@ class Product(NamedTuple):
     panels_each: int  # for a program
     ROWS: tl.constexpr  # of the largest tile
     SIZES: tl.constexpr  # of tiles, each a quarter of the last: the smallest that fits serves
-
-    VARYING = ("rows", "panels_each")  # type: ignore[misc]
 
 
 class Tile(NamedTuple):

@@ -10,6 +10,7 @@ from flagops.checks import expected
 from flagops.kernels.common import rows_for_wide_loads, warps_for
 from flagops.kernels.moe.expert_map import local_ids, local_ids_ref
 from flagops.kernels.rows import load_tile, own_place, store_tile
+from flagops.lowering.tuples import varying
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
@@ -208,6 +209,7 @@ def moe_sum_ref(
     output.copy_(input.sum(1, dtype=torch.float32))
 
 
+@varying("ids_ptr", "map_ptr", "total", "chunk")
 class _Choices(NamedTuple):
     ids_ptr: Any  # [tokens, k]
     ids_strides: tuple[int, ...]
@@ -218,8 +220,6 @@ class _Choices(NamedTuple):
     k: int
     num_experts: int
     IDS: tl.constexpr  # that are read at once
-
-    VARYING = ("ids_ptr", "map_ptr", "total", "chunk")  # type: ignore[misc]
 
 
 @triton.jit
@@ -335,7 +335,8 @@ def moe_align_block_size(
         # The counting programs also fill the outputs.
         counters = max(programs, min(ceil_div(sorted_token_ids.numel, 1024), _MOST_PROGRAMS))
     experts = power_of_two(num_experts)
-    given = topk_ids, topk_ids.strides, expert_map, expert_map.strides if expert_map else None
+    map_strides = expert_map.strides if expert_map else None
+    given = topk_ids, topk_ids.strides, expert_map, map_strides
     shared: dict[str, Any] = {
         "work": 16 * count,
         "sorted": sorted_token_ids,

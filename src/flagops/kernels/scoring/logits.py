@@ -6,15 +6,15 @@ import triton
 import triton.language as tl
 
 from flagops.kernels.pages.tiles import INF, Rows, soft_capped, visible
+from flagops.lowering.tuples import varying
 
 
+@varying("seq_stride", "head_stride")
 class Scores(NamedTuple):
     ptr: Any  # [num_seqs, heads, slots] float32
     seq_stride: int
     head_stride: int
     slot_stride: int
-
-    VARYING = ("seq_stride", "head_stride")  # type: ignore[misc]
 
 
 @triton.jit

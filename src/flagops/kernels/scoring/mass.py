@@ -126,7 +126,8 @@ def attention_mass(
     if is_window and not (lse or target.gpu_tiles) and rows * pages.slots <= MOST_LOGITS:
         yield window_mass(pages, added, padded, rows, shared)
         return
-    arguments = pages.arguments(padded, rows, pages.keys) | {"SHARED": shared, "num_warps": 4}
+    arguments = pages.arguments(padded, rows, pages.keys)
+    arguments.update(SHARED=shared, num_warps=4)
     arguments["lse"] = lse or Scratch(torch.float32, (tokens, heads))
     if not lse:
         grid = (tokens * padded // rows + pages.seqs, pages.kv_heads)

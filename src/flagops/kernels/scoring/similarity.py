@@ -17,6 +17,7 @@ from flagops.kernels.pages.planning import is_turned, score_type
 from flagops.kernels.pages.tiles import KeyTile, load_tile
 from flagops.kernels.rows import own_place
 from flagops.kernels.scoring.logits import Scores
+from flagops.lowering.tuples import varying
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
 
@@ -32,13 +33,12 @@ class _Keys(NamedTuple):
     TURNED: tl.constexpr  # load them as columns
 
 
+@varying("row", "length")
 class _Slots(NamedTuple):
     ptr: Any  # [seqs, length]
     row: int
     step: int
     length: int
-
-    VARYING = ("row", "length")  # type: ignore[misc]
 
 
 @triton.jit
