@@ -1,14 +1,20 @@
 """What must not depend on the batch: a row's bits, and the kernels that a worker has compiled."""
 
 import itertools
+from typing import Any, NamedTuple
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from calling import binary_key
 
 from flagops import ops
 from flagops.bench.ops.accuracy import duplicate, same_memory
 from flagops.cases import Inputs
+from flagops.lowering import triton_api
+from flagops.lowering.triton_gpu import OfflineKernel, Pointer
+from flagops.lowering.tuples import varying
 from flagops.registry import OPS
 from flagops.runtime import settings
 from flagops.runtime.plan import Launch, Target
@@ -94,3 +100,27 @@ def test_a_gpu_takes_indices_and_settings_from_any_address(name):
         arguments = op.schema.complete(op.cases.make(Inputs(op.dtypes[0]), **shape))
         shifted = tuple(map(moved, op.schema.parameters, arguments))
         assert binaries(op, shifted) == binaries(op, arguments)
+
+
+@varying("ptr", "size")
+class Span(NamedTuple):
+    ptr: Any
+    size: int
+    step: int
+
+
+@triton.jit(do_not_specialize=["sizes"])
+def _read(span, sizes):
+    tl.store(span.ptr, span.size * span.step + sizes[0])
+
+
+def test_only_what_is_marked_in_a_tuple_shares_a_build():
+    def builds(address=0, size=5, step=5, other=5):
+        arguments = Span(Pointer(address, torch.int32), size, step), (other,)
+        on_cpu, _ = triton_api.specialise(_read, arguments)
+        return on_cpu, OfflineKernel("sm_90", _read, {}, arguments).key
+
+    for same in ({"address": 4}, {"size": 1}, {"size": 16}, {"other": 1}, {"other": 16}):
+        assert builds(**same) == builds()
+    for other in ({"step": 1}, {"size": 2**31}):
+        assert all(a != b for a, b in zip(builds(**other), builds(), strict=True))

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from flagops.checks import expected
+from flagops.lowering.tuples import varying
 from flagops.runtime.plan import Launch, Launches, Target
 from flagops.runtime.spec import FP8_FORMATS, TensorSpec, dtype_name
 
@@ -23,6 +24,27 @@ class Strided(NamedTuple):
 
 def strided(tensor: Any) -> Strided:
     return Strided(tensor, tensor.strides)
+
+
+@varying("ptr", "row_stride", "width")
+class Table(NamedTuple):
+    """[rows, width], such as indices that an engine slices anew for each batch."""
+
+    ptr: Any
+    row_stride: int
+    step: int
+    width: int
+
+
+def as_table(x: TensorSpec) -> Table:
+    return Table(x, x.strides[0], x.strides[1], x.shape[1])
+
+
+@triton.jit
+def load_indices(table, row, places):
+    """-1 beyond the table's width."""
+    row_ptr = table.ptr + row * table.row_stride
+    return tl.load(row_ptr + places.to(tl.int64) * table.step, places < table.width, -1)
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "row_stride", "column_stride", "low", "end"])

@@ -172,7 +172,7 @@ def specialise(kernel: Any, values: Iterable[Any]) -> tuple[Specialisation, list
             value, constant = value.value, True
         if isinstance(value, tuple) and not constant:
             kinds = (
-                type_of(item, (*path, i), False, not tuples.varies(value, i))
+                type_of(item, (*path, i), False, fold_ones and not tuples.varies(value, i))
                 for i, item in enumerate(value)
             )
             return tuples.rebuilt(value, kinds)

@@ -48,22 +48,25 @@ def _compiling(kernel: Any, options: Options) -> Iterator[dict[str, Any]]:
         raise LoweringError(f"Triton cannot compile {kernel.__name__}: {error}") from error
 
 
-def _general(value: Any, varies: bool = False) -> Any:
+def _general(value: Any, varies: bool) -> Any:
     """What to compile for: where it varies, a value of its type that Triton finds nothing in."""
     if isinstance(value, tuple):
-        items = (_general(item, tuples.varies(value, i)) for i, item in enumerate(value))
+        items = (_general(item, varies or tuples.varies(value, i)) for i, item in enumerate(value))
         return tuples.rebuilt(value, items)
-    if not varies or value is None:
-        return value
-    if isinstance(value, int):
+    if varies and type(value) is int:
         return value | 3
+    if not (varies and isinstance(value, torch.Tensor | Pointer)):
+        return value
     span = value.span if isinstance(value, Pointer) else value.untyped_storage().nbytes()
     return Pointer(1, value.dtype, span)
 
 
 def _named(kernel: Any, arguments: Sequence[Any]) -> dict[str, Any]:
     """By name, since `num_stages` may be both a parameter and an option."""
-    return dict(zip(kernel.arg_names, map(_general, arguments), strict=False))
+    return {
+        p.name: _general(value, p.do_not_specialize) if isinstance(value, tuple) else value
+        for p, value in zip(kernel.params, arguments, strict=False)
+    }
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Tuples among a kernel's arguments.
 
-Triton compiles anew for each item that is 1 or a multiple of 16, and `do_not_specialize` does not
-reach inside a tuple. So a named tuple marks as `varying` the fields that are to share one build.
+Triton compiles anew for each item that is 1 or a multiple of 16, whatever `do_not_specialize` says.
+A plan's launches do honour it, and a named tuple may mark just some of its fields as `varying`.
 
 A tuple that holds tuples, with other items after them, must end with a constant. Otherwise Triton
 3.6 forgets the constants of the inner ones, such as a stride of 1. It also fails on `x is None`

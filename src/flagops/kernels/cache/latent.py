@@ -11,6 +11,7 @@ from flagops.checks import expected
 from flagops.kernels.cache.block_copy import block_axes
 from flagops.kernels.cache.write import write_slots_ref
 from flagops.kernels.common import (
+    as_table,
     cache_dtype,
     require_below,
     rounded,
@@ -204,23 +205,20 @@ def convert_fp8_ref(
 
 
 @triton.jit(
-    do_not_specialize=["num_seqs", "table_width", "table_row", "num_blocks"],
-    do_not_specialize_on_alignment=["table_ptr", "starts_ptr", "skips_ptr", "scale_ptr"],
+    do_not_specialize=["num_seqs", "num_blocks"],
+    do_not_specialize_on_alignment=["starts_ptr", "skips_ptr", "scale_ptr"],
 )
 def _gather_kernel(
     to_ptr,  # [tokens, width], overwritten
     cache_ptr,  # [num_blocks, block_size, width]
-    table_ptr,  # [num_seqs, table_width]
+    table,  # of each sequence's blocks
     starts_ptr,  # [num_seqs + 1]: where each sequence's tokens go
     skips_ptr,  # [num_seqs] or None: its first token to gather
     scale_ptr,  # None unless the cache is fp8
     num_seqs,
     num_blocks,
     block_size,
-    table_width,
     width,
-    table_row,
-    table_step,
     to_strides,
     cache_strides,
     starts_strides,
@@ -237,9 +235,9 @@ def _gather_kernel(
     wanted = (place >= 0) & (token < tl.load(starts_ptr + (seq + 1) * starts_strides[0]))
     if skips_ptr is not None:
         place += tl.load(skips_ptr + seq * skips_strides[0]).to(tl.int32)
-    wanted &= (place >= 0) & (place // block_size < table_width)
-    at = seq.to(tl.int64) * table_row + place // block_size * table_step
-    block = tl.load(table_ptr + at, wanted, -1).to(tl.int64)
+    wanted &= (place >= 0) & (place // block_size < table.width)
+    at = seq.to(tl.int64) * table.row_stride + place // block_size * table.step
+    block = tl.load(table.ptr + at, wanted, -1).to(tl.int64)
     if (block >= 0) & (block < num_blocks):
         entry = (
             cache_ptr
@@ -303,14 +301,11 @@ def gather_and_maybe_dequant_cache(
         work=dst.numel,
         to=dst,
         cache=cache,
-        table=block_table,
+        table=as_table(block_table),
         scale=used_scale,
         num_blocks=blocks,
         block_size=block_size,
-        table_width=table_width,
         width=width,
-        table_row=block_table.strides[0],
-        table_step=block_table.strides[1],
         **listed,
         **_row_tile(target, width, cache.dtype.itemsize),
     )

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
-from flagops.kernels.common import require_below, strided
+from flagops.kernels.common import as_table, require_below, strided
 from flagops.kernels.pages import LARGEST_HEAD
 from flagops.kernels.pages.tiles import PagedKeys, Queries
 from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
@@ -175,10 +175,7 @@ class Pages:
             cache=strided(self.key_cache),
             scale_ptr=self.k_scale if self.key_cache.dtype in FP8 else None,
             num_blocks=self.num_blocks,
-            table_ptr=self.block_tables,
-            table_width=self.block_tables.shape[1],
-            table_row=self.block_tables.strides[0],
-            table_step=self.block_tables.strides[1],
+            table=as_table(self.block_tables),
             lengths_ptr=self.seq_lens,
             lengths_stride=self.seq_lens.strides[0],
             positions_ptr=stored,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from flagops.kernels.common import Strided
+from flagops.kernels.common import Strided, Table
 from flagops.lowering.tuples import varying
 
 INF = tl.constexpr(float("inf"))
@@ -31,15 +31,12 @@ class Queries(NamedTuple):
     ROWS: tl.constexpr
 
 
-@varying("scale_ptr", "table_ptr", "table_width", "table_row", "lengths_ptr", "positions_row")
+@varying("scale_ptr", "lengths_ptr", "positions_row")
 class PagedKeys(NamedTuple):
     cache: Strided  # [num_blocks, BLOCK_SIZE, kv_heads, HEAD_SIZE]
     scale_ptr: Any  # None unless the cache is fp8
     num_blocks: int
-    table_ptr: Any  # [num_seqs, table_width]; a negative block is a hole
-    table_width: int
-    table_row: int
-    table_step: int
+    table: Table  # of each sequence's blocks; a negative one is a hole
     lengths_ptr: Any  # [num_seqs]: the slots of the table that are in use, holes included
     lengths_stride: int
     positions_ptr: Any  # [num_seqs, slots] or None; negative is a hole
@@ -122,14 +119,14 @@ def logit_scale(queries, keys):
 @triton.jit
 def slots_in_use(keys, seq):
     length = tl.load(keys.lengths_ptr + seq * keys.lengths_stride)
-    return tl.minimum(length, keys.table_width * keys.BLOCK_SIZE).to(tl.int32)
+    return tl.minimum(length, keys.table.width * keys.BLOCK_SIZE).to(tl.int32)
 
 
 @triton.jit
 def key_tile(keys, seq, start, length, too_old, newest):
     slots = start + tl.arange(0, keys.TILE)
-    used, table_ptr = slots < length, keys.table_ptr + seq * keys.table_row
-    blocks = tl.load(table_ptr + slots // keys.BLOCK_SIZE * keys.table_step, used, -1).to(tl.int32)
+    used, table_ptr = slots < length, keys.table.ptr + seq * keys.table.row_stride
+    blocks = tl.load(table_ptr + slots // keys.BLOCK_SIZE * keys.table.step, used, -1).to(tl.int32)
     positions = slots
     if keys.positions_ptr is not None:
         at = seq * keys.positions_row + slots.to(tl.int64) * keys.positions_step

@@ -18,7 +18,7 @@ from flagops.kernels.rows import as_rows, check_rows, load_tile, row_of, row_til
 from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FP8, TensorSpec
 
-_SCALE_STRIDES = ["scales_outer", "scales_inner", "scales_step"]  # by column, they follow the batch
+_VARYING = ["scales_strides"]  # by column, they follow the batch
 _LARGEST_GROUP = 1024
 
 
@@ -47,9 +47,7 @@ def _store_groups(
     store_tile(out, start, quantised(steps, 0, out[0].dtype.element_ty))
 
 
-@triton.jit(
-    do_not_specialize=_SCALE_STRIDES, do_not_specialize_on_alignment=["scales_ptr", "cap_ptr"]
-)
+@triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=["scales_ptr", "cap_ptr"])
 def _norm_quant_kernel(
     out_ptr,  # [outer, inner, width] fp8 or int8, overwritten
     x_ptr,  # [outer, inner, width]
@@ -65,9 +63,7 @@ def _norm_quant_kernel(
     x_strides,
     residual_strides,
     weight_strides,
-    scales_outer,
-    scales_inner,
-    scales_step,
+    scales_strides,
     LARGEST: tl.constexpr,
     LEAST_SCALE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,  # None for the whole row
@@ -77,7 +73,7 @@ def _norm_quant_kernel(
     row, residual, weight = tl.program_id(0), None, (weight_ptr, weight_strides[0], width)
     x = row_of(x_ptr, x_strides, row, inner, width)
     out = row_of(out_ptr, out_strides, row, inner, width)
-    scales = row_of(scales_ptr, (scales_outer, scales_inner, scales_step), row, inner, num_groups)
+    scales = row_of(scales_ptr, scales_strides, row, inner, num_groups)
     if residual_ptr is not None:
         residual = row_of(residual_ptr, residual_strides, row, inner, width)
     squares, peak = 0.0, 0.0
@@ -102,9 +98,7 @@ def _norm_quant_kernel(
             _store_groups(out, scales, start, values, cap_ptr, LARGEST, LEAST_SCALE, GROUP_SIZE)
 
 
-@triton.jit(
-    do_not_specialize=_SCALE_STRIDES, do_not_specialize_on_alignment=["scales_ptr", "cap_ptr"]
-)
+@triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=["scales_ptr", "cap_ptr"])
 def _silu_quant_kernel(
     out_ptr,  # [outer, inner, width] fp8 or int8, overwritten
     x_ptr,  # [outer, inner, 2 * width]
@@ -115,9 +109,7 @@ def _silu_quant_kernel(
     num_groups,
     out_strides,
     x_strides,
-    scales_outer,
-    scales_inner,
-    scales_step,
+    scales_strides,
     LARGEST: tl.constexpr,
     LEAST_SCALE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
@@ -131,7 +123,7 @@ def _silu_quant_kernel(
     gate = load_tile(first, start, BLOCK)
     values = times_sigmoid(gate, gate) * load_tile(second, start, BLOCK)
     out = row_of(out_ptr, out_strides, row, inner, width)
-    scales = row_of(scales_ptr, (scales_outer, scales_inner, scales_step), row, inner, num_groups)
+    scales = row_of(scales_ptr, scales_strides, row, inner, num_groups)
     _store_groups(out, scales, start, values, cap_ptr, LARGEST, LEAST_SCALE, GROUP_SIZE)
 
 
@@ -176,7 +168,6 @@ def _shared(
         "LEAST_SCALE": _least_scale(out.dtype),
         "GROUP_SIZE": group_size,
         "BLOCK": max(tile["BLOCK"], group_size or 1),
-        **dict(zip(_SCALE_STRIDES, views["scales"].strides, strict=True)),
         **views,
     }
 

@@ -15,10 +15,7 @@ from flagops.runtime.spec import FP8, TensorSpec
 _POWER_FLOOR = tl.constexpr(1e-10)  # vLLM's least scale before it is rounded up, whatever `eps` is
 
 
-@triton.jit(
-    do_not_specialize=["scales_outer", "scales_inner", "scales_step"],
-    do_not_specialize_on_alignment=["scales_ptr"],
-)
+@triton.jit(do_not_specialize=["scales_strides"], do_not_specialize_on_alignment=["scales_ptr"])
 def _per_group_kernel(
     out_ptr,  # [outer, inner, num_groups * GROUP_SIZE] fp8, overwritten
     x_ptr,  # likewise
@@ -30,9 +27,7 @@ def _per_group_kernel(
     high,
     out_strides,
     x_strides,
-    scales_outer,
-    scales_inner,
-    scales_step,
+    scales_strides,
     POWER_OF_TWO: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -53,8 +48,8 @@ def _per_group_kernel(
     if POWER_OF_TWO:  # any mantissa carries into the exponent
         bits = tl.maximum(scales, _POWER_FLOOR).to(tl.int32, bitcast=True)
         scales = ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
-    scales_row = row_of(scales_ptr, (scales_outer, scales_inner, scales_step), row, inner, 0)
-    tl.store(scales_row[0] + groups * scales_step, scales, groups < num_groups)
+    scales_row = row_of(scales_ptr, scales_strides, row, inner, 0)
+    tl.store(scales_row[0] + groups * scales_strides[2], scales, groups < num_groups)
     values = tl.clamp(
         tl.math.div_rn(x, scales[:, None]), low, high, propagate_nan=tl.PropagateNan.ALL
     )
@@ -87,7 +82,6 @@ def per_token_group_fp8_quant(
     target.require(output_q.dtype)
     members = power_of_two(group_size)
     groups = max(target.tile("ELEMENTS", cpu=(1024, 4096), gpu=(1024, 2048)) // members, 1)
-    views = as_rows(out=output_q, x=input, scales=output_s)
     yield Launch(
         _per_group_kernel,
         (input.numel // hidden * ceil_div(hidden // group_size, groups),),
@@ -101,14 +95,7 @@ def per_token_group_fp8_quant(
         GROUP_SIZE=group_size,
         GROUPS=groups,
         MEMBERS=members,
-        **dict(
-            zip(
-                ("scales_outer", "scales_inner", "scales_step"),
-                views["scales"].strides,
-                strict=True,
-            )
-        ),
-        **views,
+        **as_rows(out=output_q, x=input, scales=output_s),
     )
 
 

@@ -22,8 +22,7 @@ from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 
 @triton.jit(
-    do_not_specialize=["axis_stride", "token_stride"],
-    do_not_specialize_on_alignment=["positions_ptr"],
+    do_not_specialize=["positions_strides"], do_not_specialize_on_alignment=["positions_ptr"]
 )
 def _mrope_kernel(
     positions_ptr,  # [3, tokens]
@@ -33,8 +32,7 @@ def _mrope_kernel(
     query_heads,
     key_heads,
     num_positions,
-    axis_stride,
-    token_stride,
+    positions_strides,
     query_strides,
     key_strides,
     table_strides,
@@ -49,6 +47,7 @@ def _mrope_kernel(
 ):
     """PARTS programs cover one token."""
     token, query_share, key_share = shares(PARTS)
+    axis_stride, token_stride = positions_strides
     positions_ptr += token * token_stride
     time = tl.load(positions_ptr).to(tl.int64)
     height = tl.load(positions_ptr + axis_stride).to(tl.int64)
@@ -119,8 +118,6 @@ def mrope(
         query_heads=query.shape[1],
         key_heads=key.shape[1],
         num_positions=num_positions,
-        axis_stride=positions.strides[0],
-        token_stride=positions.strides[1],
         NUM_PAIRS=pairs,
         HEIGHT_PAIRS=mrope_section_h,
         WIDTH_PAIRS=mrope_section_w,

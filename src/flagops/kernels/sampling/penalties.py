@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops.kernels.common import row_programs, warps_for
+from flagops.kernels.common import as_table, load_indices, row_programs, warps_for
 from flagops.kernels.rows import own_place
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
@@ -77,25 +77,24 @@ def apply_repetition_penalties_ref(
 
 
 @triton.jit
-def _history(history, start, vocab, BLOCK: tl.constexpr):
-    """BLOCK token ids of a (pointer, stride, length) history, and which of them are real."""
-    places = start + tl.arange(0, BLOCK)
-    tokens = tl.load(history[0] + places.to(tl.int64) * history[1], places < history[2], -1)
+def _history(history, row, start, vocab, BLOCK: tl.constexpr):
+    """BLOCK token ids, and which of them are real."""
+    tokens = load_indices(history, row, start + tl.arange(0, BLOCK))
     return tokens, (tokens >= 0) & (tokens < vocab)
 
 
 @triton.jit
-def _reset_counts(counts_ptr, history, vocab, BLOCK: tl.constexpr):
-    for start in range(0, history[2], BLOCK):
-        tokens, real = _history(history, start, vocab, BLOCK)
+def _reset_counts(counts_ptr, history, row, vocab, BLOCK: tl.constexpr):
+    for start in range(0, history.width, BLOCK):
+        tokens, real = _history(history, row, start, vocab, BLOCK)
         tl.atomic_and(counts_ptr + tokens, 0, real, sem="relaxed", scope="cta")
 
 
 @triton.jit
-def _penalise(logits_ptr, stride, counts_ptr, history, vocab, penalties, BLOCK: tl.constexpr):
+def _penalise(logits_ptr, stride, counts_ptr, history, row, vocab, penalties, BLOCK: tl.constexpr):
     presence, frequency, repetition = penalties
-    for start in range(0, history[2], BLOCK):
-        tokens, real = _history(history, start, vocab, BLOCK)
+    for start in range(0, history.width, BLOCK):
+        tokens, real = _history(history, row, start, vocab, BLOCK)
         # Of the lanes that hold one token, only the first to take its count writes the logit.
         # An exchange would say so more plainly, but Triton 3.6 cannot compile one for AMD.
         count = tl.atomic_or(counts_ptr + tokens, -1, real, sem="relaxed", scope="cta")
@@ -106,32 +105,20 @@ def _penalise(logits_ptr, stride, counts_ptr, history, vocab, penalties, BLOCK: 
 
 
 @triton.jit(
-    do_not_specialize=["batch", "prompt_length", "output_length", "prompt_row", "output_row"],
-    do_not_specialize_on_alignment=[
-        "prompt_ptr",
-        "output_ptr",
-        "presence_ptr",
-        "frequency_ptr",
-        "repetition_ptr",
-    ],
+    do_not_specialize=["batch"],
+    do_not_specialize_on_alignment=["presence_ptr", "frequency_ptr", "repetition_ptr"],
 )
 def _apply_penalties_kernel(
     logits_ptr,  # [batch, vocab], overwritten
-    prompt_ptr,  # [batch, prompt_length]; ids outside the vocabulary are padding
-    output_ptr,  # [batch, output_length]
+    prompt,  # a Table of each row's tokens; ids outside the vocabulary are padding
+    output,  # likewise
     presence_ptr,  # [batch]
     frequency_ptr,  # [batch]
     repetition_ptr,  # [batch]
     counts_ptr,  # [programs, vocab] scratch, touched only at the history's tokens
     batch,
     vocab,
-    prompt_length,
-    output_length,
     logits_strides,
-    prompt_row,
-    prompt_step,
-    output_row,
-    output_step,
     presence_strides,
     frequency_strides,
     repetition_strides,
@@ -140,13 +127,11 @@ def _apply_penalties_kernel(
     """One program covers whole rows, in turn."""
     counts_ptr += tl.program_id(0).to(tl.int64) * vocab
     for row in range(tl.program_id(0).to(tl.int64), batch, tl.num_programs(0)):
-        prompt = (prompt_ptr + row * prompt_row, prompt_step, prompt_length)
-        output = (output_ptr + row * output_row, output_step, output_length)
-        _reset_counts(counts_ptr, prompt, vocab, BLOCK)
-        _reset_counts(counts_ptr, output, vocab, BLOCK)
+        _reset_counts(counts_ptr, prompt, row, vocab, BLOCK)
+        _reset_counts(counts_ptr, output, row, vocab, BLOCK)
         tl.debug_barrier()
-        for start in range(0, output_length, BLOCK):
-            tokens, real = _history(output, start, vocab, BLOCK)
+        for start in range(0, output.width, BLOCK):
+            tokens, real = _history(output, row, start, vocab, BLOCK)
             tl.atomic_add(counts_ptr + tokens, 1, real, sem="relaxed", scope="cta")
         tl.debug_barrier()
         penalties = (
@@ -155,8 +140,8 @@ def _apply_penalties_kernel(
             tl.load(repetition_ptr + row * repetition_strides[0]).to(tl.float32),
         )
         row_ptr = logits_ptr + row * logits_strides[0]
-        _penalise(row_ptr, logits_strides[1], counts_ptr, prompt, vocab, penalties, BLOCK)
-        _penalise(row_ptr, logits_strides[1], counts_ptr, output, vocab, penalties, BLOCK)
+        _penalise(row_ptr, logits_strides[1], counts_ptr, prompt, row, vocab, penalties, BLOCK)
+        _penalise(row_ptr, logits_strides[1], counts_ptr, output, row, vocab, penalties, BLOCK)
         tl.debug_barrier()
 
 
@@ -180,20 +165,14 @@ def apply_penalties(
         (programs,),
         work=32 * batch * (prompt_length + output_length),  # each token costs a cache line
         logits=logits,
-        prompt=prompt_tokens,
-        output=output_tokens,
+        prompt=as_table(prompt_tokens),
+        output=as_table(output_tokens),
         presence=presence,
         frequency=frequency,
         repetition=repetition,
         counts=Scratch(torch.int32, (programs, vocab)),
         batch=batch,
         vocab=vocab,
-        prompt_length=prompt_length,
-        output_length=output_length,
-        prompt_row=prompt_tokens.strides[0],
-        prompt_step=prompt_tokens.strides[1],
-        output_row=output_tokens.strides[0],
-        output_step=output_tokens.strides[1],
         BLOCK=target.tile("BLOCK", cpu=(32, 128), gpu=(1024, 256)),
         num_warps=8,
     )

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 
 from flagops.checks import expected
-from flagops.kernels.common import require_below
+from flagops.kernels.common import as_table, require_below
+from flagops.kernels.scoring.logits import Scores
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div
 from flagops.runtime.spec import INDICES, TensorSpec
 
@@ -13,20 +14,14 @@ INF = tl.constexpr(float("inf"))
 _TOKENS, _GROUPS = 256, 16
 
 
-@triton.jit(do_not_specialize=["count", "slots", "mass_row", "mass_head", "order_row"])
+@triton.jit(do_not_specialize=["slots"])
 def _pool_kernel(
     pooled_ptr,  # [seqs, count] scratch, overwritten
     ordered_ptr,  # [programs, TOKENS + 2 * RADIUS] scratch
-    mass_ptr,  # [seqs, heads, slots] float32
-    order_ptr,  # [seqs, count]: each token's slot, oldest first; negative is padding
-    count,
+    mass,  # Scores
+    order,  # a Table [seqs, count]: each token's slot, oldest first; negative is padding
     slots,
     heads,
-    mass_row,
-    mass_head,
-    mass_step,
-    order_row,
-    order_step,
     RADIUS: tl.constexpr,
     TOKENS: tl.constexpr,
 ):
@@ -34,17 +29,18 @@ def _pool_kernel(
 
     Each head is first put in order, so that a token is gathered once and not once per neighbour.
     """
+    count = order.width
     tiles, lanes = tl.cdiv(count, TOKENS - 2 * RADIUS), tl.arange(0, TOKENS)
     seq = (tl.program_id(0) // tiles).to(tl.int64)
     tokens = tl.program_id(0) % tiles * (TOKENS - 2 * RADIUS) - RADIUS + lanes
-    at = seq * order_row + tokens.to(tl.int64) * order_step
-    slot = tl.load(order_ptr + at, (tokens >= 0) & (tokens < count), -1)
+    at = seq * order.row_stride + tokens.to(tl.int64) * order.step
+    slot = tl.load(order.ptr + at, (tokens >= 0) & (tokens < count), -1)
     slot = tl.where(slot < slots, slot, -1).to(tl.int32)
     ordered = ordered_ptr + tl.program_id(0).to(tl.int64) * (TOKENS + 2 * RADIUS) + RADIUS + lanes
     total = tl.zeros((TOKENS,), tl.float32)
     for head in range(heads):
-        head_ptr = mass_ptr + seq * mass_row + tl.cast(head, tl.int64) * mass_head
-        tl.store(ordered, tl.load(head_ptr + slot.to(tl.int64) * mass_step, slot >= 0, -INF))
+        head_ptr = mass.ptr + seq * mass.seq_stride + tl.cast(head, tl.int64) * mass.head_stride
+        tl.store(ordered, tl.load(head_ptr + slot.to(tl.int64) * mass.slot_stride, slot >= 0, -INF))
         tl.debug_barrier()
         best = tl.load(ordered - RADIUS)
         for distance in tl.static_range(1 - RADIUS, RADIUS + 1):
@@ -55,19 +51,16 @@ def _pool_kernel(
     tl.store(pooled_ptr + seq * count + tokens, tl.where(slot >= 0, total, 0.0), covered)
 
 
-@triton.jit(do_not_specialize=["count", "groups", "group_size", "scores_row"])
+@triton.jit(do_not_specialize=["count", "group_size"])
 def _sum_groups_kernel(
-    scores_ptr,  # [seqs, groups] float32, overwritten
+    out,  # a Table [seqs, groups] float32, overwritten
     pooled_ptr,  # [seqs, count]
     count,
-    groups,
     group_size,
-    scores_row,
-    scores_step,
     GROUPS: tl.constexpr,
 ):
     """One program covers GROUPS groups of one sequence."""
-    tiles = tl.cdiv(groups, GROUPS)
+    tiles = tl.cdiv(out.width, GROUPS)
     seq = (tl.program_id(0) // tiles).to(tl.int64)
     numbers = tl.program_id(0) % tiles * GROUPS + tl.arange(0, GROUPS)
     scores = tl.zeros((GROUPS,), tl.float32)
@@ -76,8 +69,8 @@ def _sum_groups_kernel(
         tokens = numbers[:, None] * group_size + members
         mask = (members < group_size) & (tokens < count)
         scores += tl.sum(tl.load(pooled_ptr + seq * count + tokens, mask, 0.0), 1)
-    at = seq * scores_row + numbers.to(tl.int64) * scores_step
-    tl.store(scores_ptr + at, scores, numbers < groups)
+    at = seq * out.row_stride + numbers.to(tl.int64) * out.step
+    tl.store(out.ptr + at, scores, numbers < out.width)
 
 
 def pooled_scores(
@@ -104,16 +97,10 @@ def pooled_scores(
         work=order.numel * heads * 8,
         pooled=pooled,
         ordered=Scratch(torch.float32, (programs, _TOKENS + 2 * radius)),
-        mass=mass,
-        order=order,
-        count=count,
+        mass=Scores(mass, *mass.strides),
+        order=as_table(order),
         slots=slots,
         heads=heads,
-        mass_row=mass.strides[0],
-        mass_head=mass.strides[1],
-        mass_step=mass.strides[2],
-        order_row=order.strides[0],
-        order_step=order.strides[1],
         RADIUS=radius,
         TOKENS=_TOKENS,
     )
@@ -121,13 +108,10 @@ def pooled_scores(
         _sum_groups_kernel,
         (seqs * ceil_div(groups, _GROUPS),),
         work=order.numel,
-        scores=scores,
+        out=as_table(scores),
         pooled=pooled,
         count=count,
-        groups=groups,
         group_size=min(group_size, count),
-        scores_row=scores.strides[0],
-        scores_step=scores.strides[1],
         GROUPS=_GROUPS,
     )
 

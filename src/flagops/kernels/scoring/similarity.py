@@ -11,13 +11,19 @@ import triton
 import triton.language as tl
 
 from flagops.errors import UnsupportedError
-from flagops.kernels.common import Strided, require_below, strided, warps_for
+from flagops.kernels.common import (
+    Strided,
+    as_table,
+    load_indices,
+    require_below,
+    strided,
+    warps_for,
+)
 from flagops.kernels.pages import LARGEST_HEAD
 from flagops.kernels.pages.planning import is_turned, score_type
 from flagops.kernels.pages.tiles import KeyTile, load_tile
 from flagops.kernels.rows import own_place
 from flagops.kernels.scoring.logits import Scores
-from flagops.lowering.tuples import varying
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
 
@@ -33,19 +39,10 @@ class _Keys(NamedTuple):
     TURNED: tl.constexpr  # load them as columns
 
 
-@varying("row", "length")
-class _Slots(NamedTuple):
-    ptr: Any  # [seqs, length]
-    row: int
-    step: int
-    length: int
-
-
 @triton.jit
 def _slot_tile(keys, listed, seq, start, COUNT: tl.constexpr):
     """-1 for padding."""
-    places, row_ptr = start + tl.arange(0, COUNT), listed.ptr + seq * listed.row
-    slots = tl.load(row_ptr + places.to(tl.int64) * listed.step, places < listed.length, -1)
+    slots = load_indices(listed, seq, start + tl.arange(0, COUNT))
     return tl.where((slots >= 0) & (slots < keys.num_slots), slots, -1).to(tl.int32)
 
 
@@ -76,7 +73,7 @@ def _mean_similarity_kernel(
     """One program covers one head of one sequence. All pairs sum to the squared sum of the keys."""
     seq, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     total, diagonal, real = tl.zeros((keys.DIMS,), tl.float32), 0.0, 0.0
-    for start in range(0, listed.length, KEYS):
+    for start in range(0, listed.width, KEYS):
         slots = _slot_tile(keys, listed, seq, start, KEYS)
         if tl.max(slots) >= 0:
             stored, inverse = _load(keys, slots, head, tl.float32)
@@ -107,7 +104,7 @@ def _similarity_kernel(
     KEYS: tl.constexpr,
 ):
     """One program covers ROWS keys of one head, against all the others."""
-    head, count = tl.program_id(1).to(tl.int64), listed.length
+    head, count = tl.program_id(1).to(tl.int64), listed.width
     seq, first = own_place(count, ROWS)
     slots = _slot_tile(keys, listed, seq, first, ROWS)
     if thresholds_ptr is not None:
@@ -120,7 +117,7 @@ def _similarity_kernel(
         stored, inverse = _load(keys, slots, head, DOT)
         # These keys lie along the last axis, so that sums over the others need no shuffles.
         columns = stored if keys.TURNED else tl.trans(stored)
-        for start in range(0, listed_others.length, KEYS):
+        for start in range(0, listed_others.width, KEYS):
             others = _slot_tile(keys, listed_others, seq, start, KEYS)
             if tl.max(others) >= 0:
                 left, scales = _load(keys, others, head, DOT)
@@ -194,10 +191,6 @@ def _checked_keys(target: Target, cache: TensorSpec, slots: TensorSpec) -> _Keys
     return _Keys(strided(cache), blocks * block_size, *constants)
 
 
-def _listed(slots: TensorSpec) -> _Slots:
-    return _Slots(slots, slots.strides[0], slots.strides[1], slots.shape[1])
-
-
 def _pairs(
     target: Target,
     sums: TensorSpec,
@@ -219,8 +212,8 @@ def _pairs(
         num_stages=2,
         out=Scores(sums, *sums.strides),
         keys=keys,
-        listed=_listed(slots),
-        listed_others=_listed(others),
+        listed=as_table(slots),
+        listed_others=as_table(others),
         DOT=score_type(target, torch.float16 if cache.dtype in FP8 else cache.dtype, cache),
         ROWS=rows,
         KEYS=_tile_keys(target, cache),
@@ -237,7 +230,7 @@ def mean_key_similarity(
     if target.gpu_tiles:  # there are few programs, so each is large
         tile = 16384 // keys.DIMS.value
     work = means.numel * slots.shape[1] * key_cache.shape[3]
-    own: dict[str, Any] = {"means": means, "keys": keys, "listed": _listed(slots), "KEYS": tile}
+    own: dict[str, Any] = {"means": means, "keys": keys, "listed": as_table(slots), "KEYS": tile}
     yield Launch(_mean_similarity_kernel, grid, work=work, num_warps=8, **own)
 
 
