@@ -43,7 +43,8 @@ def test_whole_groups_need_no_fillers_even_if_the_last_is_short():
     assert order.tolist() == list(range(200)) and weight.group_size == 64
 
 
-def test_a_reordered_product_in_a_graph():
+def test_a_reordered_product_in_a_graph(monkeypatch):
+    monkeypatch.setattr(quantised.reloading, "install", lambda: None)  # that needs vLLM
     groups = (torch.arange(96) // 16)[torch.randperm(96)]
     codes, scales, zeros, wanted = checkpoints.draw(40, 96, 4, 16, False, groups)
     weight, order = words.regrouped(codes.byte(), scales, zeros.byte(), 4, groups, 16)
