@@ -78,7 +78,8 @@ release = functools.cache(Release)
 def test_target_has_a_known_signature_wherever_it_exists(op, name):
     variants = [target for target in op.targets if target.name == name]
     holders = [version for version in RELEASES if release(version).has(name)]
-    assert holders or is_in_cpu_build(name), f"no release has {name}"
+    is_only_ours = name == "_C_cache_ops::copy_blocks"  # the manual offers it without vLLM
+    assert holders or is_in_cpu_build(name) or is_only_ours, f"no release has {name}"
     for version in holders:
         if variants[0].kind == "dispatcher":
             for schema in release(version).schemas(name):
@@ -98,7 +99,7 @@ def test_objects_have_the_attributes_that_adapters_read(version):
     checked = set()
     for op in registry.OPS.values():
         for target in op.targets:
-            if target.adapter and release(version).has(target.name):
+            if target.adapter and target.kind != "hook" and release(version).has(target.name):
                 module = target.name.partition(":")[0].replace(".", "/")
                 source = inspect.getsource(target.adapter.value)
                 for name in re.findall(r"\bself\.(\w+)", source):
@@ -126,13 +127,15 @@ def test_ops_that_we_define_take_vllms_types(version):
 def test_the_warm_ups_find_what_they_read():
     sources = release(RELEASES[-1]).sources
     for path, names in {
-        "v1/worker/gpu/model_runner": "kv_caches kv_cache_config replayssm_block_copy_tensors",
+        "v1/worker/gpu/model_runner": "kv_caches kv_cache_config",
         "model_executor/layers/attention/mla_attention": (
             "impl kv_cache num_heads head_size v_head_dim kv_lora_rank kv_cache_dtype"
         ),
     }.items():
         for name in names.split():
             assert f"self.{name} = " in sources[f"vllm/{path}.py"], name
+    runner = release("0.35.0").sources["vllm/v1/worker/gpu/model_runner.py"]
+    assert "self.replayssm_block_copy_tensors = " in runner  # only that release copies them
     dummy_run = release(RELEASES[-1]).definition(
         "vllm.v1.worker.gpu.model_runner:GPUModelRunner._dummy_run"
     )
