@@ -120,7 +120,7 @@ def test_serving_compiles_nothing_on_a_cpu_or_a_gpu(install, cold, caplog, monke
 
     planned = set()  # the binaries that an H100 would have needed
 
-    def plan(self, described, specs, target=None, steps=Runner._steps):
+    def plan(self, described, specs, target=None, steps=Runner._run_launcher):
         launches, *_ = steps(self, described, specs, Target("sm_90", True, 132))
         planned.update(map(binary_key, launches))
         return steps(self, described, specs, target)
