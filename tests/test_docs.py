@@ -78,8 +78,6 @@ def test_the_links_resolve(page):
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
-        if target.name == "performance.md" or page.name == "performance.md":
-            continue
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert not broken
