@@ -6,8 +6,8 @@ It is `flagops bench --model` with engines from two environments, which `make vl
 from pathlib import Path
 
 from flagops.bench import scripts, timing
-from flagops.bench.model import process, prompts, report, suite
-from flagops.bench.model.findings import LEAST_ROUNDS, Comparison, Setting, Workload, gain
+from flagops.bench.engine import process, prompts, report, suite
+from flagops.bench.engine.findings import LEAST_ROUNDS, Comparison, Setting, Workload, gain
 from flagops.bench.reports import text
 from flagops.files import write_text
 

@@ -15,10 +15,10 @@ from pydoc_data.topics import topics
 from typing import Any
 
 from flagops.bench import scripts, timing
-from flagops.bench.evaluation.built_in import BuiltIn
-from flagops.bench.evaluation.tasks import is_right
-from flagops.bench.model import process
-from flagops.bench.model.worker import Engine
+from flagops.bench.engine import process
+from flagops.bench.engine.worker import Engine
+from flagops.evaluate.built_in import BuiltIn
+from flagops.evaluate.tasks import is_right
 
 # The Python Language Reference, (c) Python Software Foundation.
 TEXT = "\n\n".join(topics[name] for name in ("specialnames", "compound", "types"))

@@ -6,8 +6,8 @@ import torch
 
 import flagops
 from flagops.bench import scripts
-from flagops.bench.model import process
-from flagops.bench.model.worker import Engine
+from flagops.bench.engine import process
+from flagops.bench.engine.worker import Engine
 from flagops.bench.reports import text
 
 METHODS = ("", "flagops_int8", "flagops_int4")

@@ -15,8 +15,8 @@ from generating import Figures
 from transformers import AutoTokenizer
 
 from flagops.bench import child, scripts, timing
-from flagops.bench.evaluation.built_in import BuiltIn, default_text
-from flagops.bench.evaluation.tasks import is_right
+from flagops.evaluate.built_in import BuiltIn, default_text
+from flagops.evaluate.tasks import is_right
 
 PRESSES = {"its defaults": {}, "our window": {"window_size": 8, "kernel_size": 7}}
 CASES = {f"{name}, {size}": (size, PRESSES[name]) for name in PRESSES for size in BUDGETS}

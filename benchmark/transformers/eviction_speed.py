@@ -13,8 +13,8 @@ from transformers import DynamicCache
 
 import flagops.hf
 from flagops.bench import scripts, timing
-from flagops.bench.evaluation import contenders
-from flagops.bench.evaluation.prefill import Prompt, extend
+from flagops.evaluate import contenders
+from flagops.evaluate.prefill import Prompt, extend
 from flagops.eviction import Eviction
 
 BUDGET, DECODE_AFTER, GENERATED = 672, 7000, 5000

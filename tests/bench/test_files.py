@@ -8,10 +8,10 @@ import yaml
 import flagops
 from flagops import files, registry
 from flagops.bench import results
-from flagops.bench.evaluation import task_file
-from flagops.bench.model import prompts
+from flagops.bench.engine import prompts
 from flagops.bench.ops import shapes
 from flagops.errors import FileFormatError
+from flagops.evaluate import task_file
 
 
 def test_a_version_1_shapes_file_opens(data):

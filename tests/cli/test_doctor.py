@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from flagops import ops
-from flagops.bench.model import process
+from flagops.bench.engine import process
 from flagops.cli import main
 from flagops.doctor import warm
 from flagops.lowering import build

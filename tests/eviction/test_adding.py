@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from flagops import cli
-from flagops.bench.evaluation import contenders
 from flagops.errors import ArgumentError
+from flagops.evaluate import contenders
 from flagops.eviction import Eviction, Evictor, policies
 from flagops.eviction.policies.base import ALGORITHMS, PRESETS
 from flagops.eviction.settings import changed_fields

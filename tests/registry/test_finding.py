@@ -9,8 +9,8 @@ import torch
 
 import flagops
 from flagops import cli, registry
-from flagops.bench.evaluation import contenders
 from flagops.errors import ArgumentError, FileFormatError
+from flagops.evaluate import contenders
 
 SCALE = "def scale(x):\n    x.mul_({})\n"
 ENTRY = "{{family: mine, schema: '(Tensor(a!) x) -> ()', implementation: {0}, reference: {0}, cases: {0}}}"  # noqa: E501

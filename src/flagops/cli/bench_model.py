@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from flagops.bench.model import prompts, report, suite
-from flagops.bench.model.findings import LEAST_ROUNDS, STOCK, Comparison, Setting, Workload
+from flagops.bench.engine import prompts, report, suite
+from flagops.bench.engine.findings import LEAST_ROUNDS, STOCK, Comparison, Setting, Workload
 from flagops.bench.outputs import check
 from flagops.checks import expected, whole
 from flagops.errors import ArgumentError

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from flagops.bench import outputs
-from flagops.bench.evaluation import built_in, contenders, judging, limits, report, task_file
-from flagops.bench.evaluation.findings import Findings
-from flagops.bench.evaluation.results import Results
-from flagops.bench.evaluation.tasks import Task
 from flagops.checks import expected, printable, quoted, suggestion
 from flagops.cli import options as shared
 from flagops.cli.checkpoint import Checkpoint
 from flagops.errors import ArgumentError, UnsupportedError
+from flagops.evaluate import built_in, contenders, judging, limits, report, task_file
+from flagops.evaluate.findings import Findings
+from flagops.evaluate.results import Results
+from flagops.evaluate.tasks import Task
 from flagops.eviction.policies.base import PRESETS
 from flagops.files import expanded, read_text, writable, write_text
 
@@ -121,7 +121,7 @@ def _run(options: argparse.Namespace) -> int:
     shared.require_device(options)
     checkpoint = Checkpoint(options.model)
     from flagops import hf
-    from flagops.bench.evaluation import suite
+    from flagops.evaluate import suite
 
     if not checkpoint.tokenizer.is_fast:
         raise UnsupportedError(f"{options.model}: its tokenizer cannot say where a token stands")

@@ -13,7 +13,7 @@ import torch
 
 import flagops_triton
 from flagops.bench import child
-from flagops.bench.model import process
+from flagops.bench.engine import process
 from flagops.cases import MODELS, Inputs
 from flagops.doctor.findings import Finding
 from flagops.errors import UnsupportedError

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import flagops
-from flagops.bench.evaluation.contenders import Budget, Contender
-from flagops.bench.evaluation.tasks import Task, is_right
 from flagops.checks import quoted
 from flagops.errors import ArgumentError
+from flagops.evaluate.contenders import Budget, Contender
+from flagops.evaluate.tasks import Task, is_right
 from flagops.files import Field, read_text, writable, write_text
 
 FORMAT, VERSION = "flagops evaluate", 1

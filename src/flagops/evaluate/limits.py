@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from flagops.bench.evaluation import task_file
-from flagops.bench.evaluation.built_in import NAMES, BuiltIn
-from flagops.bench.evaluation.results import MOST_REPLIES
-from flagops.bench.evaluation.tasks import Task
 from flagops.checks import expected
+from flagops.evaluate import task_file
+from flagops.evaluate.built_in import NAMES, BuiltIn
+from flagops.evaluate.results import MOST_REPLIES
+from flagops.evaluate.tasks import Task
 
 _ABOUT = 100  # tokens by which a passkey's prompt may fall short of --tokens
 

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from flagops.bench.evaluation import findings
-from flagops.bench.evaluation.contenders import BASELINES
-from flagops.bench.evaluation.findings import VERDICTS, Findings, Score, Standings
-from flagops.bench.evaluation.tasks import Sample
 from flagops.bench.reports import text
 from flagops.bench.reports.pages import TEMPLATES
 from flagops.checks import counted, printable
+from flagops.evaluate import findings
+from flagops.evaluate.contenders import BASELINES
+from flagops.evaluate.findings import VERDICTS, Findings, Score, Standings
+from flagops.evaluate.tasks import Sample
 
 LEGEND = (
     "Intervals hold 95%, and count each context once however many questions it has. Better and "

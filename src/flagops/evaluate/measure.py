@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flagops.bench.evaluation.contenders import Contender
-from flagops.bench.evaluation.prefill import Prompt, extend
-from flagops.bench.evaluation.tasks import Sample, Task, is_right
 from flagops.errors import UnsupportedError
+from flagops.evaluate.contenders import Contender
+from flagops.evaluate.prefill import Prompt, extend
+from flagops.evaluate.tasks import Sample, Task, is_right
 from flagops.hf import PagedCache
 
 STEP = 32  # tokens of a continuation between two evictions

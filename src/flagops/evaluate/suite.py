@@ -12,11 +12,11 @@ import torch
 from tqdm import tqdm
 
 import flagops
-from flagops.bench.evaluation.contenders import Contender
-from flagops.bench.evaluation.measure import outcomes
-from flagops.bench.evaluation.results import Results
-from flagops.bench.evaluation.tasks import Task, digest
 from flagops.checks import printable
+from flagops.evaluate.contenders import Contender
+from flagops.evaluate.measure import outcomes
+from flagops.evaluate.results import Results
+from flagops.evaluate.tasks import Task, digest
 from flagops.runtime.spec import dtype_name
 
 _SAMPLED = 4096  # values of each weight that identify a model

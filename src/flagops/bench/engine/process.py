@@ -14,7 +14,7 @@ from flagops import patch
 from flagops.bench import child
 from flagops.errors import UnsupportedError
 
-WORKER = "flagops.bench.model.worker:Engine"
+WORKER = "flagops.bench.engine.worker:Engine"
 _LOCAL_ONLY = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",

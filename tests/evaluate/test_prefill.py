@@ -5,7 +5,7 @@ import torch
 from tiny_models import attention_calls, batch, tiny
 
 import flagops.hf
-from flagops.bench.evaluation import prefill
+from flagops.evaluate import prefill
 from flagops.eviction import Eviction
 from flagops.eviction.policies.base import PRESETS
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from flagops.bench import child, timing
-from flagops.bench.model import process, report
-from flagops.bench.model.findings import Comparison, Latency, Setting, divergence
+from flagops.bench.engine import process, report
+from flagops.bench.engine.findings import Comparison, Latency, Setting, divergence
 from flagops.bench.ops.suite import terminate_as_interrupt
 from flagops.errors import ArgumentError
 from flagops.files import write_text

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from flagops.bench.evaluation.judging import Span, mentions
+from flagops.evaluate.judging import Span, mentions
 
 
 class Question(NamedTuple):

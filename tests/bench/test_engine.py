@@ -10,7 +10,7 @@ import torch
 
 from flagops import cli
 from flagops.bench import results
-from flagops.bench.model import findings, process, prompts, suite
+from flagops.bench.engine import findings, process, prompts, suite
 from flagops.errors import FileFormatError
 
 HOSTILE = "<script>alert(1)</script>|*x*"

@@ -3,8 +3,8 @@
 # ruff: noqa: RUF001
 import pytest
 
-from flagops.bench.evaluation.judging import mentions
-from flagops.bench.evaluation.tasks import is_right
+from flagops.evaluate.judging import mentions
+from flagops.evaluate.tasks import is_right
 
 # An answer, replies that hold it, and replies that do not.
 NUMBERS = [

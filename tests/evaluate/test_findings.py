@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from flagops.bench import stats
-from flagops.bench.evaluation import contenders, report
-from flagops.bench.evaluation.findings import Findings
-from flagops.bench.evaluation.results import Results
-from flagops.bench.evaluation.tasks import Question, Sample, Task
+from flagops.evaluate import contenders, report
+from flagops.evaluate.findings import Findings
+from flagops.evaluate.results import Results
+from flagops.evaluate.tasks import Question, Sample, Task
 
 MARKUP = "<img src=x onerror=alert(1)>"
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from flagops.bench import lengths
-from flagops.bench.evaluation.judging import Span, mentions
-from flagops.bench.evaluation.tasks import Encoded, Question, Sample, Task, encoded
 from flagops.checks import expected, quoted, shortened
 from flagops.errors import ArgumentError
+from flagops.evaluate.judging import Span, mentions
+from flagops.evaluate.tasks import Encoded, Question, Sample, Task, encoded
 from flagops.files import Field, json_lines, lines, read_text
 
 MOST_QUESTIONS = 10_000

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flagops.bench import lengths
-from flagops.bench.evaluation.judging import mentions
-from flagops.bench.evaluation.tasks import Question, Sample, Task, encoded
 from flagops.checks import expected
+from flagops.evaluate.judging import mentions
+from flagops.evaluate.tasks import Question, Sample, Task, encoded
 
 _OPENING = "A pass key is hidden in the long text below. Find it and remember it.\n\n"
 _FILLER = "The river is wide. The hills are green. The road goes on. Day follows night. "

@@ -5,9 +5,9 @@ import json
 import pytest
 from word_model import VOCABULARY, word_tokenizer, words
 
-from flagops.bench.evaluation import task_file
-from flagops.bench.evaluation.built_in import BuiltIn
 from flagops.errors import ArgumentError, FileFormatError
+from flagops.evaluate import task_file
+from flagops.evaluate.built_in import BuiltIn
 
 GOOD = {"context": "w1 w2 w3", "question": "w4", "answer": "w2"}
 TEXT = words(i % 80 for i in range(400))

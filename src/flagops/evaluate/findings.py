@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flagops.bench import stats
-from flagops.bench.evaluation.contenders import BASELINES, Contender
-from flagops.bench.evaluation.results import ResultRow, Results
-from flagops.bench.evaluation.tasks import Sample, Task
 from flagops.bench.stats import Estimate
 from flagops.checks import counted
+from flagops.evaluate.contenders import BASELINES, Contender
+from flagops.evaluate.results import ResultRow, Results
+from flagops.evaluate.tasks import Sample, Task
 
 VERDICTS = {1: "better", 0: "unclear", -1: "worse"}
 

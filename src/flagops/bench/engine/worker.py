@@ -13,8 +13,8 @@ import torch
 import flagops
 from flagops import registry
 from flagops.bench import models, timing
+from flagops.bench.engine.prompts import BUILT_IN
 from flagops.bench.lengths import far_over
-from flagops.bench.model.prompts import BUILT_IN
 from flagops.bench.results import describe_machine
 from flagops.checks import expected
 from flagops.errors import ArgumentError

@@ -12,9 +12,9 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from flagops.bench.evaluation.tasks import digest
 from flagops.checks import expected, quoted, suggestion
 from flagops.errors import ArgumentError
+from flagops.evaluate.tasks import digest
 from flagops.eviction import Eviction, Policy
 from flagops.eviction.budgets import parse_budget
 from flagops.eviction.policies.base import PRESETS

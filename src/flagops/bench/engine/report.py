@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from flagops.bench import timing
-from flagops.bench.model.findings import Comparison, gain
+from flagops.bench.engine.findings import Comparison, gain
 from flagops.bench.reports import text
 from flagops.bench.reports.pages import TEMPLATES
 from flagops.checks import printable
