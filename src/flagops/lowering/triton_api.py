@@ -82,8 +82,10 @@ class Specialisation:
     def identity(self) -> str:
         """Text that changes whenever the IR could."""
         constants = [(path, getattr(v, "cache_key", None) or repr(v)) for path, v in self.constants]
-        source = self.kernel.fn.__code__.co_filename, self.kernel.cache_key
-        return repr((triton.__version__, source, self.types, constants))
+        # Errors show a user's path. Ours go by module, so that environments share their builds.
+        module = self.kernel.__module__
+        place = module if module.startswith("flagops.") else self.kernel.fn.__code__.co_filename
+        return repr((triton.__version__, place, self.kernel.cache_key, self.types, constants))
 
     def triton_ir(self) -> str:
         with _front_end:
