@@ -12,6 +12,7 @@ from flagops.lowering.tuples import varying
 from flagops.runtime.plan import Launch, Launches, Target
 from flagops.runtime.spec import FP8_FORMATS, TensorSpec, dtype_name
 
+INF = tl.constexpr(float("inf"))
 _NO_LOWER_BOUND = -(2**62)
 
 
@@ -24,6 +25,23 @@ class Strided(NamedTuple):
 
 def strided(tensor: Any) -> Strided:
     return Strided(tensor, tensor.strides)
+
+
+@varying("ptr")
+class Vector(NamedTuple):
+    """A tensor of one axis, which may start anywhere. With a stride of 0, one value serves all."""
+
+    ptr: Any
+    stride: int
+
+
+def as_vector(x: TensorSpec | None) -> Vector | None:
+    return Vector(x, x.strides[0]) if x else None
+
+
+@triton.jit
+def element(vector, index):
+    return vector.ptr + index * vector.stride
 
 
 @varying("ptr", "row_stride", "width")

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from flagops.kernels.common import Vector
 from flagops.kernels.matmul import layout
-from flagops.kernels.matmul.product import Vector, along, cover, listed
+from flagops.kernels.matmul.product import along, cover, listed
 from flagops.lowering.tuples import varying
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from flagops.kernels.common import Vector
 from flagops.kernels.matmul.dense import RowVector, Scaling
 from flagops.kernels.matmul.layout import GROUP
 from flagops.kernels.matmul.packing import Quantised, dequantise, unpack
 from flagops.kernels.matmul.planning import Weight, product
-from flagops.kernels.matmul.product import Vector
 from flagops.runtime.plan import Launches, Target
 from flagops.runtime.spec import FLOATS, FP8, TensorSpec
 

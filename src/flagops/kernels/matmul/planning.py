@@ -8,12 +8,12 @@ import triton.language as tl
 
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
-from flagops.kernels.common import Strided, strided
+from flagops.kernels.common import Strided, as_vector, strided
 from flagops.kernels.matmul import layout
 from flagops.kernels.matmul.dense import Scaling, dense_product_kernel
 from flagops.kernels.matmul.grouped import Split, grouped_product_kernel, split_kernel
 from flagops.kernels.matmul.layout import GROUP, PANEL
-from flagops.kernels.matmul.product import Product, Vector
+from flagops.kernels.matmul.product import Product
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div
 from flagops.runtime.spec import FLOATS, TensorSpec
 
@@ -124,7 +124,7 @@ def product(
     row_programs = 1 if is_stream else ceil_div(rows, experts * tile_rows)
     whole = Product(
         out=strided(out),
-        bias=Vector(bias, bias.strides[0]) if bias else None,
+        bias=as_vector(bias),
         lists_ptr=lists,
         rows=rows,
         outputs=outputs,

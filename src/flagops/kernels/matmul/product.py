@@ -5,19 +5,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from flagops.kernels.common import Strided
+from flagops.kernels.common import Strided, Vector, element
 from flagops.kernels.matmul import layout
 from flagops.lowering.tuples import varying
 
 PANEL = tl.constexpr(layout.PANEL)
-
-
-@varying("ptr")
-class Vector(NamedTuple):
-    """A value for each output. With a stride of 0, one stands for all."""
-
-    ptr: Any
-    stride: int
 
 
 @varying("rows", "panels_each")
@@ -51,7 +43,7 @@ def listed(tile, places):
 
 @triton.jit
 def along(vector, places, end):
-    return tl.load(vector.ptr + places.to(tl.int64) * vector.stride, places < end, 0)
+    return tl.load(element(vector, places.to(tl.int64)), places < end, 0)
 
 
 @triton.jit
@@ -64,9 +56,8 @@ def _fill(product, tile, multiply: tl.constexpr, factors, ROWS: tl.constexpr):
         sums += along(product.bias, columns, product.outputs).to(tl.float32)[None, :]
     out_ptr, strides = product.out
     at = rows[:, None] * strides[0] + columns.to(tl.int64)[None, :] * strides[1]
-    tl.store(
-        out_ptr + at, sums, (places < tile.end)[:, None] & (columns < product.outputs)[None, :]
-    )
+    mask = (places < tile.end)[:, None] & (columns < product.outputs)[None, :]
+    tl.store(out_ptr + at, sums, mask)
 
 
 @triton.jit
