@@ -4,7 +4,7 @@ import difflib
 import math
 import operator
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from flagops.errors import ArgumentError
@@ -42,6 +42,13 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word[:200], choices, n=1):
         return f"did you mean {close[0]!r}?"
     return f"choose from {', '.join(choices)}"
+
+
+def one_of(name: str, value: Any, choices: Sequence[str], other: str = "") -> None:
+    if value not in choices:
+        hint = suggestion(str(value), choices)
+        got = f"{value!r}; {hint}" if "?" in hint else repr(value)
+        raise expected(name, f"one of {', '.join(choices)}{other}", got)
 
 
 def whole(name: str, value: Any, least: int | None = 0) -> int:

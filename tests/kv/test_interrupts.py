@@ -97,7 +97,7 @@ def test_every_line(name, tmp_path):
         CALLS[name](done, path)
     before, after = contents(copy.deepcopy(start)), contents(done)
     # Plans change nothing, so a sample of their lines will do. The state machine tries the rest.
-    plans = {"view.py", "packing.py", "arrays.py", "_batch.py", "headers.py", "_rope.py"}
+    plans = {"view.py", "packing.py", "_batch.py", "headers.py", "_rope.py"}
     for point in first_and_last(passed):
         file = Path(passed[point][0].co_filename)
         if point % 8 and (file.name in plans or file.parent.name == "eviction"):

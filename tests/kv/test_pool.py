@@ -24,8 +24,8 @@ def test_a_left_block_is_not_handed_out_until_it_is_reclaimed():
 def test_a_full_pool_refuses_until_it_grows_and_a_copy_stays_apart():
     pool = BlockPool(1)
     pool.hold([0])
-    copy = pool.copy()
-    pool.grow(2)
-    assert pool.spare(2, "test") == [1, 2]
+    copy, grown = pool.copy(), pool.resized(3, {0: 0})
+    pool.release([0])
+    assert grown.spare(2, "test") == [1, 2]
     with pytest.raises(CacheFullError, match=r"test: .*needs 1 free blocks, and 0 of 1"):
         copy.spare(1, "test")

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from flagops.checks import listed, whole
 from flagops.errors import UnsupportedError
@@ -23,7 +24,7 @@ from flagops.eviction.tokens import TokenPages, Tokens
 from flagops.files import Field
 from flagops.kv import KVCache, UBatch
 from flagops.kv.layers import Layers
-from flagops.kv.tables.view import POSITIONS, View
+from flagops.kv.tables.view import POSITIONS, View, matrix
 
 _VERSION = 1
 _MARKS, _QUERIES, _SKIPPED = "eviction.marks", "eviction.queries", "eviction.skipped"
@@ -73,42 +74,45 @@ class EvictionDriver:
                     got = "no rope" if rope is None else f"the rope type {rope.unshiftable!r}"
                     raise UnsupportedError(f"rerotate cannot turn the keys of a cache with {got}")
 
-    def kept_positions(self, seq: int, layer: int) -> torch.Tensor:
+    def kept_positions(self, seq: int, layer: int) -> Tensor:
         kept = kept_positions(self._kv, seq, layer)
         return kept.expand(self.cache.num_kv_heads, -1) if self.eviction.per_head else kept
 
     @contextlib.contextmanager
     def deciding(self, ubatch: UBatch, more: Iterable[int]) -> Iterator[list[Decision]]:
         """The list is filled on leaving."""
-        kv = self._kv
-        kv.check("watch")
-        if not kv.is_open(ubatch) or kv.is_watched(ubatch):
+        store = self.cache._store.usable("watch")
+        record = ubatch._record if isinstance(ubatch, UBatch) else None
+        if not record or record is not store.open_ubatch or record.on_attend or record.on_keep:
             raise RuntimeError("watch: expected this cache's open micro-batch, and only once")
-        unfinished = kv.unfinished(ubatch) | {whole("watch: more", x) for x in listed("more", more)}
-        rows, window = kv.rows(ubatch), queries_needed(self.eviction)
+        unfinished = record.unfinished() | {whole("watch: more", x) for x in listed("more", more)}
+        rows, window = record.rows(), queries_needed(self.eviction)
         needed = {
             seq: own if window is None else own[max(len(own) - window, 0) :]
             for seq, own in rows.items()
         }
         wanted = [row for own in needed.values() for row in own]
-        index = None if wanted == list(range(len(ubatch))) else kv.indices(wanted)
-        seen: dict[int, tuple[torch.Tensor, float, float]] = {}
+        index = None if wanted == list(range(len(ubatch))) else store.storage.indices(wanted)
+        seen: dict[int, tuple[Tensor, float, float]] = {}
 
-        def record(layer: int, query: torch.Tensor, scale: float, soft_cap: float) -> None:
+        def observe(layer: int, query: Tensor, scale: float, soft_cap: float) -> None:
             seen[layer] = (query.clone() if index is None else query[index], scale, soft_cap)
 
         decisions: list[Decision] = []
-        with kv.observing(ubatch, record):
+        record.on_attend = observe
+        try:
             yield decisions
-        if not kv.is_open(ubatch):
+        finally:
+            record.on_attend = None
+        if record is not store.open_ubatch:
             raise RuntimeError("watch: the cache was changed before the block ended")
         kinds: dict[_Kind, list[int]] = {}
-        labels = self._budget_labels()
+        labels, scales = self._budget_labels(), store.storage.scales
         for layer in self._layers:
             if layer not in seen:
                 raise RuntimeError(f"watch: attend was not called for layer {layer}")
             query, scale, soft_cap = seen[layer]
-            kind = _Kind(query.shape[1], scale, soft_cap, tuple(kv.scales[layer]), labels[layer])
+            kind = _Kind(query.shape[1], scale, soft_cap, scales[layer], labels[layer])
             kinds.setdefault(kind, []).append(layer)
         for kind, layers in kinds.items():
             stacked = torch.stack([seen.pop(layer)[0] for layer in layers]).detach()
@@ -128,13 +132,7 @@ class EvictionDriver:
         return [self._kv.held(seq, layer) for layer in layers]
 
     def _decide(
-        self,
-        seq: int,
-        layers: list[int],
-        kind: _Kind,
-        queries: torch.Tensor,
-        added: int,
-        more: bool,
+        self, seq: int, layers: list[int], kind: _Kind, queries: Tensor, added: int, more: bool
     ) -> Verdict:
         (view,) = self._views(seq, layers[:1])
         history, place = _history(view, queries, added), self._layers.index(layers[0])
@@ -145,22 +143,38 @@ class EvictionDriver:
             lambda window: self._tokens(seq, layers, kind, window),
         )  # fmt: skip
 
-    def _tokens(self, seq: int, layers: list[int], kind: _Kind, queries: torch.Tensor) -> Tokens:
+    def _pages(self, views: list[View], layers: list[int], kind: _Kind) -> TokenPages:
+        """With blocks numbered across all layers."""
+        storage = self.cache._store.storage
+        count, width = views[0].count, max(len(view.blocks) for view in views)
+        blocks = matrix([view.blocks for view in views], width, storage.device)
+        first = storage.indices(layers).int()[:, None] * storage.num_blocks
+        blocks = torch.where(blocks < 0, blocks, blocks + first)
+        positions = matrix([view.positions for view in views], width * storage.size, storage.device)
+        if all(view.ordered and len(view.positions) == count for view in views):
+            order = torch.arange(count, device=storage.device).repeat(len(views), 1)
+        else:
+            order = positions.argsort(dim=1, stable=True)[:, -count:].contiguous()  # holes first
+        data = storage.views()
+        (keys, values), (*_, k_scale, v_scale) = data.pages, data.layers[layers[0]]
+        return TokenPages(
+            keys, blocks, positions, order, kind.scale, kind.soft_cap, k_scale, values, v_scale
+        )
+
+    def _tokens(self, seq: int, layers: list[int], kind: _Kind, queries: Tensor) -> Tokens:
         views = self._views(seq, layers)
         if any(view.count != views[0].count for view in views):
             raise UnsupportedError(
                 f"the layers of sequence {seq} hold unequal numbers of tokens, as after removing or"
                 " copying a range that eviction had thinned; it cannot be evicted from again"
             )
-        keys, blocks, positions, order, *scale_and_values = self._kv.keys(seq, layers)
-        pages = TokenPages(
-            keys, blocks, positions, order, kind.scale, kind.soft_cap, *scale_and_values
-        )
+        pages = self._pages(views, layers, kind)
+        order = pages.order
         tokens = Tokens(tuple(layers), queries, pages, self.eviction)
         tokens.memory = _memory.recall(views, order, self.eviction.per_head)
         tokens.rotations = tuple(self._kv.ropes[layer] for layer in layers)
         if all(_TOTALS in view.columns for view in views):
-            totals = pages.floats(positions.shape[1], 2).zero_()
+            totals = pages.floats(pages.positions.shape[1], 2).zero_()
             for row, view in zip(totals, views, strict=True):
                 row[: len(view.columns[_TOTALS])] = view.columns[_TOTALS]
             tokens.totals = pages.by_token(totals)
@@ -176,14 +190,15 @@ class EvictionDriver:
             if verdict.keep is not None and (self.eviction.rerotate or self.eviction.per_head):
                 pages = -(-verdict.keep.shape[-1] // self.cache.block_size)
                 for layer in layers:  # survivors in shared pages are rewritten
-                    needs[layer] += min(self._kv.shared_pages(seq, layer), pages)
-                    self._kv.require_pages(layer, needs[layer], "eviction")
+                    pool, view = self.cache._store.ledger(layer).pool, self._kv.held(seq, layer)
+                    needs[layer] += min(sum(map(pool.is_shared, view.blocks)), pages)
+                    pool.require(needs[layer], "eviction")
 
         def carry_out() -> None:
             for decision in decisions:
                 self._carry_out(*decision)
 
-        self._kv.when_final(ubatch, carry_out)
+        ubatch._record.on_keep = carry_out
 
     def _carry_out(self, seq: int, layers: list[int], verdict: Verdict) -> None:
         self._kv.split()
@@ -218,7 +233,7 @@ class EvictionDriver:
             else:
                 view.notes[name] = note
 
-    def _evict(self, seq: int, layers: list[int], order: torch.Tensor, keep: torch.Tensor) -> None:
+    def _evict(self, seq: int, layers: list[int], order: Tensor, keep: Tensor) -> None:
         gone = order[torch.ones_like(order, dtype=torch.bool).scatter_(1, keep, False)]
         self._kv.evict(seq, dict(zip(layers, gone.view(len(layers), -1).tolist(), strict=True)))
         if self.eviction.rerotate:
@@ -227,16 +242,14 @@ class EvictionDriver:
                 view.notes[_SKIPPED] = torch.tensor([_skipped(view) + view.next - view.count])
                 self._kv.renumber(seq, layer)
 
-    def _evict_per_head(
-        self, seq: int, layers: list[int], order: torch.Tensor, keep: torch.Tensor
-    ) -> None:
+    def _evict_per_head(self, seq: int, layers: list[int], order: Tensor, keep: Tensor) -> None:
         entries = order[:, None].expand(-1, keep.shape[1], -1).gather(2, keep).transpose(1, 2)
         for layer, view, own in zip(layers, self._views(seq, layers), entries, strict=True):
             origins = _origins(self._kv, view).expand(-1, own.shape[1]).gather(0, own)
             self._kv.keep_per_head(seq, layer, own).columns[_ORIGINS] = origins + 1
 
 
-def _history(view: View, like: torch.Tensor, added: int) -> History:
+def _history(view: View, like: Tensor, added: int) -> History:
     if _MARKS not in view.notes:
         return History()
     version, *marks = view.notes[_MARKS].tolist()
@@ -245,7 +258,7 @@ def _history(view: View, like: torch.Tensor, added: int) -> History:
     following, in_prompt, steps = marks
     removed, older = following - (view.next - added), view.count - added
 
-    def still_valid(queries: torch.Tensor | None) -> torch.Tensor | None:
+    def still_valid(queries: Tensor | None) -> Tensor | None:
         """Queries go with their tokens, and are stale once those have moved."""
         if queries is None:
             return None
@@ -267,7 +280,7 @@ def _skipped(view: View) -> int:
     return int(view.notes[_SKIPPED]) if _SKIPPED in view.notes else 0
 
 
-def _origins(kv: Layers, view: View) -> torch.Tensor:
+def _origins(kv: Layers, view: View) -> Tensor:
     """[entries, 1 or kv_heads]. The column holds each origin plus one, and 0 for newer tokens."""
     origins = kv.indices(view.positions)[:, None] + _skipped(view)
     if _ORIGINS not in view.columns:
@@ -276,7 +289,7 @@ def _origins(kv: Layers, view: View) -> torch.Tensor:
     return torch.where(stored > 0, stored - 1, origins)
 
 
-def kept_positions(kv: Layers, seq: int, layer: int) -> torch.Tensor:
+def kept_positions(kv: Layers, seq: int, layer: int) -> Tensor:
     kv.check("kept_positions")
     view = kv.held(whole("kept_positions: seq", seq), layer, "kept_positions")
     return _origins(kv, view)[kv.indices(view.order())].T.squeeze(0)

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from numbers import Real
 from typing import Any
 
-from flagops.checks import expected, quoted, suggestion, whole
+from flagops.checks import expected, one_of, quoted, whole
 from flagops.errors import ArgumentError
 from flagops.eviction.policies.base import ALGORITHMS, PRESETS, Policy, overrides
 
@@ -20,14 +20,6 @@ class _Default(int):
 
 
 _BUDGET = _Default(672)
-
-
-def _one_of(name: str, value: Any, choices: Sequence[str], other: str = "") -> None:
-    if value not in choices:
-        wanted = f"one of {', '.join(choices)}{other}"
-        hint = suggestion(str(value), choices)
-        got = f"{value!r}; {hint}" if "?" in hint else repr(value)
-        raise expected(f"Eviction: {name}", wanted, got)
 
 
 def _multiple(name: str, value: Any, size: int, least: int = 0, most: int | None = None) -> int:
@@ -123,7 +115,7 @@ class Eviction:
 
         What the start and recent tokens leave of it is intermediate.
         """
-        _one_of("preset", name, list(PRESETS))
+        one_of("Eviction: preset", name, list(PRESETS))
         settings = PRESETS[name] | changes
         per_head = _policy(settings["algorithm"]).traits.per_head
         if "intermediate_tokens" in changes and not per_head:
@@ -187,11 +179,12 @@ class Eviction:
                 raise expected("Eviction: kvcrush_anchor", wanted, "'mean'")
 
     def _check_kinds(self) -> None:
-        _one_of("granularity", self.granularity, ("per_group", "per_token"))
+        one_of("Eviction: granularity", self.granularity, ("per_group", "per_token"))
         if self.refined_algorithm is not None:
-            _one_of("refined_algorithm", self.refined_algorithm, ("diversekv", "kvcrush"), ", None")
+            refiners = ("diversekv", "kvcrush")
+            one_of("Eviction: refined_algorithm", self.refined_algorithm, refiners, ", None")
         anchors = ("alternate", "zeros", "ones", "mean", "random")
-        _one_of("kvcrush_anchor", self.kvcrush_anchor, anchors)
+        one_of("Eviction: kvcrush_anchor", self.kvcrush_anchor, anchors)
         switches = ("during_prefill", "during_decode", "keep_prompt")
         for name in ("normalize_scores", "rerotate", *switches):
             if not isinstance(value := getattr(self, name), bool):
@@ -239,7 +232,7 @@ class Eviction:
 def _policy(algorithm: Any) -> Policy:
     if isinstance(algorithm, Policy):
         return algorithm
-    _one_of("algorithm", algorithm, list(ALGORITHMS), ", or an instance of Policy")
+    one_of("Eviction: algorithm", algorithm, list(ALGORITHMS), ", or an instance of Policy")
     return ALGORITHMS[algorithm]
 
 

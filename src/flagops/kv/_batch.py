@@ -5,15 +5,13 @@ from __future__ import annotations
 import itertools
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from flagops.checks import expected, listed, suggestion, whole
+from flagops.checks import expected, listed, one_of, whole
 from flagops.errors import CacheFullError
 from flagops.kv.tables.ledger import Ledger, next_position
 from flagops.kv.tables.placement import TokenRun, most_pages, place
 from flagops.kv.tables.spans import END
-
-_SPLITS = ("simple", "equal", "seq")
 
 
 def _owners(item: Any) -> tuple[int, ...]:
@@ -23,13 +21,6 @@ def _owners(item: Any) -> tuple[int, ...]:
     if not items:
         raise expected("Batch: seq_ids", "at least one owner for each token", item)
     return tuple(dict.fromkeys(whole("Batch: seq_ids", seq) for seq in items))
-
-
-class Entries(NamedTuple):
-    """What a `Batch` holds, once checked."""
-
-    owners: list[tuple[int, ...]]
-    positions: list[int] | None
 
 
 class Batch:
@@ -49,20 +40,15 @@ class Batch:
             positions = [whole(name, position) for position in listed(name, positions)]
             if len(positions) != len(owners):
                 raise expected(name, f"{len(owners)}, one a token", len(positions))
-        self._entries = Entries(owners, positions)
+        self.owners = tuple(owners)
+        self.positions = None if positions is None else tuple(positions)
 
     def __len__(self) -> int:
-        return len(self._entries.owners)
-
-
-def entries_of(call: str, batch: Batch) -> Entries:
-    if not isinstance(batch, Batch):
-        raise expected(f"{call}: batch", "a flagops.kv.Batch", type(batch).__name__)
-    return batch._entries
+        return len(self.owners)
 
 
 def runs_of(
-    batch: Entries, indices: Iterable[int], ledgers: list[Ledger], call: str, begun: bool = False
+    batch: Batch, indices: Iterable[int], ledgers: list[Ledger], call: str, begun: bool = False
 ) -> list[TokenRun]:
     """These tokens with their positions. If the batch has `begun`, they may repeat the last one."""
     following: dict[int, int] = {}
@@ -91,12 +77,12 @@ def runs_of(
     return runs
 
 
-def split_batch(batch: Entries, n_ubatch: int, split: str, call: str) -> list[list[int]]:
+def split_batch(batch: Batch, n_ubatch: int, split: str, call: str) -> list[list[int]]:
     """Each micro-batch's tokens. No token comes before an earlier one of any of its owners."""
+    if not isinstance(batch, Batch):
+        raise expected(f"{call}: batch", "a flagops.kv.Batch", type(batch).__name__)
     n_ubatch, owners = whole(f"{call}: n_ubatch", n_ubatch, 1), batch.owners
-    if split not in _SPLITS:
-        got = f"{split!r}; {suggestion(str(split), _SPLITS)}"
-        raise expected(f"{call}: split", "a known split", got)
+    one_of(f"{call}: split", split, ("simple", "equal", "seq"))
     if split == "simple":
         return [list(range(len(owners))[i : i + n_ubatch]) for i in range(0, len(owners), n_ubatch)]
     waiting: dict[int, deque[int]] = {}
@@ -139,7 +125,7 @@ def split_batch(batch: Entries, n_ubatch: int, split: str, call: str) -> list[li
 
 
 def rehearse(
-    batch: Entries, ubatches: list[list[int]], scratch: list[Ledger], call: str, halve: bool = False
+    batch: Batch, ubatches: list[list[int]], scratch: list[Ledger], call: str, halve: bool = False
 ) -> list[list[int]]:
     """Place the micro-batches in ledgers that are then thrown away, or raise CacheFullError.
 
@@ -168,7 +154,7 @@ def rehearse(
     return fitted
 
 
-def fits(batch: Entries, ubatches: list[list[int]], ledgers: list[Ledger], call: str) -> bool:
+def fits(batch: Batch, ubatches: list[list[int]], ledgers: list[Ledger], call: str) -> bool:
     """Checks the positions too. Only a tight fit or a shared token needs a rehearsal."""
     counts: Counter[int] = Counter()
     for owners, positions in runs_of(batch, range(len(batch.owners)), ledgers, call):

@@ -12,7 +12,7 @@ from flagops.checks import expected, per_layer, positive, whole
 from flagops.errors import ArgumentError
 from flagops.files import PathLike
 from flagops.kv import _files, _state
-from flagops.kv._batch import Batch, entries_of, fits, split_batch
+from flagops.kv._batch import Batch, fits, split_batch
 from flagops.kv._rope import Rope
 from flagops.kv._state import BatchState
 from flagops.kv._storage import FORMATS, Storage
@@ -270,10 +270,9 @@ class KVCache:
     @in_turn
     def init_batch(self, batch: Batch, n_ubatch: int = 512, split: str = "simple") -> BatchState:
         """Split a batch. The status is FAILED_PREPARE unless every micro-batch has room."""
-        entries = entries_of("init_batch", batch)
-        ubatches = split_batch(entries, n_ubatch, split, "init_batch")
-        room = fits(entries, ubatches, self._settled("init_batch").ledgers, "init_batch")
-        return _state.TokensState(self._store, entries, ubatches, room)
+        ubatches = split_batch(batch, n_ubatch, split, "init_batch")
+        room = fits(batch, ubatches, self._settled("init_batch").ledgers, "init_batch")
+        return _state.TokensState(self._store, batch, ubatches, room)
 
     @in_turn
     def init_update(self, optimize: bool = False) -> BatchState:
@@ -299,8 +298,12 @@ class KVCache:
         Short of room, it defragments and halves micro-batches. One that raises, or after which
         `abort()` is true, is rolled back; those before it stay.
         """
-        entries = entries_of("decode", batch)
-        return _state.decode(self._settled("decode"), entries, compute, n_ubatch, split, abort)
+        ubatches = split_batch(batch, n_ubatch, split, "decode")
+        rows = _state.decode(self._settled("decode"), batch, ubatches, compute, abort)
+        if rows is None or split == "simple":
+            return rows
+        order = torch.tensor([index for indices in ubatches for index in indices])
+        return rows[order.argsort().to(rows.device)]
 
     def _settled(self, call: str) -> Store:
         self._store.usable(call).settle()

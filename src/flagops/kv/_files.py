@@ -100,10 +100,8 @@ def _read(store: Store, path: PathLike) -> list[_Layer]:
 
 def _check(store: Store, layer: _Layer, place: str) -> None:
     count = layer["positions"].numel() if "positions" in layer else 0
-    numbers, data = (
-        (torch.int64, (count,)),
-        (store.storage.dtype, (count, *store.storage.shape[2::2])),
-    )
+    numbers = torch.int64, (count,)
+    data = store.storage.dtype, (count, *store.storage.shape[2::2])
     forms = {"positions": numbers, "ages": numbers, "marks": (torch.int64, (3,))}
     for name, form in {**forms, "keys": data, "values": data}.items():
         got = (layer[name].dtype, tuple(layer[name].shape)) if name in layer else "nothing"

@@ -120,31 +120,25 @@ class Forks:
 
     def grow(self, caller: Member, added: int) -> None:
         """Pages keep their numbers, so a micro-batch stays open."""
-        used = [ledger.pool.in_use() for ledger in caller.ledgers]
-        pools = [ledger.pool.copy() for ledger in caller.ledgers]
-        for pool in pools:
-            pool.grow(added)
-        self._assign(self._moved(caller, pools, [dict(zip(x, x, strict=True)) for x in used]))
+        places = [{b: b for b in x.pool.in_use()} for x in caller.ledgers]
+        self._assign(self._moved(caller, self.storage.num_blocks + added, places))
 
     def shrink(self, caller: Member, num_blocks: int) -> None:
         """Numbers the pages in use from 0. No micro-batch may be open."""
         places = [{b: i for i, b in enumerate(x.pool.in_use())} for x in caller.ledgers]
-        pools = [ledger.pool.packed(num_blocks) for ledger in caller.ledgers]
-        assignments = self._moved(caller, pools, places)
+        assignments = self._moved(caller, num_blocks, places)
         for member in (caller, *self.others(caller)):
             for ledger, new in zip(member.ledgers, places, strict=True):
-                assignments.append(
-                    (ledger, "shifts", {new[b]: x for b, x in ledger.shifts.items()})
-                )
+                shifts = {new[b]: x for b, x in ledger.shifts.items()}
+                assignments.append((ledger, "shifts", shifts))
                 for view in ledger.views.values():
                     assignments.append((view, "blocks", array("i", [new[b] for b in view.blocks])))
         self._assign(assignments)
 
-    def _moved(
-        self, caller: Member, pools: list[BlockPool], places: list[dict[int, int]]
-    ) -> list[_Assignment]:
-        layers = [ledger.layers for ledger in caller.ledgers]
-        storage = self.storage.resized(len(pools[0]), zip(layers, places, strict=True))
+    def _moved(self, caller: Member, size: int, places: list[dict[int, int]]) -> list[_Assignment]:
+        used = list(zip(caller.ledgers, places, strict=True))
+        pools = [ledger.pool.resized(size, new) for ledger, new in used]
+        storage = self.storage.resized(size, [(ledger.layers, new) for ledger, new in used])
         assignments: list[_Assignment] = [(self, "storage", storage)]
         for member in (caller, *self.others(caller)):
             pairs = zip(member.ledgers, pools, strict=True)

@@ -23,9 +23,8 @@ def context_shift(cache: KVCache, seq: int, n_keep: int, n_discard: int | None =
     if count > rest:
         raise expected("context_shift: n_discard", f"at most the {rest} after n_keep", count)
     if count:
-        cache._store.remap(
-            "context_shift", seq, [Span(0, n_keep), Span(n_keep + count, END, -count)]
-        )
+        spans = [Span(0, n_keep), Span(n_keep + count, END, -count)]
+        cache._store.remap("context_shift", seq, spans)
     return count
 
 

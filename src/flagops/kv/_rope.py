@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from flagops.checks import expected, positive, suggestion, whole
+from flagops.checks import expected, one_of, positive, whole
 
 _SCALINGS = ("linear", "llama3", "yarn")
 
@@ -70,9 +70,8 @@ class Rope:
             raise expected(f"{name}: truncate", "True or False", repr(truncate))
         if scaling is None and factor != 1:
             raise expected(f"{name}: scaling", f"one of {_SCALINGS} for factor {factor}", None)
-        if scaling is not None and scaling not in _SCALINGS:
-            got = f"{scaling!r}; {suggestion(str(scaling), _SCALINGS)}"
-            raise expected(f"{name}: scaling", "a known scaling", got)
+        if scaling is not None:
+            one_of(f"{name}: scaling", scaling, _SCALINGS)
         pairs = torch.arange(rotary_dim // 2, dtype=torch.float32)
         plain = 1 / base ** (2 * pairs / rotary_dim)
         if scaling in (None, "linear"):

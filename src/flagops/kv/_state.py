@@ -11,13 +11,12 @@ import torch
 
 from flagops.checks import expected
 from flagops.errors import CacheFullError, FlagopsError
-from flagops.kv._batch import Entries, fits, rehearse, runs_of, split_batch
+from flagops.kv._batch import Batch, fits, rehearse, runs_of
 from flagops.kv._store import Store, Tables, UBatchRecord
 from flagops.kv._ubatch import UBatch, positions_of, tables_for
-from flagops.kv.tables.arrays import matrix, upload
 from flagops.kv.tables.packing import defragmented
 from flagops.kv.tables.placement import Placement, TokenRun
-from flagops.kv.tables.view import HOLE
+from flagops.kv.tables.view import HOLE, matrix, upload
 
 
 class Status(enum.IntEnum):
@@ -96,12 +95,12 @@ class FullState(BatchState):
         return self._ubatch
 
 
-def _owners(batch: Entries, ubatches: list[list[int]]) -> set[int]:
+def _owners(batch: Batch, ubatches: list[list[int]]) -> set[int]:
     return {seq for indices in ubatches for index in indices for seq in batch.owners[index]}
 
 
 class TokensState(BatchState):
-    def __init__(self, store: Store, batch: Entries, ubatches: list[list[int]], room: bool) -> None:
+    def __init__(self, store: Store, batch: Batch, ubatches: list[list[int]], room: bool) -> None:
         self.status = Status.SUCCESS if room else Status.FAILED_PREPARE
         self._store, self._batch, self._ubatches = store, batch, ubatches
         self._done = 0
@@ -185,7 +184,7 @@ class TokensState(BatchState):
             self._store.settle(keep=False)
 
 
-def _make_room(store: Store, batch: Entries, ubatches: list[list[int]]) -> list[list[int]]:
+def _make_room(store: Store, batch: Batch, ubatches: list[list[int]]) -> list[list[int]]:
     """Defragment and halve on paper first, so that a batch which cannot fit changes nothing."""
     ledgers = store.ledgers
     roomy = fits(batch, ubatches, ledgers, "decode")
@@ -206,13 +205,13 @@ def _make_room(store: Store, batch: Entries, ubatches: list[list[int]]) -> list[
 
 def decode(
     store: Store,
-    batch: Entries,
+    batch: Batch,
+    ubatches: list[list[int]],
     compute: Callable[[UBatch], torch.Tensor | None],
-    n_ubatch: int,
-    split: str,
     abort: Callable[[], bool] | None,
 ) -> torch.Tensor | None:
-    ubatches = _make_room(store, batch, split_batch(batch, n_ubatch, split, "decode"))
+    """The rows come in the order of `ubatches`, which halving keeps."""
+    ubatches = _make_room(store, batch, ubatches)
     state = TokensState(store, batch, ubatches, room=True)
     outputs: list[torch.Tensor] = []
     for number, indices in enumerate(ubatches):
@@ -236,8 +235,4 @@ def decode(
             raise
     if not outputs:
         return None
-    result = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-    if split == "simple":
-        return result
-    order = torch.tensor([index for indices in ubatches for index in indices])
-    return result[order.argsort().to(result.device)]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from flagops import ops
 from flagops.kv._rope import Rope
-from flagops.kv.tables.arrays import upload
+from flagops.kv.tables.view import upload
 
 FORMATS = {
     torch.float32: "auto",
@@ -24,9 +25,7 @@ FORMATS = {
 _HUGE_POOL_BYTES = 32 << 20
 
 
-def _allocate(
-    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str
-) -> torch.Tensor:
+def _allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
     """On a CPU it asks for huge pages: attention would otherwise miss the TLB at every page."""
     pool = torch.empty(shape, dtype=dtype, device=device)
     if pool.is_cpu and pool.nbytes >= _HUGE_POOL_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
@@ -49,9 +48,9 @@ class Remade:
 class _Views(NamedTuple):
     """The same keys and values, in three shapes."""
 
-    pages: list[torch.Tensor]  # [all layers' blocks, block_size, heads, head_size]
-    rows: list[torch.Tensor]  # [-1, head_size]
-    layers: list[tuple[torch.Tensor, ...]]  # a layer's pages of keys and of values, then its scales
+    pages: list[Tensor]  # [all layers' blocks, block_size, heads, head_size]
+    rows: list[Tensor]  # [-1, head_size]
+    layers: list[tuple[Tensor, ...]]  # a layer's pages of keys and of values, then its scales
 
 
 class Storage:
@@ -95,7 +94,7 @@ class Storage:
 
     @classmethod
     def _filled(
-        cls, shape: tuple[int, ...], dtype: torch.dtype, like: torch.Tensor, scales: Any, parts: Any
+        cls, shape: tuple[int, ...], dtype: torch.dtype, like: Tensor, scales: Any, parts: Any
     ) -> Storage:
         storage = cls(shape, dtype, like.device, scales)
         for layers, slots, data in parts:
@@ -115,37 +114,34 @@ class Storage:
             self._blanks = {}
         return self._views
 
-    def indices(self, numbers: Iterable[int]) -> torch.Tensor:
+    def indices(self, numbers: Iterable[int]) -> Tensor:
         return upload(array("q", numbers), self.device)
 
-    def _across(self, layers: Sequence[int], numbers: torch.Tensor, step: int) -> torch.Tensor:
+    def _across(self, layers: Sequence[int], numbers: Tensor, step: int) -> Tensor:
         """[layers, ...]: numbers within a layer that has `step` of them, as numbers among all."""
-        return (
-            self.indices(layer * step for layer in layers).view(-1, *[1] * numbers.ndim) + numbers
-        )
+        firsts = self.indices(layer * step for layer in layers)
+        return firsts.view(-1, *[1] * numbers.ndim) + numbers
 
-    def _rows(self, layers: Sequence[int], slots: Any) -> torch.Tensor:
+    def _rows(self, layers: Sequence[int], slots: Any) -> Tensor:
         """The row of each layer, slot and head. `slots` is a list, or a tensor [count, heads]."""
-        slots = slots if isinstance(slots, torch.Tensor) else self.indices(slots)[:, None]
+        slots = slots if isinstance(slots, Tensor) else self.indices(slots)[:, None]
         pages = slots // self.size * self.heads + self.indices(range(self.heads))
         rows = pages * self.size + slots % self.size
         return self._across(layers, rows, self.num_blocks * self.heads * self.size).flatten()
 
-    def _page_pairs(self, layers: Sequence[int], pairs: list[tuple[int, int]]) -> torch.Tensor:
-        mapping = self.indices(block for pair in pairs for block in pair)
-        return self._across(layers, mapping, self.num_blocks).view(-1, 2)
-
     def copy_pages(self, layers: Sequence[int], pairs: list[tuple[int, int]]) -> None:
         if pairs:
             keys, values = self.views().pages
-            ops.copy_blocks([keys], [values], self._page_pairs(layers, pairs))
+            blocks = self.indices(block for pair in pairs for block in pair)
+            mapping = self._across(layers, blocks, self.num_blocks).view(-1, 2)
+            ops.copy_blocks([keys], [values], mapping)
 
     def move(self, layers: Sequence[int], sources: Any, destinations: Any) -> None:
         mapping = torch.stack([self._rows(layers, sources), self._rows(layers, destinations)], 1)
         keys, values = self.views().rows
         ops.copy_blocks([keys], [values], mapping)
 
-    def gather(self, layers: Sequence[int], slots: Any) -> list[torch.Tensor]:
+    def gather(self, layers: Sequence[int], slots: Any) -> list[Tensor]:
         """Keys and values as stored, [layers, slots, heads, head_size]."""
         shape = (len(layers), len(slots), self.heads, self.head_size)
         results = [x.new_empty(shape) for x in self.tensors]
@@ -156,9 +152,7 @@ class Storage:
                 ops.swap_blocks(stored, result.view(-1, self.head_size), mapping)
         return results
 
-    def scatter(
-        self, layers: Sequence[int], slots: Sequence[int], data: list[torch.Tensor]
-    ) -> None:
+    def scatter(self, layers: Sequence[int], slots: Sequence[int], data: list[Tensor]) -> None:
         """The reverse of `gather`."""
         if slots:
             rows = self._rows(layers, slots)
@@ -166,14 +160,14 @@ class Storage:
             for stored, new in zip(self.views().rows, data, strict=True):
                 ops.swap_blocks(new.to(self.device).reshape(-1, self.head_size), stored, mapping)
 
-    def decoded(self, layers: Sequence[int], data: list[torch.Tensor]) -> list[torch.Tensor]:
+    def decoded(self, layers: Sequence[int], data: list[Tensor]) -> list[Tensor]:
         """What `gather` gave, with fp8 scaled back to float32."""
         if self.format == "auto":
             return data
         scales = torch.tensor([self.scales[i] for i in layers], dtype=torch.float32).to(self.device)
         return [x.float() * scales[:, i, None, None, None] for i, x in enumerate(data)]
 
-    def write(self, slots: list[list[int]], keys: torch.Tensor, values: torch.Tensor) -> None:
+    def write(self, slots: list[list[int]], keys: Tensor, values: Tensor) -> None:
         """Store [layers, tokens, heads, head_size] in each layer's slots."""
         uploaded = {id(numbers): numbers for numbers in slots}
         tensors = {key: self.indices(numbers) for key, numbers in uploaded.items()}
@@ -209,20 +203,14 @@ class Storage:
         """A new storage with the `used` pages: for some layers, the new number of each block."""
         shape = (self.num_layers, num_blocks, self.heads, self.size, self.head_size)
         other = Storage(shape, self.dtype, self.device, self.scales)
-        parts = [
-            torch.stack(
-                [
-                    self._across(layers, self.indices(places), self.num_blocks),
-                    self._across(layers, self.indices(places.values()), num_blocks),
-                ],
-                -1,
-            ).view(-1, 2)
-            for layers, places in used
-            if places
-        ]
-        if parts:
+        parts = []
+        for layers, places in used:
+            sources = self._across(layers, self.indices(places), self.num_blocks)
+            destinations = self._across(layers, self.indices(places.values()), num_blocks)
+            parts.append(torch.stack([sources.flatten(), destinations.flatten()], 1))
+        if len(mapping := torch.cat(parts)):
             for old, new in zip(self.views().pages, other.views().pages, strict=True):
-                ops.swap_blocks(old, new, torch.cat(parts))
+                ops.swap_blocks(old, new, mapping)
         return other
 
     def zero(self, layers: Sequence[int], blocks: Iterable[int]) -> None:

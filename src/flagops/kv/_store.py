@@ -22,8 +22,6 @@ from flagops.kv.tables.packing import defragmented, is_fragmented
 from flagops.kv.tables.placement import Placement, TokenRun, place
 from flagops.kv.tables.spans import Span, including, mapped
 
-Observer = Callable[[int, torch.Tensor, float, float], None]  # layer, query, scale, soft cap
-
 
 class Tables(NamedTuple):
     """One ledger's arguments for the ops. Each run of the micro-batch is one sequence there."""
@@ -48,9 +46,19 @@ class UBatchRecord:
     refusal: str | None = None  # why it must not attend
     applied: bool = False  # it is open or final
     calls: Any = None  # if set, `attend` calls this in place of `flagops.ops`
-    # For eviction: it sees each layer's queries, and acts once the micro-batch is final.
-    on_attend: Observer | None = None
+    # For eviction: it sees each layer, query, scale and soft cap, and acts once these are final.
+    on_attend: Callable[[int, torch.Tensor, float, float], None] | None = None
     on_keep: Callable[[], None] | None = None
+
+    def rows(self) -> dict[int, list[int]]:
+        """Each sequence's tokens in it."""
+        rows: dict[int, list[int]] = {}
+        start = 0
+        for owners, positions in self.runs:
+            for seq in owners:
+                rows.setdefault(seq, []).extend(range(start, start + len(positions)))
+            start += len(positions)
+        return rows
 
     def __getstate__(self) -> dict[str, Any]:
         if self.on_attend or self.on_keep:  # a copy of these would act on the original cache
@@ -92,14 +100,12 @@ class Store:
 
     def _slots(self, index: int) -> list[int]:
         """Of a ledger's tokens, and those that a rollback would give them."""
-        ledger = self.ledgers[index]
+        ledger, size = self.ledgers[index], self.storage.size
         slots = {slot for view in ledger.views.values() for slot in view.slots(view.order())}
         for placement in self.placements[index : index + 1]:
             older = slots.difference(placement.slots)
-            for old, new in (
-                (a * ledger.size, b * ledger.size) for a, b in reversed(placement.copies)
-            ):
-                older.update([old + i for i in range(ledger.size) if new + i in older])
+            for old, new in reversed(placement.copies):
+                older.update([old * size + i for i in range(size) if new * size + i in older])
             slots |= older
         return sorted(slots)
 
@@ -195,13 +201,11 @@ class Store:
 
     def shift(self) -> None:
         for ledger in self.ledgers:
-            if not ledger.shifts:
-                continue
-            if rope := self.ropes[ledger.layers[0]]:
+            if ledger.shifts and (rope := self.ropes[ledger.layers[0]]):
                 turn = partial(self.storage.shift, ledger.layers, ledger.shifts, rope)
                 with self.guard.after(turn):
                     ledger.shifts = {}
-            else:
+            elif ledger.shifts:  # its keys are not rotated
                 ledger.shifts = {}
 
     def why_unshiftable(self, layer: int) -> str | None:
@@ -243,11 +247,8 @@ class Store:
             except CacheFullError:
                 self.guard.undone()
                 raise
-            self.open_ubatch, record.applied, record.refusal = (
-                record,
-                True,
-                self._refusal(record.runs),
-            )
+            record.refusal = self._refusal(record.runs)
+            self.open_ubatch, record.applied = record, True
             self.age += len(self.placements[0].slots)
             try:
                 for placement in self.placements:
@@ -297,11 +298,10 @@ class Store:
 
     def _mark_unwritten(self, record: UBatchRecord) -> None:
         for ledger in self.ledgers:
-            for owners, positions in (
-                () if record.attended.issuperset(ledger.layers) else record.runs
-            ):
-                for view in map(ledger.view, owners):
-                    view.unwritten = including(view.unwritten, positions)
+            if not record.attended.issuperset(ledger.layers):
+                for owners, positions in record.runs:
+                    for view in map(ledger.view, owners):
+                        view.unwritten = including(view.unwritten, positions)
 
     def take_back(self, record: UBatchRecord) -> None:
         """For handlers: it raises nothing that would hide their exception."""

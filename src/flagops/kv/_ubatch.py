@@ -14,8 +14,8 @@ from flagops.checks import expected
 from flagops.errors import ArgumentError
 from flagops.kv._storage import Storage
 from flagops.kv._store import Store, Tables, UBatchRecord
-from flagops.kv.tables.arrays import matrix, upload
 from flagops.kv.tables.placement import Placement, TokenRun
+from flagops.kv.tables.view import matrix, upload
 
 
 def positions_of(runs: list[TokenRun], device: torch.device) -> torch.Tensor:

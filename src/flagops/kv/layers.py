@@ -1,32 +1,16 @@
-"""A `KVCache` layer by layer: all that `eviction` and `hf` use beyond its public methods."""
+"""A `KVCache` layer by layer: what `eviction` and `hf` do to it beyond its public methods."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple
 
 import torch
 
 from flagops.kv._cache import KVCache
-from flagops.kv._store import Observer
-from flagops.kv._ubatch import UBatch
-from flagops.kv.tables.arrays import matrix
 from flagops.kv.tables.packing import without
 from flagops.kv.tables.view import View
-
-
-class Keys(NamedTuple):
-    """Where a sequence's keys lie in some layers, with blocks numbered across all layers."""
-
-    pages: torch.Tensor  # [blocks, block_size, kv_heads, head_size]
-    blocks: torch.Tensor  # [layers, width] int32
-    positions: torch.Tensor  # [layers, width * block_size] int32, by entry
-    order: torch.Tensor  # [layers, tokens]: each token's entry, oldest first
-    scale: torch.Tensor  # of an fp8 cache
-    values: torch.Tensor  # like `pages`
-    v_scale: torch.Tensor
 
 
 def fork(cache: KVCache) -> KVCache:
@@ -41,10 +25,9 @@ class Layers:
         self._store = store = cache._store
         self.windows, self.ropes = store.windows, store.ropes
         self.knows_ropes = store.knows_ropes
-        self.scales = store.storage.scales  # of each layer's keys and values
 
     def check(self, call: str) -> None:
-        """Refuses a cache whose change was interrupted. Not for use in `when_final`'s action."""
+        """Refuses a cache whose change was interrupted. Not for use in a record's `on_keep`."""
         self._store.usable(call)
 
     # Looking.
@@ -59,35 +42,11 @@ class Layers:
         """The tokens of the layer that has most."""
         return max(ledger.view(seq).count for ledger in self._store.usable("KVCache").ledgers)
 
-    def keys(self, seq: int, layers: Sequence[int]) -> Keys:
-        """The layers must hold equally many tokens."""
-        storage, device = self._store.storage, self._store.storage.device
-        views = [self._store.ledger(layer).view(seq) for layer in layers]
-        count, width = views[0].count, max(len(view.blocks) for view in views)
-        blocks = matrix([view.blocks for view in views], width, device)
-        first = storage.indices(layers).int()[:, None] * storage.num_blocks
-        positions = matrix([view.positions for view in views], width * storage.size, device)
-        if all(view.ordered and len(view.positions) == count for view in views):
-            order = torch.arange(count, device=device).repeat(len(views), 1)
-        else:
-            order = positions.argsort(dim=1, stable=True)[:, -count:].contiguous()  # holes first
-        blocks = torch.where(blocks < 0, blocks, blocks + first)
-        data = storage.views()
-        (keys, values), (*_, k_scale, v_scale) = data.pages, data.layers[layers[0]]
-        return Keys(keys, blocks, positions, order, k_scale, values, v_scale)
-
     def indices(self, numbers: Iterable[int]) -> torch.Tensor:
         """As int64 on the cache's device."""
         return self._store.storage.indices(numbers)
 
     # Room.
-
-    def shared_pages(self, seq: int, layer: int) -> int:
-        ledger = self._store.ledger(layer)
-        return sum(map(ledger.pool.is_shared, ledger.view(seq).blocks))
-
-    def require_pages(self, layer: int, count: int, call: str) -> None:
-        self._store.ledger(layer).pool.require(count, call)
 
     def grow(self, added: int) -> None:
         """Enlarge the pool. Only pages in use are copied; a micro-batch stays open."""
@@ -132,40 +91,6 @@ class Layers:
             for ledger in self._store.ledgers:
                 if ledger.window and seq in ledger.views:
                     ledger.expire(seq)
-
-    # The open micro-batch.
-
-    def is_open(self, ubatch: UBatch) -> bool:
-        return isinstance(ubatch, UBatch) and ubatch._record is self._store.open_ubatch
-
-    def is_watched(self, ubatch: UBatch) -> bool:
-        return bool(ubatch._record.on_attend or ubatch._record.on_keep)
-
-    def rows(self, ubatch: UBatch) -> dict[int, list[int]]:
-        """Each sequence's tokens in it."""
-        rows: dict[int, list[int]] = {}
-        start = 0
-        for owners, positions in ubatch._record.runs:
-            for seq in owners:
-                rows.setdefault(seq, []).extend(range(start, start + len(positions)))
-            start += len(positions)
-        return rows
-
-    def unfinished(self, ubatch: UBatch) -> set[int]:
-        """The sequences with later tokens in its batch."""
-        return ubatch._record.unfinished()
-
-    @contextmanager
-    def observing(self, ubatch: UBatch, observer: Observer) -> Iterator[None]:
-        """Each `attend` in the block calls `observer(layer, query, scale, soft_cap)`."""
-        ubatch._record.on_attend = observer
-        try:
-            yield
-        finally:
-            ubatch._record.on_attend = None
-
-    def when_final(self, ubatch: UBatch, action: Callable[[], None]) -> None:
-        ubatch._record.on_keep = action
 
     # Changing single layers. Each call closes the open micro-batch.
 

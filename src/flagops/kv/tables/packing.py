@@ -5,9 +5,8 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from flagops.kv.tables.arrays import upload
 from flagops.kv.tables.ledger import Edit, Ledger
-from flagops.kv.tables.view import View
+from flagops.kv.tables.view import View, upload
 
 
 def _fill_holes(blocks: Sequence[int], live: set[int], size: int) -> dict[int, int]:
@@ -120,9 +119,7 @@ def without(ledger: Ledger, seq: int, entries: Iterable[int]) -> Edit:
         del numbers[view.count :]
     del view.blocks[-(-view.count // size) :]
     view.ordered &= not movers
-    view.top = (
-        view.positions[-1] if view.ordered and view.count else max(view.positions, default=-1)
-    )
+    view.top = max(view.positions[-1:] if view.ordered else view.positions, default=-1)
     view.columns = {
         name: before.column(name)[upload(sources, column.device)]
         for name, column in before.columns.items()

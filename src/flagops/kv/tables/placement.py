@@ -61,9 +61,7 @@ class Placement:
             self.lengths.append(len(views[0].positions))
 
     def _touch(self, seq: int) -> View:
-        view = self.ledger.views.get(seq) or self.ledger.views.setdefault(
-            seq, View(self.ledger.size)
-        )
+        view = self.ledger.views[seq] = self.ledger.view(seq)
         if seq not in self._before:
             tail, length = view.blocks[-1] if view.blocks else -1, len(view.positions)
             self._before[seq] = (tail, length, view.count, view.top, view.next, view.dense)

@@ -38,16 +38,12 @@ class BlockPool:
         pool.refs, pool.taken = self.refs[:], self.taken[:]
         return pool
 
-    def grow(self, added: int) -> None:
-        self.refs += array("i", [0]) * added
-        self.taken += bytes(added)
-        self.free += added
-
-    def packed(self, num_blocks: int) -> BlockPool:
-        """A pool of this size, whose first blocks are the ones in use here."""
-        pool, used = BlockPool(num_blocks), self.in_use()
-        pool.hold(range(len(used)))
-        pool.refs[: len(used)] = array("i", [self.refs[block] for block in used])
+    def resized(self, num_blocks: int, places: dict[int, int]) -> BlockPool:
+        """A new pool. `places` has the new number of each block in use."""
+        pool = BlockPool(num_blocks)
+        pool.hold(places.values())
+        for old, new in places.items():
+            pool.refs[new] = self.refs[old]
         return pool
 
     def is_shared(self, block: int) -> bool:

@@ -32,6 +32,21 @@ HOLE = array("i", [-1])
 POSITIONS = ".positions"
 
 
+def upload(numbers: array[int], device: torch.device) -> torch.Tensor:
+    """On a CPU the tensor shares the array's memory, so the array must be left alone."""
+    dtype = torch.int32 if numbers.typecode == "i" else torch.int64
+    tensor = torch.frombuffer(numbers, dtype=dtype) if numbers else torch.empty(0, dtype=dtype)
+    return tensor if tensor.device == device else tensor.to(device)
+
+
+def matrix(rows: Sequence[array[int]], width: int, device: torch.device) -> torch.Tensor:
+    flat = array("i")
+    for row in rows:
+        flat += row
+        flat += HOLE * (width - len(row))
+    return upload(flat, device).view(len(rows), width)
+
+
 def _padded(column: torch.Tensor, length: int) -> torch.Tensor:
     return torch.cat([column, column.new_zeros(length - len(column), *column.shape[1:])])
 
@@ -122,9 +137,8 @@ class View:
         live = [position for position in view.positions if position >= 0]
         view.count, view.top = len(live), max(live, default=-1)
         view.ordered = live == sorted(live)
-        view.dense = len(live) == len(view.positions) and live == list(
-            range(view.top + 1 - len(live), view.top + 1)
-        )
+        rising = range(view.top + 1 - len(live), view.top + 1)
+        view.dense = len(live) == len(view.positions) and live == list(rising)
         view.evicted, view.notes = self.evicted, dict(self.notes)
         view.expired, view.unwritten = self.expired, self.unwritten
         view.next = max(view.top + 1, self.next if self.evicted else 0)
