@@ -12,8 +12,9 @@ from flagops import registry
 from flagops.bench import peers, timing
 from flagops.bench.ops import measure
 from flagops.bench.ops.accuracy import Expectation
-from flagops.bench.peers.gpu_libraries import GpuPeer
+from flagops.bench.peers import GpuPeer
 from flagops.cases import Inputs
+from flagops.errors import UnsupportedError
 from flagops.registry.records import Code
 
 CPU = torch.device("cpu")
@@ -121,7 +122,7 @@ def test_a_peer_that_calls_another_patched_op_is_refused(with_peer, medians):
 
 
 def test_a_missing_gpu_library_is_named(with_peer):
-    with pytest.raises(peers.Unavailable, match="not installed"):
+    with pytest.raises(UnsupportedError, match="not installed"):
         peers.load(with_peer(GpuPeer("absent:function")), "other", torch.device("cuda"))
 
 

@@ -17,7 +17,6 @@ import flagops
 from flagops import registry
 from flagops.bench import results, timing
 from flagops.bench.ops import suite
-from flagops.bench.tune import search
 from flagops.cases import Inputs
 from flagops.errors import UnsupportedError
 from flagops.runtime import hardware, settings
@@ -267,7 +266,8 @@ def tuned(flagops_command, data, medians):
 def test_tune_writes_the_best_tile_and_enable_loads_it(tuned, medians):
     op, cpu = registry.OPS["swap_blocks"], torch.device("cpu")
     arguments = op.cases.make(Inputs(op.dtypes[0]), **op.cases.accuracy[0])
-    best = next(search._alternatives(op, arguments, cpu))
+    op.runner.launches(arguments, target := op.runner.target(cpu))
+    best = next({name: sizes[1]} for name, sizes in target.choices.items() if sizes[1:])
     medians.update({str(best): 1e-4, "PyTorch": 5e-3})
     config = tuned(op.name)
     assert config["tiles"] == {op.name: best} and config["device"] == hardware.name(cpu)

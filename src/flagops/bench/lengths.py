@@ -19,9 +19,8 @@ def counted(tokenizer: Any, text: str, enough: int, **options: Any) -> Counted:
     end = tokens = cuts = 0
     while end < len(text) and tokens - cuts * _CUT_ADDS <= enough:
         piece, end = text[end : end + _PIECE], min(end + _PIECE, len(text))
-        tokens += len(
-            tokenizer(piece, add_special_tokens=False, verbose=False, **options).input_ids
-        )
+        ids = tokenizer(piece, add_special_tokens=False, verbose=False, **options).input_ids
+        tokens += len(ids)
         cuts += end < len(text)
     return Counted(end, max(tokens - cuts * _CUT_ADDS, 0), tokens + cuts)
 

@@ -11,16 +11,8 @@ from flagops import registry
 from flagops.errors import ArgumentError
 from flagops.files import PathLike, expanded, writable
 
-_OF_MODELS = (
-    "*config.json",
-    "tokenizer*",
-    "*tokens*.json",
-    "vocab.*",
-    "merges.txt",
-    "*.jinja",
-    "*.safetensors*",
-    "*.bin*",
-)
+_OF_TOKENIZERS = ("tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "*.jinja")
+_OF_MODELS = ("*config.json", "*.safetensors*", "*.bin*", *_OF_TOKENIZERS)
 
 
 def check(outputs: Iterable[Path], inputs: Iterable[PathLike | None] = (), model: str = "") -> None:

@@ -1,17 +1,84 @@
-"""The `check` command."""
+"""The `check` command: it runs each op here, or compiles it for a GPU."""
 
 from __future__ import annotations
 
 import argparse
-from typing import Any
+import itertools
+from dataclasses import dataclass, field
 
-from flagops.bench.ops import gpu_builds, verdicts
+import torch
+
+from flagops.bench.ops import accuracy, gpu_builds
 from flagops.cli import options as shared
 from flagops.errors import UnsupportedError
+from flagops.lowering import LoweringError
+from flagops.registry import Op
 from flagops.runtime import hardware, settings
+from flagops.runtime.spec import dtype_name
 
 
-def _run(options: argparse.Namespace) -> int:
+@dataclass
+class _Verdict:
+    """Of one op."""
+
+    cells: list[str] = field(default_factory=list)
+    notes: dict[str, None] = field(default_factory=dict)
+    checked: bool = False
+    missed: bool = False
+    declined: bool = False  # some of its cases
+    not_run: list[str] = field(default_factory=list)  # dtypes
+
+
+def _executed(op: Op, dtypes: list[torch.dtype], device: torch.device) -> _Verdict:
+    verdict = _Verdict()
+    for dtype in dtypes:
+        calls, name = op.runner.calls, dtype_name(dtype)
+        try:
+            worst, unsupported = accuracy.check(op, dtype, device)
+            passed, words, miss = worst.passed, f"{worst.error:.1e}", worst.miss
+        except Exception as error:  # one broken kernel must not hide the others' results
+            passed, words, miss, unsupported = False, "failed ", "", []
+            verdict.notes[f"failed: {type(error).__name__}: {error}"] = None
+        if passed and op.runner.calls == calls:
+            verdict.cells.append(f"{name} not run     ")
+            verdict.not_run.append(name)
+        else:
+            verdict.cells.append(f"{name} {words} {'ok  ' if passed else 'MISS'}")
+            verdict.checked = True
+        if miss:
+            verdict.notes[f"{name}, {miss}"] = None
+        verdict.notes |= dict.fromkeys(f"not run: {x}" for x in unsupported)
+        verdict.missed |= not passed
+        verdict.declined |= bool(unsupported)
+    return verdict
+
+
+def _compiled(op: Op, dtypes: list[torch.dtype], arch: str) -> _Verdict:
+    verdict, binaries = _Verdict(), {}
+    shapes = [*op.cases.benchmark.values()] if op.runner.plans else []
+    for dtype, shape in itertools.product(dtypes, shapes or op.cases.accuracy):
+        try:
+            for _, kernel in gpu_builds.kernels(op, shape, dtype, arch):
+                if kernel.key not in binaries:
+                    binary = binaries[kernel.key] = gpu_builds.inspect(arch, kernel.compile())
+                    if spilled := binary.spilled_bytes:
+                        note = f"{dtype_name(dtype)}: {kernel.name} spills {spilled} bytes"
+                        verdict.notes[note] = None
+        except Exception as error:
+            refused = isinstance(error, UnsupportedError) and not isinstance(error, LoweringError)
+            verdict.notes[f"{'not compiled' if refused else 'failed'}: {error}"] = None
+            verdict.missed |= not refused
+            verdict.declined |= refused
+    verdict.checked = bool(binaries) or verdict.missed
+    registers = max((binary.registers for binary in binaries.values()), default=0)
+    spills = sum(bool(binary.spilled_bytes) for binary in binaries.values())
+    verdict.cells = [
+        f"{len(binaries)} compiled, up to {registers} registers, {spills or 'none'} with spills"
+    ]
+    return verdict
+
+
+def run(options: argparse.Namespace) -> int:
     if options.arch:
         print(f"Compiled for {options.arch}, and not run")
     else:
@@ -22,11 +89,10 @@ def _run(options: argparse.Namespace) -> int:
     for op in ops:
         dtypes = [dtype for dtype in op.dtypes if dtype in (options.dtype or op.dtypes)]
         with settings.configured(checked=True):
-            row = (
-                verdicts.compiled(op, dtypes, options.arch)
-                if options.arch
-                else verdicts.executed(op, dtypes, options.device)
-            )
+            if options.arch:
+                row = _compiled(op, dtypes, options.arch)
+            else:
+                row = _executed(op, dtypes, options.device)
         name = op.name.ljust(max(len(op.name) for op in ops))
         print("  ".join([name, *(row.cells if dtypes else ["does not take this dtype"])]).rstrip())
         print("".join(f"    {note}\n" for note in row.notes), end="", flush=True)
@@ -52,13 +118,8 @@ def _run(options: argparse.Namespace) -> int:
     return 1 if missed else 0
 
 
-def add_command(commands: Any) -> None:
-    purpose = "run each op against its reference on this device"
-    parser = shared.command(commands, "check", _run, purpose)
+def add_options(parser: argparse.ArgumentParser) -> None:
     shared.add_ops(parser)
     shared.add_dtypes(parser)
-    parser.add_argument(
-        "--arch",
-        choices=gpu_builds.ARCHITECTURES,
-        help="instead compile for this GPU, which need not be here, and report spills",
-    )
+    about = "instead compile for this GPU, which need not be here, and report spills"
+    parser.add_argument("--arch", choices=gpu_builds.ARCHITECTURES, help=about)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import re
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+import torch
 from safetensors import SafetensorError
 
 from flagops.bench import models
@@ -53,6 +55,8 @@ class Checkpoint:
         transformers.logging.set_verbosity_error()
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a model can say what the locale cannot show
+            sys.stdout.reconfigure(errors="replace")
         folder = models.local(name)  # transformers fetches a hub's files as it needs them
         if folder and not (folder / "config.json").is_file():
             raise FileNotFoundError(f"--model: {name} is not a folder with a config.json")
@@ -61,11 +65,13 @@ class Checkpoint:
         check_config(self.config)
         self.tokenizer = self._load(transformers.AutoTokenizer)
 
-    def model(self, dtype: Any) -> Any:
+    def model(self, dtype: torch.dtype | None, device: torch.device, fused: bool = False) -> Any:
         """transformers draws at random the weights that it cannot load, and only logs that."""
         import transformers
 
-        options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        # On most CPUs, torch multiplies 16-bit matrices several times slower than float32 ones.
+        chosen = dtype or (torch.float32 if device.type == "cpu" and not fused else "auto")
+        options = {"dtype": chosen, "output_loading_info": True, "ignore_mismatched_sizes": True}
         with _load_report() as records:
             try:
                 model, found = self._load(transformers.AutoModelForCausalLM, **options)
@@ -85,7 +91,7 @@ class Checkpoint:
         if unused := found["unexpected_keys"]:  # such as a vision tower, or an extra head
             note = f"{self._name}: {type(model).__name__} has no use for {_some(unused)}"
             print(f"flagops: {printable(note)}", file=sys.stderr)
-        return model
+        return model.to(device)
 
     def _refuse(self, problem: str) -> NoReturn:
         raise FileFormatError(printable(f"{self._name}: {problem}")) from None

@@ -5,14 +5,12 @@ from __future__ import annotations
 import argparse
 import math
 from pathlib import Path
-from typing import Any
 
 from flagops import registry
 from flagops.bench import results
 from flagops.bench.ops import regressions
 from flagops.bench.reports import text
 from flagops.checks import counted
-from flagops.cli import options as shared
 from flagops.errors import ArgumentError
 
 
@@ -23,7 +21,7 @@ def _chosen(words: list[str], present: set[str]) -> set[str]:
     return {*names, *(op.name for op in others)}
 
 
-def _run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> int:
     if not 0 <= options.noise < math.inf:
         raise ArgumentError(f"--noise: expected a share such as 0.25, got {options.noise}")
     old, new = results.load(options.old), results.load(options.new)
@@ -54,15 +52,9 @@ def _run(options: argparse.Namespace) -> int:
     return 1 if count else 0
 
 
-def add_command(commands: Any) -> None:
-    purpose = "flag regressions between two results of bench --json"
-    parser = shared.command(commands, "compare", _run, purpose)
+def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", type=Path, metavar="OLD.json")
     parser.add_argument("new", type=Path, metavar="NEW.json")
     parser.add_argument("ops", nargs="*", metavar="OP", help="ops or families (default: all)")
-    parser.add_argument(
-        "--noise",
-        type=float,
-        default=regressions.NOISE_FLOOR,
-        help="the least slowdown that counts (default: %(default)s)",
-    )
+    about = "the least slowdown that counts (default: %(default)s)"
+    parser.add_argument("--noise", type=float, default=regressions.NOISE_FLOOR, help=about)

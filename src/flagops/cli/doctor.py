@@ -35,7 +35,7 @@ def _report(findings: Iterable[Finding]) -> int:
     return broken
 
 
-def _run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> int:
     if (options.model or options.dtype) and not options.warm:
         raise ArgumentError("doctor: --model and --dtype: expected --warm too, got none")
     if options.arguments and not options.model:
@@ -56,9 +56,7 @@ def _run(options: argparse.Namespace) -> int:
     return int(broken > 0)
 
 
-def add_command(commands: Any) -> None:
-    purpose = "check this set-up, and fill the kernel cache"
-    parser = shared.command(commands, "doctor", _run, purpose)
+def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--verbose", action="store_true", help="one line for each patch target")
     parser.add_argument("--warm", action="store_true", help="build the common CPU kernels")
     shared.add_dtypes(parser)

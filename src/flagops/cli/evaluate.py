@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import io
 import sys
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from flagops.bench import outputs
 from flagops.checks import expected, printable, quoted, suggestion
 from flagops.cli import options as shared
 from flagops.cli.checkpoint import Checkpoint
 from flagops.errors import ArgumentError, UnsupportedError
-from flagops.evaluate import built_in, contenders, judging, limits, report, task_file
+from flagops.evaluate import built_in, contenders, judging, report, task_file
 from flagops.evaluate.findings import Findings
-from flagops.evaluate.results import Results
+from flagops.evaluate.results import MOST_REPLIES, Results
 from flagops.evaluate.tasks import Task
 from flagops.eviction.policies.base import PRESETS
 from flagops.files import expanded, read_text, writable, write_text
@@ -28,9 +25,11 @@ _BUDGETS = ("25%", "50%")
 # Options that only one kind of task reads, and their defaults.
 _BUILT_IN = {"tokens": 2048, "samples": 10, "scored_tokens": 256, "text": None}
 _OF_FILES = {"question": "after", "chat": False, "max_new_tokens": 32}
+_ABOUT = 100  # tokens by which a passkey's prompt may fall short of --tokens
+_Files = dict[str, task_file.Contexts]
 
 
-def _task_files(options: argparse.Namespace) -> dict[str, task_file.Contexts]:
+def _task_files(options: argparse.Namespace) -> _Files:
     """Also fills in the defaults of the tasks' options."""
     files = {}
     for name in (name for name in options.task if name not in built_in.NAMES):
@@ -57,9 +56,8 @@ def _page_path(options: argparse.Namespace, inputs: list[Any]) -> Path:
     try:
         outputs.check([page], [*inputs, results], options.model)
     except ArgumentError:
-        raise expected(
-            "--html", "a file of its own", f"{page}, which this command also uses"
-        ) from None
+        got = f"{page}, which this command also uses"
+        raise expected("--html", "a file of its own", got) from None
     if not options.html and writable(page).exists():
         if not report.is_page_of(writable(page), expanded(options.json)):
             raise ArgumentError(
@@ -69,25 +67,27 @@ def _page_path(options: argparse.Namespace, inputs: list[Any]) -> Path:
 
 
 def _tasks(
-    options: argparse.Namespace,
-    files: dict[str, task_file.Contexts],
-    text: str,
-    contenders: int,
-    checkpoint: Checkpoint,
-    release: str,
+    options: argparse.Namespace, files: _Files, text: str, checkpoint: Checkpoint, release: str
 ) -> list[Task]:
+    """Refuses those that the model's positions cannot hold; if it can, before tokenising them."""
     tokenizer, most = checkpoint.tokenizer, checkpoint.config.max_position_embeddings
+    for name in (name for name in options.task if name not in files):
+        needed = options.tokens + (options.scored_tokens if name == "perplexity" else 0)
+        if needed > most + _ABOUT:
+            raise task_file.too_long(name, most, f"about {needed:,}; lower --tokens")
+    for name, contexts in files.items():
+        task_file.check_lengths(name, contexts, tokenizer, most, options.max_new_tokens)
     ours = built_in.BuiltIn(tokenizer, text, options.tokens, options.samples, options.scored_tokens)
-    limits.check_before_tokenising(
-        options.task, ours, files, contenders, options.max_new_tokens, most
-    )
     find = judging.first_mentions if release == "0.1.0" else judging.mentions
     asking = options.max_new_tokens, options.chat, options.question == "after", find
     tasks = [
         task_file.task(name, files[name], tokenizer, *asking) if name in files else ours.task(name)
         for name in options.task
     ]
-    limits.check_positions(tasks, most)
+    for task in tasks:
+        for sample in task.samples:
+            if (needed := task.positions(sample)) > most:
+                raise task_file.too_long(f"{task.name}: {sample.name}", most, f"{needed:,}")
     return tasks
 
 
@@ -103,7 +103,7 @@ def _closed(results: Results, tasks: list[Task], chosen: list[contenders.Contend
     return found
 
 
-def _run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> int:
     options.task = list(dict.fromkeys(options.task or _TASKS))
     files = _task_files(options)
     text = read_text(options.text) if options.text else built_in.default_text()
@@ -125,16 +125,16 @@ def _run(options: argparse.Namespace) -> int:
 
     if not checkpoint.tokenizer.is_fast:
         raise UnsupportedError(f"{options.model}: its tokenizer cannot say where a token stands")
-    tasks = _tasks(options, files, text, len(chosen), checkpoint, results.release)
+    questions = sum(len(asked) for contexts in files.values() for asked in contexts.values())
+    replies = len(chosen) * (questions + (len(options.task) - len(files)) * options.samples)
+    if replies > MOST_REPLIES:
+        wanted = f"at most {MOST_REPLIES:,}"
+        raise expected("questions x policies x budgets", wanted, f"{replies:,}")
+    tasks = _tasks(options, files, text, checkpoint, results.release)
     results.expect(tasks, chosen)
-
-    # Most CPUs multiply 16-bit matrices several times slower than float32 ones.
-    dtype = options.dtype or (torch.float32 if options.device.type == "cpu" else "auto")
-    model = checkpoint.model(dtype)
-    hf.enable(model.to(options.device), fused=False)
+    model = checkpoint.model(options.dtype, options.device)
+    hf.enable(model, fused=False)
     results.expect_setup(suite.setup(options.model, model))
-    if isinstance(sys.stdout, io.TextIOWrapper):  # for names that the locale cannot show
-        sys.stdout.reconfigure(errors="replace")
 
     def write_page(found: Findings) -> None:
         write_text(page, report.page(found, options.json.name).encode(errors="replace").decode())
@@ -158,10 +158,7 @@ def _run(options: argparse.Namespace) -> int:
     return status
 
 
-def add_command(commands: Any) -> None:
-    summary = "measure what eviction policies cost a transformers model in quality"
-    parser = shared.command(commands, "evaluate", _run, summary)
-
+def add_options(parser: argparse.ArgumentParser) -> None:
     def up_to(most: int) -> Any:
         return shared.number(int, f"a whole number from 1 to {most:,}", lambda n: 1 <= n <= most)
 

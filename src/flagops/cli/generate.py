@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import io
 import json
-import math
 import secrets
 import sys
 import time
 import warnings
 from contextlib import nullcontext, suppress
+from math import inf
 from typing import Any
 
 import torch
@@ -126,17 +125,16 @@ def _enabled(options: argparse.Namespace, checkpoint: Checkpoint, chosen: dict[s
     if options.weights and what:
         raise UnsupportedError(f"--weights cannot serve {what}")
     if options.weights or (on_cpu and not what):
-        model = checkpoint.model(options.dtype or "auto").to(options.device)
+        model = checkpoint.model(options.dtype, options.device, fused=True)
         with nullcontext() if options.weights else suppress(UnsupportedError):  # such as adapters
             hf.enable(model, fused=True, weights=options.weights, **chosen)
             return model
-    # On most CPUs, torch multiplies 16-bit matrices several times slower than float32 ones.
-    model = checkpoint.model(options.dtype or (torch.float32 if on_cpu else "auto"))
-    hf.enable(model.to(options.device), **chosen)
+    model = checkpoint.model(options.dtype, options.device)
+    hf.enable(model, **chosen)
     return model
 
 
-def _run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> int:
     text = options.prompt if options.prompt_file is None else read_text(options.prompt_file)
     if not text:
         raise ArgumentError(f"{options.prompt_file or '--prompt'}: the prompt is empty")
@@ -164,8 +162,6 @@ def _run(options: argparse.Namespace) -> int:
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # `fit` has told them
         model = _enabled(options, checkpoint, cache_options)
     cache = hf.PagedCache(model)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a model can say what the locale cannot show
-        sys.stdout.reconfigure(errors="replace")
     printer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     stream = _Stream(None if options.json else printer)
     cache._feeder.progress = stream.show_prefill
@@ -195,11 +191,12 @@ def _run(options: argparse.Namespace) -> int:
     return 0
 
 
-def add_command(commands: Any) -> None:
-    summary = "generate text with a transformers model on the paged cache"
-    parser = shared.command(commands, "generate", _run, summary)
+def add_options(parser: argparse.ArgumentParser) -> None:
     count = shared.number(int, "a whole number of at least 1", lambda n: n >= 1)
     natural = shared.number(int, "a whole number of at least 0", lambda n: 0 <= n < 2**63)
+    budget = shared.number(parse_budget, "a whole number of at least 1, or a share such as 50%")
+    temperature = shared.number(float, "0, or at least 1e-6", lambda t: not t or 1e-6 <= t < inf)
+    share = shared.number(float, "a number above 0, up to 1", lambda p: 0 < p <= 1)
     add = parser.add_argument
     add("--model", required=True, help="a name on the Hugging Face Hub, or a folder")
     prompt = parser.add_mutually_exclusive_group(required=True)
@@ -211,38 +208,20 @@ def add_command(commands: Any) -> None:
     add("--weights", choices=("int8", "int4"), help="quantise the weights as they load")
     shared.add_device(parser)
     add("--context", type=count, metavar="N", help="positions to use (default: the model's own)")
-    add(
-        "--overflow",
-        choices=("error", "shift", "self-extend"),
-        default="error",
-        help="beyond the context: stop (default), forget the older half, or group positions",
-    )
+    about = "beyond the context: stop (default), forget the older half, or group positions"
+    add("--overflow", choices=("error", "shift", "self-extend"), default="error", help=about)
     add("--keep", type=natural, default=4, metavar="N", help="first tokens that a shift keeps (4)")
     add("--evict", choices=PRESETS, help="evict with this policy (with --budget: adaptive-rkv)")
-    add(
-        "--budget",
-        type=shared.number(
-            parse_budget, "a whole number of at least 1, or a share such as 50%", bool
-        ),
-        metavar="N",
-        help="tokens that eviction keeps, or a share of the prompt as in 50%% (with --evict: 672)",
-    )
+    about = "tokens that eviction keeps, or a share of the prompt as in 50%% (with --evict: 672)"
+    add("--budget", type=budget, metavar="N", help=about)
     add("--evict-prompt-only", action="store_true", help="evict nothing once the reply has begun")
     add("--keep-prompt", action="store_true", help="keep the whole prompt besides the budget")
     add("--rerotate", action="store_true", help="move the kept tokens to consecutive positions")
     add("--evict-during-prefill", action="store_true", help="evict after each chunk of the prompt")
-    add(
-        "--temperature",
-        type=shared.number(float, "0, or at least 1e-6", lambda t: t == 0 or 1e-6 <= t < math.inf),
-        metavar="T",
-        help="sample at this temperature (default: greedy)",
-    )
-    add(
-        "--top-p",
-        type=shared.number(float, "a number above 0, up to 1", lambda p: 0 < p <= 1),
-        metavar="P",
-        help="sample from the likeliest tokens that hold this much probability",
-    )
+    about = "sample at this temperature (default: greedy)"
+    add("--temperature", type=temperature, metavar="T", help=about)
+    about = "sample from the likeliest tokens that hold this much probability"
+    add("--top-p", type=share, metavar="P", help=about)
     add("--top-k", type=count, metavar="K", help="sample from this many of the likeliest tokens")
     add("--seed", type=natural, metavar="N", help="makes sampling repeatable; seeds --evict random")
     add("--json", action="store_true", help="print one object with the text, times and memory")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from flagops.registry import Op
 from flagops.registry.load import DTYPES
 from flagops.runtime import runner
 
+_Parser = Callable[[str], Any]
 _DTYPE_NAMES = DTYPES | {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -33,10 +35,8 @@ def device(name: str) -> torch.device:
         chosen = torch.device(name)
     except RuntimeError:
         raise argparse.ArgumentTypeError(f"expected cpu, cuda or cuda:N, got {name!r}") from None
-    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
-        raise argparse.ArgumentTypeError(
-            f"torch sees {torch.cuda.device_count()} GPUs, so no {name}"
-        )
+    if chosen.type == "cuda" and (chosen.index or 0) >= (count := torch.cuda.device_count()):
+        raise argparse.ArgumentTypeError(f"torch sees {count} GPUs, so no {name}")
     return chosen
 
 
@@ -44,12 +44,6 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", type=device, default="auto", help="cpu, cuda or cuda:N (default: a GPU if any)"
     )
-
-
-def command(commands: Any, name: str, run: Callable[[Namespace], int], purpose: str) -> Any:
-    parser = commands.add_parser(name, help=purpose, description=purpose)
-    parser.set_defaults(run=run)
-    return parser
 
 
 def add_ops(parser: argparse.ArgumentParser) -> None:
@@ -92,15 +86,11 @@ def chosen_shapes(options: Namespace) -> shapes.Shapes:
     raise ArgumentError(f"{options.shapes}: shapes: has none for {', '.join(options.ops)}")
 
 
-def number(
-    kind: Callable[[str], Any], wanted: str, accept: Callable[[Any], bool]
-) -> Callable[[str], Any]:
+def number(kind: _Parser, wanted: str, accept: Callable[[Any], bool] = bool) -> _Parser:
     def parse(text: str) -> Any:
-        try:
+        with suppress(ValueError):
             if accept(value := kind(text)):
                 return value
-        except ValueError:
-            pass
         raise argparse.ArgumentTypeError(f"expected {wanted}, got {text!r}")
 
     return parse

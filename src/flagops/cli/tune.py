@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from flagops.bench import outputs
 from flagops.bench.ops import model_config, shapes
+from flagops.bench.reports.text import say
 from flagops.bench.tune import config as tuned_config
 from flagops.bench.tune import search
 from flagops.cli import options as shared
@@ -27,14 +26,11 @@ def _for_model(options: argparse.Namespace) -> tuple[shapes.Shapes, torch.dtype 
     if not chosen:
         raise ArgumentError(f"--model: expected an op that this model can use, got {unused}")
     if unused:
-        print(
-            f"Note: these have no shape in this model, and stay as they are: {unused}",
-            file=sys.stderr,
-        )
+        say(f"Note: these have no shape in this model, and stay as they are: {unused}")
     return chosen, dtype
 
 
-def _run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> int:
     shared.require_device(options)
     if options.model is None:
         chosen, dtype = shared.chosen_shapes(options), options.dtype
@@ -44,27 +40,15 @@ def _run(options: argparse.Namespace) -> int:
     before = tuned_config.read(options.output)
     found = search.tune(chosen, dtype, options.device, before, options.model or "")
     for note in tuned_config.write(options.output, found, options.device):
-        print(f"Note: {note}", file=sys.stderr)
-    print(
-        f"wrote {options.output}; use it as enable(config=...) or FLAGOPS_ENABLE", file=sys.stderr
-    )
+        say(f"Note: {note}")
+    say(f"wrote {options.output}; use it as enable(config=...) or FLAGOPS_ENABLE")
     return 1 if found.wrong else 0
 
 
-def add_command(commands: Any) -> None:
-    purpose = "write or update a config with the best tiles and the ops that win here"
-    parser = shared.command(commands, "tune", _run, purpose)
+def add_options(parser: argparse.ArgumentParser) -> None:
     shared.add_ops(parser)
     shared.add_shapes(parser)
-    parser.add_argument("--model", help="tune at its sizes: a folder, a config.json or a hub name")
-    parser.add_argument(
-        "--dtype", type=shared.dtype, help="the dtype that you serve (default: the model's)"
-    )
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        default=Path("flagops.yaml"),
-        metavar="FILE",
-        help="default: %(default)s",
-    )
+    add, output = parser.add_argument, "flagops.yaml"
+    add("--model", help="tune at its sizes: a folder, a config.json or a hub name")
+    add("--dtype", type=shared.dtype, help="the dtype that you serve (default: the model's)")
+    add("-o", "--output", type=Path, default=output, metavar="FILE", help=f"default: {output}")

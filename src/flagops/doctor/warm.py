@@ -83,8 +83,7 @@ def for_model(model: str, arguments: Sequence[str]) -> Finding:
         failures += [*(line for line in lines if "Error: " in line or ": error: " in line), ending]
     if failures:
         text = f"the engine for {model}: {failures[0][-600:]}"
-        return Finding(
-            "BROKEN", "warm", text, f"correct the model or the arguments; see {log.name}"
-        )
+        cure = f"correct the model or the arguments; see {log.name}"
+        return Finding("BROKEN", "warm", text, cure)
     os.unlink(log.name)
     return Finding("ok", "warm", f"{model} started, and built {_libraries() - before} new kernels")

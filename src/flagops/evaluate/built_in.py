@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from flagops.bench import lengths
 from flagops.checks import expected
@@ -23,20 +23,7 @@ _TOPICS = (
     *("specialnames", "types", "compound", "string-methods", "formatstrings", "debugger"),
     *("typesseq", "typesmapping", "execmodel", "comparisons", "assignment", "calls", "strings"),
 )
-
-
-class _Passkey(NamedTuple):
-    in_prose: bool
-    late: bool
-
-
-_PASSKEYS = {
-    "passkey": _Passkey(False, False),
-    "late-passkey": _Passkey(False, True),
-    "prose-passkey": _Passkey(True, False),
-    "late-prose-passkey": _Passkey(True, True),
-}
-NAMES = (*_PASSKEYS, "perplexity")
+NAMES = ("passkey", "late-passkey", "prose-passkey", "late-prose-passkey", "perplexity")
 
 
 def default_text() -> str:
@@ -62,13 +49,13 @@ class BuiltIn:
             )
             self._read_up_to(self.samples * (self.tokens + self.scored_tokens + 1))
             return Task(name, about, [self._passage(i) for i in range(self.samples)])
-        kind = _PASSKEYS[name]
+        in_prose, late = "prose" in name, name.startswith("late")
         about = (
             f"A five-digit key is hidden in about {self.tokens:,} tokens of "
-            f"{'prose' if kind.in_prose else 'repeated filler'}. The question comes "
-            f"{'after' if kind.late else 'before'} the compression."
+            f"{'prose' if in_prose else 'repeated filler'}. The question comes "
+            f"{'after' if late else 'before'} the compression."
         )
-        samples = [self._passkey(kind, i) for i in range(self.samples)]
+        samples = [self._passkey(in_prose, late, i) for i in range(self.samples)]
         return Task(name, about, samples, REPLY_TOKENS, pictured=self.samples // 2)
 
     def _read_up_to(self, needed: int) -> None:
@@ -120,14 +107,14 @@ class BuiltIn:
         before = round(repeats * depth)
         return _FILLER * before + needle + _FILLER * (repeats - before)
 
-    def _passkey(self, kind: _Passkey, index: int) -> Sample:
+    def _passkey(self, in_prose: bool, late: bool, index: int) -> Sample:
         depth = (2 * index + 1) / (2 * self.samples)
         key = str(random.Random(depth).randint(10000, 50000))
         name = f"depth {round(depth, len(str(self.samples)) + 1)}"
-        text = _OPENING + self._hidden(kind.in_prose, depth, key) + _ENDING
+        text = _OPENING + self._hidden(in_prose, depth, key) + _ENDING
         whole = encoded(self.tokenizer, text)
         end = len(whole.ids)
-        if kind.late:
+        if late:
             end = whole.covering([(len(text) - len(_QUESTION), len(text))])[0]
         evidence = whole.covering(mentions(text, [key]))
         question = Question(_QUESTION, whole.ids[end:], [key], evidence)

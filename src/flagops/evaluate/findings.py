@@ -109,10 +109,9 @@ class Standings:
             rise, sign = stats.student(_gains(self.full, score)), stats.sign_by_mean
             score.estimate = Estimate._make(x if x is None else math.exp(min(x, 700)) for x in rise)
         for other in self.scores if score.contender.policy not in BASELINES else ():
-            if other.contender.policy in BASELINES and (
-                other.contender.budget == score.contender.budget
-            ):
-                score.against[other.contender.policy] = sign(_gains(score, other))
+            baseline = other.contender
+            if baseline.policy in BASELINES and baseline.budget == score.contender.budget:
+                score.against[baseline.policy] = sign(_gains(score, other))
 
     def finding(self) -> str:
         """At the smallest budget, where policies differ most."""

@@ -62,10 +62,8 @@ def _difference(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | No
 
 def _asked_for(settings: Mapping[str, Any]) -> dict[str, Any]:
     """What a command decides of a policy's settings, besides its name and budget."""
-    return {
-        "code": settings.get("code"),
-        "during_decode": settings.get("during_decode") is not False,
-    }
+    during_decode = settings.get("during_decode") is not False
+    return {"code": settings.get("code"), "during_decode": during_decode}
 
 
 class Results:

@@ -26,7 +26,7 @@ def peer_of(op):
     try:
         peer = peers.load(op, peers.VLLM, torch.device("cpu"))
         peer(*arguments_for(op, op.dtypes[0]))  # an adapter finds out only when it is called
-    except (peers.Unavailable, UnsupportedError):
+    except UnsupportedError:
         return None
     return peer
 

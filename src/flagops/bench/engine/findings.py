@@ -106,15 +106,14 @@ class Comparison:
         stock, *others = self.settings
         best, *rest = sorted(others, key=lambda setting: -self.overall(setting).ratio)
         overall = self.overall(best)
-        speed = f"ran at {overall} of stock's speed"
+        noise = "within" if overall.is_noise else "beyond"
+        speed = f"ran at {overall} of stock's speed, which is {noise} the noise."
         if overall.is_noise:
-            lines = [
-                f"No setting is clearly faster: {best.name} {speed}, which is within the noise."
-            ]
+            lines = [f"No setting is clearly faster: {best.name} {speed}"]
         elif overall.ratio < 1:
-            lines = [f"Keep stock vLLM: {best.name} {speed}, which is beyond the noise."]
+            lines = [f"Keep stock vLLM: {best.name} {speed}"]
         else:
-            lines = [f"Use {best.use}: it {speed}, which is beyond the noise."]
+            lines = [f"Use {best.use}: it {speed}"]
             if rest and gain(best, rest[0], self.labels).is_noise:
                 lines.append(f"Its lead over {rest[0].name} is within the noise.")
         for label in self.labels:

@@ -135,9 +135,8 @@ class Engine:
 
     def replies(self, count: int, tokens: int, sampling: dict[str, Any]) -> list[list[int]]:
         sampling = {"seed": 0, "ignore_eos": False, "max_tokens": tokens} | sampling
-        return [
-            list(x.outputs[0].token_ids) for x in self.finished(self._prompts[:count], **sampling)
-        ]
+        results = self.finished(self._prompts[:count], **sampling)
+        return [list(result.outputs[0].token_ids) for result in results]
 
     def likeliest(self, replies: list[list[int]]) -> list[dict[int, float]]:
         """At each token of these replies, the log-probabilities of the likeliest ones."""
@@ -163,12 +162,11 @@ class Engine:
         count = len(list(zip(range(_PROFILED_STEPS), steps, strict=False))) or 1
         seconds, by_op, after = elapsed(), rpc(_end_profile)[0], rpc(_counts)[0]
         list(steps)
+        calls = {name: n - before[name][0] for name, (n, _) in after.items()}
         return {
             "seconds": seconds / count,
             "ops": {name: total / count for name, total in by_op.items()},
-            "calls": {
-                x: (n - before[x][0]) // count for x, (n, _) in after.items() if n > before[x][0]
-            },
+            "calls": {name: n // count for name, n in calls.items() if n > 0},
             "fallbacks": {name: n for name, (_, n) in after.items() if n},
         }
 

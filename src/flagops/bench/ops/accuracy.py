@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -66,28 +67,23 @@ class Expectation:
             compare.canonical(cases, written, side) if foreign else [r.read() for r in written]
             for written, side in zip(regions, sides, strict=True)
         )
+        difference = functools.partial(
+            compare.difference,
+            exact=cases.exact and not foreign,
+            foreign=foreign,
+            tolerance=op.tolerance,
+        )
         result = Difference()
         for ours, theirs, got, wanted in zip(*regions, *values, strict=True):
-            result |= compare.difference(
-                got,
-                wanted,
-                undecided.get(ours.name),
-                exact=cases.exact and not foreign,
-                foreign=foreign,
-                by_row=cases.averages,
-                tolerance=op.tolerance,
-            ).within(ours.name)
+            found = difference(got, wanted, undecided.get(ours.name), by_row=cases.averages)
+            result |= found.within(ours.name)
             ours.write(theirs.read() if foreign else wanted)
         for number, pair in enumerate(zip(returned, self._returned, strict=True)):
             name = f"result {number} " if len(returned) > 1 else "result"
-            result |= compare.difference(
-                *pair, exact=cases.exact and not foreign, foreign=foreign, tolerance=op.tolerance
-            ).within(name)
-        if same_memory(actual, self._wanted):
-            return result
-        return result | Difference(
-            torch.inf, False, "an input, or memory beside an output, changed"
-        )
+            result |= difference(*pair).within(name)
+        if not same_memory(actual, self._wanted):
+            result |= Difference(torch.inf, False, "an input, or memory beside an output, changed")
+        return result
 
 
 def check(op: Op, dtype: torch.dtype, device: torch.device) -> tuple[Difference, list[str]]:

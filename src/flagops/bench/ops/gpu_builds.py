@@ -6,20 +6,13 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from flagops.cases import Inputs, Shape, tensors_in
-from flagops.lowering.triton_gpu import (
-    OfflineKernel,
-    Pointer,
-    cuobjdump_path,
-    ptxas_path,
-    recording_launches,
-)
+from flagops.lowering import triton_gpu
 from flagops.registry import Op
 from flagops.runtime.cpu import triton_launch
 from flagops.runtime.plan import AddressTable, Launch, Scratch, Target
@@ -35,16 +28,14 @@ _WIDE_LOAD = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Binary:
+class Binary(NamedTuple):
     registers: int
     spilled_bytes: int
     wide_loads: bool
 
 
 def _find(pattern: str, text: str) -> str:
-    found = re.search(pattern, text)
-    if not found:
+    if not (found := re.search(pattern, text)):
         raise RuntimeError(f"the compiler's output has no {pattern}")
     return found[1]
 
@@ -59,13 +50,13 @@ def _nvidia_usage(arch: str, stages: Mapping[str, Any]) -> tuple[int, int]:
     with tempfile.TemporaryDirectory() as folder:
         cubin, ptx = Path(folder, "kernel.cubin"), Path(folder, "kernel.ptx")
         cubin.write_bytes(stages["cubin"])
-        usage = _output(cuobjdump_path(), "--dump-resource-usage", cubin)
+        usage = _output(triton_gpu.cuobjdump_path(), "--dump-resource-usage", cubin)
         spilled = 0
         # The stack also holds arrays, as in sin and cos. Only ptxas can tell those from spills.
         if int(_find(r"STACK:(\d+)", usage)):
             ptx.write_text(stages["ptx"])
             gpu = _find(r"\.target (\w+)", stages["ptx"])
-            log = _output(ptxas_path(arch), "-v", f"--gpu-name={gpu}", ptx, "-o", cubin)
+            log = _output(triton_gpu.ptxas_path(arch), "-v", f"--gpu-name={gpu}", ptx, "-o", cubin)
             spilled = int(_find(r"(\d+) bytes spill stores", log))
     return int(_find(r"REG:(\d+)", usage)), spilled
 
@@ -87,7 +78,7 @@ def _stand_in(argument: Any, tensors: Sequence[torch.Tensor]) -> Any:
     if isinstance(argument, TensorSpec):
         tensor = tensors[argument.slot]
         same = tensor.dtype == argument.dtype
-        return tensor if same else Pointer(tensor.data_ptr(), argument.dtype)
+        return tensor if same else triton_gpu.Pointer(tensor.data_ptr(), argument.dtype)
     if isinstance(argument, Scratch | AddressTable):
         shape = argument.shape if isinstance(argument, Scratch) else (argument.count,)
         return torch.empty(shape, dtype=argument.dtype, device="meta")
@@ -96,10 +87,10 @@ def _stand_in(argument: Any, tensors: Sequence[torch.Tensor]) -> Any:
 
 def kernels(
     op: Op, shape: Shape, dtype: torch.dtype, arch: str
-) -> Iterator[tuple[int, OfflineKernel]]:
+) -> Iterator[tuple[int, triton_gpu.OfflineKernel]]:
     """What a call launches, each with its amount of work."""
     if not op.runner.plans:
-        with triton_launch.on_cpu(), recording_launches(arch) as launched:
+        with triton_launch.on_cpu(), triton_gpu.recording_launches(arch) as launched:
             op.runner.call(*op.cases.make(Inputs(dtype), **shape))
         yield from ((0, kernel) for kernel in launched)
         return
@@ -109,4 +100,4 @@ def kernels(
     for launch in steps:
         if isinstance(launch, Launch):
             values = launch.bound(lambda argument: _stand_in(argument, tensors))
-            yield launch.work, OfflineKernel(arch, launch.kernel, launch.options, values)
+            yield launch.work, triton_gpu.OfflineKernel(arch, launch.kernel, launch.options, values)

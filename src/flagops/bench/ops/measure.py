@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +23,7 @@ from flagops.registry import Op
 from flagops.registry.load import BASE_PEER
 from flagops.runtime.spec import dtype_name
 
-Functions = Mapping[str, Callable[..., Any]]
+_Contender = tuple[timing.Call, timing.Call]  # the call, and what restores its inputs
 # The arguments, the reference's copy, a contender's copy, and the temporaries of a PyTorch peer.
 _COPIES_IN_MEMORY = 12
 
@@ -34,25 +34,20 @@ def _free_bytes(device: torch.device) -> float:
         return torch.cuda.mem_get_info(device)[0]
     available = re.search(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text())
     free = 1024 * int(available[1]) if available else float("inf")
-    limit = Path("/sys/fs/cgroup/memory.max")
-    return (
-        min(free, int(limit.read_text()))
-        if limit.exists() and "max" not in limit.read_text()
-        else free
-    )
+    file = Path("/sys/fs/cgroup/memory.max")
+    limit = file.read_text() if file.exists() else "max"
+    return free if "max" in limit else min(free, int(limit))
 
 
 def too_large(op: Op, shape: Shape, dtype: torch.dtype, device: torch.device) -> str:
     """Why the shape cannot be timed in this device's memory, or nothing."""
     try:
-        needed = _COPIES_IN_MEMORY * each_tensor_once(
-            *op.cases.make(Inputs(dtype, "meta"), **shape)
-        )
+        size = each_tensor_once(*op.cases.make(Inputs(dtype, "meta"), **shape))
     except (RuntimeError, OverflowError, TypeError, ValueError) as error:
         if not re.search("overflow|allocate memory|too (big|large)", str(error), re.IGNORECASE):
             raise
         return "too large for memory: its tensors cannot be allocated"
-    free = _free_bytes(device)
+    needed, free = _COPIES_IN_MEMORY * size, _free_bytes(device)
     if needed <= free:
         return ""
     return f"too large for memory: needs about {needed / 2**30:.1f} GiB of {free / 2**30:.1f} free"
@@ -71,31 +66,18 @@ def restorer(op: Op, arguments: Arguments) -> timing.Call:
     return lambda: [tensor.copy_(original) for tensor, original in saved]
 
 
-def _working_peers(
-    op: Op,
-    result: Result,
-    expectation: Expectation,
-    device: torch.device,
-    left_out: Mapping[str, str],
-) -> Functions:
-    working = {}
-    for name in peers.names(op):
-        try:
-            if name in left_out:
-                raise peers.Unavailable(left_out[name])
-            function = peers.load(op, name, device)
-            if name != peers.EAGER:
-                with nullcontext() if name == BASE_PEER else peers.unpatched():
-                    miss = expectation.compare(function, foreign=True)
-                if not miss.passed:
-                    raise peers.Unavailable(f"its result is off by {miss.error:.3g}")
-            working[name] = function
-        except Exception as error:  # foreign code may raise anything
-            result.unavailable[name] = _first_line(error)
-    return working
+def _peer(op: Op, name: str, expectation: Expectation, device: torch.device) -> peers.Run:
+    """Raises unless it runs here, and gives the right result."""
+    function = peers.load(op, name, device)
+    if name != peers.EAGER:
+        with nullcontext() if name == BASE_PEER else peers.unpatched():
+            miss = expectation.compare(function, foreign=True)
+        if not miss.passed:
+            raise UnsupportedError(f"its result is off by {miss.error:.3g}")
+    return function
 
 
-def _copy_of(traffic: int, device: torch.device) -> tuple[timing.Call, timing.Call]:
+def _copy_of(traffic: int, device: torch.device) -> _Contender:
     """A copy that moves `traffic` bytes, and a restore that leaves the caches as an op's does."""
     source, spare, destination = (torch.ones(traffic // 8 + 1, device=device) for _ in range(3))
     copy = functools.partial(destination.copy_, source)
@@ -112,7 +94,7 @@ def measure(
     device: torch.device,
     *,
     seconds: float = 0.4,
-    left_out: Mapping[str, str] | None = None,
+    left_out: Mapping[str, str] = {},
     ours: Callable[..., Any] | None = None,
 ) -> list[Result]:
     """One result per mode. A contender gets about `seconds`; `left_out` maps peers to reasons."""
@@ -125,12 +107,18 @@ def measure(
         expectation = Expectation(op, arguments)
         if not (miss := expectation.compare(functions[OURS])).passed:
             return [replace(result, wrong=True, skipped=f"WRONG: off by {miss.error:.3g}")]
-        functions |= _working_peers(op, result, expectation, device, left_out or {})
+        for name in peers.names(op):
+            try:
+                if name in left_out:
+                    raise UnsupportedError(left_out[name])
+                functions[name] = _peer(op, name, expectation, device)
+            except Exception as error:  # foreign code may raise anything
+                result.unavailable[name] = _first_line(error)
         del expectation
         result.traffic = op.cases.traffic(*arguments)
         result.flops = op.cases.flops(*arguments) if op.cases.flops else 0
         restore = restorer(op, arguments)
-        contenders: dict[str, tuple[timing.Call, timing.Call]] = {
+        contenders: dict[str, _Contender] = {
             name: (functools.partial(function, *arguments), restore)
             for name, function in functions.items()
         }
@@ -150,10 +138,7 @@ def _failed(result: Result, error: Exception) -> Result:
 
 
 def _timed(
-    result: Result,
-    contenders: Mapping[str, tuple[timing.Call, timing.Call]],
-    device: torch.device,
-    seconds: float,
+    result: Result, contenders: Mapping[str, _Contender], device: torch.device, seconds: float
 ) -> list[Result]:
     watches = {name: timing.eager(*contender, device) for name, contender in contenders.items()}
     result.timings = timing.interleaved(watches, seconds)
@@ -165,7 +150,7 @@ def _timed(
     watches = {
         n: timing.replayed(graph, contenders[n][1], device) for n, graph in graphs.items() if graph
     }
-    uncaptured: Collection[str] = graphs.keys() - watches.keys()
+    uncaptured = graphs.keys() - watches.keys()
     if OURS in uncaptured:
         return [result, replace(result, mode="graph", timings={}, skipped="cannot be captured")]
     unavailable = result.unavailable | dict.fromkeys(uncaptured, "cannot be captured in a graph")

@@ -10,8 +10,7 @@ from __future__ import annotations
 
 import functools
 import statistics
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 
@@ -27,16 +26,6 @@ _CALLS = 4  # the least, unless they would outlast _LONG_SECONDS
 _LONG_SECONDS = 0.1
 _YARDSTICK_CALLS = 20
 _YARDSTICK_FLOATS = 1 << 15
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _yardstick() -> float:
@@ -64,11 +53,15 @@ def _visit(result: Result) -> tuple[float, float, float]:
     call = functools.partial(getattr(torch.ops.flagops, op.name), *arguments)
     restore = restorer(op, arguments)
     stopwatch = timing.eager(call, restore)
-    with _one_thread():  # the plan stays the one that was made for all threads
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the plan stays the one that was made for all threads
+    try:
         elapsed, calls = timing.clock(), [stopwatch()]
         while elapsed() < (_SECONDS if len(calls) >= _CALLS else _LONG_SECONDS):
             calls.append(stopwatch())
         return min(calls), _yardstick(), _read(arguments, restore)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def summary(visits: Sequence[tuple[float, float, float]]) -> OneThread:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import statistics
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from flagops.bench.reports import text
-from flagops.bench.results import CORE_CACHE_BYTES, DIRECT, OURS, OneThread, Report, Result
+from flagops.bench.results import CORE_CACHE_BYTES, DIRECT, OURS, Report, Result
 
 # Between processes, memory placement alone moves a median by more than the spread within one.
 NOISE_FLOOR = 0.25
@@ -22,8 +22,7 @@ _STARVED = 2
 _LARGE, _LARGE_WITHOUT_READS = 2, 4
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     result: Result
     words: str
     regressed: bool = False
@@ -40,10 +39,6 @@ def _slowdown(old: Result, new: Result) -> float:
     return ours / max(statistics.median_low(ratios.values() or [1]), 1)
 
 
-def _slowdowns_on_one_thread(old: OneThread, new: OneThread) -> list[float]:
-    return [new.seconds / old.seconds, new.yardsticks / old.yardsticks]
-
-
 def _judged(new: Result, words: str, slowdowns: list[float], noise: float, floor: float) -> Change:
     """It regresses if every measure says so. It is sure to be fine only if none leaves a doubt."""
     regressed = min(slowdowns) > 1 + noise
@@ -56,19 +51,19 @@ def _change(old: Result, new: Result, floor: float) -> Change:
         return Change(new, new.skipped or "not timed in both runs", new.wrong or bool(old.timings))
     before, after = old.timings[OURS], new.timings[OURS]
     slowdown = _slowdown(old, new)
-    words = (
-        f"{text.duration(before.median)} -> {text.duration(after.median)} (net {slowdown - 1:+.0%}"
-    )
+    times = f"{text.duration(before.median)} -> {text.duration(after.median)}"
+    words = f"{times} (net {slowdown - 1:+.0%}"
     if not (old.one_thread and new.one_thread):
         noise = max(floor, _SPREADS * (before.spread + after.spread))
         return _judged(new, f"{words}, noise {noise:.0%})", [slowdown], noise, floor)
-    alone, least = _slowdowns_on_one_thread(old.one_thread, new.one_thread), floor
+    was, now = old.one_thread, new.one_thread
+    alone, least = [now.seconds / was.seconds, now.yardsticks / was.yardsticks], floor
     if old.reads and new.reads:
         alone, least = [*alone, new.reads / old.reads], floor * _LARGE
     elif new.reads or new.traffic > CORE_CACHE_BYTES:
         least *= _LARGE_WITHOUT_READS
-    noise = math.hypot(least, old.one_thread.spread + new.one_thread.spread)  # independent causes
-    starved = after.median > _STARVED * new.one_thread.seconds
+    noise = math.hypot(least, was.spread + now.spread)  # independent causes
+    starved = after.median > _STARVED * now.seconds
     lost_threads = not starved and slowdown > max(_BEYOND_PLACEMENT, 1 + noise)
     if starved:
         words += ", but slower than one thread, so not judged"

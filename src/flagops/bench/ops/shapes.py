@@ -71,9 +71,8 @@ def _shape(op: Op, entry: Field) -> tuple[str, Shape]:
             value = field.of(*_ACCEPTED[kind]) if kind in _ACCEPTED else field.value
             may_be_zero = parameter.default is not parameter.empty
             if kind is int and value < (0 if may_be_zero else 1):
-                field.fail(
-                    f"expected {'0 or more' if may_be_zero else 'a positive size'}, got {value}"
-                )
+                wanted = "0 or more" if may_be_zero else "a positive size"
+                field.fail(f"expected {wanted}, got {value}")
             if type(value) is int and value > (most := _BUILT.get(parameter.name, _LARGEST)):
                 field.fail(f"expected at most {most:,}, got {value:,}")
             shape[parameter.name] = value.strip().lower() if kind is str else value

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -16,24 +15,23 @@ from flagops.bench import peers
 from flagops.bench.ops import one_thread
 from flagops.bench.ops.measure import measure
 from flagops.bench.ops.shapes import Shapes
-from flagops.bench.outputs import beside, check
+from flagops.bench.outputs import beside
 from flagops.bench.reports import text
 from flagops.bench.results import Report, describe_machine
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.files import write_text
 
-Renderer = Callable[[Report], str]
+_LEFT_OUT_IF_QUICK = {peers.INDUCTOR: "left out by --quick, since it compiles each shape"}
 
 
-def renderer(kind: str) -> Renderer:
+def _renderer(kind: str) -> Callable[[Report], str]:
     if kind != "html":
         return {"json": Report.to_json, "markdown": text.markdown}[kind]
     try:
         from flagops.bench.reports.html import page
     except ModuleNotFoundError as error:
-        raise UnsupportedError(
-            f"an HTML report needs {error.name}: pip install {error.name}"
-        ) from None
+        cure = f"pip install {error.name}"
+        raise UnsupportedError(f"an HTML report needs {error.name}: {cure}") from None
     return page
 
 
@@ -60,8 +58,7 @@ def run(
 
     An unfinished run is written beside each output as NAME.partial.EXT, over no file at all.
     """
-    renderers = {path: renderer(kind) for kind, path in outputs.items()}
-    check(outputs.values())
+    renderers = {path: _renderer(kind) for kind, path in outputs.items()}
     partial = {path: beside(path, "partial", outputs.values()) for path in renderers}
     jobs = [
         (op, label, shape, dtype)
@@ -73,38 +70,28 @@ def run(
     if not jobs:
         raise ArgumentError("nothing to time: none of these ops takes that dtype")
     seconds = 0.05 if device.type == "cuda" else 0.15 if quick else 0.4  # a GPU is steadier
-    report = Report(describe_machine(device))
-    left_out = (
-        {peers.INDUCTOR: "left out by --quick, since it compiles each shape"} if quick else {}
-    )
+    report, left_out = Report(describe_machine(device)), _LEFT_OUT_IF_QUICK if quick else {}
+    on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     try:
-        with (
-            terminate_as_interrupt(),
-            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
-        ):
+        with terminate_as_interrupt(), on_device:
             for number, job in enumerate(jobs, 1):
-                print(
-                    f"[{number}/{len(jobs)}] {job[0].name}: {job[1]}",
-                    end="",
-                    file=sys.stderr,
-                    flush=True,
-                )
+                text.say(f"[{number}/{len(jobs)}] {job[0].name}: {job[1]}", end="")
                 results = measure(*job, device, seconds=seconds, left_out=left_out)
-                print(f": {text.verdict(results[0])}", file=sys.stderr)
+                text.say(f": {text.verdict(results[0])}")
                 report.results += results
                 if "json" in outputs:  # outlives even a kill
                     write_text(partial[outputs["json"]], report.to_json())
             if device.type == "cpu" and "json" in outputs:
-                print("timing each shape again on one thread, for compare", file=sys.stderr)
+                text.say("timing each shape again on one thread, for compare")
                 one_thread.add_to([result for result in report.results if result.timings])
         report.complete = True
     except KeyboardInterrupt:
-        print("\ninterrupted", file=sys.stderr)
+        text.say("\ninterrupted")
     finally:
         for path, render in renderers.items() if report.results else ():
             written = path if report.complete else partial[path]
             write_text(written, render(report))
-            print(f"wrote {written}", file=sys.stderr)
+            text.say(f"wrote {written}")
         if report.complete and "json" in outputs:
             partial[outputs["json"]].unlink(missing_ok=True)
     return report

@@ -7,22 +7,39 @@ import importlib.util
 import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverloadPacket
+from torch.utils.weak import WeakIdKeyDictionary
 
-from flagops.bench.peers.gpu_libraries import GpuPeer
+from flagops.errors import UnsupportedError
 from flagops.patch import status
 from flagops.registry import Op
 from flagops.runtime.schema import schema_of
 from flagops.vllm import installed
 
 EAGER, INDUCTOR, VLLM = "PyTorch", "Inductor", "vLLM"
+Run = Callable[..., Any]
+_prepared: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
-class Unavailable(Exception):
-    """A peer cannot run; the message says why."""
+class GpuPeer(NamedTuple):
+    function: str  # "module:function", imported only when it is about to be timed
+    adapter: Run | None = None  # none where it takes the op's own arguments
+
+
+def require(condition: bool, wanted: str) -> None:
+    if not condition:
+        raise UnsupportedError(f"supports only {wanted}")
+
+
+def once(tensor: torch.Tensor, form: str, prepare: Callable[[], Any]) -> Any:
+    """`tensor` in a form that an engine has ready: made once, and so never timed."""
+    forms = _prepared.setdefault(tensor, {})
+    if form not in forms:
+        forms[form] = prepare()
+    return forms[form]
 
 
 def names(op: Op) -> list[str]:
@@ -32,30 +49,30 @@ def names(op: Op) -> list[str]:
 def _resolve(name: str) -> Any:
     """Looked up afresh each time, since enable() and disable() change what a name means."""
     if not importlib.util.find_spec(name.partition(":")[0].partition(".")[0]):
-        raise Unavailable("not installed")
+        raise UnsupportedError("not installed")
     try:
         return pkgutil.resolve_name(name)
     except AttributeError:
-        raise Unavailable("this build lacks the op") from None
+        raise UnsupportedError("this build lacks the op") from None
 
 
-def _with_extras(op: Op, packet: OpOverloadPacket) -> Callable[..., Any]:
+def _with_extras(op: Op, packet: OpOverloadPacket) -> Run:
     """`packet`, given the neutral values of the trailing arguments that this build insists on."""
     if not (live := schema_of(packet).arguments):
-        raise Unavailable("this build has only a stub")
+        raise UnsupportedError("this build has only a stub")
     neutral = {name: value for target in op.targets for name, value in target.extras.items()}
     extras = [neutral[x.name] for x in live if x.name in neutral and not x.has_default_value()]
     return (lambda *arguments: packet(*arguments, *extras)) if extras else packet
 
 
-def load(op: Op, name: str, device: torch.device) -> Callable[..., Any]:
+def load(op: Op, name: str, device: torch.device) -> Run:
     if name == EAGER:
         return op.reference
     if name == INDUCTOR:
         torch.compiler.reset()  # each shape gets code of its own, and no limit on recompiles bites
         return torch.compile(op.reference, dynamic=False)
     if name == VLLM and not installed.is_installed():
-        raise Unavailable("not installed")
+        raise UnsupportedError("not installed")
     installed.load_extension()  # it would abort after FlagGems, which defines the same names
     found = _resolve(op.peers[name].name)
     if isinstance(found, OpOverloadPacket):
@@ -63,7 +80,7 @@ def load(op: Op, name: str, device: torch.device) -> Callable[..., Any]:
     if not isinstance(found, GpuPeer):
         return found
     if device.type != "cuda":
-        raise Unavailable("needs a GPU")
+        raise UnsupportedError("needs a GPU")
     function = _resolve(found.function)
     return functools.partial(found.adapter, function) if found.adapter else function
 
@@ -80,4 +97,6 @@ def unpatched() -> Iterator[None]:
         yield
     finally:
         if _calls_to_us() != before:
-            raise Unavailable("flagops is patched into it; call disable() to time the original")
+            raise UnsupportedError(
+                "flagops is patched into it; call disable() to time the original"
+            )

@@ -7,30 +7,24 @@ that the library does not cover.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from flagops.errors import UnsupportedError
+from flagops.bench.peers import GpuPeer, Run, require
 from flagops.runtime.spec import FP8_FORMATS
-
-Run = Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class GpuPeer:
-    function: str  # "module:function", imported only when it is about to be timed
-    adapter: Run | None = None  # none where it takes the op's own arguments
 
 
 def peer(function: str) -> Callable[[Run], GpuPeer]:
     return lambda adapter: GpuPeer(function, adapter)
 
 
-def require(condition: bool, wanted: str) -> None:
-    if not condition:
-        raise UnsupportedError(f"supports only {wanted}")
+def _gems(name: str, adapter: Run | None = None, suffix: str = "") -> GpuPeer:
+    return GpuPeer(f"flag_gems.fused.{name}:{name}{suffix}", adapter)
+
+
+def _conch(module: str, name: str) -> GpuPeer:
+    return GpuPeer(f"conch.kernels.{module}:{name}_launcher")
 
 
 def _without_fp8(run: Run, *arguments: Any) -> None:
@@ -40,29 +34,10 @@ def _without_fp8(run: Run, *arguments: Any) -> None:
     run(*arguments)
 
 
-gems_apply_repetition_penalties = GpuPeer(
-    "flag_gems.fused.apply_repetition_penalties:apply_repetition_penalties"
-)
-gems_reshape_and_cache = GpuPeer(
-    "flag_gems.fused.reshape_and_cache:reshape_and_cache", _without_fp8
-)
-gems_reshape_and_cache_flash = GpuPeer(
-    "flag_gems.fused.reshape_and_cache_flash:reshape_and_cache_flash", _without_fp8
-)
-
-
 @peer("flag_gems.fused.rotary_embedding:apply_rotary_pos_emb")
-def gems_rotary_embedding(
-    run: Run,
-    positions: Tensor,
-    query: Tensor,
-    key: Tensor | None,
-    head_size: int,
-    cos_sin_cache: Tensor,
-    is_neox: bool,
-) -> None:
+def gems_rotary_embedding(run: Run, *arguments: Any) -> None:
+    positions, query, key, head_size, cos_sin_cache, is_neox = arguments
     require(key is not None, "calls with keys")
-    assert key is not None
     rotary_dim = cos_sin_cache.shape[1]
     q, k = (x.view(len(positions), -1, head_size) for x in (query, key))
     if rotary_dim < head_size:
@@ -71,17 +46,8 @@ def gems_rotary_embedding(
 
 
 @peer("conch.ops.vllm.reshape_and_cache:reshape_and_cache")
-def conch_reshape_and_cache_flash(
-    run: Run,
-    key: Tensor,
-    value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    slot_mapping: Tensor,
-    kv_cache_dtype: str,
-    k_scale: Tensor,
-    v_scale: Tensor,
-) -> None:
+def conch_reshape_and_cache_flash(run: Run, *arguments: Any) -> None:
+    key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale = arguments
     if fp8 := FP8_FORMATS.get(kv_cache_dtype):  # conch converts to the cache tensor's dtype
         key_cache, value_cache = key_cache.view(fp8), value_cache.view(fp8)
     run(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale)
@@ -96,15 +62,8 @@ def conch_copy_blocks(
 
 
 @peer("conch.ops.embedding.rotary_embedding:rotary_embedding")
-def conch_rotary_embedding(
-    run: Run,
-    positions: Tensor,
-    query: Tensor,
-    key: Tensor | None,
-    head_size: int,
-    cos_sin_cache: Tensor,
-    is_neox: bool,
-) -> None:
+def conch_rotary_embedding(run: Run, *arguments: Any) -> None:
+    positions, query, key, head_size, cos_sin_cache, is_neox = arguments
     require(is_neox and key is not None, "the NeoX pairing, with keys")
     run(positions, query, key, head_size, cos_sin_cache)
 
@@ -131,20 +90,17 @@ def _symmetric(run: Run, result: Tensor, input: Tensor, scale: Tensor, azp: Tens
     run(result, input, scale)
 
 
-gems_concat_and_cache_mla = GpuPeer("flag_gems.fused.concat_and_cache_mla:concat_and_cache_mla")
-gems_topk_softmax = GpuPeer("flag_gems.fused.topk_softmax:topk_softmax")
-gems_moe_sum = GpuPeer("flag_gems.fused.moe_sum:moe_sum")
-gems_moe_align_block_size = GpuPeer(
-    "flag_gems.fused.moe_align_block_size:moe_align_block_size_triton"
-)
-conch_rms_norm = GpuPeer("conch.kernels.normalization.rms_norm:rms_norm_launcher")
-conch_fused_add_rms_norm = GpuPeer(
-    "conch.kernels.normalization.rms_norm:fused_add_rms_norm_launcher"
-)
-conch_silu_and_mul = GpuPeer("conch.kernels.activation.silu_and_mul:silu_and_mul_launcher")
-conch_gelu_tanh_and_mul = GpuPeer(
-    "conch.kernels.activation.gelu_tanh_and_mul:gelu_tanh_and_mul_launcher"
-)
+gems_apply_repetition_penalties = _gems("apply_repetition_penalties")
+gems_reshape_and_cache = _gems("reshape_and_cache", _without_fp8)
+gems_reshape_and_cache_flash = _gems("reshape_and_cache_flash", _without_fp8)
+gems_concat_and_cache_mla = _gems("concat_and_cache_mla")
+gems_topk_softmax = _gems("topk_softmax")
+gems_moe_sum = _gems("moe_sum")
+gems_moe_align_block_size = _gems("moe_align_block_size", suffix="_triton")
+conch_rms_norm = _conch("normalization.rms_norm", "rms_norm")
+conch_fused_add_rms_norm = _conch("normalization.rms_norm", "fused_add_rms_norm")
+conch_silu_and_mul = _conch("activation.silu_and_mul", "silu_and_mul")
+conch_gelu_tanh_and_mul = _conch("activation.gelu_tanh_and_mul", "gelu_tanh_and_mul")
 conch_static_scaled_fp8_quant = GpuPeer("conch.ops.quantization.fp8:static_scaled_fp8_quant")
 conch_static_scaled_int8_quant = GpuPeer(
     "conch.ops.quantization.int8:static_scaled_int8_quant", _symmetric

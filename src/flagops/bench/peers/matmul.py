@@ -6,19 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from flagops.bench.peers.gpu_libraries import require
+from flagops.bench.peers import once, require
 from flagops.kernels.matmul.linear import plain_ref
-
-_prepared: WeakIdKeyDictionary = WeakIdKeyDictionary()
-
-
-def _once(weight: Tensor, form: str, prepare: Callable[[], Any]) -> Any:
-    forms = _prepared.setdefault(weight, {})
-    if form not in forms:
-        forms[form] = prepare()
-    return forms[form]
 
 
 def _plain(weight: Tensor, outputs: int, inputs: int, rank: int = 2) -> Tensor:
@@ -26,7 +16,7 @@ def _plain(weight: Tensor, outputs: int, inputs: int, rank: int = 2) -> Tensor:
 
 
 def torch_linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-    plain = _once(weight, "torch", lambda: _plain(weight, out.shape[1], x.shape[1]).T)
+    plain = once(weight, "torch", lambda: _plain(weight, out.shape[1], x.shape[1]).T)
     if bias is None:
         torch.mm(x, plain, out=out)
     else:
@@ -43,7 +33,7 @@ def vllm_linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = No
         with suppress(RuntimeError):  # as for 16 bits without AVX-512
             return _custom_ops.create_onednn_mm(_plain(weight, out.shape[1], x.shape[1]).T, 32)
 
-    if handler := _once(weight, "vLLM", prepare):
+    if handler := once(weight, "vLLM", prepare):
         torch.ops._C.onednn_mm(out, x, bias, handler.handler_tensor)  # noqa: SLF001
     else:
         torch_linear(out, x, weight, bias)
@@ -59,15 +49,15 @@ def vllm_scaled_mm(out: Tensor, a: Tensor, b: Tensor, *more: Any) -> None:
         plain = _plain(b, out.shape[1], a.shape[1]).T
         return _custom_ops.create_onednn_scaled_mm(plain, b_scales.T, out.dtype, True, False, 32)
 
-    _custom_ops.onednn_scaled_mm(_once(b, "vLLM", prepare), a, out, a_scales, None, None, bias)
+    _custom_ops.onednn_scaled_mm(once(b, "vLLM", prepare), a, out, a_scales, None, None, bias)
 
 
 def _experts(form: str, convert: Callable[[Tensor], Tensor], *arguments: Any) -> tuple[Any, ...]:
     out, x, w13, w2, shares, ids, width, scales, *_ = arguments
     require(scales is None, "plain experts")
     sizes = (w13, 2 * width, x.shape[1]), (w2, x.shape[1], width)
-    weights = _once(w13, form, lambda: [convert(_plain(*each, 3)) for each in sizes])
-    return out, x, *weights, shares, _once(ids, "int32", ids.int)
+    weights = once(w13, form, lambda: [convert(_plain(*each, 3)) for each in sizes])
+    return out, x, *weights, shares, once(ids, "int32", ids.int)
 
 
 def vllm_moe(*arguments: Any) -> None:

@@ -7,13 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
+from flagops.bench.peers import once
 from flagops.errors import UnsupportedError
 from flagops.runtime.schema import schema_of
-
-# Index tensors in the form that vLLM's engine has ready: made once, and so never timed.
-_derived: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 @functools.cache
@@ -38,9 +35,7 @@ def _function(name: str) -> Any:
 
 def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
     run, count = _native("_C_cache_ops", "swap_blocks")
-    if block_mapping not in _derived:
-        _derived[block_mapping] = block_mapping.cpu()
-    run(src, dst, *[src[0].nbytes] * (count - 3), _derived[block_mapping])
+    run(src, dst, *[src[0].nbytes] * (count - 3), once(block_mapping, "CPU", block_mapping.cpu))
 
 
 def per_token_group_fp8_quant(*arguments: Any) -> None:
@@ -53,9 +48,8 @@ def gather_and_maybe_dequant_cache(*arguments: Any) -> None:
     if count == len(arguments):
         return run(*arguments)
     cache, dst, table, starts, _, *rest = arguments
-    if starts not in _derived:
-        _derived[starts] = torch.repeat_interleave(starts.diff()).int()
-    run(cache, dst, table, starts, _derived[starts], len(dst), *rest)
+    owners = once(starts, "by token", lambda: torch.repeat_interleave(starts.diff()).int())
+    run(cache, dst, table, starts, owners, len(dst), *rest)
 
 
 def packed_penalties(logits: Tensor, *rest: Tensor) -> None:
@@ -72,9 +66,8 @@ def min_p(logits: Tensor, min_p: Tensor, requests: Tensor | None = None) -> None
     except ImportError:  # 0.35 has only the Triton kernel
         from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 
-        apply_min_p(
-            logits, _rows(len(logits), logits.device) if requests is None else requests, min_p
-        )
+        rows = _rows(len(logits), logits.device) if requests is None else requests
+        apply_min_p(logits, rows, min_p)
         return
     by_row = min_p if requests is None else min_p[requests] * (requests >= 0)
     state = SimpleNamespace(min_p_count=len(logits), min_p=by_row[:, None])

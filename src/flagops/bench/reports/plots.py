@@ -61,12 +61,8 @@ def _speedup_axis(axes: Axes, ratios: Sequence[float]) -> None:
     low, high = min([0.6, *ratios]) / 1.2, max([2.0, *ratios]) * 1.3
     axes.set_xscale("log")
     axes.set_xlim(low, high)
-    axes.xaxis.set_major_locator(
-        LogLocator(
-            subs=(1, 2, 5) if high / low < 100 else (1, 3) if high / low < 2000 else (1,),
-            numticks=9,
-        )
-    )
+    steps = (1, 2, 5) if high / low < 100 else (1, 3) if high / low < 2000 else (1,)
+    axes.xaxis.set_major_locator(LogLocator(subs=steps, numticks=9))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.axvspan(low, 1, color=LOSS, alpha=0.07, linewidth=0)
@@ -84,9 +80,8 @@ def overview(by_op: Mapping[str, Sequence[Result]], span: Sequence[float] = ()) 
     figure, axes = _rows(list(by_op), "Speed-up over the fastest peer")
     points = [(r.speedup, row) for row, results in enumerate(by_op.values()) for r in results]
     ratios, rows = zip(*points, strict=True)
-    axes.scatter(
-        ratios, rows, s=26, alpha=0.8, c=[WIN if x >= 1 else LOSS for x in ratios], linewidths=0
-    )
+    colours = [WIN if ratio >= 1 else LOSS for ratio in ratios]
+    axes.scatter(ratios, rows, s=26, alpha=0.8, c=colours, linewidths=0)
     means = [geometric_mean(results) for results in by_op.values()]
     axes.scatter(means, range(len(by_op)), marker="|", s=130, color=INK)
     _speedup_axis(axes, [*ratios, *span])

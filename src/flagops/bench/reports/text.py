@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -33,6 +34,11 @@ _MARKDOWN = str.maketrans(
 )
 
 
+def say(words: str, end: str = "\n") -> None:
+    """Progress and notes, which stay out of a report that is piped."""
+    print(words, end=end, file=sys.stderr, flush=True)
+
+
 def duration(seconds: float) -> str:
     scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
     return f"{number(seconds * scale)} {unit}"
@@ -52,12 +58,11 @@ def rate(per_second: float) -> str:
 
 
 def verdict(result: Result) -> str:
+    ours = duration(result.timings[OURS].median) if result.timings else ""
     if not result.rival:
-        return result.skipped or duration(result.timings[OURS].median)
+        return result.skipped or ours
     slower = " (slower)" if result.speedup < 1 else ""
-    return (
-        f"{duration(result.timings[OURS].median)}, {times(result.speedup)} {result.rival}{slower}"
-    )
+    return f"{ours}, {times(result.speedup)} {result.rival}{slower}"
 
 
 def label(result: Result) -> str:
@@ -69,9 +74,8 @@ def cells(result: Result) -> list[tuple[str, float | None]]:
     timings, rival, vllm = result.timings, result.rival, result.speedups.get(VLLM)
 
     def time_of(name: str | None) -> tuple[str, float | None]:
-        return (
-            (duration(timings[name].median), timings[name].median) if name in timings else ("", 0)
-        )
+        timing = timings.get(name or "")
+        return (duration(timing.median), timing.median) if timing else ("", 0)
 
     return [
         *((words, None) for words in (result.op, label(result), result.dtype)),
@@ -125,9 +129,8 @@ def notes(report: Report) -> list[str]:
     """What was not timed and why, and which ops are off by default."""
     lines = [f"{r.op} ({label(r)}, {r.dtype}): {r.skipped}" for r in report.results if r.skipped]
     for state, advice in _ADVICE.items():
-        if names := dict.fromkeys(
-            r.op for r in report.results if default_state(report, r) == state
-        ):
+        ops = (result.op for result in report.results if default_state(report, result) == state)
+        if names := dict.fromkeys(ops):
             lines.append(advice.format(", ".join(names)))
     missing: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for result in report.results:
@@ -135,8 +138,8 @@ def notes(report: Report) -> list[str]:
             missing[peer_and_reason][result.op] = None
     ran = {peer for result in report.results for peer in result.timings}
     reasons = Counter(peer for peer, _ in missing)
-    for (peer, reason), ops in sorted(missing.items()):
-        where = f" for {', '.join(ops)}" if peer in ran or reasons[peer] > 1 else ""
+    for (peer, reason), names in sorted(missing.items()):
+        where = f" for {', '.join(names)}" if peer in ran or reasons[peer] > 1 else ""
         lines.append(f"{peer} did not run{where}: {reason}")
     return lines
 

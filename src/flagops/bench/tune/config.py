@@ -144,10 +144,11 @@ def _restyled(old: str, values: Any) -> str:
     return text + "".join(f"{words}\n" for words in _comments(old) if words not in kept)
 
 
-def _replace(path: PathLike, text: str) -> bool:
-    """Unless `text` is past the limits on files, since `enable()` would then refuse it."""
+def _replace(path: PathLike, old: str, values: Any) -> bool:
+    """Unless that takes it past the limits on files, since `enable()` would then refuse it."""
+    text = _restyled(old.replace("\r\n", "\n"), values)
     with suppress(FileFormatError), replacing(path) as temporary:
-        temporary.write_text(text, encoding="utf-8")
+        temporary.write_text(text, encoding="utf-8", newline="\r\n" if "\r\n" in old else "\n")
         read_yaml(temporary)
         return True
     return False
@@ -156,18 +157,17 @@ def _replace(path: PathLike, text: str) -> bool:
 def write(path: PathLike, found: Tuning, device: torch.device) -> list[str]:
     """Updates the file as it is now, or creates it. Returns notes for the user."""
     before, old = read(path), read_text(path) if expanded(path).exists() else ""
-    newline, old = "\r\n" if "\r\n" in old else "\n", old.replace("\r\n", "\n")
     values = _unshared(read_yaml(path).value if old else {})
     _update(values, before, found, device)
     unrecorded = []
-    if not _replace(path, _restyled(old, values).replace("\n", newline)):
+    if not _replace(path, old, values):
         key, unrecorded = _key(values, "evidence"), list(found.evidence)
         by_op = values.get(key) or {}
         for name in unrecorded:
             del by_op[_key(by_op, name)]
         if not by_op:
             values.pop(key, None)
-        if not _replace(path, _restyled(old, values).replace("\n", newline)):
+        if not _replace(path, old, values):
             raise FileFormatError(f"{path}: the results would take it past the limits on files")
     winners = [name for name, won in found.wins.items() if won]
     listed = (before.include or []) if before.named else winners

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import statistics
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -30,8 +30,6 @@ _WORTHWHILE = 1.03  # a smaller gain is within the noise, and the default stays
 _TOLERABLE = 0.95  # no shape may be slower than this, against the original
 _RECORDED = 20  # shapes of an op in its evidence; the worst, if there are more
 
-Tiles = dict[str, int]
-
 
 class _Verdict(NamedTuple):
     wins: bool | None  # None if the measurements do not say
@@ -50,42 +48,30 @@ class Tuning(NamedTuple):
     evidence: Mapping[str, Mapping[str, Any]] = {}
 
 
-def _alternatives(op: Op, arguments: Arguments, device: torch.device) -> Iterator[Tiles]:
-    """Each other choice of each tile, one at a time."""
-    target = op.runner.target(device)
-    op.runner.launches(arguments, target)
-    return ({name: size} for name, sizes in target.choices.items() for size in sizes[1:])
-
-
 def _gains(op: Op, arguments: Arguments, device: torch.device) -> dict[tuple[str, int], float]:
+    """Of each other choice of each tile, one at a time, over the defaults."""
     expectation, restore = Expectation(op, arguments), restorer(op, arguments)
-    watches, choices = {}, {}
-    for tiles in ({}, *_alternatives(op, arguments, device)):
-        trial = runner.Runner(op.name, op.schema, lambda: op.implementation.value, op.mixed_devices)
-        trial.tiles = tiles
-        try:
-            works = expectation.compare(trial.call).passed
-        except Exception:  # such as a tile that needs more shared memory than this GPU has
-            works = False
-        call = functools.partial(trial.call, *arguments)
-        graph = timing.captured(call) if works and device.type == "cuda" else None
-        if works:
-            watch = (
-                timing.replayed(graph, restore, device)
-                if graph
-                else timing.eager(call, restore, device)
-            )
-            watches[str(tiles)] = watch
-        choices.update(dict.fromkeys(tiles.items(), str(tiles)))
+    op.runner.launches(arguments, target := op.runner.target(device))
+    choices = [(name, size) for name, sizes in target.choices.items() for size in sizes[1:]]
     if not choices:
         return {}
+    watches = {}
+    for choice in (None, *choices):
+        trial = runner.Runner(op.name, op.schema, lambda: op.implementation.value, op.mixed_devices)
+        trial.tiles = dict([choice] if choice else [])
+        try:
+            if not expectation.compare(trial.call).passed:
+                continue
+        except Exception:  # such as a tile that needs more shared memory than this GPU has
+            continue
+        call = functools.partial(trial.call, *arguments)
+        if device.type == "cuda" and (graph := timing.captured(call)):
+            watches[str(trial.tiles)] = timing.replayed(graph, restore, device)
+        else:
+            watches[str(trial.tiles)] = timing.eager(call, restore, device)
     timings = timing.interleaved(watches, _SECONDS)
-    return {
-        choice: timings["{}"].median / timings[name].median
-        if {"{}", name} <= timings.keys()
-        else 1e-9
-        for choice, name in choices.items()
-    }
+    default, others = timings.get("{}"), {x: timings.get(str(dict([x]))) for x in choices}
+    return {x: default.median / t.median if default and t else 1e-9 for x, t in others.items()}
 
 
 def best_tiles(
@@ -96,15 +82,11 @@ def best_tiles(
         return {}
     gains: dict[tuple[str, int], list[float]] = {}
     for shape in shapes.values():
-        try:
-            if too_large(op, shape, dtype, device):
-                continue
-            for choice, gain in _gains(
-                op, op.cases.make(Inputs(dtype, device), **shape), device
-            ).items():
-                gains.setdefault(choice, []).append(gain)
-        except UnsupportedError:
-            continue
+        with suppress(UnsupportedError):
+            if not too_large(op, shape, dtype, device):
+                found = _gains(op, op.cases.make(Inputs(dtype, device), **shape), device)
+                for choice, gain in found.items():
+                    gains.setdefault(choice, []).append(gain)
     means = {choice: statistics.geometric_mean(values) for choice, values in gains.items()}
     return {
         name: size if means[name, size] > _WORTHWHILE else None
@@ -165,7 +147,7 @@ def tune(
         op = registry.OPS[name]
         served = op.cases.served_dtype or dtype
         op_dtype = served if served is not None and served in op.dtypes else op.dtypes[0]
-        print(f"[{number}/{len(shapes)}] {name}", end="", file=sys.stderr, flush=True)
+        text.say(f"[{number}/{len(shapes)}] {name}", end="")
         found.tiles[name] = best_tiles(op, op_shapes, op_dtype, device)
         merged = {**before.tiles.get(name, {}), **found.tiles[name]}
         tiles = {tile: size for tile, size in merged.items() if size is not None}
@@ -180,5 +162,5 @@ def tune(
         if verdict.ratios or verdict.wrong:
             head = {"outcome": outcome, "dtype": dtype_name(op_dtype)}
             evidence[name] = head | _evidence(verdict) | {"setting": dict(setting)}
-        print(f": {outcome}; tiles: {tiles or 'the defaults'}", file=sys.stderr)
+        text.say(f": {outcome}; tiles: {tiles or 'the defaults'}")
     return found
