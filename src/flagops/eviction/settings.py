@@ -263,15 +263,15 @@ def in_whole_groups(eviction: Eviction) -> Eviction:
     return replace(eviction, budget=None, intermediate_tokens=budget - ends)
 
 
-def protected(eviction: Eviction, prompt: int) -> int:
-    """How many tokens stay besides the budget, after a prompt that left `prompt` in the cache.
+def kept_prompt(prompt: int, group_size: int, start_tokens: int) -> int:
+    """In whole groups. The regions follow, so any start tokens hold the prompt's partial group."""
+    return (prompt if start_tokens else prompt + group_size - 1) // group_size * group_size
 
-    The regions follow them, so the start tokens hold the prompt's partial group if there are any.
-    """
-    if not eviction.keep_prompt:
-        return 0
-    size = eviction.group_size
-    return (prompt if eviction.start_tokens else prompt + size - 1) // size * size
+
+def protected(eviction: Eviction, prompt: int) -> int:
+    """How many tokens stay besides the budget, after a prompt that left `prompt` in the cache."""
+    kept = kept_prompt(prompt, eviction.group_size, eviction.start_tokens)
+    return kept if eviction.keep_prompt else 0
 
 
 def leaving(eviction: Eviction, keep: int) -> Eviction:

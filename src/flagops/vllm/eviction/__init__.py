@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,12 +15,12 @@ from flagops.patch.calls import Moved
 from flagops.patch.functions import wrap
 from flagops.vllm import installed, requests
 from flagops.vllm.eviction import hooks, models, settings
+from flagops.vllm.eviction.hooks import Method
 from flagops.vllm.eviction.rules import FEWEST_BLOCKS, Rules, refuse
 from flagops.vllm.eviction.scheduler import Scheduling
 from flagops.vllm.eviction.worker import Evicting
 from flagops.vllm.worker.lifecycle import after
 
-Method = Callable[..., Any]
 _CPU_BLOCK = 32  # a group's size; vLLM's own 128 would make evictions coarse
 
 

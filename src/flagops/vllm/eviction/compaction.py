@@ -127,9 +127,8 @@ class Compactor:
             if job := self._job(step):
                 eviction = step.held.timetable.eviction
                 # A user's policy may look across rows, so it gets one request at a time.
-                batches[
-                    eviction if isinstance(eviction.algorithm, str) else step.place, job
-                ].append(step)
+                kind = eviction if isinstance(eviction.algorithm, str) else step.place
+                batches[kind, job].append(step)
         layers, _, _, heads, head_size = self.ring.shape
         for (_, job), due in batches.items():
             size = _BATCH_BYTES // (4 * layers * heads * (job.held + job.waiting * head_size)) or 1
@@ -190,29 +189,21 @@ class Compactor:
 
         ranks = torch.arange(count, device=device)
         order = ranks.repeat(len(steps), layers, 1)
-        origins = order + dropped[..., None]
-        totals = (
-            self.ring.new_zeros((*order.shape, 2), dtype=torch.float32)
-            if timetable.totals
-            else None
-        )
-        for i, (held, *_) in enumerate(steps):
-            for batch, known in (
-                (order, held.order),
-                (origins, held.origins),
-                (totals, held.totals),
-            ):
-                if batch is not None and known is not None:
-                    batch[i, :, : known.shape[1]] = known
-        order, origins = order.flatten(0, 1), origins.flatten(0, 1)
+        state = {"order": order, "origins": order + dropped[..., None]}
+        if timetable.totals:
+            state["totals"] = self.ring.new_zeros((*order.shape, 2), dtype=torch.float32)
+        for name, batch in state.items():
+            for own, step in zip(batch, steps, strict=True):
+                if (known := getattr(step.held, name)) is not None:
+                    own[:, : known.shape[1]] = known
+        state = {name: batch.flatten(0, 1) for name, batch in state.items()}
+        order, origins, totals = state["order"], state["origins"], state.get("totals")
         current = ranks.expand_as(order) if timetable.eviction.rerotate else origins
-        positions = blocks.new_full((len(order), width * block), -1).scatter_(
-            1, order, current.int()
-        )
+        positions = blocks.new_full((len(order), width * block), -1)
+        positions.scatter_(1, order, current.int())
         pages = TokenPages(
             pool.keys, blocks, positions, order, pool.scale, pool.soft_cap, values=pool.values
         )
-        totals = None if totals is None else totals.flatten(0, 1)
         rows, queries = tuple(range(layers)) * len(steps), queries.transpose(0, 1).flatten(0, 1)
         tokens = Tokens(rows, queries, pages, timetable.eviction, totals, origins, may_wait=False)
         tokens.mean_over_ranks = self._mean_over_ranks

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from flagops.patch import functions
 from flagops.patch.calls import Moved
 from flagops.vllm.requests import FRONT_END
 
+Method = Callable[..., Any]  # of vLLM's, as its wrapper gets it
 SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _MANAGER = "vllm.v1.core.single_type_kv_cache_manager:FullAttentionManager"
 # Each hook's name in the newest release, and then in older ones.

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from flagops.kernels.pages import LARGEST_HEAD
+from flagops.runtime.overlap import has_repeats
+from flagops.runtime.spec import TensorSpec
 from flagops.vllm.eviction.compaction import Pool
 from flagops.vllm.eviction.rules import refuse
 
@@ -60,25 +62,11 @@ def _halves(layer: Any, block: int) -> tuple[Tensor, ...]:
     if not _is_transposed(layer):
         return cache.transpose(1, 2).split(size, -1)
     cure = "use float32, or include paged_attention and reshape_and_cache_flash"
-    refuse(
-        {f"the cache layout of {layer.isa} attention; {cure}": layer.isa not in ("vec", "vec16")}
-    )
+    is_readable = layer.isa in ("vec", "vec16")
+    refuse({f"the cache layout of {layer.isa} attention; {cure}": not is_readable})
     keys, values = cache.view(*cache.shape[:2], 2, -1).unbind(2)
     keys, values = keys.unflatten(2, (size, block)), values.unflatten(2, (block, size))
     return keys.permute(0, 3, 1, 2), values.transpose(1, 2)
-
-
-def _overlaps(cache: Tensor, unit: int, pages: range) -> bool:
-    """Whether such pages share memory, if they start `unit` elements apart for each number."""
-    axes = zip(
-        (pages.step * unit, *cache.stride()[1:]), (len(pages), *cache.shape[1:]), strict=True
-    )
-    extent = 1
-    for stride, size in sorted(axis for axis in axes if axis[1] > 1):
-        if stride < extent:
-            return True
-        extent += stride * (size - 1)
-    return False
 
 
 def _parts(cache: Tensor, unit: int, layers: Sequence[range]) -> list[range]:
@@ -86,13 +74,17 @@ def _parts(cache: Tensor, unit: int, layers: Sequence[range]) -> list[range]:
 
     On a GPU vLLM starts each layer on 2 MiB, which need not be a whole number of pages.
     """
-    step = layers[0].step
-    for spacing in (1, step):
+
+    def overlaps(run: range) -> bool:
+        layout = (len(run), *cache.shape[1:]), (run.step * unit, *cache.stride()[1:])
+        return has_repeats(TensorSpec("pages", 0, cache.dtype, *layout, cache.device))
+
+    for spacing in (1, layers[0].step):
         runs: dict[int, range] = {}
         for pages in sorted(layers, key=lambda pages: pages.start):
             first = runs.get(pages.start % spacing, pages).start
             runs[first % spacing] = range(first, pages.stop, spacing)
-        if not any(_overlaps(cache, unit, run) for run in runs.values()):
+        if not any(map(overlaps, runs.values())):
             return list(runs.values())
     return list(layers)
 
@@ -105,9 +97,10 @@ def pool(layers: Sequence[Any], block: int) -> Pool:
     offsets = [keys.storage_offset() - lowest[0].storage_offset() for keys, _ in pairs]
     unit = math.gcd(lowest[0].stride(0), *offsets)
     step = lowest[0].stride(0) // unit
-    count = max(offsets) // unit + (len(lowest[0]) - 1) * step + 1
+    span = (len(lowest[0]) - 1) * step + 1  # of one layer's pages
+    count = max(offsets) // unit + span
     keys, values = (x.as_strided((count, *x.shape[1:]), (unit, *x.stride()[1:])) for x in lowest)
     firsts = torch.tensor(offsets, device=keys.device)[:, None] // unit
-    own = [range(x // unit, x // unit + (len(lowest[0]) - 1) * step + 1, step) for x in offsets]
+    own = [range(x // unit, x // unit + span, step) for x in offsets]
     parts = _parts(layers[0].kv_cache, unit, own)
     return Pool(keys, values, firsts, step, parts, *_shape(layers[0])[:2])

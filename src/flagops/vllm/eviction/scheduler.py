@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from flagops.errors import UnsupportedError
 from flagops.patch.functions import wrap
-from flagops.vllm.eviction.hooks import place
+from flagops.vllm.eviction.hooks import Method, place
 from flagops.vllm.eviction.rules import Rules, refuse
 from flagops.vllm.eviction.timetable import RING, Timetable
-
-Method = Callable[..., Any]
 
 
 class Scheduling:
@@ -20,9 +17,8 @@ class Scheduling:
         managers = cache.coordinator.single_type_managers
         kinds = [type(manager).__name__ for manager in managers]
         refuse({f"the KV cache groups {', '.join(kinds)}": kinds != ["FullAttentionManager"]})
-        if (usual := rules.usual()) and min(
-            rules.peak(usual), scheduler.max_model_len
-        ) > rules.pool:
+        usual = rules.usual()
+        if usual and min(rules.peak(usual), scheduler.max_model_len) > rules.pool:
             raise UnsupportedError(
                 f"flagops: eviction: budget: expected one that fits the pool of {rules.pool:,} "
                 f"tokens, got {usual.most:,}, which takes {rules.peak(usual):,}"
@@ -65,9 +61,8 @@ class Scheduling:
         self, original: Method, request_id: str, num_tokens: int, *more: Any, **named: Any
     ) -> int:
         """vLLM admits a request only if all its tokens fit, which may be never."""
-        if named.get("apply_admission_cap") and (
-            table := self.timetable(self._requests[request_id])
-        ):
+        table = named.get("apply_admission_cap") and self.timetable(self._requests[request_id])
+        if table:
             num_tokens = min(num_tokens, self._rules.peak(table))
         return original(request_id, num_tokens, *more, **named)
 

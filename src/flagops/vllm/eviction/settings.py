@@ -17,7 +17,7 @@ from flagops.checks import expected, quoted, suggestion
 from flagops.errors import ArgumentError
 from flagops.eviction import Eviction, Policy
 from flagops.eviction.policies.base import ALGORITHMS, PRESETS, Traits, overrides
-from flagops.eviction.settings import in_whole_groups, leaving, policy_of
+from flagops.eviction.settings import in_whole_groups, kept_prompt, leaving, policy_of
 from flagops.vllm.eviction.timetable import RING, Timetable
 
 Settings = dict[str, Any]
@@ -176,10 +176,9 @@ def _timetable(given: Settings, prompt: int, block: int, trained: int) -> Timeta
         # As in llama.cpp: when the context is full, half of what may go does.
         name, given = "recent", {"rerotate": True, "prefill_step": 1} | given
         if "budget" not in given:
-            kept = (prompt if start else prompt + group - 1) // group * group  # as `protected`
-            room = trained - max(given["prefill_step"], 1) - kept * given.get("keep_prompt", False)
-            given["budget"] = room // group * group
-            if kept and given.get("keep_prompt") and given["budget"] < start + unit:
+            kept = kept_prompt(prompt, group, start) if given.get("keep_prompt") else 0
+            given["budget"] = (trained - max(given["prefill_step"], 1) - kept) // group * group
+            if kept and given["budget"] < start + unit:
                 return None  # the prompt leaves nothing that could go
         budget = given["budget"]
         given.setdefault("stride", max((budget - start) // 2 // unit, 1) * unit)
@@ -189,9 +188,8 @@ def _timetable(given: Settings, prompt: int, block: int, trained: int) -> Timeta
         raise expected("stride", f"a positive multiple of {unit}: whole blocks and groups", stride)
     room = budget - start - (stride - group)
     if name == "recent" or room < Eviction.recent_tokens:
-        given.setdefault(
-            "recent_tokens", group * (1 if name == "recent" else max(room // 2 // group, 1))
-        )
+        groups = 1 if name == "recent" else max(room // 2 // group, 1)
+        given.setdefault("recent_tokens", groups * group)
     if "intermediate_tokens" in given:
         raise ArgumentError("intermediate_tokens: it follows from budget; set that")
     _check_policy(given.get("algorithm"))
@@ -221,8 +219,7 @@ def _check_policy(algorithm: Any) -> None:
 def _check_queries(table: Timetable) -> None:
     if (table.window or 0) > RING:
         raise expected("window_size", f"at most {RING}", table.window)
-    if table.window is None and (
-        not table.totals or policy_of(table.eviction).traits.prompt_radius
-    ):
+    traits = policy_of(table.eviction).traits
+    if table.window is None and (not table.totals or traits.prompt_radius):
         wanted = f"traits with a window of at most {RING}, or with totals and no prompt_radius"
-        raise expected("policy", wanted, policy_of(table.eviction).traits)
+        raise expected("policy", wanted, traits)

@@ -7,7 +7,7 @@ that attention gets are rewritten, so any back end serves.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,10 +21,9 @@ from flagops.runtime.plan import ceil_div
 from flagops.vllm import installed
 from flagops.vllm.eviction import models, pages, settings
 from flagops.vllm.eviction.compaction import Compactor, RequestState, Scheduled, without_gaps
+from flagops.vllm.eviction.hooks import Method
 from flagops.vllm.eviction.rules import Rules, refuse
 from flagops.vllm.eviction.timetable import RING, Timetable
-
-Method = Callable[..., Any]
 
 
 def _mean_over_ranks(ranks: int, values: Tensor) -> Tensor:
@@ -45,9 +44,8 @@ class Evicting:
         # A captured graph reads these, so they keep their addresses.
         shape = len(self.layers), requests, RING, layer.num_heads, layer.head_size
         ring = torch.empty(shape, dtype=config.model_config.dtype, device=device)
-        self.slots = torch.full(
-            (config.scheduler_config.max_num_batched_tokens,), -1, device=device
-        )
+        tokens = config.scheduler_config.max_num_batched_tokens
+        self.slots = torch.full((tokens,), -1, device=device)
         self.lengths = torch.zeros(requests, dtype=torch.int32, device=device)
         self.table: Tensor | None = None  # its width comes with the first batch
         self.for_graphs = device.type != "cpu"  # every step must then make the same calls
@@ -99,9 +97,8 @@ class Evicting:
     def _warm_up(self) -> None:
         """One eviction in vLLM's null block compiles the kernels, and tries a user's policy."""
         compactor, block = self.compactor, self._rules.config.cache_config.block_size
-        timetable = self._rules.usual() or settings.timetable(
-            {"policy": "adaptive-rkv"}, 1, block, 0
-        )
+        stand_in = {"policy": "adaptive-rkv"}  # where only requests ask for eviction
+        timetable = self._rules.usual() or settings.timetable(stand_in, 1, block, 0)
         assert timetable
         held, t = compactor.admit(timetable, 0), timetable.next_eviction(0)
         held.since, compactor.forgives = max(t - RING, 1), False
@@ -131,16 +128,13 @@ class Evicting:
             for request_id in output.finished_req_ids:
                 self._forget(request_id)
                 self._timetables.pop(request_id, None)
-            for request_id in (
-                *(output.preempted_req_ids or ()),
-                *getattr(cached, "resumed_req_ids", ()),
-            ):
+            resumed = getattr(cached, "resumed_req_ids", ())
+            for request_id in (*(output.preempted_req_ids or ()), *resumed):
                 self._forget(request_id)
             for new in output.scheduled_new_reqs:  # from 0.35, resumed ones come as new too
                 self._forget(new.req_id)
-                self._timetables[new.req_id] = self._rules.admitted(
-                    new.sampling_params, new.prompt_len
-                )
+                timetable = self._rules.admitted(new.sampling_params, new.prompt_len)
+                self._timetables[new.req_id] = timetable
                 self._computed[new.req_id] = new.num_computed_tokens
         try:
             return original(output, *more, **named)
@@ -197,9 +191,8 @@ class Evicting:
         if self.table is None:
             self.table = logical.new_zeros(len(self.lengths), logical.shape[1])
         width = min(ceil_div(longest, block), logical.shape[1])
-        self.table[:count, :width] = without_gaps(
-            logical[:count], heads // block, gaps // block, width
-        )
+        packed = without_gaps(logical[:count], heads // block, gaps // block, width)
+        self.table[:count, :width] = packed
         # The runner's own lengths stay, since its sampler tells unfinished prompts by them.
         self.lengths[:count] = batch.seq_lens - gaps[:, 0]
         return batch.replace(

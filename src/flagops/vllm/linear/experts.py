@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 import torch
@@ -12,9 +11,8 @@ from vllm.model_executor.model_loader.reload.layerwise import initialize_online_
 
 from flagops.kernels.matmul.layout import GROUP
 from flagops.kernels.matmul.packing import quantise
+from flagops.vllm import logger
 from flagops.vllm.linear import products, quantised
-
-logger = logging.getLogger("vllm.flagops")
 
 _experts = products.product("fused_moe")
 
@@ -56,9 +54,8 @@ class FlagopsExpertsMethod(fused_moe.FusedMoEMethodBase):
             each = [quantise(one, self.bits)[:3] for one in getattr(layer, f"{name}_weight").data]
             quantised.release(layer, f"{name}_weight")
             for kind, parts in zip(("", "_scales", "_zeros"), zip(*each, strict=True), strict=True):
-                quantised.keep(
-                    layer, **{name + kind: None if parts[0] is None else torch.stack(parts)}
-                )
+                stacked = None if parts[0] is None else torch.stack(parts)
+                quantised.keep(layer, **{name + kind: stacked})
         for rows in 1, 2:  # so that no request waits for a compiler
             shares = torch.zeros(rows, self.moe.experts_per_token, dtype=torch.float32)
             self.apply(layer, torch.zeros(rows, size, dtype=dtype), shares, shares.int())

@@ -7,7 +7,6 @@ place as `layer.weight`, so it is held once, is an input of graphs, and is refil
 from __future__ import annotations
 
 import functools
-import logging
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -22,13 +21,11 @@ from flagops import weights
 from flagops.patch import functions, verification
 from flagops.patch.calls import Request, Skip
 from flagops.runtime.spec import FLOATS, dtype_name
-from flagops.vllm import graphs, installed
+from flagops.vllm import graphs, installed, logger
 from flagops.vllm.linear import products, reloading
 from flagops.vllm.worker import lifecycle
 
 Dispatch = Callable[[Any, bool], None]  # gives a layer its `cpu_linear`; may it drop the weight?
-
-logger = logging.getLogger("vllm.flagops")
 
 
 class _Shape(NamedTuple):
@@ -44,6 +41,10 @@ class _Serving:
 
     request: Request
     taken: dict[_Shape, bool] = field(default_factory=dict)
+
+    def takes(self, shape: _Shape) -> bool:
+        self.taken[shape] = self.request.compiled or not original_is_faster(shape)
+        return self.taken[shape]
 
     def left(self) -> list[_Shape]:
         return sorted(shape for shape, is_taken in self.taken.items() if not is_taken)
@@ -122,11 +123,6 @@ def original_is_faster(shape: _Shape) -> bool:
     return bool(not shape.packs and is_native and has_onednn)
 
 
-def _takes(serving: _Serving, shape: _Shape) -> bool:
-    serving.taken[shape] = serving.request.compiled or not original_is_faster(shape)
-    return serving.taken[shape]
-
-
 def dispatch(original: Dispatch, layer: Any, remove_weight: bool) -> None:
     """Stands in for vLLM's choice of a layer's product."""
     weight = layer.weight
@@ -143,18 +139,14 @@ def dispatch(original: Dispatch, layer: Any, remove_weight: bool) -> None:
         _ours[layer] = shape
         if packs:
             _hold(layer, weights.pack(weight.detach()))
-    elif is_new and _serving and (was_ours or _takes(_serving[0], shape)):
+    elif is_new and _serving and (was_ours or _serving[0].takes(shape)):
         _take(original, layer, shape, _serving[0].request.op.name)
     else:
         _leave(original, layer, packs)
 
 
-def _named(shape: _Shape) -> str:
-    return f"{shape.outputs} x {shape.inputs} {shape.dtype}"
-
-
 def _log(serving: _Serving, _: Any) -> None:
-    left = ", ".join(map(_named, serving.left())) or "none"
+    left = ", ".join(f"{x.outputs} x {x.inputs} {x.dtype}" for x in serving.left()) or "none"
     logger.info("flagops: linear shapes that stay with the original on this CPU: %s", left)
 
 

@@ -21,14 +21,17 @@ Product = Callable[..., Tensor]
 _calls: dict[str, Callable[..., Any]] = {}  # by op name; each takes the op's own arguments
 
 
-def _usual(name: str) -> Callable[..., Any]:
-    op = registry.OPS[name]
-    return _calls.setdefault(name, guarded(op, None, functools.partial(by_reference, op)))
+def routed(name: str) -> Callable[..., Any]:
+    """What `route` has chosen for the op, or else the op itself, with its reference to stand in."""
+    if name not in _calls:
+        op = registry.OPS[name]
+        _calls[name] = guarded(op, None, functools.partial(by_reference, op))
+    return _calls[name]
 
 
 def route(name: str, call: Callable[..., Any], undo: ExitStack) -> None:
     """Until `undo`, this op's products go to `call`, in graphs that exist too."""
-    undo.callback(_calls.__setitem__, name, _usual(name))
+    undo.callback(_calls.__setitem__, name, routed(name))
     _calls[name] = call
 
 
@@ -42,7 +45,13 @@ def in_graph(name: str, others: str, kernel: Product, dtype: torch.dtype | None 
 
 
 @functools.cache
-def _product(name: str, dtype: torch.dtype | None) -> Product:
+def product(name: str, dtype: torch.dtype | None = None) -> Product:
+    """The op `name(out, x, *others)` as `(x, outputs, *others) -> out`, for an `x` of any rank.
+
+    Ask for it while weights are loaded, not in a trace. The result has `dtype`, by default that of
+    `x`. A call that the op declines is counted, and its reference stands in.
+    """
+
     def kernel(x: Tensor, outputs: int, *others: Any) -> Tensor:
         out = x.new_empty((x.shape[0], outputs), dtype=dtype)
         _calls[name](out, x, *others)
@@ -54,16 +63,7 @@ def _product(name: str, dtype: torch.dtype | None) -> Product:
             return run(x, outputs, *others)
         return run(x.reshape(-1, x.shape[-1]), outputs, *others).view(*x.shape[:-1], outputs)
 
-    _usual(name)
+    routed(name)
     _, _, others = registry.OPS[name].schema.text.rpartition(") ->")[0].split(", ", 2)
     traced = in_graph(f"{name}_{dtype_name(dtype) if dtype else 'new'}", others, kernel, dtype)
     return call
-
-
-def product(name: str, dtype: torch.dtype | None = None) -> Product:
-    """The op `name(out, x, *others)` as `(x, outputs, *others) -> out`, for an `x` of any rank.
-
-    Ask for it while weights are loaded, not in a trace. The result has `dtype`, by default that of
-    `x`. A call that the op declines is counted, and its reference stands in.
-    """
-    return _product(name, dtype)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import mmap
@@ -13,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from flagops import registry
 from flagops.kernels.matmul.packing import Quantised, pack
-from flagops.patch.calls import guarded
+from flagops.vllm import installed
 from flagops.vllm.linear import products, reloading
 
 Answer = tuple[bool, str | None]  # to vLLM, on whether a kernel of ours serves a layer
@@ -107,12 +105,6 @@ def hold_scaled(
     layer.flagops_outputs = len(weight)
 
 
-@functools.cache
-def _quantiser(name: str) -> Callable[..., None]:
-    op = registry.OPS[name]
-    return guarded(op, None, op.reference)
-
-
 def _scaled(
     x: Tensor,
     outputs: int,
@@ -126,7 +118,7 @@ def _scaled(
     rows = x.reshape(-1, x.shape[-1])
     codes = rows.new_empty(rows.shape, dtype=weight.dtype)
     dynamic, static = _QUANTISERS[weight.dtype]
-    quantise = _quantiser(dynamic if scale is None else static)
+    quantise = products.routed(dynamic if scale is None else static)
     if scale is None:
         scale = rows.new_empty((len(rows), 1), dtype=torch.float32)
         zero = None if sums is None else torch.empty_like(scale, dtype=torch.int32)
@@ -148,3 +140,13 @@ def multiply_scaled(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor
     given = layer.flagops_input_scale, layer.flagops_input_zero, bias
     run = _scaled_in_graph if is_compiling() else _scaled
     return run(x, layer.flagops_outputs, *weight, *given)
+
+
+class ScaledKernel:
+    """What our entries in vLLM's lists of W8A8 kernels share."""
+
+    apply_weights = staticmethod(multiply_scaled)
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> Answer:
+        return THEIRS if installed.has_amx_kernels() else OURS

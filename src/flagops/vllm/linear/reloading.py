@@ -133,9 +133,8 @@ def _renew(head: Any, model: Any) -> None:
         if table is not None and any(table is parameter for parameter in model.parameters()):
             renew(head, table)
     elif hasattr(head, "cpu_linear") and not hasattr(head, "process_weights_after_loading"):
-        functions.value("vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm")(
-            head, False
-        )
+        choose = functions.value("vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm")
+        choose(head, False)
 
 
 def _finish(original: Callable[..., None], model: Any, *arguments: Any, **keywords: Any) -> None:

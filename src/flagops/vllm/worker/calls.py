@@ -71,14 +71,11 @@ def gather(run: Run, worker: Any) -> None:
 
 def merge(run: Run, worker: Any) -> None:
     """Likewise for merging a context's attention, or that of a prefix which requests share."""
-    dtype, kinds = (
-        worker.vllm_config.model_config.dtype,
-        [x.impl for x in attention_layers(worker.vllm_config)],
-    )
+    dtype = worker.vllm_config.model_config.dtype
+    kinds = [layer.impl for layer in attention_layers(worker.vllm_config)]
     for heads, size in {(x.num_heads, getattr(x, "v_head_dim", x.head_size)) for x in kinds}:
-        out, a, b = (
-            torch.zeros(2, heads, size, dtype=dtype, device=worker.device) for _ in range(3)
-        )
+        out = torch.zeros(2, heads, size, dtype=dtype, device=worker.device)
+        a, b = out.clone(), out.clone()
         lse, a_lse, b_lse = out.new_zeros(3, heads, 2, dtype=torch.float32)
         for out_lse in (lse, None):
             run(out, out_lse, a, a_lse, b, b_lse)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import multiprocessing.util
 import os
 from collections.abc import Callable
@@ -14,9 +13,8 @@ from flagops import registry
 from flagops.patch import functions, verification
 from flagops.patch.calls import alone
 from flagops.patch.report import Status
+from flagops.vllm import logger
 from flagops.vllm.worker import progress, warm_up
-
-logger = logging.getLogger("vllm.flagops")  # under vLLM's logger, to share its handlers
 
 _BASE = "vllm.v1.worker.worker_base"
 _exit_logs: dict[int, Callable[[], Any]] = {}  # by process, since workers fork

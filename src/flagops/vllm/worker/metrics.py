@@ -13,7 +13,8 @@ from typing import Any
 
 from flagops.patch import functions, verification
 from flagops.patch.report import Status
-from flagops.vllm.worker.lifecycle import logger, wrapper
+from flagops.vllm import logger
+from flagops.vllm.worker.lifecycle import wrapper
 
 _SECONDS = 2.0
 _METHOD = "flagops_counts"

@@ -1,10 +1,11 @@
 """Says what a worker is doing while a stage of its start takes long."""
 
-import logging
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from flagops.vllm import logger
 
 SECONDS = 15.0  # between lines
 
@@ -15,10 +16,7 @@ def reported(stage: str) -> Iterator[None]:
 
     def report() -> None:
         while not is_done.wait(SECONDS):
-            seconds = time.monotonic() - started
-            logging.getLogger("vllm.flagops").info(
-                "flagops: after %.0f s, still %s", seconds, stage
-            )
+            logger.info("flagops: after %.0f s, still %s", time.monotonic() - started, stage)
 
     thread = threading.Thread(target=report, name="flagops-progress", daemon=True)
     thread.start()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,10 +16,10 @@ from flagops.patch.calls import by_reference
 from flagops.patch.report import OpStatus
 from flagops.registry import Op
 from flagops.runtime import runner
+from flagops.vllm import logger
 
 Calls = list[tuple[Op, tuple[Any, ...]]]
 
-logger = logging.getLogger("vllm.flagops")
 _VOCABULARY_PADDING = 64  # vLLM pads its output layer to this, and slices the logits
 
 
@@ -30,10 +29,6 @@ def _optional(what: str) -> Iterator[None]:
         yield
     except Exception as error:  # the kernels can still compile on first use
         logger.warning("flagops: warm-up failed for %s, so a request may compile: %r", what, error)
-
-
-def _note(calls: Calls, op: Op, *arguments: Any) -> None:
-    calls.append((op, arguments))
 
 
 def _logits(worker: Any) -> list[torch.Tensor]:
@@ -50,7 +45,7 @@ def _list_own_calls(calls: Calls, worker: Any, op: Op, patched: Sequence[str]) -
             warm_up = target.warm_up.value
             takes_worker = "worker" in inspect.signature(warm_up).parameters
             for subject in [worker] if takes_worker else _logits(worker):
-                warm_up(partial(_note, calls, op), subject)
+                warm_up(lambda *arguments: calls.append((op, arguments)), subject)
 
 
 def _list_model_calls(calls: Calls, worker: Any, ops: Sequence[Op]) -> None:
@@ -64,7 +59,7 @@ def _list_model_calls(calls: Calls, worker: Any, ops: Sequence[Op]) -> None:
     def stand_in(op: Op, *arguments: Any) -> None:
         """The reference gives the result, since the model may use it as an index."""
         op.runner.launches(arguments)  # declines what the op would
-        _note(calls, op, *arguments)
+        calls.append((op, arguments))
         if op.family == "matmul":  # never an index, and its reference widens the whole weight
             arguments[0].zero_()
         else:

@@ -9,18 +9,13 @@ import torch
 from vllm.model_executor.kernels import linear
 
 from flagops.patch.calls import Request
-from flagops.vllm import installed
 from flagops.vllm.linear import formats, quantised
 
 # The first is its name before 0.36.
 _Base: Any = getattr(linear, "FP8ScaledMMLinearKernel", None) or linear.Fp8LinearKernel
 
 
-class FlagopsFp8Kernel(_Base):
-    @classmethod
-    def is_supported(cls, compute_capability: int | None = None) -> quantised.Answer:
-        return quantised.THEIRS if installed.has_amx_kernels() else quantised.OURS
-
+class FlagopsFp8Kernel(quantised.ScaledKernel, _Base):
     @classmethod
     def can_implement(cls, c: Any) -> quantised.Answer:
         key = c.weight_quant_key
@@ -39,7 +34,6 @@ class FlagopsFp8Kernel(_Base):
             layer, quantised.multiply_scaled, weight.shape[1], self.config.input_dtype
         )
 
-    apply_weights = staticmethod(quantised.multiply_scaled)
     apply_scaled_mm = None  # only vLLM's `apply_weights` would call it
 
 

@@ -63,9 +63,8 @@ class GptqConfig(AutoGPTQConfig):
                 rule.pop("desc_act", None)
         made = super().from_config(in_order)
         made.is_shuffled, made.is_plain = is_shuffled, is_plain
-        made.is_first_format = (
-            config.get("checkpoint_format") or config.get("format")
-        ) != "gptq_v2"
+        version = config.get("checkpoint_format") or config.get("format")
+        made.is_first_format = version != "gptq_v2"
         return made
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
@@ -209,12 +208,8 @@ class FlagopsGptqMethod(linear.LinearMethodBase):
         bits, size, zeros = config.weight_bits, config.group_size, None
         if not config.is_sym:
             zeros = words.gptq_zeros(layer.qzeros.data, bits, config.is_first_format).T
-        parts = (
-            words.unpack_words(layer.qweight.data, bits, 0).T,
-            layer.scales.data.T,
-            zeros,
-            bits,
-        )
+        codes = words.unpack_words(layer.qweight.data, bits, 0).T
+        parts = codes, layer.scales.data.T, zeros, bits
         if size == -1:
             quantised.hold(layer, words.packed(*parts, size), self.outputs)
         else:
@@ -231,10 +226,8 @@ class FlagopsGptqMethod(linear.LinearMethodBase):
 
 def offer(request: Request, undo: ExitStack) -> None:
     """The registry has no undo, so vLLM's reader is registered again. Another plugin's stays."""
-    register, known = (
-        quantization.register_quantization_config,
-        quantization.get_quantization_config,
-    )
-    for name in [x for x in ("gptq", "auto_gptq", "gptq_marlin") if known(x) is AutoGPTQConfig]:
-        register(name)(GptqConfig)
-        undo.callback(register(name), AutoGPTQConfig)
+    for name in "gptq", "auto_gptq", "gptq_marlin":
+        if quantization.get_quantization_config(name) is AutoGPTQConfig:
+            register = quantization.register_quantization_config(name)
+            register(GptqConfig)
+            undo.callback(register, AutoGPTQConfig)

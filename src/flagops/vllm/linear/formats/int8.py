@@ -9,7 +9,6 @@ from torch import Tensor
 from vllm.model_executor.kernels import linear
 
 from flagops.patch.calls import Request
-from flagops.vllm import installed
 from flagops.vllm.linear import formats, quantised
 
 # The first is its name before 0.36.
@@ -25,11 +24,7 @@ def _one_range(scales: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
     return scale, (-128 - low / scale).round().int()
 
 
-class FlagopsInt8Kernel(_Base):
-    @classmethod
-    def is_supported(cls, compute_capability: int | None = None) -> quantised.Answer:
-        return quantised.THEIRS if installed.has_amx_kernels() else quantised.OURS
-
+class FlagopsInt8Kernel(quantised.ScaledKernel, _Base):
     @classmethod
     def can_implement(cls, c: Any) -> quantised.Answer:
         return quantised.OURS
@@ -50,8 +45,6 @@ class FlagopsInt8Kernel(_Base):
         quantised.hold_scaled(layer, weight, scales, scale, zero, config.input_symmetric)
         quantised.release(layer, self.layer_param_names[0])
         quantised.compile_for(layer, quantised.multiply_scaled, weight.shape[1], layer.params_dtype)
-
-    apply_weights = staticmethod(quantised.multiply_scaled)
 
 
 def offer(request: Request, undo: ExitStack) -> None:
