@@ -78,7 +78,7 @@ ops:
     summary: Write keys and values into a [blocks, block_size, heads, head_size] cache.
     schema: *cache_write
     implementation: flagops.kernels.cache.write:reshape_and_cache_flash
-    reference: flagops.kernels.cache.write:reshape_and_cache_flash_ref
+    reference: flagops.kernels.cache.write:reshape_and_cache_ref
     cases: flagops.kernels.cache.cases:reshape_and_cache_flash
     batch_invariant: true
     targets:
@@ -160,8 +160,8 @@ ops:
       (Tensor positions, Tensor(a!) query, Tensor(b!) key, Tensor cos_sin_cache, int head_size,
       int rotary_dim, int mrope_section_t, int mrope_section_h, int mrope_section_w, bool
       mrope_interleaved, bool is_neox_style) -> ()
-    implementation: flagops.kernels.rotary.multimodal:mrope
-    reference: flagops.kernels.rotary.multimodal:mrope_ref
+    implementation: flagops.kernels.rotary.rotation:mrope
+    reference: flagops.kernels.rotary.rotation:mrope_ref
     cases: flagops.kernels.rotary.cases:mrope
     dtypes: [bfloat16]
     default: {gpu: false}  # not measured on a GPU
@@ -178,8 +178,8 @@ ops:
     schema: >-
       (Tensor(a!) key_cache, Tensor slots, Tensor deltas, Tensor inv_freq, bool is_neox,
       Tensor? k_scale=None) -> ()
-    implementation: flagops.kernels.rotary.rotation:rotary_shift
-    reference: flagops.kernels.rotary.rotation:rotary_shift_ref
+    implementation: flagops.kernels.rotary.shift:rotary_shift
+    reference: flagops.kernels.rotary.shift:rotary_shift_ref
     cases: flagops.kernels.rotary.cases:rotary_shift
     targets: []
 

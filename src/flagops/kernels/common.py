@@ -65,12 +65,23 @@ def load_indices(table, row, places):
     return tl.load(row_ptr + places.to(tl.int64) * table.step, places < table.width, -1)
 
 
-@triton.jit(do_not_specialize=["rows", "columns", "row_stride", "column_stride", "low", "end"])
-def _in_range_kernel(indices_ptr, rows, columns, row_stride, column_stride, low, end):
+@triton.jit
+def slot_ptr(cache_ptr, strides, slot, block_size):
+    """In a cache whose first axes are blocks and their slots."""
+    return cache_ptr + (slot // block_size * strides[0] + slot % block_size * strides[1])
+
+
+def check_not_negative(name: str, value: float) -> None:
+    if not value >= 0:
+        raise expected(name, "0 or more", value)
+
+
+@triton.jit(do_not_specialize=["shape", "steps", "low", "end"])
+def _in_range_kernel(indices_ptr, shape, steps, low, end):
     """One program reads every index. It runs on the host only."""
-    for row in range(rows):
-        for column in range(columns):
-            offset = tl.cast(row, tl.int64) * row_stride + tl.cast(column, tl.int64) * column_stride
+    for row in range(shape[0]):
+        for column in range(shape[1]):
+            offset = tl.cast(row, tl.int64) * steps[0] + tl.cast(column, tl.int64) * steps[1]
             index = tl.load(indices_ptr + offset)
             tl.device_assert((index >= low) & (index < end), "index out of range")
 
@@ -91,20 +102,8 @@ def require_below(
         culprit = values[(values < low) | (values >= end)][0].item()
         return indices.error(f"values below {end}" if padded else f"values in [0, {end})", culprit)
 
-    rows, columns = (1, *indices.shape)[-2:]
-    row_stride, column_stride = (0, *indices.strides)[-2:]
-    yield Launch(
-        _in_range_kernel,
-        (1,),
-        explain=explain,
-        indices=indices,
-        rows=rows,
-        columns=columns,
-        row_stride=row_stride,
-        column_stride=column_stride,
-        low=low,
-        end=end,
-    )
+    axes: dict[str, Any] = {"shape": (1, *indices.shape)[-2:], "steps": (0, *indices.strides)[-2:]}
+    yield Launch(_in_range_kernel, (1,), explain=explain, indices=indices, low=low, end=end, **axes)
 
 
 def row_programs(target: Target, rows: int, per_worker: int) -> int:

@@ -73,23 +73,23 @@ def last_writers(
 
 
 @triton.jit
-def _pair(written, read, i):
-    """Of two (pointer, step) lists, if neither is padding. A copy to itself is."""
-    to = tl.load(written[0] + tl.cast(i, tl.int64) * written[1]).to(tl.int64)
+def _pair(written_ptr, written_strides, read_ptr, read_strides, i):
+    """Of the two lists, if neither is padding. A copy to itself is."""
+    to = tl.load(written_ptr + tl.cast(i, tl.int64) * written_strides[0]).to(tl.int64)
     source = tl.cast(-1, tl.int64)
-    if read[0] is not None:
-        source = tl.load(read[0] + tl.cast(i, tl.int64) * read[1]).to(tl.int64)
+    if read_ptr is not None:
+        source = tl.load(read_ptr + tl.cast(i, tl.int64) * read_strides[0]).to(tl.int64)
         to = tl.where(source < 0, -1, to)
     return to, tl.where((to < 0) | (to == source), -1, source)
 
 
-@triton.jit(do_not_specialize=["count", "size", "written_step", "read_step"])
-def _distinct_kernel(written_ptr, read_ptr, table_ptr, count, size, written_step, read_step):
+@triton.jit(do_not_specialize=["count", "size", "written_strides", "read_strides"])
+def _distinct_kernel(written_ptr, read_ptr, table_ptr, count, size, written_strides, read_strides):
     """One program checks that no slot is written twice, or written and read."""
     _clear((table_ptr, size))
     for is_reading in tl.static_range(1 if read_ptr is None else 2):
         for i in range(count):
-            slot = _pair((written_ptr, written_step), (read_ptr, read_step), i)[is_reading]
+            slot = _pair(written_ptr, written_strides, read_ptr, read_strides, i)[is_reading]
             if slot >= 0:
                 place = _place((table_ptr, size), slot)
                 tl.device_assert(tl.load(place) < 0, "slot repeated")
@@ -111,13 +111,5 @@ def require_distinct(
         return written.error("copies that do not overlap", f"slot {both} as source and destination")
 
     if target.is_host:
-        yield Launch(
-            _distinct_kernel,
-            (1,),
-            explain=explain,
-            written=written,
-            read=read,
-            written_step=written.strides[0],
-            read_step=read.strides[0] if read else 0,
-            **_table(written.numel),
-        )
+        table = _table(written.numel)
+        yield Launch(_distinct_kernel, (1,), explain=explain, written=written, read=read, **table)

@@ -1,6 +1,6 @@
 """Activations, alone or gating the other half of a row. One kernel serves all of them."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,9 +8,8 @@ import triton
 import triton.language as tl
 from torch.nn import functional
 
-from flagops.checks import expected
-from flagops.kernels.common import warps_for
-from flagops.kernels.rows import as_rows, check_rows, load_tile, row_of, store_tile
+from flagops.kernels.common import check_not_negative, warps_for
+from flagops.kernels.rows import as_rows, check_rows, load_tile, own_place, row_of, store_tile
 from flagops.runtime.plan import Launch, Launches, Target, ceil_div
 from flagops.runtime.spec import TensorSpec
 
@@ -72,8 +71,7 @@ def _activation_kernel(
     BLOCK: tl.constexpr,
 ):
     """One program covers BLOCK results of a row."""
-    tiles = tl.cdiv(width, BLOCK)
-    row, start = tl.program_id(0) // tiles, tl.program_id(0) % tiles * BLOCK
+    row, start = own_place(width, BLOCK)
     first = row_of(x_ptr, x_strides, row, inner, width)
     if GATE == "all":
         result = ACTIVATION(load_tile(first, start, BLOCK), settings)
@@ -121,19 +119,18 @@ def _launch(
     )
 
 
-def _launcher(activation: Any, gate: str) -> Callable[..., Launches]:
-    def launcher(target: Target, out: TensorSpec, input: TensorSpec) -> Launches:
-        yield _launch(target, out, input, activation, gate)
+def _without_settings(
+    activation: Any, gate: str, target: Target, out: TensorSpec, input: TensorSpec
+) -> Launches:
+    yield _launch(target, out, input, activation, gate)
 
-    return launcher
 
-
-silu_and_mul = _launcher(_silu, "first")
-mul_and_silu = _launcher(_silu, "second")
-gelu_and_mul = _launcher(_gelu, "first")
-gelu_tanh_and_mul = _launcher(_gelu_tanh, "first")
-gelu_new = gelu_fast = _launcher(_gelu_tanh, "all")  # one function, written in two ways
-gelu_quick = _launcher(_gelu_quick, "all")
+silu_and_mul = partial(_without_settings, _silu, "first")
+mul_and_silu = partial(_without_settings, _silu, "second")
+gelu_and_mul = partial(_without_settings, _gelu, "first")
+gelu_tanh_and_mul = partial(_without_settings, _gelu_tanh, "first")
+gelu_new = gelu_fast = partial(_without_settings, _gelu_tanh, "all")  # two ways to write it
+gelu_quick = partial(_without_settings, _gelu_quick, "all")
 
 
 def fatrelu_and_mul(
@@ -151,14 +148,18 @@ def swigluoai_and_mul(
 def silu_and_mul_with_clamp(
     target: Target, out: TensorSpec, input: TensorSpec, limit: float, alpha: float, beta: float
 ) -> Launches:
-    if not limit >= 0:
-        raise expected("limit", "0 or more", limit)
+    check_not_negative("limit", limit)
     yield _launch(target, out, input, _clamped_swish, "first", alpha, limit, beta)
 
 
-def silu_and_mul_ref(out: torch.Tensor, input: torch.Tensor) -> None:
+def _gated_ref(activation: Any, out: torch.Tensor, input: torch.Tensor) -> None:
     gate, up = input.float().chunk(2, -1)
-    out.copy_(functional.silu(gate) * up)
+    out.copy_(activation(gate) * up)
+
+
+silu_and_mul_ref = partial(_gated_ref, functional.silu)
+gelu_and_mul_ref = partial(_gated_ref, functional.gelu)
+gelu_tanh_and_mul_ref = partial(_gated_ref, partial(functional.gelu, approximate="tanh"))
 
 
 def mul_and_silu_ref(out: torch.Tensor, input: torch.Tensor) -> None:
@@ -166,19 +167,8 @@ def mul_and_silu_ref(out: torch.Tensor, input: torch.Tensor) -> None:
     out.copy_(up * functional.silu(gate))
 
 
-def gelu_and_mul_ref(out: torch.Tensor, input: torch.Tensor) -> None:
-    gate, up = input.float().chunk(2, -1)
-    out.copy_(functional.gelu(gate) * up)
-
-
-def gelu_tanh_and_mul_ref(out: torch.Tensor, input: torch.Tensor) -> None:
-    gate, up = input.float().chunk(2, -1)
-    out.copy_(functional.gelu(gate, approximate="tanh") * up)
-
-
 def fatrelu_and_mul_ref(out: torch.Tensor, input: torch.Tensor, threshold: float) -> None:
-    gate, up = input.float().chunk(2, -1)
-    out.copy_(functional.threshold(gate, threshold, 0.0) * up)
+    _gated_ref(lambda gate: functional.threshold(gate, threshold, 0.0), out, input)
 
 
 def swigluoai_and_mul_ref(

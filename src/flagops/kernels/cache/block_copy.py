@@ -44,9 +44,7 @@ def _check_mapping_kernel(
             destination = tl.load(mapping_ptr + pair * mapping_strides[0] + mapping_strides[1])
             if step == 0:
                 tl.device_assert((source >= 0) & (source < source_blocks), "source")
-                tl.device_assert(
-                    (destination >= 0) & (destination < destination_blocks), "destination"
-                )
+                tl.device_assert((destination >= 0) & (destination < destination_blocks), "target")
                 tl.store(writers_ptr + source, -1)
                 tl.store(writers_ptr + destination, -1)
             elif step == 1:
@@ -57,12 +55,11 @@ def _check_mapping_kernel(
                 tl.device_assert(~in_place | (writer < 0) | (writer == source), "written and read")
 
 
-def _mapping_error(
-    mapping: torch.Tensor, source_blocks: int, destination_blocks: int, in_place: bool
-) -> Exception | None:
+def _mapping_error(src: torch.Tensor, dst: torch.Tensor, mapping: torch.Tensor) -> Exception | None:
+    in_place = src.device == dst.device and src.data_ptr() == dst.data_ptr()
     writers: dict[int, int] = {}
     for source, destination in mapping.tolist():
-        for block, count in ((source, source_blocks), (destination, destination_blocks)):
+        for block, count in ((source, len(src)), (destination, len(dst))):
             if not 0 <= block < count:
                 return expected("block_mapping", f"blocks in [0, {count})", block)
         if destination in writers:
@@ -79,10 +76,7 @@ def _check_mapping(
     target: Target, mapping: TensorSpec, source: TensorSpec, destination: TensorSpec
 ) -> Launches:
     def explain(tensors: Sequence[torch.Tensor]) -> Exception:
-        in_place = tensors[source.slot].data_ptr() == tensors[destination.slot].data_ptr()
-        error = _mapping_error(
-            tensors[mapping.slot], source.shape[0], destination.shape[0], in_place
-        )
+        error = _mapping_error(*(tensors[x.slot] for x in (source, destination, mapping)))
         assert error
         return error
 
@@ -136,19 +130,16 @@ def _copy_blocks_kernel(
     pair, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     source = tl.load(mapping_ptr + pair * mapping_strides[0]).to(tl.int64)
     destination = tl.load(mapping_ptr + pair * mapping_strides[0] + mapping_strides[1]).to(tl.int64)
-    from_ptr = (
-        _cache(source_ptr, tl.program_id(1), BITS, TABLE, ALIGNED) + source * source_steps[-1]
-    )
+    from_ptr = _cache(source_ptr, tl.program_id(1), BITS, TABLE, ALIGNED)
+    from_ptr += source * source_steps[-1]
     to_ptr = _cache(destination_ptr, tl.program_id(1), BITS, TABLE, ALIGNED)
     to_ptr += destination * destination_steps[-1]
-    valid = (
-        (source >= 0) & (source < source_blocks) & (from_ptr.to(tl.int64) != to_ptr.to(tl.int64))
-    )
+    moves = from_ptr.to(tl.int64) != to_ptr.to(tl.int64)
+    valid = (source >= 0) & (source < source_blocks) & moves
     if valid & (destination >= 0) & (destination < destination_blocks):
         rows = (tile // across * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
-        columns = (tile % across * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)).to(tl.int64)[
-            None, :
-        ]
+        first = tile % across * BLOCK_COLUMNS
+        columns = (first + tl.arange(0, BLOCK_COLUMNS)).to(tl.int64)[None, :]
         mask = (rows < num_rows) & (columns < sizes[0])
         from_ptrs = from_ptr + columns * source_steps[0]
         to_ptrs = to_ptr + columns * destination_steps[0]
@@ -159,8 +150,8 @@ def _copy_blocks_kernel(
         tl.store(to_ptrs, tl.load(from_ptrs, mask), mask)
 
 
-def block_axes(source: TensorSpec, destination: TensorSpec) -> list[tuple[int, int, int]]:
-    """(size, source stride, destination stride) of a block's axes: fastest first, runs merged."""
+def block_axes(source: TensorSpec, destination: TensorSpec) -> tuple[tuple[int, ...], ...]:
+    """The sizes of a block's axes, fastest first and runs merged, then each cache's steps."""
     every = zip(source.shape[1:], source.strides[1:], destination.strides[1:], strict=True)
     axes: list[tuple[int, int, int]] = []
     for size, from_step, to_step in sorted((a for a in every if a[0] != 1), key=lambda a: a[2]):
@@ -168,7 +159,8 @@ def block_axes(source: TensorSpec, destination: TensorSpec) -> list[tuple[int, i
             axes[-1] = (axes[-1][0] * size, *axes[-1][1:])
         else:
             axes.append((size, from_step, to_step))
-    return axes or [(1, 1, 1)]
+    sizes, from_steps, to_steps = zip(*(axes or [(1, 1, 1)]), strict=True)
+    return sizes, (*from_steps, source.strides[0]), (*to_steps, destination.strides[0])
 
 
 def _copy(
@@ -179,7 +171,7 @@ def _copy(
     layers: list[TensorSpec],
 ) -> Launch:
     """Copy from `source` to `destination` or, if there are `layers` like them, within each."""
-    sizes, source_steps, destination_steps = zip(*block_axes(source, destination), strict=True)
+    sizes, source_steps, destination_steps = block_axes(source, destination)
     num_rows, itemsize = math.prod(sizes[1:]), source.dtype.itemsize
     elements = target.tile("BYTES", cpu=(65536, 16384), gpu=(8192, 4096, 16384)) // itemsize
     columns = min(power_of_two(sizes[0]), elements)
@@ -197,8 +189,8 @@ def _copy(
         destination_blocks=destination.shape[0],
         num_rows=num_rows,
         sizes=sizes,
-        source_steps=(*source_steps, source.strides[0]),
-        destination_steps=(*destination_steps, destination.strides[0]),
+        source_steps=source_steps,
+        destination_steps=destination_steps,
         BITS=_BITS[itemsize],
         TABLE=bool(layers),
         ALIGNED=target.gpu_tiles and all(layer.aligned for layer in layers),
@@ -226,16 +218,13 @@ def copy_blocks(
     for cache in caches:
         _check_cache(cache)
         if cache.shape[0] != caches[0].shape[0]:
-            raise cache.error(
-                f"{caches[0].shape[0]} blocks, as in {caches[0].name}", cache.shape[0]
-            )
+            wanted = f"{caches[0].shape[0]} blocks, as in {caches[0].name}"
+            raise cache.error(wanted, cache.shape[0])
     target.allow_in_place(*caches)  # layers may share a cache
     if caches:
         yield from _check_mapping(target, block_mapping, caches[0], caches[0])
     # Caches whose blocks lie alike in memory share a launch, and normally all do.
-    for _, group in itertools.groupby(
-        caches, lambda cache: (cache.dtype.itemsize, cache.strides[0], block_axes(cache, cache))
-    ):
+    for _, group in itertools.groupby(caches, lambda x: (x.dtype.itemsize, block_axes(x, x))):
         layers = list(group)
         yield _copy(target, layers[0], layers[0], block_mapping, layers)
 
@@ -249,8 +238,7 @@ def copy_blocks_ref(
 
 def copy_runs(source: torch.Tensor, destination: torch.Tensor, mapping: torch.Tensor) -> None:
     """One asynchronous copy for each run of consecutive blocks."""
-    in_place = source.device == destination.device and source.data_ptr() == destination.data_ptr()
-    if error := _mapping_error(mapping, len(source), len(destination), in_place):
+    if error := _mapping_error(source, destination, mapping):
         raise error
     numbered = enumerate(sorted(mapping.tolist()))
     for _, run in itertools.groupby(numbered, lambda n: (n[1][0] - n[0], n[1][1] - n[0])):

@@ -3,6 +3,7 @@
 The latent cache's default sizes are DeepSeek-V3's.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 
 from flagops.cases import Arguments, Cases, Inputs, Model, Shape, at_sizes, slot_index
 from flagops.kernels.common import cache_dtype
+
+_ExactCases = partial(Cases, exact=True)  # these ops move values, and at most round them once
 
 
 def _write(
@@ -25,68 +28,54 @@ def _write(
 ) -> Arguments:
     blocks, dtype = tokens // block_size + 2, inputs.dtype if cache == "auto" else torch.uint8
     x = 16 // dtype.itemsize
-    shapes: list[tuple[int, ...]] = [(blocks, block_size, kv_heads, head_size)] * 2
+    shapes: list[tuple[int, ...]] = [(block_size, kv_heads, head_size)] * 2
     if packed:
-        shapes = [
-            (blocks, kv_heads, head_size // x, block_size, x),
-            (blocks, kv_heads, head_size, block_size),
-        ]
-    return (
-        *(inputs.normal(tokens + 2 * padding, kv_heads, head_size, std=std) for std in (1, 100)),
-        *(inputs.output(*shape, dtype=dtype) for shape in shapes),
-        inputs.slots(tokens, blocks, block_size, padding),
-        cache,
-        *(
-            inputs.place(scale * torch.arange(1.0, kv_heads + 1, dtype=torch.float32))
-            if per_head
-            else inputs.scalar(scale)
-            for scale in (0.37, 0.21)
-        ),
+        shapes = [(kv_heads, head_size // x, block_size, x), (kv_heads, head_size, block_size)]
+    scales = (
+        inputs.place(scale * torch.arange(1.0, kv_heads + 1, dtype=torch.float32))
+        if per_head
+        else inputs.scalar(scale)
+        for scale in (0.37, 0.21)
     )
+    new = [inputs.normal(tokens + 2 * padding, kv_heads, head_size, std=std) for std in (1, 100)]
+    caches = [inputs.output(blocks, *shape, dtype=dtype) for shape in shapes]
+    return *new, *caches, inputs.slots(tokens, blocks, block_size, padding), cache, *scales
 
 
 def _heads(model: Model) -> Shape:
     return {"kv_heads": model.kv_heads, "head_size": model.head_size}
 
 
-def _written(
-    packed: bool, key: Any, value: Any, keys: Any, values: Any, slots: Any, *_: Any
-) -> Any:
+def _written(key: Any, value: Any, keys: Any, values: Any, slots: Any, *_: Any) -> Any:
+    packed = keys.ndim == 5
     blocks, offsets = slot_index(slots, keys.shape[3 if packed else 1])
     index = (blocks, slice(None), slice(None), offsets) if packed else (blocks, offsets)
     return {"key_cache": index, "value_cache": index}
 
 
-def _write_cases(packed: bool) -> Cases:
-    return Cases(
-        make=partial(_write, packed),
-        accuracy=[
-            {"tokens": 20, "kv_heads": 3, "head_size": 64, "padding": True},
-            {"tokens": 50, "kv_heads": 7, "head_size": 80, "block_size": 48},
-            {"tokens": 20, "kv_heads": 3, "head_size": 96, "cache": "fp8_e4m3", "padding": True},
-            {"tokens": 20, "kv_heads": 3, "head_size": 96, "cache": "fp8_e5m2"},
-            {"tokens": 20, "kv_heads": 3, "head_size": 96, "cache": "fp8", "per_head": True},
-        ],
-        benchmark=at_sizes(_heads, {"Llama-3-8B": (32, 1, 16384), "SmolLM2-135M": (512,)})
-        | at_sizes(
-            lambda model: {**_heads(model), "cache": "fp8"}, {"Llama-3-8B": (16384,)}, "fp8"
-        ),
-        ranges={
-            "tokens": range(60),
-            "kv_heads": (3, 4),
-            "head_size": (80, 96, 128),
-            "block_size": (5, 16, 48),
-            "cache": ("auto", "fp8"),
-            "padding": (True, False),
-        },
-        traffic=lambda key, value, keys, *_: 2 * key.numel() * (key.itemsize + keys.itemsize),
-        exact=True,
-        touched=partial(_written, packed),
-    )
-
-
-reshape_and_cache = _write_cases(packed=True)
-reshape_and_cache_flash = _write_cases(packed=False)
+reshape_and_cache = _ExactCases(
+    make=partial(_write, True),
+    accuracy=[
+        {"tokens": 20, "kv_heads": 3, "head_size": 64, "padding": True},
+        {"tokens": 50, "kv_heads": 7, "head_size": 80, "block_size": 48},
+        {"tokens": 20, "kv_heads": 3, "head_size": 96, "cache": "fp8_e4m3", "padding": True},
+        {"tokens": 20, "kv_heads": 3, "head_size": 96, "cache": "fp8_e5m2"},
+        {"tokens": 20, "kv_heads": 3, "head_size": 96, "cache": "fp8", "per_head": True},
+    ],
+    benchmark=at_sizes(_heads, {"Llama-3-8B": (32, 1, 16384), "SmolLM2-135M": (512,)})
+    | at_sizes(lambda model: {**_heads(model), "cache": "fp8"}, {"Llama-3-8B": (16384,)}, "fp8"),
+    ranges={
+        "tokens": range(60),
+        "kv_heads": (3, 4),
+        "head_size": (80, 96, 128),
+        "block_size": (5, 16, 48),
+        "cache": ("auto", "fp8"),
+        "padding": (True, False),
+    },
+    traffic=lambda key, value, keys, *_: 2 * key.numel() * (key.itemsize + keys.itemsize),
+    touched=_written,
+)
+reshape_and_cache_flash = replace(reshape_and_cache, make=partial(_write, False))
 
 
 def _copy(
@@ -113,38 +102,28 @@ def _swap(
     return src, dst, inputs.place(mapping)
 
 
-_COPY_ACCURACY = [
-    {"tokens": 48, "kv_heads": 3, "head_size": 64},
-    {"tokens": 96, "kv_heads": 7, "head_size": 112, "block_size": 48},
-]
-_COPY_RANGES = {
-    "tokens": range(100),
-    "kv_heads": (3, 4),
-    "head_size": (40, 64),
-    "block_size": (9, 16),
-}
+swap_blocks = _ExactCases(
+    make=_swap,
+    accuracy=[
+        {"tokens": 48, "kv_heads": 3, "head_size": 64},
+        {"tokens": 96, "kv_heads": 7, "head_size": 112, "block_size": 48},
+    ],
+    benchmark=at_sizes(_heads, {"Llama-3-8B": (512, 16, 32768)}),
+    ranges={"tokens": range(100), "kv_heads": (3, 4), "head_size": (40, 64), "block_size": (9, 16)},
+    traffic=lambda src, dst, pairs: 2 * len(pairs) * src[0].nbytes,
+    touched=lambda src, dst, pairs: {"dst": pairs[:, 1]},
+)
 
-copy_blocks = Cases(
+copy_blocks = _ExactCases(
     make=_copy,
-    accuracy=_COPY_ACCURACY,
+    accuracy=swap_blocks.accuracy,
     benchmark=at_sizes(
         lambda model: {**_heads(model), "layers": model.layers},
         {"SmolLM2-135M": (64, 16), "Llama-3-8B": (512,)},
     ),
-    ranges={**_COPY_RANGES, "layers": range(1, 4)},
+    ranges={**swap_blocks.ranges, "layers": range(1, 4)},
     traffic=lambda keys, values, pairs: 2 * len(pairs) * sum(x[0].nbytes for x in keys + values),
-    exact=True,
     touched=lambda keys, values, pairs: dict.fromkeys(("key_caches", "value_caches"), pairs[:, 1]),
-)
-
-swap_blocks = Cases(
-    make=_swap,
-    accuracy=_COPY_ACCURACY,
-    benchmark=at_sizes(_heads, {"Llama-3-8B": (512, 16, 32768)}),
-    ranges=_COPY_RANGES,
-    traffic=lambda src, dst, pairs: 2 * len(pairs) * src[0].nbytes,
-    exact=True,
-    touched=lambda src, dst, pairs: {"dst": pairs[:, 1]},
 )
 
 
@@ -170,29 +149,30 @@ def _moved(keys: Any, values: Any, sources: Any, destinations: Any) -> Any:
     return {"key_cache": index, "value_cache": index}
 
 
-copy_slots = Cases(
+copy_slots = _ExactCases(
     make=_move,
     accuracy=[
         {"tokens": 20, "kv_heads": 3, "head_size": 64, "padding": True},
         {"tokens": 50, "kv_heads": 9, "head_size": 300, "block_size": 5, "cache": "fp8"},
     ],
     benchmark=at_sizes(_heads, {"SmolLM2-135M": (960, 32), "Llama-3-8B": (16384,)}),
-    ranges={**_COPY_RANGES, "padding": (True, False)},
+    ranges={**swap_blocks.ranges, "padding": (True, False)},
     traffic=lambda keys, values, sources, _: 4 * len(sources) * keys[0, 0].nbytes,
-    exact=True,
     touched=_moved,
 )
 
 
-def _at(*tokens: int, note: str = "", split: bool = False, **shape: Any) -> dict[str, Shape]:
+def _at(
+    *tokens: int, note: str = "", split: bool = False, any_model: bool = False, **shape: Any
+) -> dict[str, Shape]:
     """For latent attention, whose entries the op takes whole or `split` into their two parts."""
 
     def entries(model: Model, _: int) -> dict[str, Shape]:
-        parts = {"latent": model.latent, "rotary": model.head_size}
-        return {"": parts if split else {"width": sum(parts.values())}}
+        parts = {"latent": model.latent, "rotary": model.kv_heads * model.head_size}
+        sizes = parts if split else {"width": sum(parts.values())}
+        return {"": sizes} if model.latent or any_model else {}
 
-    sizes = {"DeepSeek-V3": tokens}
-    return at_sizes(lambda _: shape, sizes, note, needs=lambda model: model.latent, layers=entries)
+    return at_sizes(lambda _: shape, {"DeepSeek-V3": tokens}, note, layers=entries)
 
 
 def _filled(inputs: Inputs, cache: str, *shape: int) -> torch.Tensor:
@@ -210,16 +190,12 @@ def _concat(
     padding: bool = False,
 ) -> Arguments:
     blocks = tokens // block_size + 2
-    return (
-        *(inputs.normal(tokens + 2 * padding, size, std=100) for size in (latent, rotary)),
-        _filled(inputs, cache, blocks, block_size, latent + rotary),
-        inputs.slots(tokens, blocks, block_size, padding),
-        cache,
-        inputs.scalar(0.37),
-    )
+    new = [inputs.normal(tokens + 2 * padding, size, std=100) for size in (latent, rotary)]
+    old = _filled(inputs, cache, blocks, block_size, latent + rotary)
+    return *new, old, inputs.slots(tokens, blocks, block_size, padding), cache, inputs.scalar(0.37)
 
 
-concat_and_cache_mla = Cases(
+concat_and_cache_mla = _ExactCases(
     make=_concat,
     accuracy=[
         {"tokens": 20, "padding": True},
@@ -232,13 +208,8 @@ concat_and_cache_mla = Cases(
         "rotary": range(2, 70),
         "block_size": (5, 16),
     },
-    traffic=lambda latent, rotary, cache, *_: (
-        len(latent) * cache.shape[2] * (latent.itemsize + cache.itemsize)
-    ),
-    exact=True,
-    touched=lambda latent, rotary, cache, slots, *_: {
-        "kv_cache": slot_index(slots, cache.shape[1])
-    },
+    traffic=lambda x, _, cache, *rest: len(x) * cache.shape[2] * (x.itemsize + cache.itemsize),
+    touched=lambda kv_c, k_pe, cache, slots, *_: {"kv_cache": slot_index(slots, cache.shape[1])},
 )
 
 
@@ -250,23 +221,16 @@ def _convert(
     return *((wide, narrow) if widen else (narrow, wide)), 0.37, cache
 
 
-def _converted_at(*tokens: int, note: str = "", **shape: Any) -> dict[str, Shape]:
-    def entries(model: Model, _: int) -> dict[str, Shape]:
-        return {"": {"width": model.latent + model.kv_heads * model.head_size}}
-
-    return at_sizes(lambda _: shape, {"DeepSeek-V3": tokens}, note, layers=entries)
-
-
-convert_fp8 = Cases(
+convert_fp8 = _ExactCases(
     make=_convert,
     accuracy=[
         {"tokens": 48},
         {"tokens": 20, "width": 50, "widen": True},
         {"tokens": 20, "width": 50, "cache": "fp8_e5m2"},
     ],
-    benchmark=_converted_at(512, 32768) | _converted_at(32768, note="from fp8", widen=True),
+    benchmark=_at(512, 32768, any_model=True)
+    | _at(32768, note="from fp8", any_model=True, widen=True),
     ranges={"tokens": range(50), "width": range(2, 600)},
-    exact=True,
 )
 
 
@@ -293,7 +257,7 @@ def _gather(
     )
 
 
-gather_and_maybe_dequant_cache = Cases(
+gather_and_maybe_dequant_cache = _ExactCases(
     make=_gather,
     accuracy=[
         {"tokens": 70},
@@ -307,5 +271,4 @@ gather_and_maybe_dequant_cache = Cases(
         "block_size": (5, 16),
     },
     traffic=lambda cache, dst, *_: dst.numel() * (cache.itemsize + dst.itemsize),
-    exact=True,
 )

@@ -7,14 +7,15 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops.checks import expected
+from flagops.checks import expected, positive
 from flagops.kernels.cache.block_copy import block_axes
-from flagops.kernels.cache.write import write_slots_ref
+from flagops.kernels.cache.write import check_slots, write_slots_ref
 from flagops.kernels.common import (
     as_table,
     cache_dtype,
     require_below,
     rounded,
+    slot_ptr,
     stored_as,
     to_fp8_ref,
     warps_for,
@@ -81,9 +82,7 @@ def _concat_and_cache_mla_kernel(
     token, step = tl.program_id(0).to(tl.int64), cache_strides[2]
     slot = tl.load(slots_ptr + token * slots_strides[0]).to(tl.int64)
     if (slot >= 0) & (slot < num_slots):
-        entry = (
-            cache_ptr + slot // block_size * cache_strides[0] + slot % block_size * cache_strides[1]
-        )
+        entry = slot_ptr(cache_ptr, cache_strides, slot, block_size)
         latent = (latent_ptr + token * latent_strides[0], latent_strides[1], latent_size)
         rotary = (rotary_ptr + token * rotary_strides[0], rotary_strides[1], rotary_size)
         _convert_row((entry, step), latent, scale_ptr, BLOCK)
@@ -102,14 +101,10 @@ def concat_and_cache_mla(
 ) -> Launches:
     rows, latent_size = kv_c.expect(FLOATS, "tokens", "latent_size")
     _, rotary_size = k_pe.expect(kv_c.dtype, rows, "rotary_size")
-    (tokens,) = slot_mapping.expect(INDICES, "tokens")
-    if tokens > rows:
-        raise slot_mapping.error(f"at most {rows} slots, one per row of kv_c", tokens)
+    tokens = check_slots(slot_mapping, kv_c)
     cache = stored_as(target, kv_cache, kv_cache_dtype, kv_c.dtype)
-    blocks, block_size, _ = cache.expect(
-        cache.dtype, "blocks", "block_size", latent_size + rotary_size
-    )
-    used_scale = _fp8_scale(scale, cache)
+    width = latent_size + rotary_size
+    blocks, block_size, _ = cache.expect(cache.dtype, "blocks", "block_size", width)
     slots = yield from last_writers(target, slot_mapping, blocks * block_size)
     yield Launch(
         _concat_and_cache_mla_kernel,
@@ -119,7 +114,7 @@ def concat_and_cache_mla(
         rotary=k_pe,
         cache=cache,
         slots=slots,
-        scale=used_scale,
+        scale=_fp8_scale(scale, cache),
         num_slots=blocks * block_size,
         block_size=block_size,
         latent_size=latent_size,
@@ -165,8 +160,7 @@ def convert_fp8(
 ) -> Launches:
     if kv_cache_dtype not in FP8_FORMATS:
         raise expected("kv_cache_dtype", ", ".join(FP8_FORMATS), repr(kv_cache_dtype))
-    if not 0 < scale < float("inf"):
-        raise expected("scale", "a positive number", scale)
+    positive("scale", scale)
     src_cache.expect((*FLOATS, *FP8, torch.uint8))
     if not 2 <= src_cache.ndim <= 5:
         raise src_cache.error("shape (blocks, ...) with 2 to 5 axes", src_cache.shape)
@@ -178,7 +172,7 @@ def convert_fp8(
     dst_cache.expect(dst_cache.dtype, *src_cache.shape)
     if not src_cache.numel:
         return
-    sizes, from_steps, to_steps = zip(*block_axes(src_cache, dst_cache), strict=True)
+    sizes, from_steps, to_steps = block_axes(src_cache, dst_cache)
     block = target.tile("BLOCK", cpu=(4096, 16384), gpu=(2048, 1024))
     yield Launch(
         _convert_fp8_kernel,
@@ -188,8 +182,8 @@ def convert_fp8(
         from_ptr=src_cache,
         scale=scale,
         sizes=sizes,
-        to_steps=(*to_steps, dst_cache.strides[0]),
-        from_steps=(*from_steps, src_cache.strides[0]),
+        to_steps=to_steps,
+        from_steps=from_steps,
         BLOCK=block,
     )
 
@@ -239,11 +233,8 @@ def _gather_kernel(
     at = seq.to(tl.int64) * table.row_stride + place // block_size * table.step
     block = tl.load(table.ptr + at, wanted, -1).to(tl.int64)
     if (block >= 0) & (block < num_blocks):
-        entry = (
-            cache_ptr
-            + block * cache_strides[0]
-            + (place % block_size).to(tl.int64) * cache_strides[1]
-        )
+        offset = (place % block_size).to(tl.int64)
+        entry = cache_ptr + block * cache_strides[0] + offset * cache_strides[1]
         to = (to_ptr + token.to(tl.int64) * to_strides[0], to_strides[1])
         _convert_row(to, (entry, cache_strides[2], width), scale_ptr, BLOCK)
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from flagops.kernels.cache.write import write_heads
-from flagops.kernels.common import require_below, rows_for_wide_loads, warps_for
+from flagops.kernels.common import require_below, rows_for_wide_loads, slot_ptr, warps_for
 from flagops.kernels.slots import require_distinct
 from flagops.runtime.plan import Launch, Launches, Target, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
@@ -17,8 +17,8 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 def _copy_slot(cache, pair, block_size, num_heads, HEADS: tl.constexpr, DIMS: tl.constexpr):
     """Within the (pointer, strides, head size) cache, from the pair's first slot to its second."""
     pointer, strides, head_size = cache
-    from_ptr = pointer + pair[0] // block_size * strides[0] + pair[0] % block_size * strides[1]
-    to_ptr = pointer + pair[1] // block_size * strides[0] + pair[1] % block_size * strides[1]
+    from_ptr = slot_ptr(pointer, strides, pair[0], block_size)
+    to_ptr = slot_ptr(pointer, strides, pair[1], block_size)
     write_heads(to_ptr, strides, from_ptr, strides, num_heads, head_size, None, None, HEADS, DIMS)
 
 

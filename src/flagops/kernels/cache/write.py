@@ -1,20 +1,14 @@
 """Writing new keys and values into the slots of a paged cache."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from flagops.kernels.common import (
-    rounded,
-    rows_for_wide_loads,
-    stored_as,
-    to_fp8_ref,
-    warps_for,
-)
+from flagops.kernels.common import rounded, rows_for_wide_loads, stored_as, to_fp8_ref, warps_for
 from flagops.kernels.slots import last_writers
 from flagops.runtime.plan import Launch, Launches, Target, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, FP8_FORMATS, INDICES, TensorSpec
@@ -140,13 +134,12 @@ def _reshape_and_cache_kernel(
             )  # fmt: skip
 
 
-def _check_tokens(key: TensorSpec, value: TensorSpec, slot_mapping: TensorSpec) -> None:
-    """Keys and values may have padding rows beyond the slots."""
-    rows, heads, _ = key.expect(FLOATS, "tokens", "heads", "head_size")
-    value.expect(key.dtype, rows, heads, "head_size")
+def check_slots(slot_mapping: TensorSpec, x: TensorSpec) -> int:
+    """How many there are. `x` may have padding rows beyond them."""
     (tokens,) = slot_mapping.expect(INDICES, "tokens")
-    if tokens > rows:
-        raise slot_mapping.error(f"at most {rows} slots, one per row of key", tokens)
+    if tokens > x.shape[0]:
+        raise slot_mapping.error(f"at most {x.shape[0]} slots, one per row of {x.name}", tokens)
+    return tokens
 
 
 def _scale(name: str, scale: TensorSpec, cache: TensorSpec, heads: int) -> dict[str, Any]:
@@ -158,7 +151,7 @@ def _scale(name: str, scale: TensorSpec, cache: TensorSpec, heads: int) -> dict[
     return {name: scale, f"{name}_step": scale.strides[0] if scale.numel != 1 else None}
 
 
-def head_tiles(target: Target, num_heads: int, head_size: int, itemsize: int) -> dict[str, Any]:
+def _head_tiles(target: Target, num_heads: int, head_size: int, itemsize: int) -> dict[str, Any]:
     """The constants of `write_heads`, and the warps that suit them."""
     elements = target.tile("ELEMENTS", cpu=(4096, 1024), gpu=(1024, 2048))
     dims = min(power_of_two(head_size), elements)
@@ -168,39 +161,24 @@ def head_tiles(target: Target, num_heads: int, head_size: int, itemsize: int) ->
     return {"BLOCK_HEADS": heads, "BLOCK_DIMS": dims, "num_warps": warps}
 
 
+def _check_packed(key: TensorSpec, key_cache: TensorSpec, value_cache: TensorSpec) -> None:
+    _, heads, head_size = key.shape
+    layout = ("blocks", heads, f"{head_size} / x", "block_size", "x")
+    blocks, _, packs, block_size, x = key_cache.expect(key_cache.dtype, *layout)
+    if packs * x != head_size or x != power_of_two(x):
+        wanted = f"{head_size} dimensions in packs of a power of two"
+        raise key_cache.error(wanted, f"{packs} packs of {x}")
+    value_cache.expect(key_cache.dtype, blocks, heads, head_size, block_size)
+
+
+def _by_slot(cache: TensorSpec) -> TensorSpec:
+    """With its fourth axis, of a block's slots, as the second."""
+    shape, strides = ((x[0], x[3], *x[1:3], *x[4:]) for x in (cache.shape, cache.strides))
+    return replace(cache, shape=shape, strides=strides)
+
+
 def _write(
-    target: Target,
-    tensors: Sequence[TensorSpec],  # key, value and their caches, as the kernel takes them
-    slot_mapping: TensorSpec,
-    scales: dict[str, Any],
-    **options: Any,
-) -> Launches:
-    key, value, key_cache, value_cache = tensors
-    (blocks, block_size), (_, heads, key_size) = key_cache.shape[:2], key.shape
-    slots = yield from last_writers(target, slot_mapping, blocks * block_size)
-    # On a GPU a token's two parts have a program each, so that their loads overlap.
-    parts = target.tile("PARTS", cpu=(1,), gpu=(2, 1))
-    yield Launch(
-        _reshape_and_cache_kernel,
-        (slot_mapping.numel * parts,),
-        PARTS=parts,
-        key=key,
-        value=value,
-        key_cache=key_cache,
-        value_cache=value_cache,
-        slots=slots,
-        **scales,
-        num_slots=blocks * block_size,
-        block_size=block_size,
-        num_heads=heads,
-        key_size=key_size,
-        value_size=value.shape[2],
-        **head_tiles(target, heads, max(key_size, value.shape[2]), key.dtype.itemsize),
-        **options,
-    )
-
-
-def reshape_and_cache_flash(
+    packed: bool,  # the caches have the layout of `_check_packed`, and not the kernel's own
     target: Target,
     key: TensorSpec,
     value: TensorSpec,
@@ -211,27 +189,55 @@ def reshape_and_cache_flash(
     k_scale: TensorSpec,
     v_scale: TensorSpec,
 ) -> Launches:
-    _check_tokens(key, value, slot_mapping)
-    heads = key.shape[1]
+    rows, heads, key_size = key.expect(FLOATS, "tokens", "heads", "head_size")
+    *_, value_size = value.expect(key.dtype, rows, heads, key_size if packed else "head_size")
+    tokens = check_slots(slot_mapping, key)
     key_cache = stored_as(target, key_cache, kv_cache_dtype, key.dtype)
     value_cache = stored_as(target, value_cache, kv_cache_dtype, key.dtype)
-    blocks, block_size, *_ = key_cache.expect(
-        key_cache.dtype, "blocks", "block_size", *key.shape[1:]
-    )
-    value_cache.expect(key_cache.dtype, blocks, block_size, *value.shape[1:])
+    if packed:
+        _check_packed(key, key_cache, value_cache)
+        key_cache, value_cache = _by_slot(key_cache), _by_slot(value_cache)
+    else:
+        key_cache.expect(key_cache.dtype, "blocks", "block_size", heads, key_size)
+        value_cache.expect(key_cache.dtype, *key_cache.shape[:2], heads, value_size)
     scales = _scale("k_scale", k_scale, key_cache, heads)
     scales |= _scale("v_scale", v_scale, value_cache, heads)
-    # Where a token's heads are adjacent on both sides, they are copied as one long head.
-    tensors = [key, value, key_cache, value_cache]
-    merged = [x.try_view(*x.shape[:-2], 1, heads * x.shape[-1]) for x in tensors]
-    if all(merged) and scales["k_scale_step"] is scales["v_scale_step"] is None:
-        tensors = list(filter(None, merged))
-    written = (
-        slot_mapping.numel * heads * (key.shape[2] + value.shape[2]) * key_cache.dtype.itemsize
+    if not packed and scales["k_scale_step"] is scales["v_scale_step"] is None:
+        # Where a token's heads are adjacent on both sides, they are copied as one long head.
+        tensors = key, value, key_cache, value_cache
+        merged = [x.try_view(*x.shape[:-2], 1, heads * x.shape[-1]) for x in tensors]
+        if all(merged):
+            key, value, key_cache, value_cache = filter(None, merged)
+            heads, key_size, value_size = 1, heads * key_size, heads * value_size
+    blocks, block_size, *_ = key_cache.shape
+    slots = yield from last_writers(target, slot_mapping, blocks * block_size)
+    written = tokens * heads * (key_size + value_size) * key_cache.dtype.itemsize
+    # On a GPU a token's two parts have a program each, so that their loads overlap.
+    parts = target.tile("PARTS", cpu=(1,), gpu=(2, 1))
+    yield Launch(
+        _reshape_and_cache_kernel,
+        (tokens * parts,),
+        work=8 * key.numel if packed else key.numel + value.numel,
+        key=key,
+        value=value,
+        key_cache=key_cache,
+        value_cache=value_cache,
+        slots=slots,
+        **scales,
+        num_slots=blocks * block_size,
+        block_size=block_size,
+        num_heads=heads,
+        key_size=key_size,
+        value_size=value_size,
+        streams=None if packed or target.gpu_tiles else int(written >= _STREAMED_BYTES),
+        X=key_cache.shape[4] if packed else None,
+        PARTS=parts,
+        **_head_tiles(target, heads, max(key_size, value_size), key.dtype.itemsize),
     )
-    streams = None if target.gpu_tiles else int(written >= _STREAMED_BYTES)
-    work = key.numel + value.numel
-    yield from _write(target, tensors, slot_mapping, scales, work=work, streams=streams, X=None)
+
+
+reshape_and_cache = partial(_write, True)
+reshape_and_cache_flash = partial(_write, False)
 
 
 def write_slots_ref(
@@ -251,55 +257,6 @@ def write_slots_ref(
     cache[slots // cache.shape[1], slots % cache.shape[1]] = x
 
 
-def reshape_and_cache_flash_ref(
-    key: torch.Tensor,
-    value: torch.Tensor,
-    key_cache: torch.Tensor,
-    value_cache: torch.Tensor,
-    slot_mapping: torch.Tensor,
-    kv_cache_dtype: str,
-    k_scale: torch.Tensor,
-    v_scale: torch.Tensor,
-) -> None:
-    write_slots_ref(key, key_cache, slot_mapping, kv_cache_dtype, k_scale)
-    write_slots_ref(value, value_cache, slot_mapping, kv_cache_dtype, v_scale)
-
-
-def _by_slot(cache: TensorSpec) -> TensorSpec:
-    """With its fourth axis, of a block's slots, as the second."""
-    shape, strides = ((x[0], x[3], *x[1:3], *x[4:]) for x in (cache.shape, cache.strides))
-    return replace(cache, shape=shape, strides=strides)
-
-
-def reshape_and_cache(
-    target: Target,
-    key: TensorSpec,
-    value: TensorSpec,
-    key_cache: TensorSpec,
-    value_cache: TensorSpec,
-    slot_mapping: TensorSpec,
-    kv_cache_dtype: str,
-    k_scale: TensorSpec,
-    v_scale: TensorSpec,
-) -> Launches:
-    _check_tokens(key, value, slot_mapping)
-    _, heads, head_size = key.shape
-    value.expect(key.dtype, *key.shape)
-    key_cache = stored_as(target, key_cache, kv_cache_dtype, key.dtype)
-    value_cache = stored_as(target, value_cache, kv_cache_dtype, key.dtype)
-    layout = ("blocks", heads, f"{head_size} / x", "block_size", "x")
-    blocks, _, packs, block_size, x = key_cache.expect(key_cache.dtype, *layout)
-    if packs * x != head_size or x != power_of_two(x):
-        raise key_cache.error(
-            f"{head_size} dimensions in packs of a power of two", f"{packs} packs of {x}"
-        )
-    value_cache.expect(key_cache.dtype, blocks, heads, head_size, block_size)
-    scales = _scale("k_scale", k_scale, key_cache, heads)
-    scales |= _scale("v_scale", v_scale, value_cache, heads)
-    tensors = key, value, _by_slot(key_cache), _by_slot(value_cache)
-    yield from _write(target, tensors, slot_mapping, scales, work=8 * key.numel, streams=None, X=x)
-
-
 def reshape_and_cache_ref(
     key: torch.Tensor,
     value: torch.Tensor,
@@ -310,6 +267,8 @@ def reshape_and_cache_ref(
     k_scale: torch.Tensor,
     v_scale: torch.Tensor,
 ) -> None:
-    packed = key.unflatten(2, (key_cache.shape[2], key_cache.shape[4]))
-    write_slots_ref(packed, key_cache.movedim(3, 1), slot_mapping, kv_cache_dtype, k_scale)
-    write_slots_ref(value, value_cache.movedim(3, 1), slot_mapping, kv_cache_dtype, v_scale)
+    if key_cache.ndim == 5:  # packed; otherwise the layout is that of `reshape_and_cache_flash`
+        key = key.unflatten(2, (key_cache.shape[2], key_cache.shape[4]))
+        key_cache, value_cache = key_cache.movedim(3, 1), value_cache.movedim(3, 1)
+    write_slots_ref(key, key_cache, slot_mapping, kv_cache_dtype, k_scale)
+    write_slots_ref(value, value_cache, slot_mapping, kv_cache_dtype, v_scale)

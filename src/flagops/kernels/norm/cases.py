@@ -25,11 +25,10 @@ def _plain(
 
     With `grouped`, each token has a weight of its own.
     """
-    x = (
-        inputs.normal(tokens, heads + 2, hidden)[:, :heads]
-        if heads
-        else inputs.normal(tokens, hidden)
-    )
+    if heads:
+        x = inputs.normal(tokens, heads + 2, hidden)[:, :heads]
+    else:
+        x = inputs.normal(tokens, hidden)
     weight = inputs.normal(*[tokens] * grouped, hidden) if weighted else None
     return inputs.output(*x.shape), x, weight, 1e-5
 
@@ -82,14 +81,10 @@ def _qk(
     neox: bool = True,
 ) -> Arguments:
     table = cos_sin_table(inputs, rotary_dim or head_size, inputs.dtype if neox else torch.float32)
-    return (
-        inputs.normal(tokens, (heads + 2 * kv_heads) * head_size),
-        *(heads, kv_heads, kv_heads, head_size, 1e-6),
-        *(inputs.normal(head_size) for _ in range(2)),
-        table,
-        neox,
-        inputs.integers(0, len(table), tokens),
-    )
+    qkv = inputs.normal(tokens, (heads + 2 * kv_heads) * head_size)
+    weights = inputs.normal(head_size), inputs.normal(head_size)
+    positions = inputs.integers(0, len(table), tokens)
+    return qkv, heads, kv_heads, kv_heads, head_size, 1e-6, *weights, table, neox, positions
 
 
 fused_qk_norm_rope = Cases(

@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 
 from flagops.checks import expected
-from flagops.kernels.common import require_below, warps_for
-from flagops.kernels.norm.rms import check_epsilon, norm_ref
+from flagops.kernels.common import check_not_negative, require_below
+from flagops.kernels.norm.rms import norm_ref
 from flagops.kernels.rotary.rotation import (
-    block_heads,
+    check_table,
+    head_tiles,
     load_pairs,
     parts_for,
     rotate_ref,
@@ -114,29 +115,23 @@ def fused_qk_norm_rope(
 ) -> Launches:
     counts = {"num_heads_q": num_heads_q, "num_heads_k": num_heads_k, "num_heads_v": num_heads_v}
     for name, count in counts.items():
-        if count < 0:
-            raise expected(name, "0 or more", count)
+        check_not_negative(name, count)
     if head_dim <= 0:
         raise expected("head_dim", "a positive size", head_dim)
     tokens, _ = qkv.expect(FLOATS, "tokens", sum(counts.values()) * head_dim)
-    floats = (qkv.dtype, torch.float32)
-    q_weight.expect(floats, head_dim)
-    k_weight.expect(floats, head_dim)
-    num_positions, width = cos_sin_cache.expect(floats, "positions", "rotary_dim")
-    if width % 2 or not 0 < width <= head_dim:
-        raise cos_sin_cache.error(f"an even width from 2 to {head_dim}", width)
+    for weight in (q_weight, k_weight):
+        weight.expect((qkv.dtype, torch.float32), head_dim)
+    num_positions, num_pairs = check_table(cos_sin_cache, qkv.dtype, head_dim)
     position_ids.expect(INDICES, tokens)
-    check_epsilon("eps", eps)
+    check_not_negative("eps", eps)
     yield from require_below(target, position_ids, num_positions)
-    pairs = power_of_two(width // 2)
     # A CPU takes the roots of several heads at once.
-    heads = block_heads(target, num_heads_q, pairs, qkv.dtype.itemsize) if target.gpu_tiles else 8
-    parts = parts_for(target, num_heads_q, num_heads_k, heads)
+    tiles = head_tiles(target, num_heads_q, num_pairs, qkv.dtype.itemsize, cpu_heads=8)
+    parts = parts_for(target, num_heads_q, num_heads_k, tiles["BLOCK_HEADS"])
     yield Launch(
         _fused_qk_norm_rope_kernel,
         (tokens * parts,),
         work=2 * qkv.numel,
-        num_warps=warps_for(target, heads * pairs * qkv.dtype.itemsize),
         qkv=qkv,
         q_weight=q_weight,
         k_weight=k_weight,
@@ -147,12 +142,10 @@ def fused_qk_norm_rope(
         num_positions=num_positions,
         epsilon=eps,
         HEAD_SIZE=head_dim,
-        NUM_PAIRS=width // 2,
         IS_NEOX=is_neox,
-        BLOCK_HEADS=heads,
-        BLOCK_PAIRS=pairs,
-        BLOCK_DIMS=power_of_two(head_dim - width),
+        BLOCK_DIMS=power_of_two(head_dim - 2 * num_pairs),
         PARTS=parts,
+        **tiles,
     )
 
 
@@ -171,8 +164,7 @@ def fused_qk_norm_rope_ref(
 ) -> None:
     heads, width = qkv.unflatten(1, (-1, head_dim)), cos_sin_cache.shape[1]
     cos, sin = cos_sin_cache[position_ids].chunk(2, -1)
-    for first, count, weight in ((0, num_heads_q, q_weight), (num_heads_q, num_heads_k, k_weight)):
-        x = norm_ref(heads[:, first : first + count], weight, eps)
-        heads[:, first : first + count] = torch.cat(
-            [rotate_ref(x, cos, sin, is_neox), x[..., width:]], -1
-        )
+    query, key = heads[:, :num_heads_q], heads[:, num_heads_q : num_heads_q + num_heads_k]
+    for x, weight in ((query, q_weight), (key, k_weight)):
+        normed = norm_ref(x, weight, eps)
+        x.copy_(torch.cat([rotate_ref(normed, cos, sin, is_neox), normed[..., width:]], -1))

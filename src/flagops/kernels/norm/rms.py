@@ -6,8 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops.checks import expected
-from flagops.kernels.common import rounded, to_fp8_ref
+from flagops.kernels.common import check_not_negative, rounded, to_fp8_ref
 from flagops.kernels.rows import as_rows, check_rows, load_tile, row_of, row_tile, store_tile
 from flagops.runtime.plan import Launch, Launches, Target
 from flagops.runtime.spec import FP8, TensorSpec
@@ -80,11 +79,6 @@ def _rms_norm_kernel(
             store_tile(out, start, rounded(values, out_ptr.dtype.element_ty))
 
 
-def check_epsilon(name: str, epsilon: float) -> None:
-    if not epsilon >= 0:
-        raise expected(name, "0 or more", epsilon)
-
-
 def _norm(
     target: Target,
     out: TensorSpec,
@@ -104,7 +98,7 @@ def _norm(
         weight.expect((x.dtype, torch.float32), *x.shape[: bool(grouped)], hidden)
     if scale:
         scale.expect_scalar()
-    check_epsilon("epsilon", epsilon)
+    check_not_negative("epsilon", epsilon)
     target.require(out.dtype)
     target.allow_in_place(out, x)
     tile = row_tile(target, hidden, x.dtype.itemsize, gpu=(8192, 4096))
@@ -132,6 +126,15 @@ def norm_ref(x: torch.Tensor, weight: torch.Tensor | None, epsilon: float) -> to
     return x if weight is None else x * weight.float()
 
 
+def summed_ref(x: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+    """In float32. The residual is overwritten with the sum."""
+    total = x.float()
+    if residual is not None:
+        total = total + residual.float()
+        residual.copy_(total)
+    return total
+
+
 def rms_norm(
     target: Target, result: TensorSpec, input: TensorSpec, weight: TensorSpec | None, epsilon: float
 ) -> Launches:
@@ -157,9 +160,7 @@ def fused_add_rms_norm(
 def fused_add_rms_norm_ref(
     input: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor | None, epsilon: float
 ) -> None:
-    total = input.float() + residual.float()
-    residual.copy_(total)
-    input.copy_(norm_ref(total, weight, epsilon))
+    input.copy_(norm_ref(summed_ref(input, residual), weight, epsilon))
 
 
 def gemma_rms_norm(
@@ -180,11 +181,7 @@ def gemma_rms_norm_ref(
     epsilon: float,
     residual: torch.Tensor | None = None,
 ) -> None:
-    total = input.float()
-    if residual is not None:
-        total = total + residual.float()
-        residual.copy_(total)
-    result.copy_(norm_ref(total, weight.float() + 1, epsilon))
+    result.copy_(norm_ref(summed_ref(input, residual), weight.float() + 1, epsilon))
 
 
 def rms_norm_static_fp8_quant(

@@ -26,12 +26,8 @@ def _per_tensor(inputs: Inputs, tokens: int, hidden: int, format: str = "fp8") -
 def _per_token(
     inputs: Inputs, tokens: int, hidden: int, format: str = "fp8", capped: bool = False
 ) -> Arguments:
-    scales = inputs.output(tokens, 1, dtype=torch.float32)
-    return (
-        *_pair(inputs, tokens, hidden, cache_dtype(format)),
-        scales,
-        inputs.scalar(5.0) if capped else None,
-    )
+    scales, cap = inputs.output(tokens, 1, dtype=torch.float32), inputs.scalar(5.0)
+    return *_pair(inputs, tokens, hidden, cache_dtype(format)), scales, cap if capped else None
 
 
 def _static_int8(inputs: Inputs, tokens: int, hidden: int, asymmetric: bool = False) -> Arguments:
@@ -102,6 +98,15 @@ static_int8 = _cases(_static_int8, {"asymmetric": True}, _open_values)
 dynamic_int8 = _cases(_dynamic_int8, {"asymmetric": True}, _open_rows)
 
 
+def _outputs(
+    inputs: Inputs, tokens: int, width: int, groups: int, int8: bool, by_column: bool
+) -> Arguments:
+    codes = inputs.output(tokens, width, dtype=torch.int8 if int8 else torch.float8_e4m3fn)
+    shape = (groups, tokens) if by_column else (tokens, groups)
+    scales = inputs.output(*shape, dtype=torch.float32)
+    return codes, scales.T if by_column else scales
+
+
 def _per_group(
     inputs: Inputs,
     tokens: int,
@@ -110,10 +115,9 @@ def _per_group(
     by_column: bool = False,
     power_of_two: bool = False,
 ) -> Arguments:
-    out, x = _pair(inputs, tokens, groups * group_size, torch.float8_e4m3fn)
-    shape = (groups, tokens) if by_column else (tokens, groups)
-    scales = inputs.output(*shape, dtype=torch.float32)
-    return x, out, scales.T if by_column else scales, group_size, 1e-10, -448.0, 448.0, power_of_two
+    x = inputs.normal(tokens, groups * group_size, std=3)
+    codes, scales = _outputs(inputs, tokens, x.shape[1], groups, False, by_column)
+    return x, codes, scales, group_size, 1e-10, -448.0, 448.0, power_of_two
 
 
 per_token_group_fp8 = Cases(
@@ -133,15 +137,6 @@ per_token_group_fp8 = Cases(
 )
 
 
-def _fused_outputs(
-    inputs: Inputs, tokens: int, width: int, groups: int, int8: bool, by_column: bool
-) -> Arguments:
-    codes = inputs.output(tokens, width, dtype=torch.int8 if int8 else torch.float8_e4m3fn)
-    shape = (groups, tokens) if by_column else (tokens, groups)
-    scales = inputs.output(*shape, dtype=torch.float32)
-    return codes, scales.T if by_column else scales
-
-
 def _normed(
     group_size: int,
     inputs: Inputs,
@@ -153,7 +148,7 @@ def _normed(
     by_column: bool = False,
 ) -> Arguments:
     groups = hidden // group_size if group_size else 1
-    codes, scales = _fused_outputs(inputs, tokens, hidden, groups, int8, by_column)
+    codes, scales = _outputs(inputs, tokens, hidden, groups, int8, by_column)
     return (
         *(codes, inputs.normal(tokens, hidden, std=3), inputs.normal(hidden), scales, 1e-5),
         inputs.scalar(4.0) if capped else None,
@@ -171,52 +166,37 @@ def _gated(
     capped: bool = False,
     by_column: bool = False,
 ) -> Arguments:
-    codes, scales = _fused_outputs(inputs, tokens, width, width // group_size, int8, by_column)
+    codes, scales = _outputs(inputs, tokens, width, width // group_size, int8, by_column)
     x, cap = inputs.normal(tokens, 2 * width, std=2), inputs.scalar(4.0) if capped else None
     return codes, x, scales, group_size, cap, by_column
 
 
-def _open_fused(
-    x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, cap: Any, ties: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _open_fused(x: torch.Tensor, cap: Any, ties: bool, **outputs: torch.Tensor) -> Masks:
     """Of the codes and the scales. An int8 halfway between two steps may go either way."""
+    codes, scales = outputs.values()
     size = x.shape[-1] // scales.shape[-1]
     steps, _ = steps_ref(x, codes.dtype, cap, size)
     halfway = ((steps.abs().frac() - 0.5).abs() < 1e-3) & (codes.dtype == torch.int8)
     garbage = ~x.isfinite().unflatten(-1, (-1, size)).all(-1) & ties
-    return halfway | garbage.repeat_interleave(size, -1), garbage.view(scales.shape)
+    masks = halfway | garbage.repeat_interleave(size, -1), garbage.view(scales.shape)
+    return dict(zip(outputs, masks, strict=True))
 
 
 def _open_normed(
-    codes: torch.Tensor,
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    scales: torch.Tensor,
-    epsilon: float,
-    cap: Any = None,
-    residual: Any = None,
-    *_: Any,
-    ties: bool,
+    codes: Any, x: Any, weight: Any, scales: Any, epsilon: float, *optional: Any, ties: bool
 ) -> Masks:
+    cap, residual, *_ = *optional, None, None
     total = x.float() + (0 if residual is None else residual)
     overflows = ~total.square().sum(-1, keepdim=True).isfinite()
     values = norm_ref(total, weight, epsilon).masked_fill(overflows, torch.nan)
-    masks = _open_fused(values, codes, scales, cap, ties)
-    return dict(zip(("result", "scale"), masks, strict=True))
+    return _open_fused(values, cap, ties, result=codes, scale=scales)
 
 
 def _open_gated(
-    codes: torch.Tensor,
-    x: torch.Tensor,
-    scales: torch.Tensor,
-    size: int,
-    cap: Any = None,
-    *_: Any,
-    ties: bool,
+    codes: Any, x: torch.Tensor, scales: Any, size: int, cap: Any = None, *_: Any, ties: bool
 ) -> Masks:
     gate, up = x.float().chunk(2, -1)
-    masks = _open_fused(silu(gate) * up, codes, scales, cap, ties)
-    return dict(zip(("out", "scales"), masks, strict=True))
+    return _open_fused(silu(gate) * up, cap, ties, out=codes, scales=scales)
 
 
 def _as_precise_as_input(

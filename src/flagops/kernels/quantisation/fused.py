@@ -11,22 +11,15 @@ from torch.nn import functional
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
 from flagops.kernels.activation.activations import gated_shape, times_sigmoid
-from flagops.kernels.common import to_fp8_ref
-from flagops.kernels.norm.rms import check_epsilon, norm_ref, summed
-from flagops.kernels.quantisation.scaled import divided_ref, largest_of, quantised
+from flagops.kernels.common import check_not_negative, to_fp8_ref
+from flagops.kernels.norm.rms import norm_ref, summed, summed_ref
+from flagops.kernels.quantisation.scaled import largest_of, quantised, scale_for, scale_ref
 from flagops.kernels.rows import as_rows, check_rows, load_tile, row_of, row_tile, store_tile
 from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FP8, TensorSpec
 
 _VARYING = ["scales_strides"]  # by column, they follow the batch
 _LARGEST_GROUP = 1024
-
-
-@triton.jit
-def _scale_for(peak, cap_ptr, LARGEST: tl.constexpr, LEAST_SCALE: tl.constexpr):
-    if cap_ptr is not None:
-        peak = tl.minimum(peak, tl.load(cap_ptr))
-    return tl.maximum(tl.math.div_rn(peak, LARGEST), LEAST_SCALE)
 
 
 @triton.jit
@@ -41,7 +34,7 @@ def _store_groups(
     GROUP_SIZE: tl.constexpr,
 ):
     groups = tl.reshape(values, (values.shape[0] // GROUP_SIZE, GROUP_SIZE))
-    found = _scale_for(tl.max(tl.abs(groups), 1), cap_ptr, LARGEST, LEAST_SCALE)
+    found = scale_for(tl.max(tl.abs(groups), 1), cap_ptr, LARGEST, LEAST_SCALE)
     store_tile(scales, start // GROUP_SIZE, found)
     steps = tl.reshape(groups * tl.math.div_rn(1.0, found)[:, None], (values.shape[0],))
     store_tile(out, start, quantised(steps, 0, out[0].dtype.element_ty))
@@ -84,7 +77,7 @@ def _norm_quant_kernel(
             peak = tl.maximum(peak, tl.max(tl.abs(values * load_tile(weight, start, BLOCK))))
     factor = tl.rsqrt(squares / width + epsilon)
     if GROUP_SIZE is None:
-        scale = _scale_for(peak * factor, cap_ptr, LARGEST, LEAST_SCALE)
+        scale = scale_for(peak * factor, cap_ptr, LARGEST, LEAST_SCALE)
         tl.store(scales[0], scale)
         factor = tl.math.div_rn(factor, scale)
     for start in range(0, width, BLOCK):
@@ -157,7 +150,6 @@ def _shared(
         )
     target.require(out.dtype)
     tile = row_tile(target, width, out.dtype.itemsize, gpu_blocks)
-    views = as_rows(out=out, scales=scales.view(*leading, num_groups), **sources)
     return {
         "work": 3 * out.numel,
         "num_warps": tile["num_warps"],
@@ -168,7 +160,7 @@ def _shared(
         "LEAST_SCALE": _least_scale(out.dtype),
         "GROUP_SIZE": group_size,
         "BLOCK": max(tile["BLOCK"], group_size or 1),
-        **views,
+        **as_rows(out=out, scales=scales.view(*leading, num_groups), **sources),
     }
 
 
@@ -188,7 +180,7 @@ def rms_norm_per_block_quant(
     weight.expect((input.dtype, torch.float32), shape[-1])
     if residual:
         residual.expect(input.dtype, *shape)
-    check_epsilon("epsilon", epsilon)
+    check_not_negative("epsilon", epsilon)
     shared = _shared(
         target, result, shape, scale, scale_ub, group_size, (4096, 2048), x=input, residual=residual
     )
@@ -230,9 +222,7 @@ def steps_ref(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`x` over its scales, not yet rounded, and those scales."""
     groups = x.unflatten(-1, (-1, group_size or x.shape[-1]))
-    peaks = groups.abs().amax(-1)
-    peaks = peaks if cap is None else peaks.minimum(cap.reshape(()))
-    scales = divided_ref(peaks, largest_of(dtype)).clamp(min=_least_scale(dtype))
+    scales = scale_ref(groups.abs().amax(-1), largest_of(dtype), _least_scale(dtype), cap)
     return (groups / scales[..., None]).flatten(-2), scales
 
 
@@ -259,11 +249,8 @@ def rms_norm_per_block_quant_ref(
     group_size: int | None,
     is_scale_transposed: bool = False,
 ) -> None:
-    total = input.float()
-    if residual is not None:
-        total = total + residual.float()
-        residual.copy_(total)
-    _quantise_ref(result, scale, norm_ref(total, weight, epsilon), scale_ub, group_size)
+    normed = norm_ref(summed_ref(input, residual), weight, epsilon)
+    _quantise_ref(result, scale, normed, scale_ub, group_size)
 
 
 def rms_norm_dynamic_per_token_quant_ref(

@@ -7,8 +7,8 @@ import triton.language as tl
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
 from flagops.kernels.common import warps_for
-from flagops.kernels.quantisation.scaled import TINY, divided_ref, largest_of
-from flagops.kernels.rows import as_rows, check_rows, row_of
+from flagops.kernels.quantisation.scaled import TINY, largest_of, scale_ref
+from flagops.kernels.rows import as_rows, check_rows, own_place, row_of
 from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FP8, TensorSpec
 
@@ -34,15 +34,12 @@ def _per_group_kernel(
     MEMBERS: tl.constexpr,
 ):
     """One program covers GROUPS groups of a row."""
-    tiles = tl.cdiv(num_groups, GROUPS)
-    row = tl.program_id(0) // tiles
-    groups = (tl.program_id(0) % tiles * GROUPS + tl.arange(0, GROUPS)).to(tl.int64)
+    row, first = own_place(num_groups, GROUPS)
+    groups = (first + tl.arange(0, GROUPS)).to(tl.int64)
     columns = groups[:, None] * GROUP_SIZE + tl.arange(0, MEMBERS)[None, :]
     mask = (groups < num_groups)[:, None] & (tl.arange(0, MEMBERS) < GROUP_SIZE)[None, :]
-    x_row, out_row = (
-        row_of(x_ptr, x_strides, row, inner, 0),
-        row_of(out_ptr, out_strides, row, inner, 0),
-    )
+    x_row = row_of(x_ptr, x_strides, row, inner, 0)
+    out_row = row_of(out_ptr, out_strides, row, inner, 0)
     x = tl.load(x_row[0] + columns * x_strides[2], mask, 0.0).to(tl.float32)
     scales = tl.maximum(tl.math.div_rn(tl.maximum(tl.max(tl.abs(x), 1), least), high), TINY)
     if POWER_OF_TWO:  # any mantissa carries into the exponent
@@ -50,9 +47,8 @@ def _per_group_kernel(
         scales = ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     scales_row = row_of(scales_ptr, scales_strides, row, inner, 0)
     tl.store(scales_row[0] + groups * scales_strides[2], scales, groups < num_groups)
-    values = tl.clamp(
-        tl.math.div_rn(x, scales[:, None]), low, high, propagate_nan=tl.PropagateNan.ALL
-    )
+    values = tl.math.div_rn(x, scales[:, None])
+    values = tl.clamp(values, low, high, propagate_nan=tl.PropagateNan.ALL)
     tl.store(out_row[0] + columns * out_strides[2], values.to(out_ptr.dtype.element_ty), mask)
 
 
@@ -76,9 +72,8 @@ def per_token_group_fp8_quant(
     output_s.expect(torch.float32, *leading, hidden // group_size)
     largest = largest_of(output_q.dtype)
     if not -largest <= fp8_min < 0 < fp8_max <= largest:
-        raise expected(
-            "fp8_min, fp8_max", f"a range around 0 within ±{largest:g}", (fp8_min, fp8_max)
-        )
+        wanted = f"a range around 0 within ±{largest:g}"
+        raise expected("fp8_min, fp8_max", wanted, (fp8_min, fp8_max))
     target.require(output_q.dtype)
     members = power_of_two(group_size)
     groups = max(target.tile("ELEMENTS", cpu=(1024, 4096), gpu=(1024, 2048)) // members, 1)
@@ -110,7 +105,7 @@ def per_token_group_fp8_quant_ref(
     scale_ue8m0: bool = False,
 ) -> None:
     x = input.float().unflatten(-1, (-1, group_size))
-    scales = divided_ref(x.abs().amax(-1).clamp(min=eps), fp8_max).clamp(min=TINY.value)
+    scales = scale_ref(x.abs().amax(-1).clamp(min=eps), fp8_max)
     if scale_ue8m0:
         scales = scales.clamp(min=_POWER_FLOOR.value).double().log2().ceil().exp2().float()
     output_s.copy_(scales)

@@ -37,6 +37,13 @@ def _with_any_zero(x, zero_point, dtype: tl.constexpr):
 
 
 @triton.jit
+def scale_for(peak, cap_ptr, LARGEST: tl.constexpr, LEAST_SCALE: tl.constexpr):
+    if cap_ptr is not None:
+        peak = tl.minimum(peak, tl.load(cap_ptr))
+    return tl.maximum(tl.math.div_rn(peak, LARGEST), LEAST_SCALE)
+
+
+@triton.jit
 def _largest_magnitude(x, BLOCK: tl.constexpr):
     largest = 0.0
     for start in range(0, x[2], BLOCK):
@@ -91,9 +98,8 @@ def _per_tensor_kernel(
     zero_point = None if zero_point_ptr is None else tl.load(zero_point_ptr)
     inverse = tl.math.div_rn(1.0, tl.maximum(scale, TINY))
     if TILED:
-        store_tile(
-            out, start, _with_any_zero(values * inverse, zero_point, out_ptr.dtype.element_ty)
-        )
+        values *= inverse
+        store_tile(out, start, _with_any_zero(values, zero_point, out_ptr.dtype.element_ty))
     else:
         for start in range(0, hidden, BLOCK):
             values = load_tile(x, start, BLOCK) * inverse
@@ -119,15 +125,10 @@ def _per_token_kernel(
 ):
     """One program covers one row."""
     row, zero_point = tl.program_id(0).to(tl.int64), 0
-    x, out = (
-        row_of(x_ptr, x_strides, row, inner, hidden),
-        row_of(out_ptr, out_strides, row, inner, hidden),
-    )
+    x = row_of(x_ptr, x_strides, row, inner, hidden)
+    out = row_of(out_ptr, out_strides, row, inner, hidden)
     if zero_points_ptr is None:
-        largest = _largest_magnitude(x, BLOCK)
-        if cap_ptr is not None:
-            largest = tl.minimum(largest, tl.load(cap_ptr))
-        scale = tl.maximum(tl.math.div_rn(largest, LARGEST), LEAST_SCALE)
+        scale = scale_for(_largest_magnitude(x, BLOCK), cap_ptr, LARGEST, LEAST_SCALE)
     else:
         low, high = INF, -INF
         for start in range(0, hidden, BLOCK):
@@ -156,49 +157,36 @@ def _least_token_scale(dtype: torch.dtype) -> float:
 
 
 def _shared(target: Target, out: TensorSpec, x: TensorSpec, dtypes: Any) -> dict[str, Any]:
+    """Checks the two tensors, and returns the arguments that both quantising kernels take."""
     *_, hidden = check_rows(x)
     out.expect(dtypes, *x.shape)
     target.require(out.dtype)
     tile = row_tile(target, hidden, x.dtype.itemsize, gpu=(4096, 2048))
-    return {
-        "work": 2 * x.numel,
-        "hidden": hidden,
-        "LARGEST": largest_of(out.dtype),
-        **tile,
-        **as_rows(out=out, x=x),
-    }
+    sizes = {"work": 2 * x.numel, "hidden": hidden, "LARGEST": largest_of(out.dtype)}
+    return {**sizes, **tile, **as_rows(out=out, x=x)}
 
 
 def _per_tensor(
-    target: Target,
-    out: TensorSpec,
-    x: TensorSpec,
-    dtypes: Any,
-    scale: TensorSpec,
-    zero_point: TensorSpec | None = None,
-    dynamic: bool = False,
+    target: Target, shared: dict[str, Any], scale: TensorSpec, azp: TensorSpec | None, dynamic: bool
 ) -> Launches:
-    shared, partials = _shared(target, out, x, dtypes), None
     if not dynamic and scale.numel > 1 and scale.ndim <= 2 and scale.dtype == torch.float32:
         raise UnsupportedError(f"scale: expected one scale, got shape {scale.shape}")
     scale.expect_scalar()
-    if zero_point:
-        zero_point.expect_scalar(torch.int32)
-    rows = x.numel // shared["hidden"]
+    if azp:
+        azp.expect_scalar(torch.int32)
+    rows = shared["x"].numel // shared["hidden"]
     most = target.tile("PARTIALS", cpu=(128,), gpu=(1024, 512))
     programs = min(rows, most)
-    if dynamic:
-        partials = Scratch(torch.float32, (programs,))
-        reading = {
-            key: shared[key] for key in ("work", "num_warps", "x", "inner", "hidden", "BLOCK")
-        }
+    partials = Scratch(torch.float32, (programs,)) if dynamic else None
+    if partials:
+        reading = {name: value for name, value in shared.items() if name not in ("out", "LARGEST")}
         yield Launch(_partial_maxima_kernel, (programs,), partials=partials, rows=rows, **reading)
     yield Launch(
         _per_tensor_kernel,
         (rows, ceil_div(shared["hidden"], shared["BLOCK"]) if target.gpu_tiles else 1),
         TILED=target.gpu_tiles,
         scale=scale,
-        zero_point=zero_point,
+        zero_point=azp,
         partials=partials,
         num_partials=programs,
         PARTIALS=most,
@@ -215,41 +203,26 @@ def _by_row(values: TensorSpec, dtype: torch.dtype, rows: int) -> TensorSpec:
 
 
 def _per_token(
-    target: Target,
-    out: TensorSpec,
-    x: TensorSpec,
-    dtypes: Any,
-    scales: TensorSpec,
-    zero_points: TensorSpec | None = None,
-    cap: TensorSpec | None = None,
+    shared: dict[str, Any], scales: TensorSpec, azp: TensorSpec | None, cap: TensorSpec | None
 ) -> Launch:
-    shared = _shared(target, out, x, dtypes)
-    rows = x.numel // shared["hidden"]
+    rows = shared["x"].numel // shared["hidden"]
     if cap:
         cap.expect_scalar()
-    scales = _by_row(scales, torch.float32, rows)
-    zero_points = zero_points and _by_row(zero_points, torch.int32, rows)
-    return Launch(
-        _per_token_kernel,
-        (rows,),
-        scales=scales,
-        zero_points=zero_points,
-        cap=cap,
-        LEAST_SCALE=_least_token_scale(out.dtype),
-        **shared,
-    )
+    scales, azp = _by_row(scales, torch.float32, rows), azp and _by_row(azp, torch.int32, rows)
+    shared |= {"cap": cap, "LEAST_SCALE": _least_token_scale(shared["out"].dtype)}
+    return Launch(_per_token_kernel, (rows,), scales=scales, zero_points=azp, **shared)
 
 
 def static_scaled_fp8_quant(
     target: Target, result: TensorSpec, input: TensorSpec, scale: TensorSpec
 ) -> Launches:
-    yield from _per_tensor(target, result, input, FP8, scale)
+    yield from _per_tensor(target, _shared(target, result, input, FP8), scale, None, dynamic=False)
 
 
 def dynamic_scaled_fp8_quant(
     target: Target, result: TensorSpec, input: TensorSpec, scale: TensorSpec
 ) -> Launches:
-    yield from _per_tensor(target, result, input, FP8, scale, dynamic=True)
+    yield from _per_tensor(target, _shared(target, result, input, FP8), scale, None, dynamic=True)
 
 
 def dynamic_per_token_scaled_fp8_quant(
@@ -259,24 +232,28 @@ def dynamic_per_token_scaled_fp8_quant(
     scale: TensorSpec,
     scale_ub: TensorSpec | None,
 ) -> Launches:
-    yield _per_token(target, result, input, FP8, scale, cap=scale_ub)
+    yield _per_token(_shared(target, result, input, FP8), scale, azp=None, cap=scale_ub)
 
 
 def static_scaled_int8_quant(
     target: Target, result: TensorSpec, input: TensorSpec, scale: TensorSpec, azp: TensorSpec | None
 ) -> Launches:
-    yield from _per_tensor(target, result, input, torch.int8, scale, azp)
+    shared = _shared(target, result, input, torch.int8)
+    yield from _per_tensor(target, shared, scale, azp, dynamic=False)
 
 
 def dynamic_scaled_int8_quant(
     target: Target, result: TensorSpec, input: TensorSpec, scale: TensorSpec, azp: TensorSpec | None
 ) -> Launches:
-    yield _per_token(target, result, input, torch.int8, scale, azp)
+    yield _per_token(_shared(target, result, input, torch.int8), scale, azp, cap=None)
 
 
-def divided_ref(x: torch.Tensor, divisor: float) -> torch.Tensor:
-    """On a GPU, torch turns division by a number into a less exact product."""
-    return x / torch.full_like(x, divisor)
+def scale_ref(
+    peaks: torch.Tensor, largest: float, least: float = TINY.value, cap: torch.Tensor | None = None
+) -> torch.Tensor:
+    peaks = peaks if cap is None else peaks.minimum(cap.reshape(()))
+    # On a GPU, torch turns division by a number into a less exact product.
+    return (peaks / torch.full_like(peaks, largest)).clamp(min=least)
 
 
 def _to_int8_ref(x: torch.Tensor, scale: torch.Tensor, azp: torch.Tensor | None) -> torch.Tensor:
@@ -298,9 +275,7 @@ def dynamic_scaled_fp8_quant_ref(
     result: torch.Tensor, input: torch.Tensor, scale: torch.Tensor
 ) -> None:
     if input.numel():
-        scale.copy_(
-            divided_ref(input.float().abs().max(), largest_of(result.dtype)).clamp(min=TINY.value)
-        )
+        scale.copy_(scale_ref(input.float().abs().max(), largest_of(result.dtype)))
         static_scaled_fp8_quant_ref(result, input, scale)
 
 
@@ -310,11 +285,8 @@ def dynamic_per_token_scaled_fp8_quant_ref(
     scale: torch.Tensor,
     scale_ub: torch.Tensor | None = None,
 ) -> None:
-    largest = input.float().abs().amax(-1, keepdim=True)
-    largest = largest if scale_ub is None else largest.minimum(scale_ub)
-    scales = divided_ref(largest, largest_of(result.dtype)).clamp(
-        min=_least_token_scale(result.dtype)
-    )
+    peaks = input.float().abs().amax(-1, keepdim=True)
+    scales = scale_ref(peaks, largest_of(result.dtype), _least_token_scale(result.dtype), scale_ub)
     _set_rows(scale, scales)
     result.copy_(to_fp8_ref(input.float() / scales, result.dtype))
 
@@ -330,10 +302,10 @@ def dynamic_scaled_int8_quant_ref(
 ) -> None:
     x, zero_points = input.float(), None
     if azp is None:
-        scales = divided_ref(x.abs().amax(-1, keepdim=True), 127).clamp(min=TINY.value)
+        scales = scale_ref(x.abs().amax(-1, keepdim=True), 127)
     else:
         low, high = x.aminmax(dim=-1, keepdim=True)
-        scales = divided_ref(high - low, 255).maximum(low.abs() * 2**-20).clamp(min=TINY.value)
+        scales = scale_ref(high - low, 255).maximum(low.abs() * 2**-20)
         zero_points = (-128 - low / scales).round().int()
         _set_rows(azp, zero_points)
     _set_rows(scale, scales)

@@ -1,10 +1,17 @@
 """Cases for the rotary ops."""
 
-from typing import Any
-
 import torch
 
-from flagops.cases import Arguments, Cases, Inputs, Model, Shape, at_sizes, slot_index
+from flagops.cases import (
+    Arguments,
+    Cases,
+    Inputs,
+    Model,
+    Shape,
+    at_sizes,
+    each_tensor_once,
+    slot_index,
+)
 from flagops.kernels.common import cache_dtype
 from flagops.runtime.spec import FP8_FORMATS
 
@@ -44,6 +51,9 @@ def _attention(model: Model) -> Shape:
     return {"heads": model.heads, **_keys(model)}
 
 
+_HEAD_RANGES = {"head_size": (64, 80, 96), "rotary_dim": range(34, 65, 2), "neox": (True, False)}
+_TOKEN_RANGES = {"tokens": range(9), "heads": range(5, 9), "kv_heads": range(2, 5)}
+
 rotary_embedding = Cases(
     make=_embedding,
     accuracy=[
@@ -58,17 +68,8 @@ rotary_embedding = Cases(
         {"DeepSeek-V3": (256,)},
         needs=lambda model: model.latent,
     ),
-    ranges={
-        "tokens": range(9),
-        "heads": range(5, 9),
-        "kv_heads": range(2, 5),
-        "head_size": (64, 80, 96),
-        "rotary_dim": range(34, 65, 2),
-        "neox": (True, False),
-    },
-    traffic=lambda positions, query, key, *_: (
-        2 * (query.nbytes + (0 if key is None else key.nbytes))
-    ),
+    ranges={**_TOKEN_RANGES, **_HEAD_RANGES},
+    traffic=lambda positions, query, key, *_: 2 * each_tensor_once(query, key),
 )
 
 
@@ -87,24 +88,12 @@ def _shift(
     blocks = tokens // block_size + 2
     keys = inputs.normal(blocks, block_size, kv_heads, head_size, dtype=cache_dtype(cache))
     slots = inputs.slots(tokens, blocks, block_size, padding=mixed)
-    deltas = (
-        inputs.integers(-2, 2, tokens).mul_(1999)
-        if mixed
-        else inputs.integers(-2048, -2047, tokens)
-    )
-    scale = inputs.scalar(0.5) if cache in FP8_FORMATS else None
-    return (
-        keys,
-        slots,
-        deltas,
-        inputs.place(inverse_frequencies(rotary_dim or head_size)),
-        neox,
-        scale,
-    )
-
-
-def _shifted(keys: torch.Tensor, slots: torch.Tensor, *_: Any) -> dict[str, Any]:
-    return {"key_cache": slot_index(slots, keys.shape[1])}
+    if mixed:
+        deltas = inputs.integers(-2, 2, tokens).mul_(1999)
+    else:
+        deltas = inputs.integers(-2048, -2047, tokens)
+    inv_freq = inputs.place(inverse_frequencies(rotary_dim or head_size))
+    return keys, slots, deltas, inv_freq, neox, inputs.scalar(0.5) if cache in FP8_FORMATS else None
 
 
 rotary_shift = Cases(
@@ -121,14 +110,12 @@ rotary_shift = Cases(
     ranges={
         "tokens": range(80),
         "kv_heads": (3, 4),
-        "head_size": (64, 80, 96),
-        "rotary_dim": range(34, 65, 2),
-        "neox": (True, False),
+        **_HEAD_RANGES,
         "block_size": (5, 16, 48),
         "mixed": (True, False),
     },
     traffic=lambda keys, slots, *_: 2 * len(slots) * keys[0, 0].nbytes,
-    touched=_shifted,
+    touched=lambda keys, slots, *_: {"key_cache": slot_index(slots, keys.shape[1])},
 )
 
 
@@ -167,6 +154,6 @@ mrope = Cases(
         {"Qwen3-8B": (32, 1, 4096)},
         needs=lambda model: model.multimodal_rotary,
     ),
-    ranges={"tokens": range(9), "heads": range(5, 9), "kv_heads": range(2, 5)},
-    traffic=lambda positions, query, key, *_: 2 * (query.nbytes + key.nbytes),
+    ranges=_TOKEN_RANGES,
+    traffic=rotary_embedding.traffic,
 )

@@ -1,5 +1,6 @@
-"""Rotary position embedding, and the shift that moves cached keys to other positions."""
+"""Rotary position embedding. In MRoPE each frequency turns by a token's time, height or width."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,18 +8,9 @@ import triton
 import triton.language as tl
 
 from flagops.checks import expected
-from flagops.kernels.common import (
-    require_below,
-    rounded,
-    rows_for_wide_loads,
-    to_fp8_ref,
-    warps_for,
-)
-from flagops.kernels.slots import require_distinct
+from flagops.kernels.common import require_below, rounded, rows_for_wide_loads, warps_for
 from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
-from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
-
-_FETCHED_BYTES = 2048  # how far a CPU's shift reads ahead
+from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 
 @triton.jit
@@ -63,10 +55,9 @@ def store_turned(
 
 
 @triton.jit
-def _rotate_heads(
+def rotate_heads(
     token_ptr,  # [num_heads, head_size], overwritten
-    head_stride,
-    dim_stride,
+    strides,  # of heads and of dimensions, last
     num_heads,
     share,  # (this program's first tile of heads, how many programs take turns)
     cos,
@@ -78,15 +69,15 @@ def _rotate_heads(
 ):
     for first in range(share[0] * BLOCK_HEADS, num_heads, share[1] * BLOCK_HEADS):
         heads = (first + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
-        head_ptrs, real = token_ptr + heads * head_stride, heads < num_heads
+        head_ptrs, real = token_ptr + heads * strides[-2], heads < num_heads
         if BLOCK_HEADS == 1:
             real = tl.full((1, 1), True, tl.int1)  # with no mask, a CPU keeps the head in registers
         if later_ptr is not None:  # on a CPU, a volatile load that nothing uses is a prefetch
             dims = tl.arange(0, 2 * cos.shape[0]).to(tl.int64)[None, :]
-            later_ptrs = later_ptr + heads * head_stride + dims * dim_stride
+            later_ptrs = later_ptr + heads * strides[-2] + dims * strides[-1]
             tl.load(later_ptrs, real & (dims < 2 * NUM_PAIRS), volatile=True)
-        x, y = load_pairs(head_ptrs, dim_stride, real, NUM_PAIRS, cos.shape[0], IS_NEOX)
-        store_turned(head_ptrs, dim_stride, real, x, y, cos, sin, NUM_PAIRS, IS_NEOX)
+        x, y = load_pairs(head_ptrs, strides[-1], real, NUM_PAIRS, cos.shape[0], IS_NEOX)
+        store_turned(head_ptrs, strides[-1], real, x, y, cos, sin, NUM_PAIRS, IS_NEOX)
 
 
 @triton.jit
@@ -111,15 +102,25 @@ def table_row(table_ptr, strides, position, NUM_PAIRS: tl.constexpr, BLOCK_PAIRS
     return cos, tl.load(cos_ptrs + NUM_PAIRS * strides[1], pairs < NUM_PAIRS).to(tl.float32)
 
 
-def block_heads(target: Target, num_heads: int, block_pairs: int, itemsize: int) -> int:
-    pairs = target.tile("PAIRS", cpu=(32, 64, 256, 1024), gpu=(1024, 512))
-    heads = min(power_of_two(num_heads), max(pairs // block_pairs, 1))
-    return rows_for_wide_loads(target, heads, block_pairs * itemsize)
+def head_tiles(
+    target: Target, num_heads: int, num_pairs: int, itemsize: int, cpu_heads: int | None = None
+) -> dict[str, Any]:
+    """A kernel's constants and warps. With `cpu_heads`, a CPU's tile is not tuned."""
+    pairs, heads = power_of_two(num_pairs), cpu_heads
+    if heads is None or target.gpu_tiles:
+        most = target.tile("PAIRS", cpu=(32, 64, 256, 1024), gpu=(1024, 512)) // pairs
+        heads = min(power_of_two(num_heads), max(most, 1))
+        heads = rows_for_wide_loads(target, heads, pairs * itemsize)
+    warps = warps_for(target, heads * pairs * itemsize)
+    return {"NUM_PAIRS": num_pairs, "BLOCK_PAIRS": pairs, "BLOCK_HEADS": heads, "num_warps": warps}
 
 
-def _head_tiles(target: Target, num_heads: int, block_pairs: int, itemsize: int) -> dict[str, Any]:
-    heads = block_heads(target, num_heads, block_pairs, itemsize)
-    return {"BLOCK_HEADS": heads, "num_warps": warps_for(target, heads * block_pairs * itemsize)}
+def check_table(table: TensorSpec, dtype: torch.dtype, head_size: int) -> tuple[int, int]:
+    """The positions and the pairs of a table of cosines and sines."""
+    num_positions, width = table.expect((dtype, torch.float32), "positions", "rotary_dim")
+    if width % 2 or not 0 < width <= head_size:
+        raise table.error(f"an even width from 2 to {head_size}", width)
+    return num_positions, width // 2
 
 
 def rotate_ref(
@@ -133,7 +134,7 @@ def rotate_ref(
     return torch.cat(turned, -1) if is_neox else torch.stack(turned, -1).flatten(-2)
 
 
-@triton.jit(do_not_specialize_on_alignment=["positions_ptr"])
+@triton.jit(do_not_specialize=["axis_step"], do_not_specialize_on_alignment=["positions_ptr"])
 def _rotary_embedding_kernel(
     positions_ptr,  # [tokens]
     query_ptr,  # [tokens, query_heads, head_size], overwritten
@@ -151,20 +152,43 @@ def _rotary_embedding_kernel(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
     PARTS: tl.constexpr,
+    axis_step=None,  # in MRoPE, from a token's time to its height, and from there to its width
+    HEIGHT_PAIRS: tl.constexpr = 0,
+    WIDTH_PAIRS: tl.constexpr = 0,
+    INTERLEAVED: tl.constexpr = False,
 ):
     """PARTS programs cover one token."""
     token, query_share, key_share = shares(PARTS)
-    position = tl.load(positions_ptr + token * positions_strides[0]).to(tl.int64)
-    if (position >= 0) & (position < num_positions):
+    positions_ptr += token * positions_strides[0]
+    position = tl.load(positions_ptr).to(tl.int64)
+    in_table = (position >= 0) & (position < num_positions)
+    if axis_step is not None:
+        height = tl.load(positions_ptr + axis_step).to(tl.int64)
+        width = tl.load(positions_ptr + axis_step + axis_step).to(tl.int64)
+        in_table &= ((height | width) >= 0) & (max(height, width) < num_positions)
+    if in_table:
         cos, sin = table_row(table_ptr, table_strides, position, NUM_PAIRS, BLOCK_PAIRS)
-        _rotate_heads(
-            query_ptr + token * query_strides[0], query_strides[1], query_strides[2],
-            query_heads, query_share, cos, sin, NUM_PAIRS, IS_NEOX, BLOCK_HEADS,
+        if axis_step is not None:
+            pairs = tl.arange(0, BLOCK_PAIRS)
+            if INTERLEAVED:
+                by_height = (pairs % 3 == 1) & (pairs < 3 * HEIGHT_PAIRS)
+                by_width = (pairs % 3 == 2) & (pairs < 3 * WIDTH_PAIRS)
+            else:
+                by_height = pairs >= NUM_PAIRS - WIDTH_PAIRS - HEIGHT_PAIRS
+                by_width = pairs >= NUM_PAIRS - WIDTH_PAIRS
+            # Three whole rows, so that no load is a gather.
+            cos_h, sin_h = table_row(table_ptr, table_strides, height, NUM_PAIRS, BLOCK_PAIRS)
+            cos_w, sin_w = table_row(table_ptr, table_strides, width, NUM_PAIRS, BLOCK_PAIRS)
+            cos = tl.where(by_width, cos_w, tl.where(by_height, cos_h, cos))
+            sin = tl.where(by_width, sin_w, tl.where(by_height, sin_h, sin))
+        rotate_heads(
+            query_ptr + token * query_strides[0], query_strides, query_heads, query_share,
+            cos, sin, NUM_PAIRS, IS_NEOX, BLOCK_HEADS,
         )  # fmt: skip
         if key_ptr is not None:
-            _rotate_heads(
-                key_ptr + token * key_strides[0], key_strides[1], key_strides[2],
-                key_heads, key_share, cos, sin, NUM_PAIRS, IS_NEOX, BLOCK_HEADS,
+            rotate_heads(
+                key_ptr + token * key_strides[0], key_strides, key_heads, key_share,
+                cos, sin, NUM_PAIRS, IS_NEOX, BLOCK_HEADS,
             )  # fmt: skip
 
 
@@ -174,10 +198,44 @@ def _by_head(x: TensorSpec, positions: TensorSpec, head_size: int) -> TensorSpec
     flat = len(rest) == 1 and rest[0] % head_size == 0
     if x.shape[: positions.ndim] != positions.shape or not (flat or rest[1:] == (head_size,)):
         tokens = ", ".join(map(str, positions.shape))
-        raise x.error(
-            f"shape ({tokens}, heads * {head_size}) or ({tokens}, heads, {head_size})", x.shape
-        )
+        wanted = f"shape ({tokens}, heads * {head_size}) or ({tokens}, heads, {head_size})"
+        raise x.error(wanted, x.shape)
     return x.view(positions.numel, rest[0] // head_size if flat else rest[0], head_size)
+
+
+def _embed(
+    target: Target,
+    positions: TensorSpec,  # one for each token
+    query: TensorSpec,
+    key: TensorSpec | None,
+    head_size: int,
+    table: TensorSpec,
+    **constants: Any,
+) -> Launch:
+    query.expect(FLOATS)
+    query = _by_head(query, positions, head_size)
+    if key:
+        key.expect(query.dtype)
+        key = _by_head(key, positions, head_size)
+    num_positions, num_pairs = check_table(table, query.dtype, head_size)
+    query_heads, key_heads = query.shape[1], key.shape[1] if key else 0
+    tiles = head_tiles(target, query_heads, num_pairs, query.dtype.itemsize)
+    parts = parts_for(target, query_heads, key_heads, tiles["BLOCK_HEADS"])
+    return Launch(
+        _rotary_embedding_kernel,
+        (positions.numel * parts,),
+        work=(query.numel + (key.numel if key else 0)) // 2,
+        positions=positions.view(positions.numel),
+        query=query,
+        key=key,
+        table=table,
+        query_heads=query_heads,
+        key_heads=key_heads,
+        num_positions=num_positions,
+        PARTS=parts,
+        **tiles,
+        **constants,
+    )
 
 
 def rotary_embedding(
@@ -194,38 +252,9 @@ def rotary_embedding(
         raise positions.error("shape (tokens,) or (batch, tokens)", positions.shape)
     if head_size <= 0:
         raise expected("head_size", "a positive size", head_size)
-    query.expect(FLOATS)
-    query = _by_head(query, positions, head_size)
-    if key:
-        key.expect(query.dtype)
-        key = _by_head(key, positions, head_size)
-    num_positions, width = cos_sin_cache.expect(
-        (query.dtype, torch.float32), "positions", "rotary_dim"
-    )
-    if width % 2 or not 0 < width <= head_size:
-        raise cos_sin_cache.error(f"an even width from 2 to {head_size}", width)
-    yield from require_below(target, positions, num_positions)
-    block_pairs = power_of_two(width // 2)
-    query_heads, key_heads = query.shape[1], key.shape[1] if key else 0
-    tiles = _head_tiles(target, query_heads, block_pairs, query.dtype.itemsize)
-    parts = parts_for(target, query_heads, key_heads, tiles["BLOCK_HEADS"])
-    yield Launch(
-        _rotary_embedding_kernel,
-        (positions.numel * parts,),
-        work=(query.numel + (key.numel if key else 0)) // 2,
-        positions=positions.view(positions.numel),
-        query=query,
-        key=key,
-        table=cos_sin_cache,
-        query_heads=query_heads,
-        key_heads=key_heads,
-        NUM_PAIRS=width // 2,
-        num_positions=num_positions,
-        IS_NEOX=is_neox,
-        BLOCK_PAIRS=block_pairs,
-        PARTS=parts,
-        **tiles,
-    )
+    launch = _embed(target, positions, query, key, head_size, cos_sin_cache, IS_NEOX=is_neox)
+    yield from require_below(target, positions, cos_sin_cache.shape[0])
+    yield launch
 
 
 def rotary_embedding_ref(
@@ -243,126 +272,58 @@ def rotary_embedding_ref(
             heads[..., : cos_sin_cache.shape[1]] = rotate_ref(heads, cos, sin, is_neox)
 
 
-@triton.jit
-def _slot_ptr(cache_ptr, strides, slot, block_size):
-    return cache_ptr + (slot // block_size * strides[0] + slot % block_size * strides[1])
-
-
-@triton.jit(do_not_specialize=["count", "entries"])
-def _rotary_shift_kernel(
-    cache_ptr,  # [blocks, block_size, num_heads, head_size], overwritten
-    slots_ptr,  # [count]; negative skips the entry
-    deltas_ptr,  # [count]; zero skips the entry
-    inv_freq_ptr,  # [NUM_PAIRS] float32
-    count,
-    entries,
-    num_slots,
-    BLOCK_SIZE: tl.constexpr,  # a division takes as long as turning a head
-    num_heads,
-    NUM_PAIRS: tl.constexpr,
-    cache_strides,
-    slots_strides,
-    deltas_strides,
-    inv_freq_strides,
-    IS_NEOX: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_PAIRS: tl.constexpr,
-    AHEAD: tl.constexpr,  # 0, or how many entries early a slot is fetched
-):
-    """One program covers `entries` slots. A run of equal deltas shares its sines and cosines."""
-    entry = tl.program_id(0).to(tl.int64) * entries
-    end = tl.minimum(entry + entries, count)
-    pairs = tl.arange(0, BLOCK_PAIRS)
-    inv_freq = tl.load(inv_freq_ptr + pairs * inv_freq_strides[0], pairs < NUM_PAIRS, 0.0)
-    while entry < end:
-        delta = tl.load(deltas_ptr + entry * deltas_strides[0])
-        angles = delta.to(tl.float32) * inv_freq
-        cos, sin = tl.cos(angles), tl.sin(angles)
-        same = entry < end
-        while same:
-            slot = tl.load(slots_ptr + entry * slots_strides[0]).to(tl.int64)
-            if (slot >= 0) & (slot < num_slots) & (delta != 0):
-                later_ptr = None
-                if AHEAD:
-                    later = tl.minimum(entry + AHEAD, end - 1)
-                    later = tl.load(slots_ptr + later * slots_strides[0]).to(tl.int64)
-                    later = tl.where((later >= 0) & (later < num_slots), later, slot)
-                    later_ptr = _slot_ptr(cache_ptr, cache_strides, later, BLOCK_SIZE)
-                _rotate_heads(
-                    _slot_ptr(cache_ptr, cache_strides, slot, BLOCK_SIZE), cache_strides[2],
-                    cache_strides[3], num_heads, (0, 1), cos, sin, NUM_PAIRS, IS_NEOX, BLOCK_HEADS,
-                    later_ptr,
-                )  # fmt: skip
-            entry += 1
-            following = tl.load(deltas_ptr + entry * deltas_strides[0], entry < end, 0)
-            same = (entry < end) & (following == delta)
-
-
-def rotary_shift(
+def mrope(
     target: Target,
-    key_cache: TensorSpec,
-    slots: TensorSpec,
-    deltas: TensorSpec,
-    inv_freq: TensorSpec,
-    is_neox: bool,
-    k_scale: TensorSpec | None,
+    positions: TensorSpec,
+    query: TensorSpec,
+    key: TensorSpec,
+    cos_sin_cache: TensorSpec,
+    head_size: int,
+    rotary_dim: int,
+    mrope_section_t: int,
+    mrope_section_h: int,
+    mrope_section_w: int,
+    mrope_interleaved: bool,
+    is_neox_style: bool,
 ) -> Launches:
-    shape = key_cache.expect((*FLOATS, *FP8), "blocks", "block_size", "heads", "head_size")
-    blocks, block_size, num_heads, head_size = shape
-    (count,) = slots.expect(INDICES, "count")
-    deltas.expect(INDICES, count)
-    (num_pairs,) = inv_freq.expect(torch.float32, "rotary_dim / 2")
-    if not 0 < 2 * num_pairs <= head_size:
-        raise inv_freq.error(f"1 to {head_size // 2} frequencies", num_pairs)
-    if k_scale:
-        k_scale.expect_scalar()  # a rotation is linear, so the scale cancels
-    target.require(key_cache.dtype)
-    yield from require_below(target, slots, blocks * block_size, padded=True)
-    yield from require_distinct(target, slots)
-    entries = target.tile("ENTRIES", cpu=(128, 32), gpu=(8, 16))
-    if target.gpu_tiles:  # only once the GPU is full
-        entries = max(min(entries, count // (32 * target.workers)), 1)
-    else:
-        entries = min(entries, max(count // (4 * target.workers), 32))
-    block_pairs = power_of_two(num_pairs)
-    # Blocks lie anywhere, so a CPU cannot guess what comes next.
-    slot_bytes = max(num_heads, 1) * head_size * key_cache.dtype.itemsize
-    yield Launch(
-        _rotary_shift_kernel,
-        (ceil_div(count, entries),),
-        work=count * num_heads * head_size,
-        cache=key_cache,
-        slots=slots,
-        deltas=deltas,
-        inv_freq=inv_freq,
-        count=count,
-        num_slots=blocks * block_size,
-        BLOCK_SIZE=block_size,
-        num_heads=num_heads,
-        NUM_PAIRS=num_pairs,
-        IS_NEOX=is_neox,
-        entries=entries,
-        AHEAD=0 if target.gpu_tiles else ceil_div(_FETCHED_BYTES, slot_bytes),
-        BLOCK_PAIRS=block_pairs,
-        **_head_tiles(target, num_heads, block_pairs, key_cache.dtype.itemsize),
-    )
+    _, tokens = positions.expect(INDICES, 3, "tokens")
+    if head_size <= 0:
+        raise expected("head_size", "a positive size", head_size)
+    if rotary_dim % 2 or not 0 < rotary_dim <= head_size:
+        raise expected("rotary_dim", f"an even size from 2 to {head_size}", rotary_dim)
+    sections, pairs = (mrope_section_t, mrope_section_h, mrope_section_w), rotary_dim // 2
+    if min(sections) < 0 or sum(sections) != pairs:
+        names = "mrope_section_t, mrope_section_h, mrope_section_w"
+        raise expected(names, f"counts that add up to {pairs}", sections)
+    num_positions, _ = cos_sin_cache.expect(cos_sin_cache.dtype, "positions", rotary_dim)
+    step, token_step = positions.strides
+    times = replace(positions, shape=(tokens,), strides=(token_step,))
+    constants = {"HEIGHT_PAIRS": mrope_section_h, "WIDTH_PAIRS": mrope_section_w}
+    constants |= {"INTERLEAVED": mrope_interleaved, "IS_NEOX": is_neox_style}
+    yield from require_below(target, positions, num_positions)
+    yield _embed(target, times, query, key, head_size, cos_sin_cache, axis_step=step, **constants)
 
 
-def rotary_shift_ref(
-    key_cache: torch.Tensor,
-    slots: torch.Tensor,
-    deltas: torch.Tensor,
-    inv_freq: torch.Tensor,
-    is_neox: bool,
-    k_scale: torch.Tensor | None = None,
+def mrope_ref(
+    positions: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    cos_sin_cache: torch.Tensor,
+    head_size: int,
+    rotary_dim: int,
+    mrope_section_t: int,
+    mrope_section_h: int,
+    mrope_section_w: int,
+    mrope_interleaved: bool,
+    is_neox_style: bool,
 ) -> None:
-    moved = (slots >= 0) & (deltas != 0)
-    slots, angles = slots[moved].long(), deltas[moved].float()[:, None] * inv_freq
-    blocks, offsets = slots // key_cache.shape[1], slots % key_cache.shape[1]
-    turned = rotate_ref(key_cache[blocks, offsets], angles.cos(), angles.sin(), is_neox)
-    stored = (
-        to_fp8_ref(turned, key_cache.dtype)
-        if key_cache.dtype in FP8
-        else turned.to(key_cache.dtype)
-    )
-    key_cache[blocks, offsets, :, : 2 * len(inv_freq)] = stored
+    time, height, width = cos_sin_cache[positions].unflatten(2, (2, rotary_dim // 2))
+    if mrope_interleaved:
+        by_height, by_width = slice(1, 3 * mrope_section_h, 3), slice(2, 3 * mrope_section_w, 3)
+    else:
+        end = mrope_section_t + mrope_section_h
+        by_height, by_width = slice(mrope_section_t, end), slice(end, None)
+    mixed = time.clone()
+    mixed[..., by_height], mixed[..., by_width] = height[..., by_height], width[..., by_width]
+    tokens = torch.arange(len(mixed), device=mixed.device)  # each has its own row of `mixed`
+    rotary_embedding_ref(tokens, query, key, head_size, mixed.flatten(1), is_neox_style)
