@@ -14,7 +14,7 @@ from mock_vllm import SCHEMAS
 import flagops
 from flagops import patch, registry
 from flagops.patch import functions
-from flagops.registry.load import read
+from flagops.registry.load import load
 from flagops.vllm import plugin
 
 pytestmark = pytest.mark.usefixtures("pristine")
@@ -296,8 +296,8 @@ def test_batch_invariance_leaves_the_other_ops_to_vllm(install, monkeypatch):
 def test_another_implementation_does_not_inherit_batch_invariance(tmp_path):
     entry = "{extends: rms_norm, implementation: 'mine:norm'}"
     (tmp_path / "ops.yaml").write_text(f"version: 1\nops:\n  mine: {entry}\n")
-    (mine,) = read(tmp_path / "ops.yaml", registry._entries)
-    assert registry.OPS["rms_norm"].batch_invariant and not mine.op.batch_invariant
+    (mine,) = load(tmp_path / "ops.yaml", registry.OPS).values()
+    assert registry.OPS["rms_norm"].batch_invariant and not mine.batch_invariant
 
 
 def test_a_cap_on_the_fused_activation_is_left_to_vllm(install):

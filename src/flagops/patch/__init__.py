@@ -16,9 +16,9 @@ import torch
 from flagops import registry
 from flagops.files import PathLike
 from flagops.patch import calls, dispatcher, functions, host, verification
-from flagops.patch.calls import Moved, NotInstalled, Request, Skip, logger
+from flagops.patch.calls import Moved, Request, Skip, logger
 from flagops.patch.config import Names, Selection, choose, device_types
-from flagops.patch.report import OpStatus
+from flagops.patch.host import OpStatus
 from flagops.runtime import hardware, runner, settings
 
 # How the selection reaches spawned workers, which inherit the environment but no patches.
@@ -123,16 +123,14 @@ def apply(selection: Selection) -> None:
 
 
 def _use_tuning(selection: Selection) -> None:
-    if selection.tuned_for:
-        here = hardware.names()
-        if selection.tuned_for not in here:
-            logger.warning(
-                "flagops: the config was tuned for %s, and this machine has %s. Its tiles are "
-                "ignored, and its choice of ops may not suit; run `flagops tune` here.",
-                *(selection.tuned_for, " and ".join(here)),
-            )
-            return
-    elif torch.cuda.device_count():
+    if selection.tuned_for and selection.tuned_for not in (here := hardware.names()):
+        logger.warning(
+            "flagops: the config was tuned for %s, and this machine has %s. Its tiles are "
+            "ignored, and its choice of ops may not suit; run `flagops tune` here.",
+            *(selection.tuned_for, " and ".join(here)),
+        )
+        return
+    if not selection.tuned_for and torch.cuda.device_count():
         logger.warning(
             "flagops: the GPU defaults are only partly measured, and only on an H100; run "
             "`flagops check` and `flagops tune`"
@@ -167,12 +165,10 @@ def _patch(selection: Selection) -> None:
                 if not devices:
                     is_on = fills_gap or "cpu" in wanted
                     raise Skip(no_cpu if is_on else "off by default on this device")
-                request = Request(op, variants, devices, wrap, host.current, selection.named)
+                request = Request(op, variants, devices, wrap, selection.named)
                 with calls.whole_or_not(_state.undo) as undo:
                     _PATCHERS[variants[0].kind](request, undo)
                 _state.patched[name].append(target)
-            except NotInstalled as package:
-                _state.skipped[name][target] = host.current.absence(str(package))
             except Skip as reason:
                 _state.skipped[name][target] = str(reason)
                 releases = variants[0].releases

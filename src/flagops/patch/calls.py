@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from flagops.errors import ArgumentError, KernelError, UnsupportedError
-from flagops.patch.host import Host
 from flagops.registry import Op
 from flagops.registry.records import PatchTarget
 from flagops.runtime.functions import WROTE_NOTHING
@@ -28,10 +27,6 @@ class Skip(Exception):
     """A target cannot be patched here; the message says why."""
 
 
-class NotInstalled(Skip):
-    """The package of a target is missing; the message is its name."""
-
-
 class Moved(Skip):
     """The installed release lacks a name that a hook needs, or has changed it."""
 
@@ -44,7 +39,6 @@ class Request:
     variants: Sequence[PatchTarget]  # its alternative signatures
     devices: Sequence[str]
     wrap: Wrap
-    host: Host
     compiled: bool  # enter compiled graphs, even where the target would not unasked
 
 

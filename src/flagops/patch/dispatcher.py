@@ -12,12 +12,11 @@ import torch
 
 from flagops.cases import tensors_in
 from flagops.errors import UnsupportedError
-from flagops.patch.calls import Moved, NotInstalled, Request, Skip
+from flagops.patch import host
+from flagops.patch.calls import Moved, Request, Skip
 from flagops.registry import Op, destroy, fake_kernel
 from flagops.registry.records import PatchTarget
 from flagops.runtime.schema import parameters_of
-
-_KEYS = {"cpu": "CPU", "cuda": "CUDA"}
 
 
 def accepts(op: Op, target: PatchTarget, schema: torch.FunctionSchema) -> bool:
@@ -74,12 +73,6 @@ def definition(op: Op, target: PatchTarget) -> str:
     return f"{arguments.rstrip()[:-1]}{extras}) ->{returns}"
 
 
-def _library(namespace: str, undo: ExitStack) -> torch.library.Library:
-    library = torch.library.Library(namespace, "FRAGMENT")
-    undo.callback(destroy, library)
-    return library
-
-
 @functools.cache
 def _pin(name: str) -> torch.library.Library:
     """Keep the dispatcher's entry for `name` alive, though not visible, once it is undefined.
@@ -92,19 +85,17 @@ def _pin(name: str) -> torch.library.Library:
     return library
 
 
-def _define(request: Request, undo: ExitStack) -> dict[str, PatchTarget]:
+def _define(request: Request, library: torch.library.Library) -> dict[str, PatchTarget]:
     """Define each signature as an overload, and return them by their full names."""
-    op, variants, host = request.op, request.variants, request.host
-    name = variants[0].name
-    if not any(variant.define for variant in variants):
-        if host.is_installed():
-            raise Skip(f"{host.name}'s build lacks this op")
-        raise NotInstalled(host.package)
-    if host.is_installed() and not host.has_extension():
+    op, name, served = request.op, request.variants[0].name, host.current
+    if not (variants := [variant for variant in request.variants if variant.define]):
+        lacking = f"{served.name}'s build lacks this op"
+        raise Skip(lacking if served.is_installed() else served.absence(served.package))
+    if served.is_installed() and not served.has_extension():
         # Loading an extension that defines the same name would abort the process.
-        raise Skip(f"{host.name}'s extension has not loaded, and may yet define this op")
-    library, defined = _library(name.partition("::")[0], undo), {}
-    for number, variant in enumerate(v for v in variants if v.define):
+        raise Skip(f"{served.name}'s extension has not loaded, and may yet define this op")
+    defined = {}
+    for number, variant in enumerate(variants):
         overload = f"{name}.form{number}" if number else name
         library.define(overload.partition("::")[2] + definition(op, variant))
         torch.library.register_fake(overload, fake_kernel(op), lib=library)
@@ -124,18 +115,18 @@ def live_schema(name: str) -> torch.FunctionSchema | None:
 def patch(request: Request, undo: ExitStack) -> None:
     op, variants = request.op, request.variants
     name = variants[0].name
+    library = torch.library.Library(name.partition("::")[0], "FRAGMENT")
+    undo.callback(destroy, library)
     if (schema := live_schema(name)) is None:
-        overloads = _define(request, undo)
-    else:
-        matching = [variant for variant in variants if accepts(op, variant, schema)]
-        if not schema.arguments:
-            raise Skip("a stub in this build")
-        if not matching:
-            raise Moved(f"unknown signature {schema}")
+        overloads = _define(request, library)
+    elif not schema.arguments:
+        raise Skip("a stub in this build")
+    elif matching := [variant for variant in variants if accepts(op, variant, schema)]:
         overloads = {name: matching[0]}
-    library = _library(name.partition("::")[0], undo)
+    else:
+        raise Moved(f"unknown signature {schema}")
     for overload, variant in overloads.items():
-        for key in map(_KEYS.__getitem__, request.devices):
+        for key in map(str.upper, request.devices):
             kernel = request.wrap(op, _adapter(op, variant), _original(overload, key))
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Warning only once for all operators")

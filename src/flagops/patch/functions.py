@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagops.patch.calls import Moved, NotInstalled, Request
+from flagops.patch import host
+from flagops.patch.calls import Moved, Request, Skip
 from flagops.registry.records import PatchTarget
 
 
@@ -37,7 +38,7 @@ def find(name: str) -> tuple[Any, str]:
         getattr(owner, attribute)
     except Exception as error:  # a foreign module may raise anything while it is imported
         if isinstance(error, ModuleNotFoundError) and error.name == package:
-            raise NotInstalled(package) from None
+            raise Skip(host.current.absence(package)) from None
         raise Moved(f"not in this release: {name} ({error})") from None
     return owner, attribute
 

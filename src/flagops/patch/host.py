@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from flagops.patch.report import Status
+
+@dataclass(frozen=True)
+class OpStatus:
+    """One op in this process. The counts last across `enable()` and `disable()`."""
+
+    patched: list[str]  # the targets that it replaces now
+    skipped: dict[str, str]  # target -> why it was left alone
+    calls: int  # served by our kernel, directly or through a patch
+    fallbacks: int  # patched calls that went to the original
+
+
+Status = Callable[[], Mapping[str, OpStatus]]
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ import torch
 from flagops.checks import suggestion
 from flagops.errors import ArgumentError
 from flagops.files import Field, PathLike, expanded
-from flagops.registry import finding
-from flagops.registry.load import Entry, read
+from flagops.registry import finding, load
 from flagops.registry.records import Op
 
 __all__ = ["OPS", "Op", "register", "select"]
@@ -26,7 +25,6 @@ _FILE = next(p for p in (_PACKAGE / "ops.yaml", _PACKAGE.parents[1] / "ops.yaml"
 
 OPS: dict[str, Op] = {}
 FILES: dict[str, list[str]] = {}  # users' registry files, and their ops
-_entries: dict[str, Entry] = {}
 _libraries: dict[str, torch.library.Library] = {}  # one for each op, so that it can be taken back
 
 
@@ -54,9 +52,7 @@ def destroy(library: torch.library.Library) -> None:
     library._destroy()  # noqa: SLF001 (torch's public way is to wait for the garbage collector)
 
 
-def _define(entry: Entry) -> None:
-    op = entry.op
-
+def _define(op: Op) -> None:
     def kernel(*arguments: Any) -> Any:
         return OPS[op.name].runner.call(*arguments)
 
@@ -64,7 +60,7 @@ def _define(entry: Entry) -> None:
     library.define(op.name + op.schema.text, tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(op.name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"flagops::{op.name}", fake_kernel(op), lib=library)
-    OPS[op.name], _entries[op.name] = op, entry
+    OPS[op.name] = op
 
 
 @contextmanager
@@ -76,7 +72,7 @@ def all_or_nothing() -> Iterator[None]:
     except BaseException:
         for file in FILES.keys() - known:
             for name in FILES.pop(file):
-                del OPS[name], _entries[name]
+                del OPS[name]
                 destroy(_libraries.pop(name))
             if (folder := str(Path(file).parent)) in sys.path and folder not in path:
                 sys.path.remove(folder)
@@ -92,15 +88,15 @@ def _code_names(value: Any) -> Iterator[str]:
         yield value
 
 
-def _locate(entries: list[Entry], path: PathLike, folder: Path) -> None:
+def _locate(ops: dict[str, Op], path: PathLike, folder: Path) -> None:
     """Refuses names that lead nowhere in flagops, or to other code than that beside the file."""
-    known, modules = dict(_entries), set()
-    for entry in entries:
-        known[entry.op.name], written = entry, set(_code_names(entry.written))
+    known, modules = OPS | ops, set()
+    for op in ops.values():
+        written = set(_code_names(op.written))
         modules |= {name.partition(":")[0] for name in written}
-        inherited = known[entry.base].op.code.values() if entry.base else ()
+        inherited = known[op.base].code.values() if op.base else ()
         folders = {code.name: code.folder for code in inherited} | dict.fromkeys(written, folder)
-        for code in entry.op.code.values():
+        for code in op.code.values():
             if not code.name.startswith("flagops."):
                 code.folder = folders.get(code.name)
             elif code.name not in finding.OWN:
@@ -120,17 +116,17 @@ def register(path: PathLike) -> list[str]:
     """
     file = expanded(path).resolve()
     if str(file) not in FILES:
-        entries = read(path, _entries)
-        _locate(entries, path, file.parent)
-        for entry in entries:
-            _define(entry)
-        FILES[str(file)] = [entry.op.name for entry in entries]
+        ops = load.load(path, OPS)
+        _locate(ops, path, file.parent)
+        for op in ops.values():
+            _define(op)
+        FILES[str(file)] = list(ops)
     return list(FILES[str(file)])
 
 
 def origin(name: str) -> str:
     """The op that `name` is an implementation of: itself, unless it extends another."""
-    return origin(_entries[name].base) if _entries[name].base else name
+    return origin(OPS[name].base) if OPS[name].base else name
 
 
 def select(names: str | Iterable[str]) -> list[Op]:
@@ -147,6 +143,6 @@ def select(names: str | Iterable[str]) -> list[Op]:
     return [op for op in OPS.values() if op.name in wanted or op.family in wanted]
 
 
-for _entry in read(_FILE, {}):
-    _define(_entry)
-    finding.OWN.update(code.name for code in _entry.op.code.values())
+for _op in load.load(_FILE).values():
+    _define(_op)
+    finding.OWN.update(code.name for code in _op.code.values())

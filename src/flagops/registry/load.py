@@ -7,7 +7,6 @@ import keyword
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -119,7 +118,7 @@ def _tolerance(field: Field) -> dict[torch.dtype, tuple[float, float]]:
     return dict.fromkeys(DTYPES.values(), _bounds(field))
 
 
-def _op(name: str, field: Field) -> Op:
+def _op(name: str, field: Field, base: str, written: Any) -> Op:
     _text(Field(name, field.place), *_NAME)
     if name == "name" or keyword.iskeyword(name):  # torch.ops.flagops.name is taken
         field.fail("expected a name that neither Python nor torch reserves")
@@ -143,22 +142,17 @@ def _op(name: str, field: Field) -> Op:
         mixed_devices=entry.field("mixed_devices", False).of(bool),
         tolerance=_tolerance(entry["tolerance"]) if "tolerance" in entry else {},
         batch_invariant=entry.field("batch_invariant", False).of(bool),
+        base=base,
+        written=written,
+        fields=field.value,
     )
 
 
-@dataclass(frozen=True)
-class Entry:
-    op: Op
-    fields: dict[str, Any]  # as written, with those inherited
-    base: str = ""  # the op that it is another implementation of
-    written: Any = None  # without those inherited
-
-
-def _inherit(ops: Field, known: Mapping[str, Entry]) -> list[tuple[str, Field, str]]:
+def _inherit(ops: Field, known: Mapping[str, Op]) -> list[tuple[str, Field, str]]:
     """Each op's name, its fields with those inherited, and its base."""
     if (count := len(ops.entries())) > _MOST_OPS:
         ops.fail(f"expected at most {_MOST_OPS} ops, got {count:,}")
-    written = {name: entry.fields for name, entry in known.items()}
+    written = {name: op.fields for name, op in known.items()}
     found, inherited_size = [], 0
     for name, field in ops.entries().items():
         if name in written:
@@ -183,20 +177,15 @@ def _inherit(ops: Field, known: Mapping[str, Entry]) -> list[tuple[str, Field, s
     return found
 
 
-def read(path: PathLike, known: Mapping[str, Entry]) -> list[Entry]:
-    """Checks the whole file, and imports none of the code that it names."""
+def load(path: PathLike, known: Mapping[str, Op] = {}) -> dict[str, Op]:
+    """A file's ops, which may extend `known` ones. It imports none of the code that they name."""
     top = read_yaml(path).record(("version", "ops"))
     top.field("version").version(1)
-    entries, written = dict(known), top.field("ops").entries()
+    ops, written = dict(known), top.field("ops").entries()
     for name, field, base in _inherit(top.field("ops"), known):
-        entries[name] = Entry(_op(name, field), field.value, base, written[name].value)
-        if name in {entry.op.family for entry in entries.values()}:
+        ops[name] = _op(name, field, base, written[name].value)
+        if name in {op.family for op in ops.values()}:
             field.fail("expected a name that no family has")
-        if (family := entries[name].op.family) in entries:
+        if (family := ops[name].family) in ops:
             field.fail(f"family: expected a name that no op has, got {family!r}")
-    return [entry for name, entry in entries.items() if name not in known]
-
-
-def load(path: PathLike) -> dict[str, Op]:
-    """The ops of a file that stands alone."""
-    return {entry.op.name: entry.op for entry in read(path, {})}
+    return {name: ops[name] for name in written}

@@ -70,13 +70,13 @@ class Op:
     mixed_devices: bool = False
     tolerance: Mapping[torch.dtype, tuple[float, float]] = field(default_factory=dict)  # rtol, atol
     batch_invariant: bool = False  # a row's bits do not depend on the rest of its batch
+    base: str = ""  # the op that it is another implementation of
+    written: Any = field(default=None, repr=False)  # its entry in the file
+    fields: Any = field(default=None, repr=False)  # the same, with all that it inherits
 
     def __post_init__(self) -> None:
         self.runner = Runner(
-            self.name,
-            self.schema,
-            lambda: self.implementation.value,
-            self.mixed_devices,
+            self.name, self.schema, lambda: self.implementation.value, self.mixed_devices
         )
 
     @property

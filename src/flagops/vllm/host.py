@@ -4,9 +4,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from flagops import patch
-from flagops.patch.calls import NotInstalled, Request, alone, logger
-from flagops.patch.host import Host
-from flagops.patch.report import Status
+from flagops.patch.calls import Request, Skip, alone, logger
+from flagops.patch.host import Host, Status
 from flagops.vllm import installed, layers, requests
 from flagops.vllm.worker import lifecycle, metrics
 
@@ -36,7 +35,7 @@ def _evict(checked: dict[str, Any], undo: ExitStack) -> None:
 def _hook(request: Request, undo: ExitStack) -> None:
     """A hook gives vLLM a new place to call the op from, so its adapter does the patching."""
     if not installed.is_installed():
-        raise NotInstalled("vllm")
+        raise Skip("vLLM is not installed")
     install = request.variants[0].adapter
     assert install
     install.value(request, undo)

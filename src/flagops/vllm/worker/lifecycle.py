@@ -12,7 +12,7 @@ from typing import Any
 from flagops import registry
 from flagops.patch import functions, verification
 from flagops.patch.calls import alone
-from flagops.patch.report import Status
+from flagops.patch.host import Status
 from flagops.vllm import logger
 from flagops.vllm.worker import progress, warm_up
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from flagops.patch import functions, verification
-from flagops.patch.report import Status
+from flagops.patch.host import Status
 from flagops.vllm import logger
 from flagops.vllm.worker.lifecycle import wrapper
 

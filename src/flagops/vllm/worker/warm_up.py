@@ -13,7 +13,7 @@ import torch
 from flagops import registry
 from flagops.patch import verification
 from flagops.patch.calls import by_reference
-from flagops.patch.report import OpStatus
+from flagops.patch.host import OpStatus
 from flagops.registry import Op
 from flagops.runtime import runner
 from flagops.vllm import logger
