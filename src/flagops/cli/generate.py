@@ -119,7 +119,7 @@ def _samplers(options: argparse.Namespace) -> list[Any]:
 def _enabled(options: argparse.Namespace, checkpoint: Checkpoint, chosen: dict[str, Any]) -> Any:
     """Fused wherever it can be. On a GPU, where that is unmeasured, only for --weights."""
     from flagops import hf
-    from flagops.hf.fused import obstacle
+    from flagops.hf.fused.weights import obstacle
 
     on_cpu, what = options.device.type == "cpu", obstacle(checkpoint.config)
     if options.weights and what:

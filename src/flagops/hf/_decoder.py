@@ -7,7 +7,6 @@ no layer has to gather anything. The model's own decoder runs on that, a chunk a
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any
 
@@ -18,14 +17,12 @@ from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.hf import models
 from flagops.hf.cache.paged import PagedCache
-from flagops.hf.probe.running import with_attention
+from flagops.hf.probe.running import STATE, with_attention
 from flagops.kv import UBatch
 from flagops.runtime.spec import FP8
 
 # No mask function is registered under this name, so transformers builds no mask.
 _IMPLEMENTATION = "flagops"
-# The micro-batch and the cache's dtype. Not every layer hands its keyword arguments down.
-_SERVING: ContextVar[tuple[UBatch, torch.dtype]] = ContextVar("serving")
 # The cache's tables are Python that changes at each step, which torch.compile cannot trace.
 eager = torch.compiler.disable(reason="flagops' paged cache runs eagerly: drop fullgraph=True")
 
@@ -46,7 +43,7 @@ def _attention(
     if dropout:
         raise UnsupportedError("the paged attention has no dropout: call model.eval()")
     # Attention runs in the cache's dtype, or for fp8 in the values'. Autocast mixes dtypes too.
-    ubatch, stored = _SERVING.get()
+    ubatch, stored = STATE.get()
     dtype = value.dtype if stored in FP8 else stored
     query, key, rows = (x.select(0, 0).transpose(0, 1).to(dtype) for x in (query, key, value))
     output = ubatch.attend(module.layer_idx, query, key, rows, scaling, softcap or 0.0)
@@ -57,14 +54,12 @@ AttentionInterface.register(_IMPLEMENTATION, _attention)
 
 
 def current_ubatch() -> UBatch:
-    return _SERVING.get()[0]
+    return STATE.get()[0]
 
 
 def attending(decoder: Any, ubatch: Any, stored: torch.dtype, work: Callable[[], Any]) -> Any:
     """In `work`, the decoder's layers call `ubatch.attend`."""
-    context = copy_context()
-    context.run(_SERVING.set, (ubatch, stored))
-    return with_attention(decoder.config, _IMPLEMENTATION, partial(context.run, work))
+    return with_attention(decoder.config, _IMPLEMENTATION, (ubatch, stored), work)
 
 
 def forward(
@@ -89,7 +84,7 @@ def forward(
     rows, width = inputs.shape[:2]
     histories = feeder.fit_rows(rows)
     columns = _real_columns(cache, attention_mask, rows, width)
-    feeder.skip_ended(input_ids, columns)
+    feeder.turn.skip_ended(input_ids, columns, feeder.batch.columns)
     if position_ids is not None:
         _check_positions(cache, position_ids, columns, width)
     twins = _twins(inputs, columns, histories)

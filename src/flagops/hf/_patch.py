@@ -24,9 +24,9 @@ from flagops.hf import _decoder, _gradients, _idle, models
 from flagops.hf._shadow import Shadow
 from flagops.hf.cache.feeder import Feeder
 from flagops.hf.cache.paged import OPTIONS_ATTRIBUTE, PagedCache
-from flagops.hf.cache.turn import Reporting
+from flagops.hf.cache.turn import Reporting, Turn
 from flagops.hf.fingerprint.following import FINGERPRINTER, Fingerprinter
-from flagops.hf.fused import Fused, bits_asked
+from flagops.hf.fused.decoder import Fused, bits_asked
 from flagops.hf.options import Options
 from flagops.hf.probe.running import lock
 from flagops.kv.guard import finishing
@@ -84,14 +84,13 @@ def enable(
     ]
     if getattr(type(model), _MAKE_INPUTS) is not getattr(GenerationMixin, _MAKE_INPUTS):
         replacements.append((Shadow(model, _MAKE_INPUTS), _make_inputs))
-    if stand_in:
-        setattr(model.base_model, _FUSED, stand_in)
     for shadow, replacement in replacements:
         shadow.install(replacement)
     setattr(model, _SHADOWS, [shadow for shadow, _ in replacements])
     setattr(model, OPTIONS_ATTRIBUTE, checked)
     setattr(model.base_model, FINGERPRINTER, fingerprinter)
     if stand_in:
+        setattr(model.base_model, _FUSED, stand_in)
         _shadow_head(model)
 
 
@@ -126,7 +125,7 @@ def _generate(shadow: Shadow, *args: Any, **kwargs: Any) -> Any:
 
     def end_turn() -> None:
         while caches:
-            caches[-1]._feeder.end_turn()
+            caches[-1]._feeder.turn = Turn()
             caches.pop()
         _IN_TURN.set(outer)
         _LOOKED.set(looked)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -15,7 +14,7 @@ from flagops.checks import expected
 from flagops.errors import UnsupportedError
 from flagops.hf.probe.settings import check_modules, windows
 from flagops.hf.probe.traits import ModelTraits, check_head, probe
-from flagops.kv import KVCache, Rope
+from flagops.kv import Rope
 
 # The frequencies of other types change with the length, so a stored key's are unknown.
 _SHIFTABLE_ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
@@ -92,13 +91,6 @@ def unshiftable(config: Any) -> str | None:
     return None
 
 
-def chunk_size(config: Any, device: torch.device) -> int:
-    """The default. Frequencies that follow the length must see the whole prompt's."""
-    if unshiftable(config):
-        return sys.maxsize
-    return 512 if device.type == "cpu" else 4096
-
-
 class Layout(NamedTuple):
     layers: int
     kv_heads: int
@@ -129,23 +121,6 @@ def ropes(model: Any, present: bool = False) -> list[Rope]:
 
     distinct = {rotation: rope(*rotation) for rotation in set(found.rotations)}
     return [distinct[rotation] for rotation in found.rotations]
-
-
-def new_kv_cache(
-    model: Any, num_blocks: int, block_size: int, dtype: torch.dtype | None
-) -> KVCache:
-    shape = layout(model.base_model)
-    return KVCache(
-        num_layers=shape.layers,
-        num_kv_heads=shape.kv_heads,
-        head_size=shape.head_size,
-        num_blocks=num_blocks,
-        block_size=block_size,
-        dtype=dtype or shape.dtype,
-        rope=ropes(model),
-        device=shape.device,
-        window=traits(model.base_model).windows,
-    )
 
 
 def cache_argument(forward: Callable[..., Any]) -> str:

@@ -46,10 +46,8 @@ class Options:
             changes = changes | {"eviction": Eviction.preset() if wanted else None}
         options = replace(self, **changes)
         options.check(config)
-        if options.eviction and changes.keys() & {"eviction", "context"}:
-            for text in _idle.problems(
-                options.eviction, config, options.context, options.chunk_size
-            ):
+        if (eviction := options.eviction) and changes.keys() & {"eviction", "context"}:
+            for text in _idle.problems(eviction, config, options.context, options.chunk_size):
                 warnings.warn(text, stacklevel=3)
         return options
 
@@ -68,7 +66,12 @@ class Options:
             wanted = "a flagops.eviction.Eviction, True or None"
             raise expected("eviction", wanted, repr(self.eviction))
         if self.eviction:
-            _check_eviction(self.eviction, config)
+            check_layers("flagops.hf", self.eviction, config.num_hidden_layers)
+            if self.eviction.rerotate:
+                models.check_shiftable(config, "eviction with rerotate")
+            why = policy_of(self.eviction).why_rope_is_needed
+            if why and (rope := models.unshiftable(config)):
+                raise UnsupportedError(f"{why}, which the rope type {rope!r} does not allow")
         if self.overflow == "error":
             return
         if self.eviction:
@@ -82,14 +85,6 @@ class Options:
             raise expected("context", f"at least keep + 2 = {self.keep + 2}", context)
         if self.overflow == "self-extend" and not self_extend_window(context, self.group_size):
             raise expected("context", f"at least 4 * group_size = {4 * self.group_size}", context)
-
-
-def _check_eviction(eviction: Eviction, config: Any) -> None:
-    check_layers("flagops.hf", eviction, config.num_hidden_layers)
-    if eviction.rerotate:
-        models.check_shiftable(config, "eviction with rerotate")
-    if (why := policy_of(eviction).why_rope_is_needed) and (rope := models.unshiftable(config)):
-        raise UnsupportedError(f"{why}, which the rope type {rope!r} does not allow")
 
 
 def self_extend_window(context: int, group_size: int) -> int:

@@ -40,19 +40,15 @@ class _Undo:
 class Feeder:
     def __init__(self, model: Any, options: Options) -> None:
         self.batch = batch = Rows(model, options)
-        self.watcher = options.eviction and EvictionDriver(
-            batch.kv, options.eviction, batch.context
-        )
+        eviction = options.eviction
+        self.watcher = EvictionDriver(batch.kv, eviction, batch.context) if eviction else None
         # What generate() feeds a finished row must not push out its tokens, or fill its context.
-        self.skips_filler = bool(
-            options.eviction or options.context or options.overflow != "error" or batch.window
-        )
+        overflows = options.overflow != "error"
+        self.skips_filler = bool(eviction or options.context or overflows or batch.window)
         self.own_eviction = False  # it was given to the cache, and not taken from the model
         self.is_private = False  # generate() made it, and will not return it
         self.turn = Turn()
         self.progress: Callable[[int, int], None] | None = None  # of a prompt: done, total
-        self._layout = models.layout(model.base_model)
-        self._ending: set[int] = set()  # the rows whose end token this step stores
         self._undo: _Undo | None = None
 
     def fork(self) -> Feeder:
@@ -60,9 +56,8 @@ class Feeder:
             raise UnsupportedError("fork: a call of the model is still using this cache")
         other, batch = copy.copy(self), self.batch.fork()
         other.batch, other.turn = batch, Turn()
-        other.watcher = self.watcher and EvictionDriver(
-            batch.kv, self.watcher.eviction, batch.context
-        )
+        if self.watcher:
+            other.watcher = EvictionDriver(batch.kv, self.watcher.eviction, batch.context)
         return other
 
     def begin_turn(self, config: Any, mask: torch.Tensor | None) -> None:
@@ -86,9 +81,6 @@ class Feeder:
                 return batch.select(range(0, rows, beams))
         batch.clear()
 
-    def end_turn(self) -> None:
-        self.turn = Turn()
-
     def allow_drafts(self) -> None:
         if self.batch.grouping:
             raise UnsupportedError(
@@ -101,9 +93,6 @@ class Feeder:
                 "draft would have scored and evicted tokens"
             )
         self.batch.drafting = True
-
-    def skip_ended(self, input_ids: torch.Tensor | None, columns: list[Sequence[int]]) -> None:
-        self._ending = self.turn.skip_ended(input_ids, columns, self.batch.columns)
 
     def step(self, work: Callable[[], _T]) -> _T:
         """All that `work` does, nested steps included, is kept or taken back as one.
@@ -174,7 +163,7 @@ class Feeder:
         if state:
             # A ledger frees what its window has passed as it commits. A crop may need that again,
             # and so may a mask that hides an end token.
-            with batch.layers.windows_paused(batch.drafting or bool(self._ending)):
+            with batch.layers.windows_paused(batch.drafting or bool(self.turn.ending)):
                 state.next()
             while self._undo.floors:
                 batch.passed(*self._undo.floors.popitem())
@@ -204,9 +193,9 @@ class Feeder:
                 "this PagedCache holds the last beams of a search, which need not be its answer;"
                 " give it to generate() with the whole conversation, or reset() it"
             )
-        if (layout := models.layout(decoder)) != self._layout:
+        if (layout := models.layout(decoder)) != self.batch.layout:
             raise ArgumentError(
-                f"this PagedCache was made for another model: it has {self._layout}, "
+                f"this PagedCache was made for another model: it has {self.batch.layout}, "
                 f"and the model has {layout}"
             )
         check_rows(self.batch.layers, rows, fingerprinter)
@@ -279,7 +268,7 @@ class Feeder:
             starts = {row: len(columns[row]) - n for row, n in left.items()}
             goes_on = batch.columns + width < self.turn.prompt_columns
             more = [row for row, n in left.items() if goes_on or n > counts[row]]
-            more += self._ending  # alone, a row gets its end token with the next turn's prompt
+            more += self.turn.ending  # alone, a row gets its end token with the next turn's prompt
             with self._evicting(ubatch, counts, more):
                 compute(ubatch, {r: slice(s, s + counts[r]) for r, s in starts.items()})
             for row, count in counts.items():
@@ -297,7 +286,6 @@ class Feeder:
                 batch.rows[row] = batch.rows[twins[row]]
             elif len(real) < width:
                 added = (batch.columns + c for c in sorted(set(range(width)).difference(real)))
-                batch.rows[row] = batch.rows[row]._replace(
-                    padding=(*batch.rows[row].padding, *added)
-                )
+                padding = (*batch.rows[row].padding, *added)
+                batch.rows[row] = batch.rows[row]._replace(padding=padding)
         batch.columns += width

@@ -16,8 +16,8 @@ from pathlib import Path
 from flagops.checks import quoted
 from flagops.errors import FileFormatError
 from flagops.files import Field, PathLike, replacing
-from flagops.hf.cache.rows import RowCounts
-from flagops.kv import KVCache, headers
+from flagops.hf.cache.rows import RowCounts, Rows
+from flagops.kv import headers
 
 _VERSION = 1
 _MANIFEST = "rows.json"
@@ -39,11 +39,14 @@ class _Stream(io.BufferedReader):
         return super().read(size)
 
 
-def save(
-    path: PathLike, kv: KVCache, columns: int, rows: list[RowCounts], grouping: list[int] | None
-) -> None:
+def _grouping(batch: Rows) -> list[int] | None:
+    return [batch.grouping.group_size, batch.grouping.window] if batch.grouping else None
+
+
+def save(path: PathLike, batch: Rows) -> None:
     """A zip of the manifest and of each row's `KVCache.save` file."""
-    manifest = {"version": _VERSION, "columns": columns, "grouping": grouping}
+    kv, rows = batch.kv, batch.rows
+    manifest = {"version": _VERSION, "columns": batch.columns, "grouping": _grouping(batch)}
     text = json.dumps(manifest | {"rows": [row._asdict() for row in rows]})
     if len(rows) > _ROWS or len(text) > _MANIFEST_BYTES:  # it could never be loaded
         raise FileFormatError(
@@ -63,14 +66,11 @@ def save(
 
 
 def load(
-    path: PathLike,
-    grouping: list[int] | None,
-    load_row: Callable[[int, Path], None],
-    kv: KVCache,
+    path: PathLike, batch: Rows, load_row: Callable[[int, Path], None]
 ) -> tuple[int, list[RowCounts]]:
     """Hands each row's file to `load_row`, and returns the columns and rows.
 
-    A row that does not suit `kv` is refused by its header, before it is unpacked.
+    A row that does not suit `batch` is refused by its header, before it is unpacked.
     """
     with (
         headers.briefly(),
@@ -81,13 +81,13 @@ def load(
             archive = _opened(stream)
             with archive.open(_MANIFEST) as member:
                 manifest = headers.parsed(member.read(_MANIFEST_BYTES))
-        columns, rows = _parse(Field(manifest, str(path)), grouping)
+        columns, rows = _parse(Field(manifest, str(path)), _grouping(batch))
         with _reading(path):
             members = [archive.getinfo(f"{index}.safetensors") for index in range(len(rows))]
         file = Path(folder, "row")
         for index, info in enumerate(members):
             with _reading(path), archive.open(info) as member, file.open("wb") as unpacked:
-                headers.check(member, info.file_size, path, kv._store)
+                headers.check(member, info.file_size, path, batch.kv._store)
                 member.seek(0)
                 shutil.copyfileobj(member, unpacked)
             try:

@@ -110,7 +110,7 @@ class PagedCache(Cache):
         with self._changing("save") as batch:
             for row in range(len(batch.rows)):
                 _idle.record(batch.layers, row, batch.options.eviction)
-            files.save(path, batch.kv, batch.columns, batch.rows, batch.grouping_key())
+            files.save(path, batch)
 
     def load(self, path: PathLike) -> None:
         """Replaces every row with the saved ones. On any error nothing changes."""
@@ -137,7 +137,7 @@ class PagedCache(Cache):
             batch.with_room(lambda: batch.kv.load(INCOMING + row, file))
 
         def load() -> None:
-            columns, rows = files.load(path, batch.grouping_key(), load_row, batch.kv)
+            columns, rows = files.load(path, batch, load_row)
             seqs = range(INCOMING, INCOMING + len(rows))
             check_loaded(batch.layers, seqs, ours, path)
             _idle.check_loaded(batch.layers, seqs, batch.options.eviction, path)

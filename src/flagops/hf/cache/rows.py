@@ -8,6 +8,7 @@ next position, are the `KVCache`'s to say: a shift lowers both, and grouping low
 from __future__ import annotations
 
 import copy
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,7 +20,7 @@ from flagops.errors import ArgumentError, CacheFullError, UnsupportedError
 from flagops.eviction.budgets import most_kept
 from flagops.hf import models
 from flagops.hf.options import Options, self_extend_window
-from flagops.kv import Batch, BatchState, SelfExtend, Status, context_shift
+from flagops.kv import Batch, BatchState, KVCache, SelfExtend, Status, context_shift
 from flagops.kv.guard import Guard
 from flagops.kv.layers import Layers, fork
 
@@ -43,15 +44,28 @@ class Rows:
     """Row `i` of the batch is sequence `i` of `kv`."""
 
     def __init__(self, model: Any, options: Options) -> None:
-        config, blocks = model.config, options.num_blocks or _FIRST_BLOCKS
+        config, found = model.config, models.traits(model.base_model)
         if options.overflow != "error" or (options.eviction and options.eviction.rerotate):
             use = "eviction with rerotate" if options.eviction else f"overflow {options.overflow!r}"
-            models.check_shiftable(config, use, models.traits(model.base_model))
-        self.options = options
-        self.kv = models.new_kv_cache(model, blocks, options.page_size, options.dtype)
+            models.check_shiftable(config, use, found)
+        self.options, self.layout = options, models.layout(model.base_model)
+        self.kv = KVCache(
+            num_layers=self.layout.layers,
+            num_kv_heads=self.layout.kv_heads,
+            head_size=self.layout.head_size,
+            num_blocks=options.num_blocks or _FIRST_BLOCKS,
+            block_size=options.page_size,
+            dtype=options.dtype or self.layout.dtype,
+            rope=models.ropes(model),
+            device=self.layout.device,
+            window=found.windows,
+        )
         self.layers = Layers(self.kv)
         self.window = max(self.layers.windows)
-        self.chunk_size = options.chunk_size or models.chunk_size(config, self.kv.device)
+        usual = 512 if self.kv.device.type == "cpu" else 4096
+        # Frequencies that follow the length must see the whole prompt's.
+        default = sys.maxsize if models.unshiftable(config) else usual
+        self.chunk_size = options.chunk_size or default
         self.context = options.context or config.max_position_embeddings
         self.grouping = None
         if options.overflow == "self-extend":
@@ -252,6 +266,3 @@ class Rows:
         """The note of a search whose last beams the rows hold. Its answer need not be one."""
         note = self.layers.held(0, 0).notes.get(_BEAMS)
         return None if note is None or note.shape != (3,) else note.tolist()
-
-    def grouping_key(self) -> list[int] | None:
-        return [self.grouping.group_size, self.grouping.window] if self.grouping else None

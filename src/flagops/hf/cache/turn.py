@@ -45,6 +45,7 @@ class Turn:
     prompt_columns: int = 0  # set if generate() feeds its prompt in several calls
     ends: tuple[list[int], int] | None = None  # generate()'s end tokens, and its filler
     ended: set[int] = field(default_factory=set)  # rows
+    ending: set[int] = field(default_factory=set)  # those whose end token this step stores
     stopped: list[bool] = field(default_factory=list)  # by row: its newest token met a criterion
     beams: int = 1
 
@@ -54,7 +55,7 @@ class Turn:
         turn = cls(beams=config.num_beams or 1)
         if mask is not None:
             _check_rows(config, mask, skips_filler)
-        if skips_filler and config.eos_token_id is not None and (config.num_beams or 1) == 1:
+        if skips_filler and config.eos_token_id is not None and turn.beams == 1:
             if ends := torch.as_tensor(config.eos_token_id).flatten().tolist():
                 turn.ends = (ends, ends[0] if config.pad_token_id is None else config.pad_token_id)
         if config.prefill_chunk_size and mask is not None:
@@ -65,20 +66,15 @@ class Turn:
 
     def skip_ended(
         self, input_ids: torch.Tensor | None, columns: list[Sequence[int]], past: int
-    ) -> set[int]:
-        """Makes padding of what generate() feeds a row after its end token.
-
-        Returns the rows whose end token is in `input_ids`.
-        """
+    ) -> None:
+        """Makes padding of what generate() feeds a row after its end token."""
         ended, self.ended = self.ended, set()
         stopped, self.stopped = {row for row, met in enumerate(self.stopped) if met}, []
         if self.ends and input_ids is not None and input_ids.shape[1] == 1 < len(columns):
             for row, (token,) in enumerate(input_ids.tolist()):
                 if row in ended and token == self.ends[1]:
                     columns[row] = ()
-                elif (
-                    token not in self.ends[0] and row not in stopped
-                ) or past < self.prompt_columns:
-                    continue
-                self.ended.add(row)
-        return {row for row in self.ended if columns[row]}
+                    self.ended.add(row)
+                elif (token in self.ends[0] or row in stopped) and past >= self.prompt_columns:
+                    self.ended.add(row)
+        self.ending = {row for row in self.ended if columns[row]}

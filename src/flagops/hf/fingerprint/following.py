@@ -120,25 +120,20 @@ class _Reading:
         self._queue = deque(zip(flat, values.digests(flat), strict=True))
         self._bytes, self._credit = sum(x.nbytes for x in flat), 0
         found = {id(piece): digest for piece, digest in self._queue}
-        self.digests = {  # by the id of a parameter or buffer
-            key: _number(
-                [
-                    (str(x.dtype), *x.shape, [found[id(y)] for y in pieces.get(id(x), ())])
-                    for x in own
-                ]
-            )
-            for key, own in inside.items()
-        }
+
+        def content(x: Tensor) -> tuple[Any, ...]:
+            return str(x.dtype), *x.shape, [found[id(piece)] for piece in pieces.get(id(x), ())]
+
+        # By the id of a parameter or buffer.
+        self.digests = {key: _number(list(map(content, own))) for key, own in inside.items()}
 
     def _state(self) -> list[list[Any]]:
+        samples = (torch.cat(x).view(torch.uint8).cpu() for x in self._samples.values())
         return [
             list(map(id, chain(*self._parts))),
             list(map(Tensor.data_ptr, self._stored)),
             list(map(_VERSION, self._counted)),
-            [
-                torch.cat(x).view(torch.uint8).cpu().numpy().tobytes()
-                for x in self._samples.values()
-            ],
+            [x.numpy().tobytes() for x in samples],
         ]
 
     def holds(self, model: Any, tokens: int | None) -> bool:
@@ -212,9 +207,7 @@ class Source:
     def fingerprint(self) -> Fingerprint | None:
         if self._model is None or (model := self._model()) is None:
             return None
-        with lock(model.base_model):
-            fingerprinter = getattr(model.base_model, FINGERPRINTER, None) or Fingerprinter(
-                model, None
-            )
+        with lock(decoder := model.base_model):
+            fingerprinter = getattr(decoder, FINGERPRINTER, None) or Fingerprinter(model, None)
             fingerprinter.look()
             return fingerprinter.fingerprint

@@ -102,9 +102,8 @@ class _Noted:
         self.outputs = sum(len(linear.weight) for linear in linears)
 
     def __call__(self, calls: Any, out: Tensor, x: Tensor) -> None:
-        torch.cat(
-            [self._notes.linear(x, own.weight, own.bias) for own in self._linears], 1, out=out
-        )
+        answers = [self._notes.linear(x, own.weight, own.bias) for own in self._linears]
+        torch.cat(answers, 1, out=out)
 
 
 def _agree(theirs: Any, ours: Any) -> bool:
@@ -139,16 +138,15 @@ def _compare(model: Any, forward: Callable[..., Any], functions: Functions) -> N
         raise _DiffersError("a layer that computes otherwise than a Llama's")
 
 
-def difference(model: Any, forward: Callable[..., Any]) -> tuple[str | None, Functions]:
-    """What keeps the decoder's `forward` from being fused, and the functions that it ran."""
-    functions: Functions = {}
+def difference(model: Any, forward: Callable[..., Any], functions: Functions) -> str | None:
+    """What keeps the decoder's `forward` from being fused. `functions` gets those that it ran."""
     try:
         with undisturbed(model), torch.autocast(model.device.type, enabled=False):
             _compare(model, forward, functions)
     except _DiffersError as error:
-        return str(error), functions
+        return str(error)
     except (FlagopsError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # stock layers do not fail here
-        return f"a layer that is not built like a Llama's ({error})", functions
-    return None, functions
+        return f"a layer that is not built like a Llama's ({error})"
+    return None

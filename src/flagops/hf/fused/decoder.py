@@ -20,7 +20,7 @@ from flagops.hf.fingerprint.following import Fingerprinter
 from flagops.hf.fused import comparing, step, weights
 from flagops.hf.fused.products import Products, Substituting
 from flagops.hf.fused.snapshot import Functions, Snapshot, is_hooked
-from flagops.hf.fused.weights import BITS, Weights
+from flagops.hf.fused.weights import BITS, Weights, obstacle_in
 from flagops.kv import KVCache, pinned
 from flagops.runtime import settings
 
@@ -35,9 +35,9 @@ class _Verdict:
     snapshot: Snapshot
     layers: int  # how many were compared
     cause: str | None  # why the model's own layers must run
+    head: Substituting
     fused: Weights | None = None
     own: Substituting | None = None
-    head: Substituting | None = None
     # By the caches' storage, which lives as long as the pages stay where they are.
     recordings: WeakKeyDictionary[Any, dict[Hashable, step.Recorded]] = field(
         default_factory=WeakKeyDictionary
@@ -47,23 +47,22 @@ class _Verdict:
 class Fused:
     def __init__(self, model: Any, fingerprinter: Fingerprinter, bits: int | None) -> None:
         self.model, self._fingerprinter, self.bits = model, fingerprinter, bits
-        self._forget()
-        if what := weights.obstacle_in(model):
+        self._verdict: _Verdict | None = None
+        self._joined, self._single, self._heads = Products(), Products(), Products()
+        if what := obstacle_in(model):
             raise UnsupportedError(f"fused=True cannot serve {what}; leave out fused and weights")
         fingerprinter.look()
         self._pack()
-        self._alone([model.lm_head], self._heads, bits and 8)
-
-    def _forget(self) -> None:
-        self._verdict: _Verdict | None = None
-        self._joined, self._single, self._heads = Products(), Products(), Products()
+        self._pack_head()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("model", "_fingerprinter", "bits")}
+        """A copy packs its own weights."""
+        empty = {name: Products() for name in ("_joined", "_single", "_heads")}
+        return vars(self) | empty | {"_verdict": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._forget()
+    def _pack_head(self) -> Substituting:
+        """At 4 bits the head would cost most quality."""
+        return self._alone([self.model.lm_head], self._heads, self.bits and 8)
 
     def _pack(self) -> Weights:
         groups = weights.linears(self.model)
@@ -75,22 +74,15 @@ class Fused:
         """For linear layers that the model's own code calls."""
         found, shapes = weights.main_weights(modules)
         packed = products.of([([(x, None)], bits) for x in found], self._fingerprinter.digests)
-        return Substituting(
-            dict(zip(map(id, found), packed, strict=True)), shapes if bits else set()
-        )
+        by_weight = dict(zip(map(id, found), packed, strict=True))
+        return Substituting(by_weight, shapes if bits else set())
 
     def _judge(self, forward: Callable[..., Any]) -> _Verdict:
         model, functions = self.model, Functions()
-        cause: str | None
-        if is_hooked(model):
-            cause = "a hook on a layer, or a forward of its own,"
-        elif not (cause := weights.obstacle_in(model)):
-            cause, functions = comparing.difference(model, forward)
-        layers = model.config.num_hidden_layers
-        verdict = _Verdict(self._fingerprinter.digests, Snapshot(model, functions), layers, cause)
-        # At 4 bits the head would cost most quality.
-        verdict.head = self._alone([model.lm_head], self._heads, self.bits and 8)
-        return verdict
+        hook = "a hook on a layer, or a forward of its own," if is_hooked(model) else None
+        cause = hook or obstacle_in(model) or comparing.difference(model, forward, functions)
+        snapshot, layers = Snapshot(model, functions), model.config.num_hidden_layers
+        return _Verdict(self._fingerprinter.digests, snapshot, layers, cause, self._pack_head())
 
     def layers(
         self, forward: Callable[..., Any], cache: KVCache, arguments: dict[str, Any], look: bool
@@ -155,7 +147,7 @@ class Fused:
     @property
     def head(self) -> Substituting:
         """The head runs inside this, after `layers`."""
-        assert self._verdict and self._verdict.head
+        assert self._verdict
         return self._verdict.head
 
 

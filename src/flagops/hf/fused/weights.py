@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -30,22 +29,12 @@ class AnyProduct(Protocol):
     def __call__(self, calls: Any, out: Tensor, x: Tensor) -> None: ...
 
 
+_Maker = Callable[[list[Any]], AnyProduct]
+
+
 class Norm(NamedTuple):
     weight: Tensor
     epsilon: float
-
-
-@dataclass
-class Layer:
-    first_norm: Norm
-    qkv: AnyProduct
-    head_norms: list[Norm]  # of queries and of keys, or none
-    rotates: bool
-    scale: float
-    output: AnyProduct
-    second_norm: Norm
-    gate_up: AnyProduct
-    down: AnyProduct
 
 
 def _children(module: Any, *names: str) -> list[Any]:
@@ -113,30 +102,27 @@ def obstacle_in(model: Any) -> str | None:
     return None
 
 
+def _norm(module: Any, dtype: torch.dtype | None) -> Norm:
+    return Norm(module.weight.detach().to(dtype), module.variance_epsilon)
+
+
+class Layer:
+    def __init__(self, module: Any, product: _Maker, dtype: torch.dtype | None) -> None:
+        attention = module.self_attn
+        self.qkv, self.output, self.gate_up, self.down = map(product, _linears(module))
+        self.first_norm = _norm(module.input_layernorm, dtype)
+        self.head_norms = [_norm(x, dtype) for x in _children(attention, "q_norm", "k_norm")]
+        self.rotates, self.scale = bool(getattr(attention, "use_rope", True)), attention.scaling
+        self.second_norm = _norm(module.post_attention_layernorm, dtype)
+
+
 class Weights:
     """`product` makes one of some linear layers. Norms are the model's own, unless in `dtype`."""
 
-    def __init__(
-        self,
-        model: Any,
-        product: Callable[[list[Any]], AnyProduct],
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        def norm(module: Any) -> Norm:
-            return Norm(module.weight.detach().to(dtype), module.variance_epsilon)
-
-        def layer(module: Any) -> Layer:
-            attention = module.self_attn
-            qkv, output, gate_up, down = map(product, _linears(module))
-            return Layer(
-                norm(module.input_layernorm), qkv,
-                list(map(norm, _children(attention, "q_norm", "k_norm"))),
-                bool(getattr(attention, "use_rope", True)), attention.scaling, output,
-                norm(module.post_attention_layernorm), gate_up, down,
-            )  # fmt: skip
-
+    def __init__(self, model: Any, product: _Maker, dtype: torch.dtype | None = None) -> None:
         decoder = model.base_model
-        self.layers, self.norm = list(map(layer, decoder.layers)), norm(decoder.norm)
+        self.layers = [Layer(module, product, dtype) for module in decoder.layers]
+        self.norm = _norm(decoder.norm, dtype)
         self.heads = model.config.num_attention_heads
         self.head_size = decoder.layers[0].self_attn.head_dim
         self.dtype, self.device = self.norm.weight.dtype, self.norm.weight.device

@@ -25,15 +25,6 @@ _UNDERSTOOD = ("dropout", "position_ids", "scaling", "sliding_window", "softcap"
 _FAR = 100_003  # an index beyond any block that a mask could have
 
 
-def _mask_of(run: Trial, call: Call) -> Mask | None:
-    return next((mask for mask in run.masks if mask.stand_in is call.mask), None)
-
-
-def window(run: Trial, call: Call) -> int | None:
-    mask = _mask_of(run, call)
-    return mask.reach if mask else None
-
-
 def _mask_problem(mask: Mask | None, device: torch.device) -> str | None:
     if mask is None:
         return "an attention mask of its own making"
@@ -49,7 +40,7 @@ def _mask_problem(mask: Mask | None, device: torch.device) -> str | None:
     return None
 
 
-def _is_plain(call: Call) -> bool:
+def _is_plain(call: Call, mask: Tensor) -> bool:
     """Whether the model's own eager attention is a softmax of scaled and capped products.
 
     It may read the layer's fields, which no argument shows.
@@ -67,7 +58,7 @@ def _is_plain(call: Call) -> bool:
     sizes = torch.logspace(-1, 1, query.shape[2], dtype=torch.float32, device=device)[:, None]
     query *= sizes / (scale * query.shape[-1] ** 0.5)
     with torch.autocast(device.type, enabled=False):
-        theirs = eager(call.module, query, key, value, call.mask.float(), **call.arguments)[0]
+        theirs = eager(call.module, query, key, value, mask.float(), **call.arguments)[0]
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         scores: Tensor = query @ key.mT * scale
         if cap := call.arguments.get("softcap"):
@@ -88,8 +79,8 @@ def _layer_problems(run: Trial, call: Call) -> Iterator[str | None]:
         yield "keys that belong to no token, as in cross-attention"
     if False in (call.arguments.get("is_causal"), getattr(call.module, "is_causal", None)):
         yield "bidirectional attention"
-    yield _mask_problem(_mask_of(run, call), call.query.device)
-    if not _is_plain(call):
+    yield _mask_problem(call.mask, call.query.device)
+    if call.mask and not _is_plain(call, call.mask.stand_in):
         yield "attention that is not a plain softmax, as with attention sinks"
 
 
@@ -104,7 +95,5 @@ def problems(run: Trial, config: Any) -> Iterator[str | None]:
     layers = [getattr(call.module, "layer_idx", None) for call in run.calls]
     if layers != list(range(config.num_hidden_layers)):
         yield "layers that do not attend exactly once each"
-    if any(
-        stated and not window(run, x) for x, stated in zip(run.calls, windows(config), strict=True)
-    ):
+    if any(stated and not own for stated, own in zip(windows(config), run.windows, strict=True)):
         yield "a sliding window that only its cache applies, and not its mask"

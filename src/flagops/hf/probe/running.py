@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -18,6 +19,7 @@ from flagops.kv.guard import finishing
 
 _IMPLEMENTATION = "flagops_probe"
 _LOCKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+STATE: ContextVar[Any] = ContextVar("attention")  # not every layer hands its keyword arguments down
 _T = TypeVar("_T")
 
 
@@ -26,18 +28,18 @@ def lock(decoder: Any) -> Any:
     return _LOCKS.setdefault(decoder, threading.RLock())
 
 
-def with_attention(config: Any, implementation: str, work: Callable[[], _T]) -> _T:
+def with_attention(config: Any, implementation: str, state: Any, work: Callable[[], _T]) -> _T:
+    """In `work`, layers call the attention function of that name, which finds `state` in STATE."""
     # transformers' public setter validates and walks the whole model, which is too slow for a step.
     stock = config._attn_implementation  # noqa: SLF001
-
-    def switch(name: str) -> None:
-        config._attn_implementation = name  # noqa: SLF001
+    switch, context = partial(setattr, config, "_attn_implementation"), copy_context()
+    context.run(STATE.set, state)
 
     def switched() -> _T:
         switch(implementation)
-        return work()
+        return context.run(work)
 
-    return finishing(switched, lambda: switch(stock))
+    return finishing(switched, partial(switch, stock))
 
 
 class Mask(NamedTuple):
@@ -53,7 +55,7 @@ class Call(NamedTuple):
     query: Tensor  # [1, heads, tokens, head_size], like key and value
     key: Tensor
     value: Tensor
-    mask: Any
+    mask: Mask | None  # None if the model made its own
     arguments: dict[str, Any]
 
 
@@ -64,12 +66,13 @@ class Trial:
     calls: list[Call] = field(default_factory=list)
     output: Any = None
 
-
-_RUN: ContextVar[Trial] = ContextVar("run")
+    @property
+    def windows(self) -> list[int | None]:
+        return [call.mask.reach if call.mask else None for call in self.calls]
 
 
 def _mask(*, mask_function: Any, local_size: int | None = None, **given: Any) -> Tensor | None:
-    if not (run := _RUN.get()).masked:
+    if not (run := STATE.get()).masked:
         return None
     shape = (1, 1, given["q_length"], given["kv_length"])
     stand_in = torch.zeros(shape, dtype=given["dtype"], device=given["device"])
@@ -81,7 +84,9 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **arguments: Any
 ) -> tuple[Tensor, None]:
     """Each token attends to itself alone, so its result says nothing of its place or neighbours."""
-    _RUN.get().calls.append(Call(module, query, key, value, attention_mask, arguments))
+    run: Trial = STATE.get()
+    mask = next((mask for mask in run.masks if mask.stand_in is attention_mask), None)
+    run.calls.append(Call(module, query, key, value, mask, arguments))
     own = value.repeat_interleave(query.shape[1] // value.shape[1], 1)
     return own.transpose(1, 2).contiguous(), None
 
@@ -124,16 +129,10 @@ def run(
     decoder: Any, tokens: list[int], positions: list[int] | None, masked: bool = False
 ) -> Trial:
     """Unless `masked`, the decoder is called as it is when it is served."""
-    record, context = Trial(masked), copy_context()
-    context.run(_RUN.set, record)
-    given = {"input_ids": tokens, "position_ids": positions}
+    trial, given = Trial(masked), {"input_ids": tokens, "position_ids": positions}
     if masked:  # or positions that jump would be taken for packed sequences
         given["attention_mask"] = [1] * len(tokens)
     inputs = {name: torch.tensor([x], device=decoder.device) for name, x in given.items() if x}
-
-    def call() -> Any:
-        forward = type(decoder).forward
-        return forward(decoder, **inputs, use_cache=False, return_dict=True)
-
-    record.output = with_attention(decoder.config, _IMPLEMENTATION, lambda: context.run(call))
-    return record
+    call = partial(type(decoder).forward, decoder, **inputs, use_cache=False, return_dict=True)
+    trial.output = with_attention(decoder.config, _IMPLEMENTATION, trial, call)
+    return trial

@@ -59,9 +59,8 @@ def windows(config: Any) -> list[int | None]:
     """Each layer's sliding window, as far as the config tells. A cache follows the probe."""
     window = _field(config, "sliding_window") or None
     if kinds := _field(config, "layer_types"):
-        return [window if kind == "sliding_attention" else None for kind in kinds][
-            : config.num_hidden_layers
-        ]
+        kinds = kinds[: config.num_hidden_layers]
+        return [window if kind == "sliding_attention" else None for kind in kinds]
     return [window] * config.num_hidden_layers
 
 

@@ -12,13 +12,18 @@ from torch import Tensor
 
 from flagops.errors import UnsupportedError
 from flagops.hf._shadow import Shadow
-from flagops.hf.probe import attention, rotations
-from flagops.hf.probe.rotations import Rotation, error
+from flagops.hf.probe import attention
 from flagops.hf.probe.running import Trial, frequencies, run, undisturbed
 from flagops.hf.probe.settings import refuse
 
 _PACKED = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 _ORDER = (7, 2, 10, 5, 0, 8, 3, 11, 6, 1, 4, 9)  # each token gets another index and neighbour
+
+
+class Rotation(NamedTuple):
+    buffer: str | None  # the path of its frequencies in the decoder; None if it turns nothing
+    is_neox: bool = True
+    sign: int = 1
 
 
 class ModelTraits(NamedTuple):
@@ -44,6 +49,12 @@ def _probing(model: Any) -> Iterator[None]:
         refuse(model.config, f"code that fails with another attention function ({kind}: {failure})")
 
 
+def _error(actual: Tensor, wanted: Tensor) -> Tensor:
+    """For each index of the first axis, as a share of what is wanted there."""
+    actual, wanted = actual.flatten(1).float(), wanted.flatten(1).float()
+    return (actual - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30)
+
+
 def _tolerance(run: Trial) -> float:
     """Sums do not round alike in every row of a product."""
     dtypes = {x.dtype for call in run.calls for x in (call.key, call.value)}
@@ -59,7 +70,38 @@ def _by_token(run: Trial) -> Iterator[Tensor]:
 def _differ(first: Trial, second: Trial, order: list[int]) -> bool:
     """By the median, since rounding can send a single token to another expert."""
     pairs, tolerance = zip(_by_token(first), _by_token(second), strict=True), _tolerance(first)
-    return any(error(b, a[order]).median() > tolerance for a, b in pairs)
+    return any(_error(b, a[order]).median() > tolerance for a, b in pairs)
+
+
+def _turned(heads: Tensor, angles: Tensor, is_neox: bool) -> Tensor:
+    """[heads, head_size] by [positions, pairs]."""
+    pairs, result = angles.shape[1], heads.repeat(len(angles), 1, 1)
+    first, second = (slice(0, pairs), slice(pairs, 2 * pairs))
+    if not is_neox:
+        first, second = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
+    cos, sin = angles.cos()[:, None], angles.sin()[:, None]
+    result[..., first] = heads[:, first] * cos - heads[:, second] * sin
+    result[..., second] = heads[:, second] * cos + heads[:, first] * sin
+    return result
+
+
+def _closest(
+    heads: Tensor, positions: list[int], buffers: dict[str, Tensor]
+) -> tuple[Rotation, float]:
+    """The rotation that comes closest to `heads`, and its error.
+
+    They are [positions, heads, head_size], of one token. The first position is 0.
+    """
+    heads, errors = heads.float().cpu(), {}
+    times = torch.tensor(positions, dtype=torch.float32, device="cpu")[:, None]
+    for name, own in buffers.items():
+        if own.ndim == 1 and 0 < 2 * len(own) <= heads.shape[-1]:
+            for rotation in (Rotation(name, x, sign) for sign in (1, -1) for x in (True, False)):
+                angles = times * own.float().cpu() * rotation.sign
+                turned = _turned(heads[0], angles, rotation.is_neox)
+                errors[rotation] = float(_error(turned, heads).max())
+    errors[Rotation(None)] = float(_error(heads[:1].expand_as(heads), heads).max())
+    return min(errors.items(), key=lambda item: item[1])
 
 
 def _rotations(
@@ -69,14 +111,14 @@ def _rotations(
     found, problem, tolerance = [], None, _tolerance(run)
     for call in run.calls:
         query, key, value = (x[0, :, : len(positions)].transpose(0, 1) for x in call[1:4])
-        rotation, miss = rotations.best(key, positions, buffers)
+        rotation, miss = _closest(key, positions, buffers)
         found.append(rotation)
         own = {name: x for name, x in buffers.items() if name == rotation.buffer}
-        if error(value, value[:1].expand_as(value))[1:].median() > tolerance:
+        if _error(value, value[:1].expand_as(value))[1:].median() > tolerance:
             problem = problem or "absolute positions"
         elif miss > tolerance:
             problem = problem or "keys that are not simply rotated by their position"
-        elif rotations.best(query, positions, own)[1] > tolerance:
+        elif _closest(query, positions, own)[1] > tolerance:
             problem = problem or "queries that are scaled by their position"
     return found, problem
 
@@ -106,9 +148,8 @@ def probe(decoder: Any, follows_length: bool) -> ModelTraits:
                 refuse(config, "absolute positions that do not count from 0")
     _, kv_heads, _, head_size = first.calls[0].key.shape
     return ModelTraits(
-        kv_heads, head_size, [attention.window(first, call) for call in first.calls], found,
-        unshiftable, type(first.output), first.output.last_hidden_state.shape[-1],
-        frozenset(parameters.keys() - _PACKED),
+        kv_heads, head_size, first.windows, found, unshiftable, type(first.output),
+        first.output.last_hidden_state.shape[-1], frozenset(parameters.keys() - _PACKED),
     )  # fmt: skip
 
 
