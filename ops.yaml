@@ -754,8 +754,8 @@ ops:
       (Tensor(a!) topk_weights, Tensor(b!) topk_indices, Tensor(c!) token_expert_indices, Tensor
       gating_output, bool renormalize=False, Tensor? bias=None, float routed_scaling_factor=1.0,
       Tensor? is_padding=None) -> ()
-    implementation: flagops.kernels.moe.scored:topk_sigmoid
-    reference: flagops.kernels.moe.scored:topk_sigmoid_ref
+    implementation: flagops.kernels.moe.routing:topk_sigmoid
+    reference: flagops.kernels.moe.routing:topk_sigmoid_ref
     cases: flagops.kernels.moe.cases:topk_sigmoid
     dtypes: [float32]
     default: {gpu: false}  # not measured on a GPU
@@ -772,8 +772,8 @@ ops:
       (Tensor(a!) topk_weights, Tensor(b!) topk_indices, Tensor gating_output, bool renormalize,
       int num_expert_group, int topk_group, str scoring_func="softmax", float
       routed_scaling_factor=1.0, Tensor? bias=None, Tensor? is_padding=None) -> ()
-    implementation: flagops.kernels.moe.scored:grouped_topk
-    reference: flagops.kernels.moe.scored:grouped_topk_ref
+    implementation: flagops.kernels.moe.routing:grouped_topk
+    reference: flagops.kernels.moe.routing:grouped_topk_ref
     cases: flagops.kernels.moe.cases:grouped_topk
     dtypes: [float32, bfloat16]
     default: {gpu: false}  # not measured on a GPU
@@ -791,8 +791,8 @@ ops:
     summary: Sum each token's expert outputs.
     schema: >-
       (Tensor input, Tensor(a!) output, Tensor? topk_ids=None, Tensor? expert_map=None) -> ()
-    implementation: flagops.kernels.moe.routing:moe_sum
-    reference: flagops.kernels.moe.routing:moe_sum_ref
+    implementation: flagops.kernels.moe.grouping:moe_sum
+    reference: flagops.kernels.moe.grouping:moe_sum_ref
     cases: flagops.kernels.moe.cases:moe_sum
     default: {gpu: false}  # not shown to beat vLLM's CUDA on small batches
     batch_invariant: true
@@ -809,8 +809,8 @@ ops:
     schema: >-
       (Tensor topk_ids, int num_experts, int block_size, Tensor(a!) sorted_token_ids, Tensor(b!)
       experts_ids, Tensor(c!) num_tokens_post_pad, Tensor? expert_map=None) -> ()
-    implementation: flagops.kernels.moe.routing:moe_align_block_size
-    reference: flagops.kernels.moe.routing:moe_align_block_size_ref
+    implementation: flagops.kernels.moe.grouping:moe_align_block_size
+    reference: flagops.kernels.moe.grouping:moe_align_block_size_ref
     cases: flagops.kernels.moe.cases:moe_align_block_size
     dtypes: [float32]
     targets:

@@ -1,16 +1,12 @@
 """Joining attention over two sets of keys, from each part's output and log-sum-exp."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 
-from flagops.kernels.common import rows_for_wide_loads, warps_for
+from flagops.kernels.common import INF, rows_for_wide_loads, warps_for
 from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, TensorSpec
-
-INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
@@ -26,14 +22,7 @@ def _heads(pointer, strides, token, heads, dims):
 
 
 @triton.jit(
-    do_not_specialize=[
-        "lse_head",
-        "a_lse_head",
-        "b_lse_head",
-        "lse_token",
-        "a_lse_token",
-        "b_lse_token",
-    ],
+    do_not_specialize=["lse_strides", "a_lse_strides", "b_lse_strides"],
     do_not_specialize_on_alignment=["lse_ptr", "a_lse_ptr", "b_lse_ptr"],
 )
 def _merge_attn_states_kernel(
@@ -47,12 +36,9 @@ def _merge_attn_states_kernel(
     out_strides,
     a_strides,
     b_strides,
-    lse_head,
-    lse_token,
-    a_lse_head,
-    a_lse_token,
-    b_lse_head,
-    b_lse_token,
+    lse_strides,
+    a_lse_strides,
+    b_lse_strides,
     HEAD_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     DIMS: tl.constexpr,
@@ -62,8 +48,8 @@ def _merge_attn_states_kernel(
     token = (tl.program_id(0) // tiles).to(tl.int64)
     heads = (tl.program_id(0) % tiles * HEADS + tl.arange(0, HEADS)).to(tl.int64)
     real, dims = heads < num_heads, tl.arange(0, DIMS).to(tl.int64)[None, :]
-    a_lse = _load_lse(a_lse_ptr + heads * a_lse_head + token * a_lse_token, real)
-    b_lse = _load_lse(b_lse_ptr + heads * b_lse_head + token * b_lse_token, real)
+    a_lse = _load_lse(a_lse_ptr + heads * a_lse_strides[0] + token * a_lse_strides[1], real)
+    b_lse = _load_lse(b_lse_ptr + heads * b_lse_strides[0] + token * b_lse_strides[1], real)
     best = tl.maximum(a_lse, b_lse)
     anchor = tl.where(best == -INF, 0.0, best)
     a_weight, b_weight = tl.exp(a_lse - anchor), tl.exp(b_lse - anchor)
@@ -77,7 +63,8 @@ def _merge_attn_states_kernel(
     tl.store(_heads(out_ptr, out_strides, token, heads, dims), merged, mask)
     if lse_ptr is not None:
         tl.debug_barrier()  # it may be one of the inputs
-        tl.store(lse_ptr + heads * lse_head + token * lse_token, best + tl.log(total), real)
+        own_lse = lse_ptr + heads * lse_strides[0] + token * lse_strides[1]
+        tl.store(own_lse, best + tl.log(total), real)
 
 
 def merge_attn_states(
@@ -92,11 +79,8 @@ def merge_attn_states(
     tokens, num_heads, head_size = output.expect(FLOATS, "tokens", "heads", "head_size")
     for part in (prefix_output, suffix_output):
         part.expect(output.dtype, *output.shape)
-    strides: dict[str, Any] = {}
-    for name, lse in (("lse", output_lse), ("a_lse", prefix_lse), ("b_lse", suffix_lse)):
-        if lse:
-            lse.expect(torch.float32, num_heads, tokens)
-        strides[f"{name}_head"], strides[f"{name}_token"] = lse.strides if lse else (0, 0)
+    for lse in filter(None, (output_lse, prefix_lse, suffix_lse)):
+        lse.expect(torch.float32, num_heads, tokens)
     target.allow_in_place(output, prefix_output, suffix_output)
     target.allow_in_place(output_lse, prefix_lse, suffix_lse)
     dims = power_of_two(head_size)
@@ -117,7 +101,6 @@ def merge_attn_states(
         HEAD_SIZE=head_size,
         HEADS=heads,
         DIMS=dims,
-        **strides,
     )
 
 

@@ -11,11 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops.kernels.common import strided, warps_for
+from flagops.kernels.common import INF, as_vector, element, strided, warps_for
 from flagops.kernels.pages import tiles
 from flagops.kernels.pages.planning import Pages
-from flagops.kernels.pages.reference import sequences_ref
-from flagops.kernels.pages.tiles import INF, Rows
+from flagops.kernels.pages.reference import read_ref, sequences_ref
+from flagops.kernels.pages.tiles import Rows
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FP8, TensorSpec
 
@@ -41,20 +41,16 @@ def _paged_attention_kernel(
     """One program covers ROWS rows of one sequence and KV head, and every `splits`th key tile."""
     GROUP: tl.constexpr = queries.GROUP
     kv_head, split = tl.program_id(1).to(tl.int64), tl.program_id(2)
-    seq, first_token, count, first_row = tiles.find_rows(queries)
+    seq, first, count, first_row = tiles.find_rows(queries)
     if first_row < count * GROUP:
         places = first_row + tl.arange(0, queries.ROWS)
         real = places < count * GROUP
-        tokens, heads = (
-            first_token + (places // GROUP).to(tl.int64),
-            kv_head * GROUP + places % GROUP,
-        )
+        tokens = first + (places // GROUP).to(tl.int64)
+        heads = kv_head * GROUP + places % GROUP
         rows = Rows(tokens, heads, real)
         query = tiles.load_queries(queries, rows, keys).to(DOT)
         length = tiles.slots_in_use(keys, seq)
-        positions, lowest, highest = tiles.row_positions(
-            queries, rows, length - count - first_token
-        )
+        positions, lowest, highest = tiles.row_positions(queries, rows, length - count - first)
         if keys.positions_ptr is None:
             length = tl.minimum(length, highest + 1)
         scale = tiles.logit_scale(queries, keys) * LOG2_E  # logits are to base 2 from here
@@ -69,9 +65,8 @@ def _paged_attention_kernel(
                 stored = tiles.load_tile(keys.cache, keys, tile, kv_head)
                 logits = tl.dot(query, tl.trans(stored.to(DOT)), input_precision="ieee") * scale
                 logits = tiles.soft_capped(logits, soft_cap)
-                logits = tl.where(
-                    tiles.visible(positions, tile.positions, queries.window), logits, -INF
-                )
+                seen = tiles.visible(positions, tile.positions, queries.window)
+                logits = tl.where(seen, logits, -INF)
                 new_best = tl.maximum(best, tl.max(logits, 1))
                 anchor = tl.where(new_best == -INF, 0.0, new_best)  # a row may have seen nothing
                 weights, decay = tl.exp2(logits - anchor[:, None]), tl.exp2(best - anchor)
@@ -98,27 +93,24 @@ def _paged_attention_kernel(
                 tl.store(lse_ptr + tokens * lse_strides[0] + heads * lse_strides[1], lse, real)
 
 
-@triton.jit(do_not_specialize=["num_seqs", "splits"], do_not_specialize_on_alignment=["starts_ptr"])
+@triton.jit(do_not_specialize=["num_seqs", "splits"])
 def _join_splits_kernel(
     out_ptr,
     lse_ptr,
     parts_ptr,
     part_lse_ptr,
-    starts_ptr,
+    starts,
     num_seqs,
     splits,
     out_strides,
     lse_strides,
-    starts_strides,
     HEAD_SIZE: tl.constexpr,
     SPLITS: tl.constexpr,
     DIMS: tl.constexpr,
 ):
     """One program covers one head of one token."""
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    if (token >= tl.load(starts_ptr)) & (
-        token < tl.load(starts_ptr + num_seqs * starts_strides[0])
-    ):
+    if (token >= tl.load(starts.ptr)) & (token < tl.load(element(starts, num_seqs))):
         numbers, dims = tl.arange(0, SPLITS), tl.arange(0, DIMS).to(tl.int64)
         parts = (numbers.to(tl.int64) * tl.num_programs(0) + token) * tl.num_programs(1) + head
         part_lse = tl.load(part_lse_ptr + parts, numbers < splits, -INF)
@@ -136,7 +128,8 @@ def _join_splits_kernel(
 
 def _splits(target: Target, pages: Pages, most: int) -> int:
     """Enough to occupy the device, as long as each has a few tiles of keys."""
-    programs = max(pages.busy_programs, 1)
+    busy = max(ceil_div(pages.tokens * pages.group, pages.rows), min(pages.seqs, pages.tokens))
+    programs = max(busy * pages.kv_heads, 1)
     if not target.gpu_tiles:
         wanted = power_of_two(ceil_div(4 * target.workers, programs))  # these share out evenly
     elif pages.decoding:
@@ -180,6 +173,7 @@ def paged_attention(
     loads_ahead = target.gpu_tiles and query.dtype != torch.float32  # which would spill
     most = 64 if target.gpu_tiles and pages.decoding else 8
     splits = _splits(target, pages, most)
+    row_tiles = tokens * pages.group // pages.rows + pages.seqs if pages.seqs else 0
     parts = splits * tokens * heads * (splits > 1)
     outputs: dict[str, Any] = {
         "out": out,
@@ -190,7 +184,7 @@ def paged_attention(
     }
     yield Launch(
         _paged_attention_kernel,
-        (*pages.grid, splits),
+        (row_tiles, pages.kv_heads, splits),
         value_cache=strided(value_cache),
         v_scale=v_scale if key_cache.dtype in FP8 else None,
         SKIP=not loads_ahead or bool(window or (key_positions and not pages.decoding)),
@@ -202,7 +196,7 @@ def paged_attention(
             _join_splits_kernel,
             (tokens, heads),
             work=parts * head_size,
-            starts=query_starts,
+            starts=as_vector(query_starts),
             num_seqs=seq_lens.shape[0],
             HEAD_SIZE=head_size,
             SPLITS=most,
@@ -234,9 +228,8 @@ def paged_attention_ref(
         query_positions, key_positions, window, soft_cap, k_scale,
     ):  # fmt: skip
         weights = torch.where(part.seen.any(-1, keepdim=True), part.logits.softmax(-1), 0)
-        values = part.read(value_cache, v_scale)
-        out[part.tokens] = (
-            torch.einsum("hgtn,nhd->thgd", weights, values).flatten(1, 2).to(out.dtype)
-        )
+        values = read_ref(value_cache, part.places, v_scale)
+        results = torch.einsum("hgtn,nhd->thgd", weights, values)
+        out[part.tokens] = results.flatten(1, 2).to(out.dtype)
         if lse is not None:
             lse[part.tokens] = part.logits.logsumexp(-1).flatten(0, 1).T

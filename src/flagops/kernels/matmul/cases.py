@@ -59,11 +59,8 @@ def _weight(given: Inputs, *shape: int, bits: int = 0, group: int = 32, zeros: b
 def _linear(
     given: Inputs, tokens: int, outputs: int, inputs: int, packed: bool = True, bias: bool = False
 ) -> Arguments:
-    weight = (
-        _weight(given, outputs, inputs)[0]
-        if packed
-        else given.normal(outputs, inputs, std=inputs**-0.5)
-    )
+    shape = outputs, inputs
+    weight = _weight(given, *shape)[0] if packed else given.normal(*shape, std=inputs**-0.5)
     x = given.normal(tokens, inputs)
     return given.output(tokens, outputs), x, weight, given.normal(outputs) if bias else None
 

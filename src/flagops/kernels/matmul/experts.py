@@ -60,9 +60,8 @@ def _gate_kernel(
 ):
     """One program covers a tile of one choice."""
     index, row, start = own_tile(hidden_ptr, hidden_strides, width, BLOCK)
-    known = tl.where(
-        _is_routed(ids_ptr, ids_strides, index // top_k, index % top_k, experts), width, 0
-    )
+    is_routed = _is_routed(ids_ptr, ids_strides, index // top_k, index % top_k, experts)
+    known = tl.where(is_routed, width, 0)
     gate = load_tile((both_ptr + 2 * index * width, 1, known), start, BLOCK)
     value = load_tile((both_ptr + (2 * index + 1) * width, 1, known), start, BLOCK)
     store_tile(row, start, gate / (1 + tl.exp(-gate)) * value)
@@ -125,21 +124,12 @@ def fused_moe(
         return
     yield from require_below(target, topk_ids, experts, padded=True)
     lists = Scratch(torch.int32, (experts, 1 + choices))
-    both, hidden = (
-        Scratch(torch.float32, (choices, 2 * width)),
-        Scratch(input.dtype, (choices, width)),
-    )
+    both = Scratch(torch.float32, (choices, 2 * width))
+    hidden = Scratch(input.dtype, (choices, width))
     results = Scratch(torch.float32, (choices, size))
     shared: dict[str, Any] = {"ids": topk_ids, "top_k": top_k}
-    yield Launch(
-        _list_kernel,
-        (experts,),
-        work=experts * choices,
-        lists=lists,
-        count=choices,
-        BLOCK=64,
-        **shared,
-    )
+    listing: dict[str, Any] = shared | {"lists": lists, "count": choices, "BLOCK": 64}
+    yield Launch(_list_kernel, (experts,), work=experts * choices, **listing)
     yield from product(target, both, input, up, lists=lists)
     shared |= {"experts": experts, "BLOCK": _BLOCK}
     yield Launch(
@@ -176,10 +166,7 @@ def fused_moe_ref(
         weight = dequantise(Quantised(weight, scales, zeros, group_size), outputs, x.shape[1])
         return (rounded_ref(x) if round_input else x.float()) @ weight.T
 
-    total, width = (
-        torch.zeros_like(input, dtype=torch.float32),
-        intermediate_size,
-    )
+    total, width = torch.zeros_like(input, dtype=torch.float32), intermediate_size
     for expert in topk_ids[topk_ids >= 0].unique().tolist():
         tokens, choices = torch.where(topk_ids == expert)
         gate, value = times(input[tokens], 2 * width, w13, w13_scales, w13_zeros).chunk(2, 1)

@@ -25,9 +25,8 @@ def _sizes(out: TensorSpec, x: TensorSpec, bias: TensorSpec | None) -> tuple[int
 def linear(
     target: Target, out: TensorSpec, input: TensorSpec, weight: TensorSpec, bias: TensorSpec | None
 ) -> Launches:
-    yield from product(
-        target, out, input, Weight(weight, input.dtype, *_sizes(out, input, bias)), bias
-    )
+    sizes = _sizes(out, input, bias)
+    yield from product(target, out, input, Weight(weight, input.dtype, *sizes), bias)
 
 
 def plain_ref(weight: Tensor, outputs: int, inputs: int, rank: int = 2) -> Tensor:
@@ -36,9 +35,8 @@ def plain_ref(weight: Tensor, outputs: int, inputs: int, rank: int = 2) -> Tenso
 
 def linear_ref(out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
     weight = plain_ref(weight, out.shape[1], input.shape[1]).float()
-    out.copy_(
-        torch.nn.functional.linear(input.float(), weight, None if bias is None else bias.float())
-    )
+    bias = None if bias is None else bias.float()
+    out.copy_(torch.nn.functional.linear(input.float(), weight, bias))
 
 
 def weight_only_linear(
@@ -133,6 +131,5 @@ def scaled_mm_ref(
     sums = a.double() @ (b if b.ndim == 2 else unpack(b, out.shape[1], a.shape[1]).T).double()
     if azp_adj is not None:
         sums -= azp_adj.reshape(1, -1).long() * (1 if azp is None else azp.reshape(-1, 1))
-    out.copy_(
-        sums * a_scales.reshape(-1, 1) * b_scales.reshape(1, -1) + (0 if bias is None else bias)
-    )
+    scaled = sums * a_scales.reshape(-1, 1) * b_scales.reshape(1, -1)
+    out.copy_(scaled + (0 if bias is None else bias))

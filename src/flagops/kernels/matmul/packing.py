@@ -89,10 +89,8 @@ def quantise(weight: Tensor, bits: int, group_size: int = GROUP) -> Quantised:
     parts = []
     for rows in weight.detach().split(16 * PANEL, -2):  # so that little is held as float32
         groups = padded(rows, 1, size).unflatten(-1, (-1, size)).float()
-        low, high = (
-            groups.amin(-1, keepdim=True).clamp(max=0),
-            groups.amax(-1, keepdim=True).clamp(min=0),
-        )
+        low = groups.amin(-1, keepdim=True).clamp(max=0)
+        high = groups.amax(-1, keepdim=True).clamp(min=0)
         scales = ((high - low) / 15 if bits == 4 else torch.maximum(high, -low) / 127).half()
         if not weight.is_meta and not scales.isfinite().all():
             raise expected("quantise: weight", "finite values whose scales fit float16", "others")
@@ -100,10 +98,8 @@ def quantise(weight: Tensor, bits: int, group_size: int = GROUP) -> Quantised:
         zeros = (-low / divisors).round().clamp(0, 15) if bits == 4 else None
         codes = groups.div(divisors).round_()
         codes = codes.clamp_(-127, 127) if zeros is None else codes.add_(zeros).clamp_(0, 15)
-        codes, zeros = (
-            codes.flatten(-2)[..., :inputs].char(),
-            None if zeros is None else zeros[..., 0].char(),
-        )
+        codes = codes.flatten(-2)[..., :inputs].char()
+        zeros = None if zeros is None else zeros[..., 0].char()
         parts.append(pack_codes(codes, scales[..., 0], zeros, bits, size))
     every = list(zip(*parts, strict=True))
     joined = None if bits == 8 else torch.cat(every[2], -3)

@@ -37,9 +37,8 @@ class Weight:
 
     def __post_init__(self) -> None:
         if self.inputs > _MOST_INPUTS:
-            raise UnsupportedError(
-                f"input: expected at most {_MOST_INPUTS} columns, got {self.inputs}"
-            )
+            wanted = f"at most {_MOST_INPUTS} columns"
+            raise UnsupportedError(f"input: expected {wanted}, got {self.inputs}")
         self.arguments = self._grouped(self.scales) if self.scales else self._dense()
 
     def _dense(self) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from flagops.cases import Arguments, Cases, Inputs, Model, Shape, at_sizes
-from flagops.kernels.moe.scored import in_best_groups_ref, scores_ref
+from flagops.kernels.moe.routing import in_best_groups_ref, scores_ref
 
 _DEEPSEEK = {"DeepSeek-V3": (32, 1, 4096)}
 
@@ -33,15 +34,15 @@ def _route(
 
 
 def _open_routes(
-    weights: torch.Tensor,
+    weights: Tensor,
     ids: Any,
     sources: Any,
-    logits: torch.Tensor,
+    logits: Tensor,
     renormalize: bool = False,
     is_padding: Any = None,
     *,
     ties: bool,
-) -> dict[str, torch.Tensor]:
+) -> dict[str, Tensor]:
     """Others rank the rounded probabilities, and route uninitialised rows anywhere."""
     if not ties:
         return {}
@@ -89,9 +90,9 @@ def _grouped(
 
 
 def _open_grouped(
-    weights: torch.Tensor,
+    weights: Tensor,
     ids: Any,
-    logits: torch.Tensor,
+    logits: Tensor,
     renormalize: bool,
     groups: int,
     kept: int,
@@ -101,7 +102,7 @@ def _open_grouped(
     is_padding: Any = None,
     *,
     ties: bool,
-) -> dict[str, torch.Tensor]:
+) -> dict[str, Tensor]:
     """Rows with scores so close that rounding may reorder them. Others score in their dtype."""
     if bias is None and not ties:
         return {}
@@ -120,9 +121,7 @@ def _open_grouped(
     return {"topk_weights": rows | (padding & ties), "topk_indices": rows & ~padding}
 
 
-def _by_id(
-    weights: torch.Tensor, ids: torch.Tensor, logits: torch.Tensor, *_: Any
-) -> dict[str, torch.Tensor]:
+def _by_id(weights: Tensor, ids: Tensor, logits: Tensor, *_: Any) -> dict[str, Tensor]:
     """vLLM leaves a token's experts in any order, and may score in the logits' dtype."""
     ids, order = ids.long().sort(dim=1)
     return {"topk_weights": weights.gather(1, order).to(logits.dtype), "topk_indices": ids}
@@ -159,17 +158,9 @@ def _sigmoid(
 
 
 def _open_sigmoid(
-    weights: torch.Tensor,
-    ids: Any,
-    sources: Any,
-    logits: torch.Tensor,
-    renormalize: bool = False,
-    bias: Any = None,
-    scaling: float = 1.0,
-    is_padding: Any = None,
-    *,
-    ties: bool,
-) -> dict[str, torch.Tensor]:
+    weights: Tensor, ids: Any, sources: Any, logits: Tensor, *rest: Any, ties: bool
+) -> dict[str, Tensor]:
+    renormalize, bias, scaling, is_padding = rest
     settings = renormalize, 1, 1, "sigmoid", scaling, bias, is_padding
     return _open_grouped(weights, ids, logits.float(), *settings, ties=ties)
 
@@ -187,7 +178,7 @@ topk_sigmoid = Cases(
 )
 
 
-def _expert_map(inputs: Inputs, experts: int) -> torch.Tensor:
+def _expert_map(inputs: Inputs, experts: int) -> Tensor:
     """This rank holds every other expert."""
     ids = torch.arange(experts, dtype=torch.int32)
     return inputs.place((ids // 2).masked_fill(ids % 2 == 0, -1))
@@ -234,14 +225,14 @@ def _align(
 
 
 def _by_expert(
-    ids: torch.Tensor,
+    ids: Tensor,
     experts: int,
     block_size: int,
-    places: torch.Tensor,
-    owners: torch.Tensor,
-    total: torch.Tensor,
+    places: Tensor,
+    owners: Tensor,
+    total: Tensor,
     *_: Any,
-) -> dict[str, torch.Tensor]:
+) -> dict[str, Tensor]:
     """An expert's tokens come in any order, and nothing reads past `total`."""
     at = torch.arange(max(len(places), len(owners)), device=places.device)
     owners = owners.masked_fill(at[: len(owners)] * block_size >= total, -1)

@@ -1,23 +1,52 @@
-"""Mixture-of-experts routing: choosing experts, grouping tokens by expert, and summing."""
+"""Choosing each token's experts.
+
+Either by softmax alone or, as DeepSeek does, by scores that a bias may steer, from the best groups.
+"""
 
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from flagops.checks import expected
-from flagops.kernels.common import rows_for_wide_loads, warps_for
-from flagops.kernels.moe.expert_map import local_ids, local_ids_ref
-from flagops.kernels.rows import load_tile, own_place, store_tile
-from flagops.lowering.tuples import varying
-from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div, power_of_two
+from flagops.kernels.common import INF, as_vector, element, rows_for_wide_loads
+from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
-INF = tl.constexpr(float("inf"))
 HUGE = tl.constexpr(1.5e38)  # twice this is finite
-_MOST_PROGRAMS = 128  # that group tokens on a GPU
 _TAKEN = tl.constexpr(-0x7F800000)  # -inf, flipped
+
+
+class _Routes(NamedTuple):
+    """The tensors that every router takes."""
+
+    weights: TensorSpec
+    indices: TensorSpec
+    sources: TensorSpec | None
+    logits: TensorSpec
+    is_padding: TensorSpec | None
+
+    def arguments(self, candidates: int) -> dict[str, Any]:
+        """For a launch that chooses among so many experts. The logits are checked already."""
+        tokens = self.logits.shape[0]
+        _, k = self.weights.expect(torch.float32, tokens, "k")
+        if not 1 <= k <= candidates:
+            raise self.weights.error(f"1 to {candidates} experts per token", k)
+        self.indices.expect((*INDICES, torch.uint32), tokens, k)
+        if self.sources:
+            self.sources.expect(INDICES, tokens, k)
+        if self.is_padding:
+            self.is_padding.expect(torch.bool, tokens)
+        sizes = {"num_tokens": tokens, "k": k, "RANKS": power_of_two(k), "num_warps": 1}
+        return self._asdict() | {"is_padding": as_vector(self.is_padding), **sizes}
+
+
+@triton.jit
+def _finite(x):
+    """Only padding and what is already taken are -inf, so that ids are distinct for any input."""
+    return tl.where(x > -HUGE, tl.minimum(x, HUGE), -HUGE)
 
 
 @triton.jit
@@ -26,20 +55,19 @@ def _flipped(bits):
     return tl.where(bits < 0, -(2**31) - bits, bits)
 
 
-@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["padding_ptr"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def _topk_softmax_kernel(
     weights_ptr,  # [num_tokens, k] float32, overwritten
     indices_ptr,  # [num_tokens, k], overwritten
     sources_ptr,  # [num_tokens, k], overwritten
     logits_ptr,  # [num_tokens, NUM_EXPERTS]
-    padding_ptr,  # [num_tokens] bool or None; such a token gets expert -1
+    is_padding,  # a Vector [num_tokens] bool, or None; such a token gets expert -1
     num_tokens,
     k,
     weights_strides,
     indices_strides,
     sources_strides,
     logits_strides,
-    padding_strides,
     RENORMALISE: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -50,11 +78,8 @@ def _topk_softmax_kernel(
     tokens = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
     experts, ranks = tl.arange(0, EXPERTS)[None, :], tl.arange(0, RANKS)[None, :]
     at = tokens * logits_strides[0] + experts.to(tl.int64) * logits_strides[1]
-    x = tl.load(logits_ptr + at, (tokens < num_tokens) & (experts < NUM_EXPERTS), 0.0).to(
-        tl.float32
-    )
-    # Only padding and experts already taken are -inf, so that ids are distinct whatever came in.
-    x = tl.where(experts < NUM_EXPERTS, tl.where(x > -HUGE, tl.minimum(x, HUGE), -HUGE), -INF)
+    x = tl.load(logits_ptr + at, (tokens < num_tokens) & (experts < NUM_EXPERTS), 0.0)
+    x = tl.where(experts < NUM_EXPERTS, _finite(x.to(tl.float32)), -INF)
     keys = _flipped(x.to(tl.int32, bitcast=True))
     best = _flipped(tl.max(keys, 1)).to(tl.float32, bitcast=True)[:, None]
     if not RENORMALISE:
@@ -69,15 +94,10 @@ def _topk_softmax_kernel(
     if RENORMALISE:
         total = tl.sum(weights, 1)[:, None]
     mask = (tokens < num_tokens) & (ranks < k)
-    if padding_ptr is not None:
-        ids = tl.where(
-            tl.load(padding_ptr + tokens * padding_strides[0], tokens < num_tokens), -1, ids
-        )
-    tl.store(
-        weights_ptr + tokens * weights_strides[0] + ranks * weights_strides[1],
-        weights / total,
-        mask,
-    )
+    if is_padding is not None:
+        ids = tl.where(tl.load(element(is_padding, tokens), tokens < num_tokens), -1, ids)
+    weights /= total
+    tl.store(weights_ptr + tokens * weights_strides[0] + ranks * weights_strides[1], weights, mask)
     tl.store(indices_ptr + tokens * indices_strides[0] + ranks * indices_strides[1], ids, mask)
     sources = ranks * num_tokens + tokens.to(tl.int32)
     tl.store(sources_ptr + tokens * sources_strides[0] + ranks * sources_strides[1], sources, mask)
@@ -93,44 +113,29 @@ def topk_softmax(
     is_padding: TensorSpec | None = None,
 ) -> Launches:
     tokens, experts = gating_output.expect(FLOATS, "tokens", "experts")
-    _, k = topk_weights.expect(torch.float32, tokens, "k")
-    if not 1 <= k <= experts:
-        raise topk_weights.error(f"1 to {experts} experts per token", k)
-    topk_indices.expect((*INDICES, torch.uint32), tokens, k)
-    token_expert_indices.expect(INDICES, tokens, k)
-    if is_padding:
-        is_padding.expect(torch.bool, tokens)
-    padded = power_of_two(experts)
-    rows = rows_for_wide_loads(
-        target, 1 if target.gpu_tiles else 4, padded * gating_output.dtype.itemsize
-    )
+    routes = _Routes(topk_weights, topk_indices, token_expert_indices, gating_output, is_padding)
+    shared, padded = routes.arguments(experts), power_of_two(experts)
+    row_bytes = padded * gating_output.dtype.itemsize
+    rows = rows_for_wide_loads(target, 1 if target.gpu_tiles else 4, row_bytes)
     yield Launch(
         _topk_softmax_kernel,
         (ceil_div(tokens, rows),),
-        work=gating_output.numel * (k + 2),
-        num_warps=1,
-        weights=topk_weights,
-        indices=topk_indices,
-        sources=token_expert_indices,
-        logits=gating_output,
-        padding=is_padding,
-        num_tokens=tokens,
-        k=k,
+        work=gating_output.numel * (shared["k"] + 2),
         RENORMALISE=renormalize,
         NUM_EXPERTS=experts,
         TOKENS=rows,
         EXPERTS=padded,
-        RANKS=power_of_two(k),
+        **shared,
     )
 
 
 def topk_softmax_ref(
-    topk_weights: torch.Tensor,
-    topk_indices: torch.Tensor,
-    token_expert_indices: torch.Tensor,
-    gating_output: torch.Tensor,
+    topk_weights: Tensor,
+    topk_indices: Tensor,
+    token_expert_indices: Tensor,
+    gating_output: Tensor,
     renormalize: bool = False,
-    is_padding: torch.Tensor | None = None,
+    is_padding: Tensor | None = None,
 ) -> None:
     (tokens, k), x = topk_weights.shape, gating_output.float()
     ids = x.sort(dim=1, descending=True, stable=True).indices[:, :k]
@@ -140,243 +145,219 @@ def topk_softmax_ref(
     token_expert_indices.copy_(torch.arange(k * tokens, device=x.device).view(k, tokens).T)
 
 
-@triton.jit(do_not_specialize=["map_size"], do_not_specialize_on_alignment=["ids_ptr", "map_ptr"])
-def _moe_sum_kernel(
-    out_ptr,  # [tokens, hidden], overwritten
-    x_ptr,  # [tokens, K, hidden]
-    ids_ptr,  # [tokens, K] or None; a negative expert's row is not read
-    map_ptr,  # [map_size] or None; likewise for an expert that it makes negative
-    hidden,
-    map_size,
-    out_strides,
-    x_strides,
-    ids_strides,
-    map_strides,
-    K: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    """One program covers BLOCK values of one token."""
-    token, start = own_place(hidden, BLOCK)
-    row_ptr, total = x_ptr + token * x_strides[0], tl.zeros((BLOCK,), tl.float32)
-    for rank in tl.static_range(K):
-        width = hidden
-        if ids_ptr is not None:
-            expert = tl.load(ids_ptr + token * ids_strides[0] + rank * ids_strides[1])
-            width = tl.where(local_ids(expert, map_ptr, map_strides, map_size) < 0, 0, hidden)
-        total += load_tile((row_ptr, x_strides[2], width), start, BLOCK)
-        row_ptr += x_strides[1]
-    store_tile((out_ptr + token * out_strides[0], out_strides[1], hidden), start, total)
-
-
-def moe_sum(
-    target: Target,
-    input: TensorSpec,
-    output: TensorSpec,
-    topk_ids: TensorSpec | None = None,
-    expert_map: TensorSpec | None = None,
-) -> Launches:
-    tokens, k, hidden = input.expect(FLOATS, "tokens", "k", "hidden")
-    output.expect(input.dtype, tokens, hidden)
-    if topk_ids:
-        topk_ids.expect(INDICES, tokens, k)
-    elif expert_map:
-        raise expert_map.error("topk_ids with it", "none")
-    block = target.tile("BLOCK", cpu=(4096, 1024), gpu=(1024, 2048))
-    yield Launch(
-        _moe_sum_kernel,
-        (tokens * ceil_div(hidden, block),),
-        work=input.numel // 2,
-        num_warps=warps_for(target, block * input.dtype.itemsize),
-        out=output,
-        x=input,
-        ids=topk_ids,
-        map=expert_map,
-        map_size=expert_map.expect(INDICES, "experts")[0] if expert_map else 0,
-        hidden=hidden,
-        K=k,
-        BLOCK=block,
-    )
-
-
-def moe_sum_ref(
-    input: torch.Tensor,
-    output: torch.Tensor,
-    topk_ids: torch.Tensor | None = None,
-    expert_map: torch.Tensor | None = None,
-) -> None:
-    if topk_ids is not None:
-        input = input.masked_fill(local_ids_ref(topk_ids, expert_map)[:, :, None] < 0, 0)
-    output.copy_(input.sum(1, dtype=torch.float32))
-
-
-@varying("ids_ptr", "map_ptr", "total", "chunk")
-class _Choices(NamedTuple):
-    ids_ptr: Any  # [tokens, k]
-    ids_strides: tuple[int, ...]
-    map_ptr: Any  # [num_experts] or None: the id that each is grouped by
-    map_strides: tuple[int, ...] | None
-    total: int
-    chunk: int  # for a program
-    k: int
-    num_experts: int
-    IDS: tl.constexpr  # that are read at once
+@triton.jit
+def _first_best(keys):
+    lanes = tl.arange(0, keys.shape[0])
+    return tl.min(tl.where(keys == tl.max(keys), lanes, keys.shape[0]))
 
 
 @triton.jit
-def _load_choices(choices, start, end):
-    """IDS of them, their flat places, and which name an expert."""
-    places, strides = start + tl.arange(0, choices.IDS), choices.ids_strides
-    tokens, ranks = (places // choices.k).to(tl.int64), (places % choices.k).to(tl.int64)
-    experts = tl.load(
-        choices.ids_ptr + (tokens * strides[0] + ranks * strides[1]), places < end, -1
-    )
-    experts = local_ids(experts, choices.map_ptr, choices.map_strides, choices.num_experts)
-    return experts.to(tl.int32), places, (experts >= 0) & (experts < choices.num_experts)
+def _in_best_groups(keys, count, BY_TWO: tl.constexpr):
+    """[groups, members] keys, with -inf outside `count` groups, ranked by their best one or two."""
+    groups, members = tl.arange(0, keys.shape[0]), tl.arange(0, keys.shape[1])[None, :]
+    merits = tl.max(keys, 1)
+    if BY_TWO:
+        first = tl.min(tl.where(keys == merits[:, None], members, keys.shape[1]), 1)
+        merits += tl.max(tl.where(members == first[:, None], -INF, keys), 1)
+    for _ in range(count):
+        merits = tl.where(groups == _first_best(merits), -INF, merits)
+    return tl.where((merits == -INF)[:, None], keys, -INF)
 
 
 @triton.jit
-def _fill_share(row, value):
-    """The programs share the filling of a (pointer, stride, count) row."""
-    for start in range(tl.program_id(0) * 1024, row[2], tl.num_programs(0) * 1024):
-        store_tile(row, start, tl.full((1024,), value, tl.int32))
+def _scores(x, best, total, SIGMOID: tl.constexpr):
+    return 1 / (1 + tl.exp(-x)) if SIGMOID else tl.exp(x - best) / total
 
 
-@triton.jit(do_not_specialize=["capacity", "num_blocks"])
-def _count_experts_kernel(
-    counts_ptr,  # [programs, EXPERTS] scratch, overwritten
-    sorted_ptr,  # [capacity], filled with padding
-    blocks_ptr,  # [num_blocks], filled with -1
-    choices,
-    capacity,
-    num_blocks,
-    sorted_strides,
-    blocks_strides,
-    EXPERTS: tl.constexpr,
+@triton.jit(do_not_specialize=["num_tokens", "k", "kept_groups"])
+def _scored_topk_kernel(
+    weights_ptr,  # [num_tokens, k] float32, overwritten
+    indices_ptr,  # [num_tokens, k], overwritten
+    sources_ptr,  # [num_tokens, k] or None, overwritten
+    logits_ptr,  # [num_tokens, NUM_GROUPS * GROUP_SIZE]
+    biases,  # a Vector of the experts, or None; they steer the choice, but not the weights
+    is_padding,  # a Vector [num_tokens] bool, or None; such a token gets expert -1 and weight 0
+    num_tokens,
+    k,
+    kept_groups,
+    scaling,
+    weights_strides,
+    indices_strides,
+    sources_strides,
+    logits_strides,
+    SIGMOID: tl.constexpr,
+    RENORMALISE: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    RANKS: tl.constexpr,
 ):
-    """One program counts one chunk of the choices."""
-    _fill_share((sorted_ptr, sorted_strides[0], capacity), choices.total)
-    _fill_share((blocks_ptr, blocks_strides[0], num_blocks), -1)
-    counts_ptr += tl.program_id(0) * EXPERTS
-    tl.store(counts_ptr + tl.arange(0, EXPERTS), 0)
-    tl.debug_barrier()
-    end = tl.minimum((tl.program_id(0) + 1) * choices.chunk, choices.total)
-    for start in range(tl.program_id(0) * choices.chunk, end, choices.IDS):
-        experts, _, real = _load_choices(choices, start, end)
-        tl.atomic_add(counts_ptr + experts, 1, real, sem="relaxed", scope="cta")
+    """One program covers one token."""
+    token = tl.program_id(0).to(tl.int64)
+    logits_ptr += token * logits_strides[0]
+    groups, members = tl.arange(0, GROUPS)[:, None], tl.arange(0, MEMBERS)[None, :]
+    experts = groups.to(tl.int64) * GROUP_SIZE + members
+    real = (groups < NUM_GROUPS) & (members < GROUP_SIZE)
+    x = tl.load(logits_ptr + experts * logits_strides[1], real, 0.0).to(tl.float32)
+    keys, best, total = tl.where(real, _finite(x), -INF), 0.0, 1.0
+    if not SIGMOID:
+        best = tl.max(keys)
+        total = tl.sum(tl.exp(keys - best))
+    if biases is not None:  # otherwise the logits rank alike, and never saturate
+        bias = tl.load(element(biases, experts), real, 0.0).to(tl.float32)
+        keys = tl.where(real, _finite(_scores(keys, best, total, SIGMOID) + bias), -INF)
+    if NUM_GROUPS > 1:
+        keys = _in_best_groups(keys, kept_groups, biases is not None)
+    left, lanes = tl.reshape(keys, (GROUPS * MEMBERS,)), tl.arange(0, GROUPS * MEMBERS)
+    ranks, ids = tl.arange(0, RANKS).to(tl.int64), tl.zeros((RANKS,), tl.int32)
+    for rank in range(k):
+        lane = _first_best(left)
+        ids = tl.where(ranks == rank, lane // MEMBERS * GROUP_SIZE + lane % MEMBERS, ids)
+        left = tl.where(lanes == lane, -INF, left)
+    mask = ranks < k
+    chosen = tl.load(logits_ptr + ids.to(tl.int64) * logits_strides[1], mask, 0.0).to(tl.float32)
+    weights = tl.where(mask, _scores(_finite(chosen), best, total, SIGMOID), 0.0)
+    if RENORMALISE:
+        total = tl.sum(weights)
+        weights /= tl.where(total > 0, total, 1.0)
+    weights *= scaling
+    if is_padding is not None:
+        is_unused = tl.load(element(is_padding, token))
+        weights, ids = tl.where(is_unused, 0.0, weights), tl.where(is_unused, -1, ids)
+    tl.store(weights_ptr + token * weights_strides[0] + ranks * weights_strides[1], weights, mask)
+    tl.store(indices_ptr + token * indices_strides[0] + ranks * indices_strides[1], ids, mask)
+    if sources_ptr is not None:
+        sources_ptr += token * sources_strides[0]
+        tl.store(sources_ptr + ranks * sources_strides[1], ranks * num_tokens + token, mask)
 
 
-@triton.jit(do_not_specialize=["block_size"], do_not_specialize_on_alignment=["total_ptr"])
-def _place_choices_kernel(
-    sorted_ptr,  # overwritten, as are the next two
-    blocks_ptr,
-    total_ptr,
-    counts_ptr,  # [programs, EXPERTS]
-    cursors_ptr,  # [programs, EXPERTS] scratch
-    choices,
-    block_size,
-    sorted_strides,
-    blocks_strides,
-    EXPERTS: tl.constexpr,
-    CHUNKS: tl.constexpr,
-):
-    """One program places one chunk of the choices, in order, after those of earlier chunks."""
-    lanes = tl.arange(0, EXPERTS)
-    totals, earlier = tl.zeros((EXPERTS,), tl.int32), tl.zeros((EXPERTS,), tl.int32)
-    for first in range(0, tl.num_programs(0), CHUNKS):
-        programs = first + tl.arange(0, CHUNKS)[:, None]
-        counts = tl.load(counts_ptr + programs * EXPERTS + lanes, programs < tl.num_programs(0), 0)
-        totals += tl.sum(counts, 0)
-        earlier += tl.sum(tl.where(programs < tl.program_id(0), counts, 0), 0)
-    padded = tl.cdiv(totals, block_size) * block_size
-    tl.store(total_ptr, tl.sum(padded), tl.program_id(0) == 0)
-    cursors_ptr += tl.program_id(0) * EXPERTS
-    tl.store(cursors_ptr + lanes, tl.cumsum(padded) - padded + earlier)
-    end = tl.minimum((tl.program_id(0) + 1) * choices.chunk, choices.total)
-    for start in range(tl.program_id(0) * choices.chunk, end, choices.IDS):
-        experts, places, real = _load_choices(choices, start, end)
-        tl.debug_barrier()
-        to = tl.load(cursors_ptr + experts, real, 0)
-        if choices.IDS > 1:
-            before = (experts[:, None] == experts[None, :]) & (places[None, :] < places[:, None])
-            to += tl.sum((before & real[None, :]).to(tl.int32), 1)
-        tl.store(sorted_ptr + to.to(tl.int64) * sorted_strides[0], places, real)
-        block = (to // block_size).to(tl.int64)
-        tl.store(blocks_ptr + block * blocks_strides[0], experts, real & (to % block_size == 0))
-        tl.debug_barrier()
-        tl.atomic_add(cursors_ptr + experts, 1, real, sem="relaxed", scope="cta")
-
-
-def moe_align_block_size(
-    target: Target,
-    topk_ids: TensorSpec,
-    num_experts: int,
-    block_size: int,
-    sorted_token_ids: TensorSpec,
-    experts_ids: TensorSpec,
-    num_tokens_post_pad: TensorSpec,
-    expert_map: TensorSpec | None = None,
-) -> Launches:
-    _, k = topk_ids.expect(INDICES, "tokens", "k")
-    for name, size in (("num_experts", num_experts), ("block_size", block_size)):
-        if size < 1:
-            raise expected(name, "a positive size", size)
-    if expert_map:
-        expert_map.expect(INDICES, num_experts)
-    count = topk_ids.numel
-    most_blocks = (count + min(count, num_experts) * (block_size - 1)) // block_size
-    for out, needed in ((sorted_token_ids, most_blocks * block_size), (experts_ids, most_blocks)):
-        if out.expect(torch.int32, "size")[0] < needed:
-            raise out.error(f"at least {needed} entries, for the worst routing", out.shape[0])
-    num_tokens_post_pad.expect_scalar(torch.int32)
-    ids = target.tile("IDS", cpu=(1,), gpu=(64, 32))  # a CPU places them fastest one by one
-    programs = counters = max(min(count // 2048, target.workers), 1)
-    if target.gpu_tiles:
-        programs = max(min(ceil_div(count, ids), _MOST_PROGRAMS), 1)
-        # The counting programs also fill the outputs.
-        counters = max(programs, min(ceil_div(sorted_token_ids.numel, 1024), _MOST_PROGRAMS))
-    experts = power_of_two(num_experts)
-    map_strides = expert_map.strides if expert_map else None
-    given = topk_ids, topk_ids.strides, expert_map, map_strides
-    shared: dict[str, Any] = {
-        "work": 16 * count,
-        "sorted": sorted_token_ids,
-        "blocks": experts_ids,
-        "counts": Scratch(torch.int32, (counters, experts)),
-        "choices": _Choices(
-            *given, count, ceil_div(count, programs), k, num_experts, tl.constexpr(ids)
-        ),
-        "EXPERTS": experts,
-    }
-    sizes: dict[str, Any] = {"capacity": sorted_token_ids.numel, "num_blocks": experts_ids.numel}
-    yield Launch(_count_experts_kernel, (counters,), **shared, **sizes)
-    yield Launch(
-        _place_choices_kernel,
-        (programs,),
-        total=num_tokens_post_pad,
-        cursors=Scratch(torch.int32, (programs, experts)),
-        block_size=block_size,
-        CHUNKS=max(4096 // experts, 1) if target.gpu_tiles else 1,
+def _scored_topk(
+    routes: _Routes,
+    renormalize: bool,
+    num_expert_group: int,
+    topk_group: int,
+    scoring_func: str,
+    scaling: float,
+    bias: TensorSpec | None,
+) -> Launch:
+    tokens, experts = routes.logits.expect(FLOATS, "tokens", "experts")
+    if num_expert_group < 1 or experts % num_expert_group:
+        raise expected("num_expert_group", f"a divisor of {experts}", num_expert_group)
+    if not 1 <= topk_group <= num_expert_group:
+        raise expected("topk_group", f"1 to {num_expert_group}", topk_group)
+    if scoring_func not in ("softmax", "sigmoid"):
+        raise expected("scoring_func", "softmax or sigmoid", repr(scoring_func))
+    shared = routes.arguments(experts // num_expert_group * topk_group)
+    groups = num_expert_group if topk_group < num_expert_group else 1
+    if bias:
+        bias.expect(FLOATS, experts)
+        if groups == experts > 1:
+            raise expected("num_expert_group", "groups of 2 or more, with a bias", groups)
+    return Launch(
+        _scored_topk_kernel,
+        (tokens,),
+        work=routes.logits.numel * (shared["k"] + 4),
+        biases=as_vector(bias),
+        kept_groups=topk_group,
+        scaling=scaling,
+        SIGMOID=scoring_func == "sigmoid",
+        RENORMALISE=renormalize,
+        NUM_GROUPS=groups,
+        GROUP_SIZE=experts // groups,
+        GROUPS=power_of_two(groups),
+        MEMBERS=power_of_two(experts // groups),
         **shared,
     )
 
 
-def moe_align_block_size_ref(
-    topk_ids: torch.Tensor,
-    num_experts: int,
-    block_size: int,
-    sorted_token_ids: torch.Tensor,
-    experts_ids: torch.Tensor,
-    num_tokens_post_pad: torch.Tensor,
-    expert_map: torch.Tensor | None = None,
+def grouped_topk(
+    target: Target,
+    topk_weights: TensorSpec,
+    topk_indices: TensorSpec,
+    gating_output: TensorSpec,
+    renormalize: bool,
+    num_expert_group: int,
+    topk_group: int,
+    scoring_func: str,
+    routed_scaling_factor: float,
+    bias: TensorSpec | None,
+    is_padding: TensorSpec | None,
+) -> Launches:
+    routes = _Routes(topk_weights, topk_indices, None, gating_output, is_padding)
+    settings = renormalize, num_expert_group, topk_group, scoring_func, routed_scaling_factor
+    yield _scored_topk(routes, *settings, bias)
+
+
+def topk_sigmoid(
+    target: Target,
+    topk_weights: TensorSpec,
+    topk_indices: TensorSpec,
+    token_expert_indices: TensorSpec,
+    gating_output: TensorSpec,
+    renormalize: bool,
+    bias: TensorSpec | None,
+    routed_scaling_factor: float,
+    is_padding: TensorSpec | None,
+) -> Launches:
+    routes = _Routes(topk_weights, topk_indices, token_expert_indices, gating_output, is_padding)
+    yield _scored_topk(routes, renormalize, 1, 1, "sigmoid", routed_scaling_factor, bias)
+
+
+def scores_ref(logits: Tensor, scoring_func: str) -> Tensor:
+    return logits.float().sigmoid() if scoring_func == "sigmoid" else logits.float().softmax(1)
+
+
+def _ranked(keys: Tensor) -> Tensor:
+    return keys.sort(dim=1, descending=True, stable=True).indices
+
+
+def in_best_groups_ref(keys: Tensor, groups: int, kept: int, by_two: bool) -> tuple[Tensor, Tensor]:
+    """The keys, with -inf outside the best groups, and what the groups were ranked by."""
+    grouped = keys.unflatten(1, (groups, -1))
+    merits = grouped.topk(min(1 + by_two, grouped.shape[2])).values.sum(2)
+    dropped = torch.ones_like(merits, dtype=torch.bool).scatter(1, _ranked(merits)[:, :kept], False)
+    return grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1), merits
+
+
+def grouped_topk_ref(
+    topk_weights: Tensor,
+    topk_indices: Tensor,
+    gating_output: Tensor,
+    renormalize: bool,
+    num_expert_group: int,
+    topk_group: int,
+    scoring_func: str = "softmax",
+    routed_scaling_factor: float = 1.0,
+    bias: Tensor | None = None,
+    is_padding: Tensor | None = None,
 ) -> None:
-    ids = local_ids_ref(topk_ids.flatten(), expert_map).long()
-    places = ((ids >= 0) & (ids < num_experts)).nonzero()[:, 0]
-    experts, order = ids[places].sort(stable=True)
-    counts = experts.bincount(minlength=num_experts)
-    blocks = (counts + block_size - 1) // block_size
-    padding = blocks * block_size - counts
-    to = torch.arange(len(experts), device=ids.device) + (padding.cumsum(0) - padding)[experts]
-    sorted_token_ids.fill_(len(ids))[to] = places[order].int()
-    owners = torch.repeat_interleave(blocks)
-    experts_ids.fill_(-1)[: len(owners)] = owners
-    num_tokens_post_pad.fill_(len(owners) * block_size)
+    scores = scores_ref(gating_output, scoring_func)
+    keys = gating_output.float() if bias is None else scores + bias
+    keys, _ = in_best_groups_ref(keys, num_expert_group, topk_group, bias is not None)
+    ids = _ranked(keys)[:, : topk_weights.shape[1]]
+    weights = scores.gather(1, ids)
+    if renormalize:
+        total = weights.sum(1, keepdim=True)
+        weights = weights / total.where(total > 0, 1)
+    if is_padding is not None:
+        padding = is_padding[:, None]
+        weights, ids = weights.masked_fill(padding, 0), ids.masked_fill(padding, -1)
+    topk_weights.copy_(weights * routed_scaling_factor)
+    topk_indices.copy_(ids)
+
+
+def topk_sigmoid_ref(
+    topk_weights: Tensor,
+    topk_indices: Tensor,
+    token_expert_indices: Tensor,
+    gating_output: Tensor,
+    renormalize: bool = False,
+    bias: Tensor | None = None,
+    routed_scaling_factor: float = 1.0,
+    is_padding: Tensor | None = None,
+) -> None:
+    settings = renormalize, 1, 1, "sigmoid", routed_scaling_factor, bias, is_padding
+    grouped_topk_ref(topk_weights, topk_indices, gating_output, *settings)
+    places = torch.arange(topk_weights.numel(), device=gating_output.device)
+    token_expert_indices.copy_(places.view(topk_weights.T.shape).T)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
-from flagops.kernels.common import as_table, require_below, strided
+from flagops.kernels.common import Vector, as_table, as_vector, element, require_below, strided
 from flagops.kernels.pages import LARGEST_HEAD
 from flagops.kernels.pages.tiles import PagedKeys, Queries
 from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
@@ -35,11 +35,11 @@ def is_turned(target: Target, cache: TensorSpec) -> bool:
     return not target.gpu_tiles and cache.strides[1] == 1 and cache.strides[3] != 1
 
 
-@triton.jit(do_not_specialize=["num_seqs", "stride", "num_tokens"])
-def _check_starts_kernel(starts_ptr, num_seqs, stride, num_tokens):
+@triton.jit(do_not_specialize=["num_seqs", "num_tokens"])
+def _check_starts_kernel(starts, num_seqs, num_tokens):
     """One program reads every start. It runs on the host only."""
     for seq in range(num_seqs):
-        first, end = tl.load(starts_ptr + seq * stride), tl.load(starts_ptr + (seq + 1) * stride)
+        first, end = tl.load(element(starts, seq)), tl.load(element(starts, seq + 1))
         tl.device_assert((first >= 0) & (first <= end) & (end <= num_tokens), "bad start")
 
 
@@ -59,9 +59,8 @@ class Pages:
     k_scale: TensorSpec | None
 
     def __post_init__(self) -> None:
-        self.tokens, heads, self.head_size = self.query.expect(
-            FLOATS, "tokens", "heads", "head_size"
-        )
+        self.query.expect(FLOATS, "tokens", "heads", "head_size")
+        self.tokens, heads, self.head_size = self.query.shape
         self.num_blocks, self.block_size, self.kv_heads, _ = self.key_cache.expect(
             (self.query.dtype, *FP8), "blocks", "block_size", "kv_heads", self.head_size
         )
@@ -84,11 +83,11 @@ class Pages:
             self.k_scale.expect_scalar()
         self.target.require(self.key_cache.dtype)
         if self.head_size > LARGEST_HEAD:
-            raise UnsupportedError(
-                f"query: expected a head size up to {LARGEST_HEAD}, got {self.head_size}"
-            )
+            wanted = f"a head size up to {LARGEST_HEAD}"
+            raise UnsupportedError(f"query: expected {wanted}, got {self.head_size}")
         self.decoding = self.tokens <= self.seqs
         self.rows, self.keys, self.dims = self._tiles()
+        self.key_tiles = ceil_div(self.slots, self.keys)
 
     def _tiles(self) -> tuple[int, int, int]:
         target, dims = self.target, power_of_two(self.head_size)
@@ -116,24 +115,8 @@ class Pages:
     @property
     def _stages(self) -> int:
         """Keys are found through a table, so loading them one tile ahead takes two stages."""
-        if not self._is_hopper:
-            return 2
-        if self.decoding:
-            return self.target.tile("DECODE_STAGES", cpu=(), gpu=(3, 5))
-        return self.target.tile("STAGES", cpu=(), gpu=(3, 5))
-
-    @property
-    def grid(self) -> tuple[int, int]:
-        return (self.tokens * self.group // self.rows + self.seqs) * bool(self.seqs), self.kv_heads
-
-    @property
-    def busy_programs(self) -> int:
-        tiles = ceil_div(self.tokens * self.group, self.rows)
-        return max(tiles, min(self.seqs, self.tokens)) * self.kv_heads
-
-    @property
-    def key_tiles(self) -> int:
-        return ceil_div(self.slots, self.keys)
+        name = "DECODE_STAGES" if self.decoding else "STAGES"
+        return self.target.tile(name, cpu=(), gpu=(3, 5)) if self._is_hopper else 2
 
     def checks(self) -> Launches:
         def explain(tensors: Sequence[torch.Tensor]) -> Exception:
@@ -143,25 +126,17 @@ class Pages:
         yield from require_below(self.target, self.block_tables, self.num_blocks, padded=True)
         yield from require_below(self.target, self.seq_lens, self.slots + 1)
         if self.target.is_host:
-            yield Launch(
-                _check_starts_kernel,
-                (1,),
-                explain=explain,
-                starts=self.query_starts,
-                num_seqs=self.seqs,
-                stride=self.query_starts.strides[0],
-                num_tokens=self.tokens,
-            )
+            sizes: dict[str, Any] = {"num_seqs": self.seqs, "num_tokens": self.tokens}
+            starts = as_vector(self.query_starts)
+            yield Launch(_check_starts_kernel, (1,), explain=explain, starts=starts, **sizes)
 
     def arguments(self, heads: int, rows: int, slots: int) -> dict[str, Any]:
         """For a launch whose tiles have so many rows for each token, rows in all, and slots."""
-        asking, stored = self.query_positions, self.key_positions
+        stored = self.key_positions
         queries = Queries(
             vectors=strided(self.query),
-            starts_ptr=self.query_starts,
-            starts_stride=self.query_starts.strides[0],
-            positions_ptr=asking,
-            positions_stride=asking.strides[0] if asking else 0,
+            starts=Vector(self.query_starts, *self.query_starts.strides),
+            positions=as_vector(self.query_positions),
             num_tokens=self.tokens,
             num_seqs=self.seqs,
             window=min(self.window or NO_WINDOW, NO_WINDOW),
@@ -176,8 +151,7 @@ class Pages:
             scale_ptr=self.k_scale if self.key_cache.dtype in FP8 else None,
             num_blocks=self.num_blocks,
             table=as_table(self.block_tables),
-            lengths_ptr=self.seq_lens,
-            lengths_stride=self.seq_lens.strides[0],
+            lengths=Vector(self.seq_lens, *self.seq_lens.strides),
             positions_ptr=stored,
             positions_row=stored.strides[0] if stored else 0,
             positions_step=stored.strides[1] if stored else 0,

@@ -1,35 +1,30 @@
 """Queries against paged keys, in plain PyTorch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from flagops.kernels.pages.planning import NO_WINDOW
 from flagops.runtime.spec import FP8
 
+Places = tuple[torch.Tensor, torch.Tensor]  # blocks, and offsets in them
 
-def read_ref(
-    cache: torch.Tensor, blocks: torch.Tensor, offsets: torch.Tensor, scale: torch.Tensor | None
-) -> torch.Tensor:
-    values = cache[blocks, offsets].float()
+
+def read_ref(cache: torch.Tensor, places: Places, scale: torch.Tensor | None) -> torch.Tensor:
+    values = cache[places].float()
     return values * scale if scale is not None and cache.dtype in FP8 else values
 
 
-@dataclass
-class SequenceRef:
+class SequenceRef(NamedTuple):
     """One sequence with its holes left out."""
 
-    index: int
+    seq: int
     tokens: slice
     slots: torch.Tensor  # [keys], within its block table
-    blocks: torch.Tensor
-    offsets: torch.Tensor
+    places: Places
     seen: torch.Tensor  # [tokens, keys]
     logits: torch.Tensor  # [kv_heads, group, tokens, keys], -inf where not seen
-
-    def read(self, cache: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
-        return read_ref(cache, self.blocks, self.offsets, scale)
 
 
 def sequences_ref(
@@ -57,12 +52,13 @@ def sequences_ref(
         else:
             asking, stored = query_positions[first:end], key_positions[seq, :length]
         present = (blocks >= 0) & (stored >= 0)
-        slots, blocks, age = slots[present], blocks[present], asking[:, None] - stored[present]
+        slots, age = slots[present], asking[:, None] - stored[present]
+        places = blocks[present], slots % block_size
         seen = (age >= 0) & (age < (window or NO_WINDOW))
-        keys = read_ref(key_cache, blocks, slots % block_size, k_scale)
         queries = query[first:end].float().unflatten(1, (kv_heads, -1))
+        keys = read_ref(key_cache, places, k_scale)
         logits = torch.einsum("thgd,nhd->hgtn", queries, keys) * scale
         if soft_cap:
             logits = soft_cap * (logits / soft_cap).tanh()
         logits = logits.masked_fill(~seen, -torch.inf)
-        yield SequenceRef(seq, slice(first, end), slots, blocks, slots % block_size, seen, logits)
+        yield SequenceRef(seq, slice(first, end), slots, places, seen, logits)

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from flagops.cases import Arguments, Cases, Inputs, at_sizes
 from flagops.kernels.sampling.draw import draw_ref, min_p_ref
@@ -40,9 +41,7 @@ def _histories(
     )
 
 
-def _history_traffic(
-    logits: torch.Tensor, prompt: torch.Tensor, output: torch.Tensor, *penalties: torch.Tensor
-) -> int:
+def _history_traffic(logits: Tensor, prompt: Tensor, output: Tensor, *penalties: Tensor) -> int:
     return (prompt.numel() + output.numel()) * (prompt.itemsize + 2 * logits.itemsize)
 
 
@@ -113,8 +112,8 @@ def _filters(
 
 
 def _near_a_cut(
-    logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None, ties: bool
-) -> dict[str, torch.Tensor]:
+    logits: Tensor, k: Tensor | None, p: Tensor | None, ties: bool
+) -> dict[str, Tensor]:
     ranked, ids, before = ranked_ref(logits, k)
     near, kept = torch.zeros_like(ranked, dtype=torch.bool), ranked > -torch.inf
     if p is not None:
@@ -164,14 +163,11 @@ _DRAW_RANGES = {"tokens": range(6), "vocab": range(2, 20000)}
 
 def _min_p(inputs: Inputs, tokens: int, vocab: int, requests: int = 0) -> Arguments:
     mapping = inputs.integers(-1, requests, tokens, dtype=torch.int32) if requests else None
-    return (
-        inputs.normal(tokens, vocab, std=3),
-        inputs.uniform(0.001, 0.2, requests or tokens),
-        mapping,
-    )
+    logits = inputs.normal(tokens, vocab, std=3)
+    return logits, inputs.uniform(0.001, 0.2, requests or tokens), mapping
 
 
-def _near_min_p(logits: torch.Tensor, min_p: torch.Tensor, requests: Any, ties: bool) -> Any:
+def _near_min_p(logits: Tensor, min_p: Tensor, requests: Any, ties: bool) -> Any:
     x = logits.float()
     gaps = x - x.amax(1, keepdim=True) - min_p_ref(min_p, requests).log()
     return {"logits": gaps.abs() < 1e-5}

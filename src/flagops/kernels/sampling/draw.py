@@ -1,18 +1,18 @@
 """The sampler's last steps: min-p masking, and drawing a token."""
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from flagops.kernels.common import require_below
+from flagops.kernels.common import INF, as_vector, element, require_below
 from flagops.kernels.rows import load_tile, own_tile, store_tile
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
-INF = tl.constexpr(float("inf"))
 # SplitMix64's increment and multipliers, as signed numbers.
 _GAMMA, _MIX_1, _MIX_2 = (
     tl.constexpr(x - 2**64) for x in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
@@ -36,11 +36,11 @@ def _weights(x, best, sharpness):
 
 
 @triton.jit
-def _sharpness(temperature_ptr, strides, index):
+def _sharpness(temperatures, index):
     """The reciprocal of a row's temperature, and whether the row is drawn from at all."""
     sharpness, drawn = 1.0, True
-    if temperature_ptr is not None:
-        temperature = tl.load(temperature_ptr + index * strides[0]).to(tl.float32)
+    if temperatures is not None:
+        temperature = tl.load(element(temperatures, index)).to(tl.float32)
         drawn = temperature > 0
         # Never zero, which times -inf is NaN.
         sharpness = tl.where(drawn, tl.maximum(tl.math.div_rn(1.0, temperature), 2.0**-126), INF)
@@ -52,10 +52,9 @@ def _survey_kernel(
     bests_ptr,  # [batch, tiles] scratch
     masses_ptr,  # likewise or None: the tile's weight, where its best logit weighs 1
     logits_ptr,  # [batch, vocab]
-    temperature_ptr,  # [batch] or None
+    temperatures,  # a Vector [batch], or None
     vocab,
     logits_strides,
-    temperature_strides,
     BLOCK: tl.constexpr,
 ):
     """One program covers one tile of a row."""
@@ -64,53 +63,29 @@ def _survey_kernel(
     best = tl.maximum(tl.max(x), -INF)
     tl.store(bests_ptr + tl.program_id(0), best)
     if masses_ptr is not None:
-        sharpness, _ = _sharpness(temperature_ptr, temperature_strides, index)
+        sharpness, _ = _sharpness(temperatures, index)
         tl.store(masses_ptr + tl.program_id(0), tl.sum(_weights(x, best, sharpness)))
 
 
-def _survey(
-    logits: TensorSpec,
-    block: int,
-    bests: Scratch,
-    masses: Scratch | None = None,
-    temperature: TensorSpec | None = None,
-) -> Launch:
-    return Launch(
-        _survey_kernel,
-        (math.prod(bests.shape),),
-        work=logits.numel,
-        bests=bests,
-        masses=masses,
-        logits=logits,
-        temperature=temperature,
-        vocab=logits.shape[1],
-        BLOCK=block,
-    )
-
-
-@triton.jit(
-    do_not_specialize=["num_requests"], do_not_specialize_on_alignment=["min_p_ptr", "requests_ptr"]
-)
+@triton.jit(do_not_specialize=["num_requests"])
 def _apply_min_p_kernel(
     logits_ptr,  # [batch, vocab], overwritten
-    min_p_ptr,  # [num_requests]
-    requests_ptr,  # [batch], or None if row i is request i; negative skips the row
+    min_ps,  # a Vector [num_requests]
+    requests,  # a Vector [batch], or None if row i is request i; negative skips the row
     bests_ptr,  # [batch, tiles] or None
     vocab,
     num_requests,
     logits_strides,
-    min_p_strides,
-    requests_strides,
     BLOCK: tl.constexpr,
     TILES: tl.constexpr,
 ):
     """One program covers one tile if the tiles' best logits are given, and otherwise one row."""
     index, row, start = own_tile(logits_ptr, logits_strides, vocab, BLOCK if TILES else vocab)
     request = index
-    if requests_ptr is not None:
-        request = tl.load(requests_ptr + index * requests_strides[0]).to(tl.int64)
+    if requests is not None:
+        request = tl.load(element(requests, index)).to(tl.int64)
     known = (request >= 0) & (request < num_requests)
-    min_p = tl.load(min_p_ptr + request * min_p_strides[0], known, 0.0).to(tl.float32)
+    min_p = tl.load(element(min_ps, request), known, 0.0).to(tl.float32)
     if min_p > 0:
         depth = tl.log(tl.minimum(min_p, 1.0))
         if bests_ptr is None:
@@ -134,36 +109,32 @@ def apply_min_p(
         yield from require_below(target, requests, count, padded=True)
     block = target.tile("BLOCK", cpu=(4096, 16384), gpu=(2048, 4096))
     # A CPU keeps a row in its cache between the two readings. A GPU needs more programs than rows.
-    bests, tiles = None, 1
-    if target.gpu_tiles:
-        tiles = ceil_div(vocab, block)
-        bests = Scratch(torch.float32, (batch, tiles))
-        yield _survey(logits, block, bests)
+    tiles = ceil_div(vocab, block) if target.gpu_tiles else 1
+    bests = Scratch(torch.float32, (batch, tiles)) if target.gpu_tiles else None
+    shared: dict[str, Any] = {"logits": logits, "bests": bests, "vocab": vocab, "BLOCK": block}
+    grid, work = (batch * tiles * bool(vocab),), logits.numel
+    if bests:
+        yield Launch(_survey_kernel, grid, work=work, masses=None, temperatures=None, **shared)
     yield Launch(
         _apply_min_p_kernel,
-        (batch * tiles * bool(vocab),),
-        work=logits.numel,
-        logits=logits,
-        min_p=min_p,
-        requests=requests,
-        bests=bests,
-        vocab=vocab,
+        grid,
+        work=work,
+        min_ps=as_vector(min_p),
+        requests=as_vector(requests),
         num_requests=count,
-        BLOCK=block,
         TILES=power_of_two(tiles) if bests else 0,
+        **shared,
     )
 
 
-def min_p_ref(min_p: torch.Tensor, requests: torch.Tensor | None) -> torch.Tensor:
+def min_p_ref(min_p: Tensor, requests: Tensor | None) -> Tensor:
     """Each row's min-p, as a column."""
     if requests is not None:
         min_p = torch.where(requests >= 0, min_p[requests.clamp(min=0)], 0)
     return min_p.float().clamp(max=1)[:, None]
 
 
-def apply_min_p_ref(
-    logits: torch.Tensor, min_p: torch.Tensor, requests: torch.Tensor | None = None
-) -> None:
+def apply_min_p_ref(logits: Tensor, min_p: Tensor, requests: Tensor | None = None) -> None:
     probabilities = logits.float().softmax(1)
     least = probabilities.amax(1, keepdim=True) * min_p_ref(min_p, requests)
     logits.masked_fill_(probabilities < least, -torch.inf)
@@ -209,44 +180,27 @@ def _none_lost_kernel(logits_ptr, bests_ptr, batch, vocab, logits_strides, BLOCK
         tl.device_assert(not _is_lost(row, best, BLOCK), "a row of NaN")
 
 
-def _require_numbers(logits: TensorSpec, bests: Scratch, block: int) -> Launch:
-    def explain(tensors: Sequence[torch.Tensor]) -> Exception:
-        x = tensors[logits.slot]
-        row = int((x.isnan().any(1) & ~(x > -torch.inf).any(1)).nonzero()[0])
-        return logits.error("a token to draw in each row", f"only NaN or -inf in row {row}")
-
-    batch, vocab = logits.shape
-    return Launch(
-        _none_lost_kernel, (min(batch, 1),), explain=explain,
-        logits=logits, bests=bests, batch=batch, vocab=vocab, BLOCK=block,
-    )  # fmt: skip
-
-
 @triton.jit
 def _sample_tokens_kernel(
-    tokens_ptr,  # [batch], overwritten
+    tokens,  # a Vector [batch], overwritten
     logits_ptr,  # [batch, vocab]
-    seeds_ptr,  # [batch]
-    steps_ptr,  # [batch] or None
-    temperature_ptr,  # [batch] or None
+    seeds,  # a Vector [batch]
+    steps,  # likewise, or None
+    temperatures,  # likewise, or None
     bests_ptr,  # [batch, tiles]
     masses_ptr,  # [batch, tiles]
     vocab,
-    tokens_strides,
     logits_strides,
-    seeds_strides,
-    steps_strides,
-    temperature_strides,
     BLOCK: tl.constexpr,
     TILES: tl.constexpr,
 ):
     """One program covers one row. It inverts the distribution, so it needs one random number."""
     index = tl.program_id(0).to(tl.int64)
     row = (logits_ptr + index * logits_strides[0], logits_strides[1], vocab)
-    state = _mixed(tl.load(seeds_ptr + index * seeds_strides[0]).to(tl.int64)) + _GAMMA
-    if steps_ptr is not None:
-        state += tl.load(steps_ptr + index * steps_strides[0]).to(tl.int64) * _GAMMA
-    sharpness, drawn = _sharpness(temperature_ptr, temperature_strides, index)
+    state = _mixed(tl.load(element(seeds, index)).to(tl.int64)) + _GAMMA
+    if steps is not None:
+        state += tl.load(element(steps, index)).to(tl.int64) * _GAMMA
+    sharpness, drawn = _sharpness(temperatures, index)
     uniform = tl.where(drawn, ((_mixed(state) >> 40) & (2**24 - 1)).to(tl.float32) * 2.0**-24, 0.0)
     tiles = tl.cdiv(vocab, BLOCK)
     bests = load_tile((bests_ptr + index * tiles, 1, tiles), 0, TILES, -INF)
@@ -256,7 +210,7 @@ def _sample_tokens_kernel(
     tile, left = _pick(sums, uniform * tl.sum(sums))
     place, _ = _pick(_weights(load_tile(row, tile * BLOCK, BLOCK, -INF), best, sharpness), left)
     token = tl.where(_is_lost(row, best, BLOCK), -1, tile * BLOCK + place)
-    tl.store(tokens_ptr + index * tokens_strides[0], token)
+    tl.store(element(tokens, index), token)
 
 
 def sample_tokens(
@@ -274,37 +228,38 @@ def sample_tokens(
         integers.expect(INDICES, batch)
     if temperature:
         temperature.expect((torch.float32, logits.dtype), batch)
+
+    def explain(tensors: Sequence[Tensor]) -> Exception:
+        x = tensors[logits.slot]
+        row = int((x.isnan().any(1) & ~(x > -torch.inf).any(1)).nonzero()[0])
+        return logits.error("a token to draw in each row", f"only NaN or -inf in row {row}")
+
     block = target.tile("BLOCK", cpu=(2048, 4096), gpu=(2048, 1024))
-    bests, masses = (Scratch(torch.float32, (batch, ceil_div(vocab, block))) for _ in range(2))
-    yield _survey(logits, block, bests, masses, temperature)
+    tiles = ceil_div(vocab, block)
+    bests, masses = (Scratch(torch.float32, (batch, tiles)) for _ in range(2))
+    shared: dict[str, Any] = {"logits": logits, "bests": bests, "vocab": vocab, "BLOCK": block}
+    weighed: dict[str, Any] = shared | {"masses": masses, "temperatures": as_vector(temperature)}
+    yield Launch(_survey_kernel, (batch * tiles,), work=logits.numel, **weighed)
     if target.is_host:
-        yield _require_numbers(logits, bests, block)
+        yield Launch(_none_lost_kernel, (min(batch, 1),), explain=explain, batch=batch, **shared)
     yield Launch(
         _sample_tokens_kernel,
         (batch,),
         work=batch * min(block, vocab),
-        bests=bests,
-        masses=masses,
-        tokens=tokens,
-        logits=logits,
-        seeds=seeds,
-        steps=steps,
-        temperature=temperature,
-        vocab=vocab,
-        BLOCK=block,
-        TILES=max(power_of_two(ceil_div(vocab, block)), 32),
+        tokens=as_vector(tokens),
+        seeds=as_vector(seeds),
+        steps=as_vector(steps),
+        TILES=max(power_of_two(tiles), 32),
+        **weighed,
     )
 
 
 def draw_ref(
-    logits: torch.Tensor,
-    seeds: torch.Tensor,
-    steps: torch.Tensor | None,
-    temperature: torch.Tensor | None,
-) -> tuple[torch.Tensor, torch.Tensor]:
+    logits: Tensor, seeds: Tensor, steps: Tensor | None, temperature: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Each row's cumulative distribution, and its uniform number."""
 
-    def mixed(z: torch.Tensor) -> torch.Tensor:
+    def mixed(z: Tensor) -> Tensor:
         for shift, factor in ((30, _MIX_1.value), (27, _MIX_2.value), (31, 1)):
             z = (z ^ (z >> shift) & (2 ** (64 - shift) - 1)) * factor
         return z
@@ -321,11 +276,11 @@ def draw_ref(
 
 
 def sample_tokens_ref(
-    tokens: torch.Tensor,
-    logits: torch.Tensor,
-    seeds: torch.Tensor,
-    steps: torch.Tensor | None = None,
-    temperature: torch.Tensor | None = None,
+    tokens: Tensor,
+    logits: Tensor,
+    seeds: Tensor,
+    steps: Tensor | None = None,
+    temperature: Tensor | None = None,
 ) -> None:
     cumulative, uniform = draw_ref(logits, seeds, steps, temperature)
     tokens.copy_(torch.searchsorted(cumulative, uniform, right=True)[:, 0])

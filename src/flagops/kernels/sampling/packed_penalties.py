@@ -4,61 +4,45 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops.kernels.common import require_below
+from flagops.kernels.common import as_vector, element, require_below
 from flagops.kernels.rows import own_place
 from flagops.kernels.sampling.penalties import apply_repetition_penalties_ref, discourage
 from flagops.runtime.plan import Launch, Launches, Target, ceil_div
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
 
-@triton.jit(
-    do_not_specialize=["num_requests"],
-    do_not_specialize_on_alignment=[
-        "requests_ptr",
-        "token_ids_ptr",
-        "drafts_ptr",
-        "repetition_ptr",
-        "frequency_ptr",
-        "presence_ptr",
-    ],
-)
+@triton.jit(do_not_specialize=["num_requests"])
 def _apply_packed_penalties_kernel(
     logits_ptr,  # [batch, vocab], overwritten
-    requests_ptr,  # [batch]; negative skips the row
-    token_ids_ptr,  # [batch]: each row's input token
-    drafts_ptr,  # [batch]: how many of the input tokens, up to the row's own, are drafts
-    repetition_ptr,  # [num_requests], like the next two
-    frequency_ptr,
-    presence_ptr,
+    requests,  # a Vector [batch]; negative skips the row
+    token_ids,  # likewise: each row's input token
+    draft_counts,  # likewise: how many of the input tokens, up to the row's own, are drafts
+    repetitions,  # a Vector [num_requests], like the next two
+    frequencies,
+    presences,
     bits_ptr,  # [num_requests, ceil(vocab / 32)] int32; token t is bit t % 32
     counts_ptr,  # [num_requests, vocab] int32
     vocab,
     num_requests,
     logits_strides,
-    requests_strides,
-    token_ids_strides,
-    drafts_strides,
-    repetition_strides,
-    frequency_strides,
-    presence_strides,
     bits_strides,
     counts_strides,
     BLOCK: tl.constexpr,
 ):
     """One program covers BLOCK tokens of a row. Few tokens are seen, and only theirs are read."""
     row, start = own_place(vocab, BLOCK)
-    request = tl.load(requests_ptr + row * requests_strides[0]).to(tl.int64)
+    request = tl.load(element(requests, row)).to(tl.int64)
     known = (request >= 0) & (request < num_requests)
-    repetition = tl.load(repetition_ptr + request * repetition_strides[0], known, 1.0)
-    frequency = tl.load(frequency_ptr + request * frequency_strides[0], known, 0.0)
-    presence = tl.load(presence_ptr + request * presence_strides[0], known, 0.0)
+    repetition = tl.load(element(repetitions, request), known, 1.0)
+    frequency = tl.load(element(frequencies, request), known, 0.0)
+    presence = tl.load(element(presences, request), known, 0.0)
     if (repetition != 1) | (frequency != 0) | (presence != 0):
         tokens = start + tl.arange(0, BLOCK)
         at = request * counts_strides[0] + tokens.to(tl.int64) * counts_strides[1]
         counts = tl.load(counts_ptr + at, tokens < vocab, 0)
-        drafts = tl.minimum(tl.load(drafts_ptr + row * drafts_strides[0]), row + 1)
+        drafts = tl.minimum(tl.load(element(draft_counts, row)), row + 1)
         for back in range(drafts):
-            draft = tl.load(token_ids_ptr + (row - back) * token_ids_strides[0])
+            draft = tl.load(element(token_ids, row - back))
             counts += (tokens == tl.where(draft < vocab, draft, -1).to(tl.int32)).to(tl.int32)
         words = start // 32 + tl.arange(0, BLOCK // 32)
         at_word = request * bits_strides[0] + words.to(tl.int64) * bits_strides[1]
@@ -96,12 +80,12 @@ def apply_packed_penalties(
         (batch * ceil_div(vocab, block),),
         work=logits.numel,
         logits=logits,
-        requests=requests,
-        token_ids=token_ids,
-        drafts=drafts,
-        repetition=repetition,
-        frequency=frequency,
-        presence=presence,
+        requests=as_vector(requests),
+        token_ids=as_vector(token_ids),
+        draft_counts=as_vector(drafts),
+        repetitions=as_vector(repetition),
+        frequencies=as_vector(frequency),
+        presences=as_vector(presence),
         bits=prompt_bits,
         counts=output_counts,
         vocab=vocab,

@@ -3,8 +3,16 @@
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from flagops.kernels.common import as_table, load_indices, row_programs, warps_for
+from flagops.kernels.common import (
+    as_table,
+    as_vector,
+    element,
+    load_indices,
+    row_programs,
+    warps_for,
+)
 from flagops.kernels.rows import own_place
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
@@ -15,17 +23,16 @@ def discourage(logit, penalty):
     return logit * tl.where(logit > 0, tl.math.div_rn(1.0, penalty), penalty)
 
 
-@triton.jit(do_not_specialize_on_alignment=["penalties_ptr"])
+@triton.jit
 def _apply_repetition_penalties_kernel(
     logits_ptr,  # [batch, vocab], overwritten
     prompt_mask_ptr,  # [batch, vocab] bytes
     output_mask_ptr,  # [batch, vocab] bytes
-    penalties_ptr,  # [batch]
+    penalties,  # a Vector [batch]
     vocab,
     logits_strides,
     prompt_mask_strides,
     output_mask_strides,
-    penalties_strides,
     BLOCK: tl.constexpr,
 ):
     """One program covers BLOCK tokens of a row. Few tokens are seen, and only theirs are read."""
@@ -34,7 +41,7 @@ def _apply_repetition_penalties_kernel(
     in_prompt = prompt_mask_ptr + row * prompt_mask_strides[0] + tokens * prompt_mask_strides[1]
     in_output = output_mask_ptr + row * output_mask_strides[0] + tokens * output_mask_strides[1]
     seen = (tl.load(in_prompt, tokens < vocab, 0) | tl.load(in_output, tokens < vocab, 0)) != 0
-    penalty = tl.load(penalties_ptr + row * penalties_strides[0]).to(tl.float32)
+    penalty = tl.load(element(penalties, row)).to(tl.float32)
     logits = logits_ptr + row * logits_strides[0] + tokens * logits_strides[1]
     tl.store(logits, discourage(tl.load(logits, seen).to(tl.float32), penalty), seen)
 
@@ -59,17 +66,14 @@ def apply_repetition_penalties(
         logits=logits,
         prompt_mask=prompt_mask.as_dtype(torch.int8),
         output_mask=output_mask.as_dtype(torch.int8),
-        penalties=repetition_penalties,
+        penalties=as_vector(repetition_penalties),
         vocab=vocab,
         BLOCK=block,
     )
 
 
 def apply_repetition_penalties_ref(
-    logits: torch.Tensor,
-    prompt_mask: torch.Tensor,
-    output_mask: torch.Tensor,
-    repetition_penalties: torch.Tensor,
+    logits: Tensor, prompt_mask: Tensor, output_mask: Tensor, repetition_penalties: Tensor
 ) -> None:
     penalty, x = repetition_penalties.float()[:, None], logits.float()
     penalised = torch.where(x > 0, x / penalty, x * penalty)
@@ -104,24 +108,18 @@ def _penalise(logits_ptr, stride, counts_ptr, history, row, vocab, penalties, BL
         tl.store(logits, logit - frequency * count - tl.where(count > 0, presence, 0.0), elected)
 
 
-@triton.jit(
-    do_not_specialize=["batch"],
-    do_not_specialize_on_alignment=["presence_ptr", "frequency_ptr", "repetition_ptr"],
-)
+@triton.jit(do_not_specialize=["batch"])
 def _apply_penalties_kernel(
     logits_ptr,  # [batch, vocab], overwritten
     prompt,  # a Table of each row's tokens; ids outside the vocabulary are padding
     output,  # likewise
-    presence_ptr,  # [batch]
-    frequency_ptr,  # [batch]
-    repetition_ptr,  # [batch]
+    presence,  # a Vector [batch], like the next two
+    frequency,
+    repetition,
     counts_ptr,  # [programs, vocab] scratch, touched only at the history's tokens
     batch,
     vocab,
     logits_strides,
-    presence_strides,
-    frequency_strides,
-    repetition_strides,
     BLOCK: tl.constexpr,
 ):
     """One program covers whole rows, in turn."""
@@ -135,9 +133,9 @@ def _apply_penalties_kernel(
             tl.atomic_add(counts_ptr + tokens, 1, real, sem="relaxed", scope="cta")
         tl.debug_barrier()
         penalties = (
-            tl.load(presence_ptr + row * presence_strides[0]).to(tl.float32),
-            tl.load(frequency_ptr + row * frequency_strides[0]).to(tl.float32),
-            tl.load(repetition_ptr + row * repetition_strides[0]).to(tl.float32),
+            tl.load(element(presence, row)).to(tl.float32),
+            tl.load(element(frequency, row)).to(tl.float32),
+            tl.load(element(repetition, row)).to(tl.float32),
         )
         row_ptr = logits_ptr + row * logits_strides[0]
         _penalise(row_ptr, logits_strides[1], counts_ptr, prompt, row, vocab, penalties, BLOCK)
@@ -167,9 +165,9 @@ def apply_penalties(
         logits=logits,
         prompt=as_table(prompt_tokens),
         output=as_table(output_tokens),
-        presence=presence,
-        frequency=frequency,
-        repetition=repetition,
+        presence=as_vector(presence),
+        frequency=as_vector(frequency),
+        repetition=as_vector(repetition),
         counts=Scratch(torch.int32, (programs, vocab)),
         batch=batch,
         vocab=vocab,
@@ -178,19 +176,19 @@ def apply_penalties(
     )
 
 
-def _counts_ref(tokens: torch.Tensor, vocab: int) -> torch.Tensor:
+def _counts_ref(tokens: Tensor, vocab: int) -> Tensor:
     ids = torch.where((tokens >= 0) & (tokens < vocab), tokens, vocab).long()
     counts = torch.zeros(len(tokens), vocab + 1, device=tokens.device)
     return counts.scatter_add_(1, ids, torch.ones_like(ids, dtype=torch.float32))[:, :vocab]
 
 
 def apply_penalties_ref(
-    logits: torch.Tensor,
-    prompt_tokens: torch.Tensor,
-    output_tokens: torch.Tensor,
-    presence: torch.Tensor,
-    frequency: torch.Tensor,
-    repetition: torch.Tensor,
+    logits: Tensor,
+    prompt_tokens: Tensor,
+    output_tokens: Tensor,
+    presence: Tensor,
+    frequency: Tensor,
+    repetition: Tensor,
 ) -> None:
     x, vocab = logits.float(), logits.shape[1]
     counts = _counts_ref(output_tokens, vocab)

@@ -5,31 +5,40 @@ can reach, and only the logits down to there are listed for the exact search. A 
 too long a list, or too many levels, is left whole.
 """
 
-from typing import Any
+from collections.abc import Generator
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from flagops.kernels.common import INF, Vector, element
 from flagops.kernels.rows import load_tile, own_tile, store_tile
-from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div, power_of_two
+from flagops.runtime.plan import Launch, Scratch, Target, ceil_div, power_of_two
 from flagops.runtime.spec import TensorSpec
 
-INF = tl.constexpr(float("inf"))
 LEVELS = tl.constexpr(64)  # the last one holds all that is deeper
 FAR = tl.constexpr(1e6)  # levels end here
 _CAPACITY = 16384
 
 
+class Lists(NamedTuple):
+    values_ptr: Any  # [batch, CAPACITY], in the order of the row; -inf pads to a multiple of 16
+    tokens_ptr: Any  # likewise, padded with -1
+    lengths_ptr: Any  # [batch]; 0 leaves the row whole
+    totals_ptr: Any  # [batch]: the mass that p is a share of, or 0 if top-k decides that
+    CAPACITY: tl.constexpr
+
+
 @triton.jit
-def filters(k_ptr, k_strides, p_ptr, p_strides, index, vocab):
+def filters(ks, ps, index, vocab):
     """A row's k and p. They are `vocab` and 1 or more where off."""
     k, p = tl.cast(vocab, tl.int32), 1.0
-    if k_ptr is not None:
-        wanted = tl.load(k_ptr + index * k_strides[0])
+    if ks is not None:
+        wanted = tl.load(element(ks, index))
         k = tl.where((wanted > 0) & (wanted < vocab), wanted, vocab).to(tl.int32)
-    if p_ptr is not None:
-        p = tl.load(p_ptr + index * p_strides[0]).to(tl.float32)
+    if ps is not None:
+        p = tl.load(element(ps, index)).to(tl.float32)
     return k, p
 
 
@@ -38,23 +47,21 @@ def _level(x):
     return tl.ceil(2 * tl.where(x > -FAR, tl.minimum(x, FAR), -FAR)).to(tl.int32)
 
 
-@triton.jit(do_not_specialize_on_alignment=["k_ptr", "p_ptr"])
+@triton.jit
 def _count_levels_kernel(
     counts_ptr,  # [batch, chunks, LEVELS] scratch, from the level of the chunk's best down
     bests_ptr,  # [batch, chunks] scratch
     masses_ptr,  # [batch, chunks] scratch, where the chunk's best weighs 1
     logits_ptr,  # [batch, vocab]
-    k_ptr,
-    p_ptr,
+    ks,
+    ps,
     vocab,
     logits_strides,
-    k_strides,
-    p_strides,
     CHUNK: tl.constexpr,
 ):
     """One program covers one chunk of a row."""
     index, row, start = own_tile(logits_ptr, logits_strides, vocab, CHUNK)
-    k, p = filters(k_ptr, k_strides, p_ptr, p_strides, index, vocab)
+    k, p = filters(ks, ps, index, vocab)
     if (k < vocab) | (p < 1.0):
         x = load_tile(row, start, CHUNK, -INF)
         best, chunk = tl.max(tl.where(x > -INF, x, -INF)), tl.program_id(0).to(tl.int64)
@@ -64,29 +71,23 @@ def _count_levels_kernel(
         tl.store(masses_ptr + chunk, tl.sum(tl.where(x > -INF, tl.exp(x - best), 0.0)))
 
 
-@triton.jit(do_not_specialize_on_alignment=["k_ptr", "p_ptr"])
+@triton.jit
 def _choose_floor_kernel(
     floors_ptr,  # [batch] scratch: the lowest level to list
     offsets_ptr,  # [batch, chunks] scratch: each chunk's place in the list
-    lengths_ptr,  # [batch] scratch; 0 leaves the row whole
-    totals_ptr,  # [batch] scratch: the mass that p is a share of, or 0 if top-k decides that
-    values_ptr,  # [batch, CAPACITY] scratch, padded here to a multiple of 16 with -inf
-    tokens_ptr,  # likewise, with -1
+    lists,  # padded and measured here
     counts_ptr,
     bests_ptr,
     masses_ptr,
-    k_ptr,
-    p_ptr,
+    ks,
+    ps,
     vocab,
-    k_strides,
-    p_strides,
-    CAPACITY: tl.constexpr,
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
 ):
     """One program covers one row."""
     index, length = tl.program_id(0).to(tl.int64), 0
-    k, p = filters(k_ptr, k_strides, p_ptr, p_strides, index, vocab)
+    k, p = filters(ks, ps, index, vocab)
     if (k < vocab) | (p < 1.0):
         chunks, depths = index * tl.cdiv(vocab, CHUNK) + tl.arange(0, CHUNKS), tl.arange(0, LEVELS)
         real = tl.arange(0, CHUNKS) < tl.cdiv(vocab, CHUNK)
@@ -111,70 +112,56 @@ def _choose_floor_kernel(
         )
         listed = tl.sum(tl.where(depths[None, :] <= depth, counts, 0), 1)
         count = tl.sum(listed)
-        if (tl.abs(best) < FAR / 2) & (depth < LEVELS - 1) & (count <= CAPACITY):
+        if (tl.abs(best) < FAR / 2) & (depth < LEVELS - 1) & (count <= lists.CAPACITY):
             length, padding = tl.cdiv(count, 16) * 16, count + tl.arange(0, 16)
-            tl.store(values_ptr + index * CAPACITY + padding, -INF, padding < length)
-            tl.store(tokens_ptr + index * CAPACITY + padding, -1, padding < length)
+            tl.store(lists.values_ptr + index * lists.CAPACITY + padding, -INF, padding < length)
+            tl.store(lists.tokens_ptr + index * lists.CAPACITY + padding, -1, padding < length)
             tl.store(offsets_ptr + chunks, tl.cumsum(listed) - listed, real)
             tl.store(floors_ptr + index, _level(best) - depth)
-            tl.store(totals_ptr + index, tl.where(k < vocab, 0.0, total))
-    tl.store(lengths_ptr + index, length)
+            tl.store(lists.totals_ptr + index, tl.where(k < vocab, 0.0, total))
+    tl.store(lists.lengths_ptr + index, length)
 
 
 @triton.jit
 def _shortlist_kernel(
     logits_ptr,  # [batch, vocab]: what is not listed is dropped
-    values_ptr,  # [batch, CAPACITY] scratch, in the order of the row
-    tokens_ptr,  # [batch, CAPACITY] scratch
+    lists,  # filled here
     floors_ptr,
     offsets_ptr,
-    lengths_ptr,
     vocab,
     logits_strides,
-    CAPACITY: tl.constexpr,
     CHUNK: tl.constexpr,
 ):
     """One program covers one chunk of a row."""
     index, row, start = own_tile(logits_ptr, logits_strides, vocab, CHUNK)
-    if tl.load(lengths_ptr + index) > 0:
+    if tl.load(lists.lengths_ptr + index) > 0:
         floor, offset = tl.load(floors_ptr + index), tl.load(offsets_ptr + tl.program_id(0))
         x = load_tile(row, start, CHUNK, -INF)
         listed = _level(x) >= floor
         store_tile(row, start, tl.where(listed, x, -INF))
-        first, places = index * CAPACITY + offset, tl.cumsum(listed.to(tl.int32)) - 1
-        tl.store(values_ptr + first + places, x, listed)
-        tl.store(tokens_ptr + first + places, start + tl.arange(0, CHUNK), listed)
-
-
-def lists_for(target: Target, logits: TensorSpec) -> dict[str, Any]:
-    """Where the lists go. A CPU has too few workers to gain from them."""
-    batch, vocab = logits.shape
-    capacity = min(ceil_div(vocab, 16) * 16, _CAPACITY)
-    lists = {
-        "values": Scratch(logits.dtype, (batch, capacity)),
-        "tokens": Scratch(torch.int32, (batch, capacity)),
-        "lengths": Scratch(torch.int32, (batch,)),
-        "totals": Scratch(torch.float32, (batch,)),
-    }
-    return (
-        {**lists, "CAPACITY": capacity} if target.gpu_tiles else dict.fromkeys([*lists, "CAPACITY"])
-    )
+        first, places = index * lists.CAPACITY + offset, tl.cumsum(listed.to(tl.int32)) - 1
+        tl.store(lists.values_ptr + first + places, x, listed)
+        tl.store(lists.tokens_ptr + first + places, start + tl.arange(0, CHUNK), listed)
 
 
 def shortlist(
-    target: Target,
-    logits: TensorSpec,
-    k: TensorSpec | None,
-    p: TensorSpec | None,
-    lists: dict[str, Any],
-) -> Launches:
+    target: Target, logits: TensorSpec, ks: Vector | None, ps: Vector | None
+) -> Generator[Launch, None, Lists]:
+    """For a GPU. A CPU has too few workers to gain from it."""
     (batch, vocab), chunk = logits.shape, target.tile("CHUNK", cpu=(), gpu=(2048, 4096))
-    chunks = ceil_div(vocab, chunk)
+    chunks, capacity = ceil_div(vocab, chunk), min(ceil_div(vocab, 16) * 16, _CAPACITY)
+    lists = Lists(
+        values_ptr=Scratch(logits.dtype, (batch, capacity)),
+        tokens_ptr=Scratch(torch.int32, (batch, capacity)),
+        lengths_ptr=Scratch(torch.int32, (batch,)),
+        totals_ptr=Scratch(torch.float32, (batch,)),
+        CAPACITY=tl.constexpr(capacity),
+    )
     known: dict[str, Any] = {
-        **lists,
+        "lists": lists,
         "logits": logits,
-        "k": k,
-        "p": p,
+        "ks": ks,
+        "ps": ps,
         "vocab": vocab,
         "counts": Scratch(torch.int32, (batch, chunks, LEVELS.value)),
         "bests": Scratch(torch.float32, (batch, chunks)),
@@ -191,3 +178,4 @@ def shortlist(
     ):
         wanted = {name.removesuffix("_ptr") for name in kernel.arg_names}
         yield Launch(kernel, (programs,), **{n: x for n, x in known.items() if n in wanted})
+    return lists

@@ -10,13 +10,13 @@ row's top: a GPU's comes from `shortlist`, and a CPU's from `_list_top`.
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from flagops.kernels.common import row_programs
-from flagops.kernels.sampling.shortlist import filters, lists_for, shortlist
+from flagops.kernels.common import INF, as_vector, row_programs
+from flagops.kernels.sampling.shortlist import filters, shortlist
 from flagops.runtime.plan import Launch, Launches, Scratch, Target
 from flagops.runtime.spec import FLOATS, INDICES, TensorSpec
 
-INF = tl.constexpr(float("inf"))
 # Top-k's first pivot: a logit this far below the best has under a thousandth of its probability.
 TOP_K_DEPTH = tl.constexpr(7.0)
 # Top-p's first list stops this far short of the safe depth, at which every dropped logit would lie
@@ -211,23 +211,17 @@ def _mask_row(
         _drop_below(masked, threshold, ties_kept.to(tl.int32), BLOCK)
 
 
-@triton.jit(do_not_specialize=["batch"], do_not_specialize_on_alignment=["k_ptr", "p_ptr"])
+@triton.jit(do_not_specialize=["batch"])
 def _apply_top_k_top_p_kernel(
     logits_ptr,  # [batch, vocab], overwritten
-    k_ptr,  # [batch] or None; outside [1, vocab) means off
-    p_ptr,  # [batch] or None; 1 or more means off
+    ks,  # a Vector [batch], or None; outside [1, vocab) means off
+    ps,  # likewise; 1 or more means off
     spare_ptr,  # [programs, SPARE] scratch
     tops_ptr,  # [programs, vocab] scratch, or None if there are shortlists
-    values_ptr,  # the shortlists, as are the next three; or None
-    tokens_ptr,
-    lengths_ptr,
-    totals_ptr,
+    lists,  # the shortlists, or None
     batch,
     vocab,
     logits_strides,
-    k_strides,
-    p_strides,
-    CAPACITY: tl.constexpr,
     ALIGNMENT: tl.constexpr,  # of rows, in bytes
     BLOCK: tl.constexpr,
     SPARE: tl.constexpr,
@@ -236,15 +230,15 @@ def _apply_top_k_top_p_kernel(
     """One program covers whole rows, in turn."""
     spare_ptr += tl.program_id(0) * SPARE
     for index in range(tl.program_id(0).to(tl.int64), batch, tl.num_programs(0)):
-        k, p = filters(k_ptr, k_strides, p_ptr, p_strides, index, vocab)
+        k, p = filters(ks, ps, index, vocab)
         if (k < vocab) | (p < 1.0):
             row = (logits_ptr + index * logits_strides[0], logits_strides[1], vocab)
             searched, whole = row, 0.0
-            if lengths_ptr is not None:
-                length = tl.load(lengths_ptr + index) // 16 * 16  # says that loads may be wide
-                listed, whole = length > 0, tl.load(totals_ptr + index, length > 0, 0.0)
+            if lists is not None:
+                length = tl.load(lists.lengths_ptr + index) // 16 * 16  # says loads may be wide
+                listed, whole = length > 0, tl.load(lists.totals_ptr + index, length > 0, 0.0)
                 # Chosen as integers: Triton 3.6 cannot compile a choice of pointers for AMD.
-                own_list = values_ptr + index * CAPACITY
+                own_list = lists.values_ptr + index * lists.CAPACITY
                 first = tl.where(listed, own_list.to(tl.int64), row[0].to(tl.int64))
                 first = tl.multiple_of(first.to(logits_ptr.dtype), ALIGNMENT)
                 searched = (first, tl.where(listed, 1, row[1]), tl.where(listed, length, vocab))
@@ -254,11 +248,12 @@ def _apply_top_k_top_p_kernel(
                 length, whole = _list_top(row, k, p, top_ptr, BLOCK)
                 masked, searched = row, (top_ptr, 1, length)
             _mask_row(masked, searched, k, p, whole, spare_ptr, BLOCK, SPARE, SPARE_BLOCK)
-            if lengths_ptr is not None:
+            if lists is not None:
                 tl.debug_barrier()
                 for start in range(0, length, BLOCK):
                     places = start + tl.arange(0, BLOCK)
-                    tokens = tl.load(tokens_ptr + index * CAPACITY + places, places < length, -1)
+                    own_tokens = lists.tokens_ptr + index * lists.CAPACITY
+                    tokens = tl.load(own_tokens + places, places < length, -1)
                     dropped = (_tile(searched, start, BLOCK) == -INF) & (tokens >= 0)
                     tl.store(row[0] + tokens.to(tl.int64) * row[1], -INF, dropped)
 
@@ -275,10 +270,9 @@ def apply_top_k_top_p(
         return
     programs = row_programs(target, batch, per_worker=4)
     spare = target.tile("SPARE", cpu=(16384, 4096), gpu=(1024, 2048))
-    lists = lists_for(target, logits)
     wide = target.gpu_tiles and logits.aligned and logits.strides[0] % 16 == 0
-    if target.gpu_tiles:
-        yield from shortlist(target, logits, k, p, lists)
+    ks, ps = as_vector(k), as_vector(p)
+    lists = (yield from shortlist(target, logits, ks, ps)) if target.gpu_tiles else None
     yield Launch(
         _apply_top_k_top_p_kernel,
         (programs,),
@@ -286,8 +280,9 @@ def apply_top_k_top_p(
         uneven=True,
         num_warps=8,
         logits=logits,
-        k=k,
-        p=p,
+        ks=ks,
+        ps=ps,
+        lists=lists,
         spare=Scratch(torch.float32, (programs, spare)),
         tops=None if target.gpu_tiles else Scratch(torch.float32, (programs, vocab)),
         batch=batch,
@@ -296,13 +291,10 @@ def apply_top_k_top_p(
         SPARE=spare,
         SPARE_BLOCK=spare if target.gpu_tiles else 256,
         ALIGNMENT=16 if wide else logits.dtype.itemsize,
-        **lists,
     )
 
 
-def ranked_ref(
-    logits: torch.Tensor, k: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def ranked_ref(logits: Tensor, k: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """Logits from best to worst with top-k applied, their ids, and the probability before each."""
     x = logits.float()
     ranked, ids = torch.where(x.isnan(), -torch.inf, x).sort(dim=1, descending=True, stable=True)
@@ -313,12 +305,9 @@ def ranked_ref(
     return ranked, ids, (weights.cumsum(1) - weights) / weights.sum(1, keepdim=True)
 
 
-def apply_top_k_top_p_ref(
-    logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None
-) -> None:
+def apply_top_k_top_p_ref(logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:
     ranked, ids, before = ranked_ref(logits, k)
     if p is not None:
-        ranked = ranked.masked_fill(
-            (before >= p[:, None]) & (before > 0) & (p[:, None] < 1), -torch.inf
-        )
+        beyond = (before >= p[:, None]) & (before > 0) & (p[:, None] < 1)
+        ranked = ranked.masked_fill(beyond, -torch.inf)
     logits.scatter_(1, ids, ranked.to(logits.dtype))

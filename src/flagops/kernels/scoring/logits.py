@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from flagops.kernels.pages.tiles import INF, Rows, soft_capped, visible
+from flagops.kernels.common import INF
+from flagops.kernels.pages.tiles import Rows, soft_capped, visible
 from flagops.lowering.tuples import varying
 
 
@@ -15,6 +16,11 @@ class Scores(NamedTuple):
     seq_stride: int
     head_stride: int
     slot_stride: int
+
+
+@triton.jit
+def head_start(scores, seq, head):
+    return scores.ptr + seq * scores.seq_stride + head * scores.head_stride
 
 
 @triton.jit

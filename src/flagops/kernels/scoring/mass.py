@@ -8,11 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
+from flagops.kernels.common import INF
 from flagops.kernels.pages import tiles
 from flagops.kernels.pages.planning import Pages
 from flagops.kernels.pages.reference import sequences_ref
-from flagops.kernels.pages.tiles import INF
-from flagops.kernels.scoring.logits import Scores, masked_logits, query_rows
+from flagops.kernels.scoring.logits import Scores, head_start, masked_logits, query_rows
 from flagops.kernels.scoring.window import MOST_LOGITS, window_mass
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, power_of_two
 from flagops.runtime.spec import TensorSpec
@@ -80,9 +80,7 @@ def _attention_mass_kernel(
                 added += tl.sum(tl.reshape(weights, (queries.ROWS // HEADS, HEADS, keys.TILE)), 0)
         OUTPUTS: tl.constexpr = 1 if SHARED else queries.GROUP
         heads, places = tl.arange(0, HEADS)[:, None], start + tl.arange(0, keys.TILE)[None, :]
-        mass_ptrs = (
-            mass.ptr + seq * mass.seq_stride + (kv_head * OUTPUTS + heads) * mass.head_stride
-        )
+        mass_ptrs = head_start(mass, seq, kv_head * OUTPUTS + heads)
         mass_ptrs += places.to(tl.int64) * mass.slot_stride
         mask = (heads < OUTPUTS) & (places < length)
         tl.store(mass_ptrs, tl.load(mass_ptrs, mask) + added, mask)
@@ -157,7 +155,6 @@ def attention_mass_ref(
         query_positions, key_positions, window, soft_cap, k_scale,
     ):  # fmt: skip
         logits = (part.logits.amax(1, keepdim=True) if shared else part.logits).flatten(0, 1)
-        weights = (
-            logits.softmax(-1) if lse is None else (logits - lse[part.tokens].T[..., None]).exp()
-        )
-        mass[part.index][:, part.slots] += torch.where(part.seen, weights, 0).sum(1)
+        given = None if lse is None else lse[part.tokens].T[..., None]
+        weights = logits.softmax(-1) if given is None else (logits - given).exp()
+        mass[part.seq][:, part.slots] += torch.where(part.seen, weights, 0).sum(1)

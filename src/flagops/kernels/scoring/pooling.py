@@ -5,12 +5,11 @@ import triton
 import triton.language as tl
 
 from flagops.checks import expected
-from flagops.kernels.common import as_table, require_below
-from flagops.kernels.scoring.logits import Scores
+from flagops.kernels.common import INF, as_table, require_below
+from flagops.kernels.scoring.logits import Scores, head_start
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div
 from flagops.runtime.spec import INDICES, TensorSpec
 
-INF = tl.constexpr(float("inf"))
 _TOKENS, _GROUPS = 256, 16
 
 
@@ -39,7 +38,7 @@ def _pool_kernel(
     ordered = ordered_ptr + tl.program_id(0).to(tl.int64) * (TOKENS + 2 * RADIUS) + RADIUS + lanes
     total = tl.zeros((TOKENS,), tl.float32)
     for head in range(heads):
-        head_ptr = mass.ptr + seq * mass.seq_stride + tl.cast(head, tl.int64) * mass.head_stride
+        head_ptr = head_start(mass, seq, tl.cast(head, tl.int64))
         tl.store(ordered, tl.load(head_ptr + slot.to(tl.int64) * mass.slot_stride, slot >= 0, -INF))
         tl.debug_barrier()
         best = tl.load(ordered - RADIUS)

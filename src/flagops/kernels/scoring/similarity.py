@@ -9,21 +9,15 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from flagops.errors import UnsupportedError
-from flagops.kernels.common import (
-    Strided,
-    as_table,
-    load_indices,
-    require_below,
-    strided,
-    warps_for,
-)
+from flagops.kernels.common import Strided, as_table, load_indices, require_below, warps_for
 from flagops.kernels.pages import LARGEST_HEAD
 from flagops.kernels.pages.planning import is_turned, score_type
 from flagops.kernels.pages.tiles import KeyTile, load_tile
 from flagops.kernels.rows import own_place
-from flagops.kernels.scoring.logits import Scores
+from flagops.kernels.scoring.logits import Scores, head_start
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
 
@@ -58,8 +52,7 @@ def _load(keys, slots, head, DOT: tl.constexpr):
 
 @triton.jit
 def _places(sums, seq, head, rows):
-    at = seq * sums.seq_stride + head * sums.head_stride + rows.to(tl.int64) * sums.slot_stride
-    return sums.ptr + at
+    return head_start(sums, seq, head) + rows.to(tl.int64) * sums.slot_stride
 
 
 @triton.jit
@@ -108,9 +101,8 @@ def _similarity_kernel(
     seq, first = own_place(count, ROWS)
     slots = _slot_tile(keys, listed, seq, first, ROWS)
     if thresholds_ptr is not None:
-        threshold = tl.load(
-            thresholds_ptr + seq * thresholds_strides[0] + head * thresholds_strides[1]
-        )
+        own_ptr = thresholds_ptr + seq * thresholds_strides[0] + head * thresholds_strides[1]
+        threshold = tl.load(own_ptr)
     sums, last_value = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
     last = tl.zeros((ROWS,), tl.int32)
     if tl.max(slots) >= 0:
@@ -188,29 +180,24 @@ def _checked_keys(target: Target, cache: TensorSpec, slots: TensorSpec) -> _Keys
         raise UnsupportedError(f"key_cache: expected {wanted}, got shape {cache.shape}")
     sizes = max(block_size, 1), head_size, max(power_of_two(head_size), 16)
     constants = map(tl.constexpr, (*sizes, is_turned(target, cache)))
-    return _Keys(strided(cache), blocks * block_size, *constants)
+    return _Keys(Strided(cache, cache.strides), blocks * block_size, *constants)
 
 
 def _pairs(
-    target: Target,
-    sums: TensorSpec,
-    keys: _Keys,
-    slots: TensorSpec,
-    others: TensorSpec,
-    **mode: Any,
+    target: Target, out: TensorSpec, keys: _Keys, slots: TensorSpec, others: TensorSpec, **mode: Any
 ) -> Launch:
-    (seqs, heads, count), cache = sums.shape, keys.cache.ptr
+    (seqs, heads, count), cache = out.shape, keys.cache.ptr
     rows = target.tile("ROWS", cpu=(64, 128), gpu=(64, 32)) // _shrink(target, cache)
     if count <= 16 and not target.gpu_tiles:
         rows = 16  # a CPU pays for a tile's padding
     return Launch(
         _similarity_kernel,
         (seqs * ceil_div(count, rows), heads),
-        work=sums.numel * others.shape[1] * cache.shape[3],
+        work=out.numel * others.shape[1] * cache.shape[3],
         uneven=True,
         num_warps=warps_for(target, rows * keys.DIMS.value * cache.dtype.itemsize, 8),
         num_stages=2,
-        out=Scores(sums, *sums.strides),
+        out=Scores(out, *out.strides),
         keys=keys,
         listed=as_table(slots),
         listed_others=as_table(others),
@@ -258,10 +245,8 @@ def key_redundancy(
     keys = _checked_keys(target, key_cache, slots)
     shape = sums.expect(torch.float32, slots.shape[0], key_cache.shape[2], slots.shape[1])
     yield from require_below(target, slots, keys.num_slots, padded=True)
-    last: dict[str, Any] = {
-        "last": Scratch(torch.int32, shape),
-        "last_value": Scratch(torch.float32, shape),
-    }
+    places, values = Scratch(torch.int32, shape), Scratch(torch.float32, shape)
+    last: dict[str, Any] = {"last": places, "last_value": values}
     yield _pairs(target, sums, keys, slots, slots, thresholds=None, threshold=threshold, **last)
     rows, tile = (16, 256) if target.gpu_tiles else (128, 32)
     yield Launch(
@@ -277,10 +262,10 @@ def key_redundancy(
     )
 
 
-def cosines_ref(cache: torch.Tensor, slots: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+def cosines_ref(cache: Tensor, slots: Tensor, others: Tensor) -> Tensor:
     """[sequences, kv_heads, slots, others]"""
 
-    def unit(listed: torch.Tensor) -> torch.Tensor:
+    def unit(listed: Tensor) -> Tensor:
         safe = listed.clamp(min=0).long()
         keys = cache[safe // cache.shape[1], safe % cache.shape[1]].float()
         keys = torch.where((listed >= 0)[..., None, None], keys, 0).transpose(1, 2)
@@ -290,27 +275,19 @@ def cosines_ref(cache: torch.Tensor, slots: torch.Tensor, others: torch.Tensor) 
     return (unit(slots) @ unit(others).transpose(2, 3)).masked_fill(same, 0)
 
 
-def mean_key_similarity_ref(
-    means: torch.Tensor, key_cache: torch.Tensor, slots: torch.Tensor
-) -> None:
+def mean_key_similarity_ref(means: Tensor, key_cache: Tensor, slots: Tensor) -> None:
     pairs = (slots >= 0).sum(1, keepdim=True).square().clamp(min=1)
     means.copy_(cosines_ref(key_cache, slots, slots).sum((2, 3)) / pairs)
 
 
 def key_similarity_ref(
-    sums: torch.Tensor,
-    key_cache: torch.Tensor,
-    slots: torch.Tensor,
-    other_slots: torch.Tensor,
-    thresholds: torch.Tensor,
+    sums: Tensor, key_cache: Tensor, slots: Tensor, other_slots: Tensor, thresholds: Tensor
 ) -> None:
     cosines = cosines_ref(key_cache, slots, other_slots)
     sums.copy_(torch.where(cosines >= thresholds[..., None, None], cosines, 0).sum(3))
 
 
-def key_redundancy_ref(
-    sums: torch.Tensor, key_cache: torch.Tensor, slots: torch.Tensor, threshold: float
-) -> None:
+def key_redundancy_ref(sums: Tensor, key_cache: Tensor, slots: Tensor, threshold: float) -> None:
     if sums.numel():
         cosines = cosines_ref(key_cache, slots, slots)
         above = (cosines > threshold) & (slots >= 0)[:, None, None]

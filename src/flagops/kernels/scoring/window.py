@@ -4,11 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops.kernels.common import row_programs
+from flagops.kernels.common import INF, row_programs
 from flagops.kernels.pages import tiles
 from flagops.kernels.pages.planning import Pages, is_turned, score_type
-from flagops.kernels.pages.tiles import INF
-from flagops.kernels.scoring.logits import Scores, masked_logits, query_rows
+from flagops.kernels.scoring.logits import Scores, head_start, masked_logits, query_rows
 from flagops.runtime.plan import Launch, Scratch, ceil_div
 
 MOST_LOGITS = 2**20  # of one program
@@ -32,10 +31,8 @@ def _add_softmax(mass_ptr, mass_step, logits_ptr, length):
     total = tl.sum(totals)
     share = tl.where(total == 0, 0.0, 1 / total)
     for start in range(0, length, _SPAN):
-        mass_ptrs, used = (
-            mass_ptr + (start + lanes).to(tl.int64) * mass_step,
-            start + lanes < length,
-        )
+        mass_ptrs = mass_ptr + (start + lanes).to(tl.int64) * mass_step
+        used = start + lanes < length
         added = tl.load(logits_ptr + start + lanes) * share
         tl.store(mass_ptrs, tl.load(mass_ptrs, used) + added, used)
     tl.debug_barrier()
@@ -80,9 +77,9 @@ def _window_mass_kernel(
             tl.debug_barrier()
             for row in range(0, tl.minimum((first + count - token) * HEADS, ROWS), HEADS):
                 for head in range(OUTPUTS):
-                    at = seq * mass.seq_stride + (kv_head * OUTPUTS + head) * mass.head_stride
+                    mass_ptr = head_start(mass, seq, kv_head * OUTPUTS + head)
                     own_ptr = logits_ptr + (row + head) * width
-                    _add_softmax(mass.ptr + at, mass.slot_stride, own_ptr, length)
+                    _add_softmax(mass_ptr, mass.slot_stride, own_ptr, length)
 
 
 def window_mass(pages: Pages, mass: Scores, heads: int, rows: int, shared: bool) -> Launch:
