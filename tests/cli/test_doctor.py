@@ -114,6 +114,25 @@ def test_options_that_would_do_nothing_are_refused(doctor, arguments):
     assert status == 2 and "expected" in text
 
 
+def test_what_follows_the_dashes_reaches_vllm(monkeypatch):
+    started = []
+
+    def for_model(*given):
+        started.append(given)
+        return "ok", "warm", "built", ""
+
+    monkeypatch.setattr("flagops.doctor.examine", lambda verbose: [])
+    monkeypatch.setattr(warm, "for_model", for_model)
+    assert main(["doctor", "--warm", "--model", "m", "--", "--dtype", "bfloat16"]) == 0
+    assert started == [("m", ["--dtype", "bfloat16"])]
+
+
+@pytest.mark.parametrize("command", ["doctor", "bench"])
+def test_a_model_after_the_dashes_is_refused(command, capsys):
+    assert main([command, "--", "--model", "m"]) == 2
+    assert "--model" in capsys.readouterr().err
+
+
 def test_warming_covers_the_sampler_and_products(monkeypatch):
     needed = set()
     monkeypatch.setattr(program, "_kernels", {})

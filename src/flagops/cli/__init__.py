@@ -33,8 +33,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     words = list(sys.argv[1:] if arguments is None else arguments)
     # With a model, what follows `--` is for vLLM.
-    has_model = words[:1] in (["bench"], ["doctor"]) and any(x.startswith("--model") for x in words)
-    end = words.index("--") if has_model and "--" in words else len(words)
+    own = words[: words.index("--")] if "--" in words else words
+    has_model = own[:1] in (["bench"], ["doctor"]) and any(x.startswith("--model") for x in own)
+    end = len(own if has_model else words)
     options = parser.parse_args(words[:end], argparse.Namespace(passed_on=words[end + 1 :]))
     try:
         return options.run(options)

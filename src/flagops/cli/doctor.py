@@ -38,17 +38,16 @@ def _report(findings: Iterable[Finding]) -> int:
 def run(options: argparse.Namespace) -> int:
     if (options.model or options.dtype) and not options.warm:
         raise ArgumentError("doctor: --model and --dtype: expected --warm too, got none")
-    if options.arguments and not options.model:
-        raise ArgumentError(
-            f"doctor: expected --model with vLLM's {options.arguments[0]}, got none"
-        )
+    arguments = [*options.arguments, *options.passed_on]
+    if arguments and not options.model:
+        raise ArgumentError(f"doctor: expected --model with vLLM's {arguments[0]}, got none")
     if options.model and options.dtype:
         raise ArgumentError("doctor: --dtype: with --model, expected it after --, as vLLM's")
     broken = _report(doctor.examine(options.verbose))
     if options.warm and broken:
         _report([Finding("note", "warm", "not tried, since something is broken")])
     elif options.model:
-        broken = _report([warm.for_model(options.model, options.arguments)])
+        broken = _report([warm.for_model(options.model, arguments)])
     elif options.warm:
         dtypes = options.dtype or (torch.bfloat16, torch.float32)
         broken = _report(isolated("warm", lambda: warm.common(dtypes), machine.compiler_cure()))
