@@ -7,14 +7,8 @@ from dataclasses import replace
 from flagops.lowering.ir import Op, Type, Value
 
 _SUMS = ("tt.addptr", "arith.addi")
-_CASTS = (
-    "arith.extf",
-    "arith.truncf",
-    "arith.extsi",
-    "arith.sitofp",
-    "arith.bitcast",
-    "tt.bitcast",
-)
+_CASTS = ("arith.extf", "arith.truncf", "arith.extsi", "arith.sitofp")
+_BITCASTS = ("arith.bitcast", "tt.bitcast")
 _DEEPEST = 32
 
 
@@ -61,11 +55,8 @@ def with_carried_offsets(loop: Op) -> list[Op]:
         for k, amount in enumerate(amounts):
             name = f"{offset.name}{k}"
             own = Value(f"{name}_by", Type(amount.result.type.element))
-            by = (
-                amount.operands[0]
-                if amount.operands
-                else tail.make(amount.name, own, text=amount.text)
-            )
+            is_splat = amount.name == "tt.splat"
+            by = amount.operands[0] if is_splat else tail.make(amount.name, own, text=amount.text)
             if by.type != scalar:
                 by = tail.make("arith.extsi", Value(f"{name}_wide", scalar), by)
             offset = tail.make("arith.addi", Value(name, scalar), offset, by)
@@ -85,7 +76,7 @@ def _adjacent_axes(value: Value, depth: int = 0) -> set[int]:
         return set().union(*(_adjacent_axes(x, depth + 2) for x in op.operands))
     if op.name == "tt.expand_dims":
         return {a + (a >= op.integer("axis")) for a in _adjacent_axes(op.operands[0], depth + 1)}
-    if op.name in (*_CASTS, "tt.broadcast", "tt.load", "arith.remsi", "arith.mulf"):
+    if op.name in (*_CASTS, *_BITCASTS, "tt.broadcast", "tt.load", "arith.remsi", "arith.mulf"):
         return _adjacent_axes(op.operands[0], depth + 1)
     return set()
 
@@ -99,7 +90,6 @@ def reading_along_memory(dot: Op) -> list[Op]:
             name, order = f"{dot.result.name}_factor{side}", "array<i32: 1, 0>"
             turned = Value(f"{name}_turned", replace(factor.type, shape=shape[::-1]))
             steps.make("tt.trans", turned, factor, text=order)
-            dot.operands[side] = steps.make(
-                "tt.trans", Value(name, factor.type), turned, text=order
-            )
+            back = Value(name, factor.type)
+            dot.operands[side] = steps.make("tt.trans", back, turned, text=order)
     return steps

@@ -42,13 +42,6 @@ class Block:
     arguments: list[Value] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
 
-    def walk(self) -> Iterator[Op]:
-        """Every op, in program order, each before the ops that it contains."""
-        for op in self.ops:
-            yield op
-            for block in op.blocks:
-                yield from block.walk()
-
 
 @dataclass(eq=False)
 class Op:
@@ -83,9 +76,11 @@ class Op:
 
 
 def walk(op: Op) -> Iterator[Op]:
-    """Every op inside `op`, in program order."""
+    """Every op inside `op`, in program order, each before the ops that it contains."""
     for block in op.blocks:
-        yield from block.walk()
+        for inner in block.ops:
+            yield inner
+            yield from walk(inner)
 
 
 _TYPE = re.compile(r"(?:tensor<((?:\d+x)+))?(?:!tt\.ptr<(\w+)[^>]*>|(bf16|[if]\d\w*))")
@@ -189,9 +184,8 @@ class _Parser:
         if string := re.search(r'"([^"]*)"', rest):  # other than ASCII is escaped as \XX
             escaped = string[1].replace("%", "%25").replace("\\\\", "%5C").replace("\\", "%")
             op.quoted = urllib.parse.unquote(escaped)
-        bound = re.findall(
-            r"(%[\w.$-]+) = (%[\w.$#-]+)", re.sub(r'"[^"]*"', "", rest)
-        )  # a loop's variables
+        unquoted = re.sub(r'"[^"]*"', "", rest)
+        bound = re.findall(r"(%[\w.$-]+) = (%[\w.$#-]+)", unquoted)  # a loop's variables
         used = _NAME.findall(re.sub(r'%[\w.$-]+ = |"[^"]*"', "", rest))
         op.operands = [self.values[operand] for operand in used]
         if rest.endswith("{"):

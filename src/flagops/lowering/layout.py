@@ -48,11 +48,8 @@ def take_as_packed(kernel: Op) -> None:
     for op in walk(kernel):
         if op.name == "tt.dot" and op.operands[0].type.element == op.operands[1].type.element:
             tiles = _unpacking(op.operands[1])
-            if (
-                tiles
-                and op.result.type.element in ("f32", "i32")
-                and all(uses[x] == 1 for x in tiles[:-1])
-            ):
+            is_wide = op.result.type.element in ("f32", "i32")
+            if tiles and is_wide and all(uses[x] == 1 for x in tiles[:-1]):
                 op.operands[1], op.text = tiles[-1], op.text + _MARK
                 gone.update(tile.op for tile in tiles[:-1])
     for op in (kernel, *walk(kernel)):

@@ -59,9 +59,8 @@ class Ranges:
         else:
             ends = [a.low + b.low, a.high + b.high]
             # As in `block * 64 + arange(0, 64)`: one side only fills the other's low bits.
-            if any(
-                0 <= y.low <= y.high < min(1 << x.zeros, whole.high) for x, y in ((a, b), (b, a))
-            ):
+            sides = (a, b), (b, a)
+            if any(0 <= y.low <= y.high < min(1 << x.zeros, whole.high) for x, y in sides):
                 ends = [min(end, whole.high) for end in ends]
         if whole.low <= min(ends) and max(ends) <= whole.high:
             self.unwrapped.add(op)

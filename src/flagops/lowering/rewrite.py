@@ -32,9 +32,8 @@ def _through_float32(op: Op) -> list[Op]:
             op.operands[index] = wide
     for index, narrow in enumerate(op.results):
         if narrow.type.element in NARROW_FLOATS:
-            op.results[index] = Value(
-                f"{narrow.name}_exact", replace(narrow.type, element="f32"), op
-            )
+            exact = replace(narrow.type, element="f32")
+            op.results[index] = Value(f"{narrow.name}_exact", exact, op)
             after.append(_cast("arith.truncf", op.results[index], narrow, op))
     return [*before, op, *after]
 
@@ -62,10 +61,10 @@ def _rewritten(op: Op, same: dict[Value, Value]) -> list[Op]:
         return []
     if op.name in _FLOAT_CASTS:
         source, result = op.operands[0].type.element, op.result.type.element
+        widens = source in NARROW_FLOATS or (source, result) == ("f32", "f64")
+        op.name = "arith.extf" if widens else "arith.truncf"
         if "f32" in (source, result):
-            op.name = "arith.extf" if source in NARROW_FLOATS or result == "f64" else "arith.truncf"
             return [op]
-        op.name = "arith.extf" if source in NARROW_FLOATS else "arith.truncf"
         steps = _through_float32(op)
         steps[-1].text = op.text  # its rounding
         if source in NARROW_FLOATS and result in NARROW_FLOATS:

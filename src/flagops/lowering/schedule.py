@@ -9,7 +9,7 @@ arithmetic or a gather, would move a load past a store, or would nest too deeply
 from __future__ import annotations
 
 from collections import defaultdict
-from functools import partial
+from collections.abc import Iterator
 
 from flagops.lowering.ir import VIEWS, Op, Value, walk
 from flagops.lowering.pointers import Origins, lane_steps
@@ -74,13 +74,14 @@ class Schedule:
                 return True
         return False
 
-    def overwrites(self, load: Op, value: Value, sink: Op) -> bool:
-        """Whether one lane of `sink` may write what another reads through `load`."""
+    def overwriters(self, load: Op, value: Value) -> Iterator[Op]:
+        """The sinks of `value` in which one lane may write what another reads through `load`."""
         pointer = load.operands[0]
-        if sink.name not in _WRITES or not self.origins.may_alias(sink.operands[0], pointer):
-            return False
-        in_place = sink.operands[0] is pointer and value not in self.reordered
-        return not (in_place and self.steps.get(pointer))
+        for sink in self.sinks[value]:
+            if sink.name in _WRITES and self.origins.may_alias(sink.operands[0], pointer):
+                in_place = sink.operands[0] is pointer and value not in self.reordered
+                if not (in_place and self.steps.get(pointer)):
+                    yield sink
 
     def needs_buffer(self, op: Op) -> bool:
         value = op.result
@@ -104,19 +105,16 @@ class Schedule:
                 kept.add(op.result)
                 lazy = False
             if lazy and (load := load_of(op)) and (load is not op or op.result in unwidened):
-                for sink in filter(
-                    partial(self.overwrites, load, op.result), self.sinks[op.result]
-                ):
+                for sink in self.overwriters(load, op.result):
                     lines = all(self.steps.get(access.operands[0]) for access in (load, sink))
                     testable = lines and sink.name == "tt.store" and op.result not in self.reordered
                     (self.may_meet if testable else self.read_first)[sink].insert(0, op.result)
+            repeats = op.name == "tt.broadcast" or (lazy and op.result in self.repeated)
             for operand in op.operands:
                 self.sinks[operand] |= self.sinks[op.result] if lazy else {op}
                 depth[operand] = max(depth[operand], depth[op.result] + 1 if lazy else 0)
                 in_deeper_loop = operand.op and len(self.loops[op]) > len(self.loops[operand.op])
-                if in_deeper_loop or (lazy and op.result in self.repeated):
-                    self.repeated.add(operand)
-                if op.name == "tt.broadcast":
+                if in_deeper_loop or repeats:
                     self.repeated.add(operand)
                 if lazy and (op.name in VIEWS or op.result in self.reordered):
                     self.reordered.add(operand)

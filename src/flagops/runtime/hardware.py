@@ -12,9 +12,8 @@ def name(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    return (
-        f"{model[1] if model else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
-    )
+    capability = torch.backends.cpu.get_cpu_capability()
+    return f"{model[1] if model else platform.machine()} ({capability})"
 
 
 def names() -> list[str]:

@@ -85,10 +85,8 @@ class Launch:
         if unknown := arguments.keys() - names:
             raise self._error(f"unexpected {', '.join(sorted(unknown))}")
         options = {"num_warps": num_warps, "num_stages": num_stages}
-        self._grid, self._given = (
-            grid,
-            arguments | {k: v for k, v in options.items() if v is not None},
-        )
+        self._grid = grid
+        self._given = arguments | {k: v for k, v in options.items() if v is not None}
         self.configure(lambda count: 0)
 
     @property
@@ -116,9 +114,8 @@ class Launch:
             raise self._error(f"no {', '.join(missing)}")
         self.arguments = {p.name: _plain(values[p.name]) for p in parameters}
         self.options = {name: values[name] for name in _OPTIONS if name in values}
-        self.grid = (*(self._grid(self.arguments) if callable(self._grid) else self._grid), 1, 1)[
-            :3
-        ]
+        grid = self._grid(self.arguments) if callable(self._grid) else self._grid
+        self.grid = (*grid, 1, 1)[:3]
 
     def bound(self, stand_in: Callable[[Any], Any]) -> list[Any]:
         """The arguments as `stand_in` replaces them, inside tuples too."""
@@ -130,11 +127,8 @@ class Launch:
 
 
 def _plain(value: Any) -> Any:
-    return (
-        tuple(map(_plain, value))
-        if isinstance(value, list | tuple) and not hasattr(value, "_fields")
-        else value
-    )
+    is_sequence = isinstance(value, list | tuple) and not hasattr(value, "_fields")
+    return tuple(map(_plain, value)) if is_sequence else value
 
 
 @dataclass(frozen=True)

@@ -141,23 +141,20 @@ class Schema:
             if mutated and tensors.is_lazy(tensor):
                 raise tensors.refusal(name, "a lazily negated or zero tensor to write to")
             layout = tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.device
-            specs.append(
-                TensorSpec(name, len(specs), *layout, tensor.data_ptr() % 16 == 0, mutated)
-            )
+            aligned = tensor.data_ptr() % 16 == 0
+            specs.append(TensorSpec(name, len(specs), *layout, aligned, mutated))
             return specs[-1]
 
         def described(parameter: Parameter, value: Any) -> Any:
-            name = parameter.name
+            name, mutated = parameter.name, parameter.mutated
             if value is None and parameter.optional:
                 return None
             if parameter.kind == "Tensor":
-                return spec(name, value, parameter.mutated)
+                return spec(name, value, mutated)
             if parameter.kind == "List[Tensor]":
                 if not isinstance(value, list | tuple):
                     raise expected(name, "a list of tensors", type(value).__name__)
-                return [
-                    spec(f"{name}[{i}]", item, parameter.mutated) for i, item in enumerate(value)
-                ]
+                return [spec(f"{name}[{i}]", item, mutated) for i, item in enumerate(value)]
             if parameter.kind == "List[int]":
                 if not isinstance(value, list | tuple) or not all(
                     isinstance(x, numbers.Integral) for x in value

@@ -51,12 +51,8 @@ class TensorSpec:
         if self.dtype not in allowed:
             names = " or ".join(dict.fromkeys(map(dtype_name, allowed)))
             raise self.error(f"dtype {names}", dtype_name(self.dtype))
-        if shape and (
-            len(shape) != self.ndim
-            or any(
-                a != b and not isinstance(a, str) for a, b in zip(shape, self.shape, strict=True)
-            )
-        ):
+        sizes = (b if isinstance(a, str) else a for a, b in zip(shape, self.shape, strict=True))
+        if shape and (len(shape) != self.ndim or tuple(sizes) != self.shape):
             wanted = ", ".join(map(str, shape)) + ("," if len(shape) == 1 else "")
             raise self.error(f"shape ({wanted})", self.shape)
         return self.shape

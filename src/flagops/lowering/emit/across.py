@@ -56,11 +56,8 @@ def _by_vectors(writer: Writer, op: Op) -> None:
     def pair_up(first: str, second: str, to: str) -> None:
         """Each operand's vectors lie at these offsets from its `_items` and its half."""
         row = Row(writer)
-        for argument, (lanes, (x, half)) in zip(
-            block.arguments,
-            itertools.product(("EVEN", "ODD"), zip(elements, halves, strict=True)),
-            strict=True,
-        ):
+        parts = itertools.product(("EVEN", "ODD"), zip(elements, halves, strict=True))
+        for argument, (lanes, (x, half)) in zip(block.arguments, parts, strict=True):
             both = f"AT({x}, {half}_items + {first}), AT({x}, {half}_items + {second})"
             row.bind(argument, row.temporary(x, f"SHUFFLE({both}, {lanes})"))
         results = zip(elements, halves, list(map(row.vector, _evaluated(row, block))), strict=True)
@@ -184,8 +181,7 @@ def _as_index(row: Row, value: Value) -> str:
 def histogram(writer: Writer, op: Op) -> None:
     (bins,), (buffer,) = op.result.type.shape, result_buffers(writer, op)
     writer.line(f"for (i32 j = 0; j < {bins}; j++) *({buffer.at(('j',))}) = 0;")
-    with writer.each_index(op.operands[0].type.shape) as index:
-        row = Row(writer, index)
+    with writer.each_element(op.operands[0].type.shape) as row:
         value, mask = _as_index(row, op.operands[0]), map(row.scalar, op.operands[1:])
         counted = " && ".join([f"{value} < {bins}", *mask])
         writer.line(f"if ({counted}) ++*({buffer.at((value,))});")

@@ -141,11 +141,8 @@ def _start(writer: Writer, op: Op, result: Buffer) -> str:
     """The address of the sums so far, or null for zeros."""
     start = op.operands[2]
     constant = writer.pending(start, "arith.constant")
-    if (
-        constant
-        and len(start.type.shape) == 2
-        and re.search(r"dense<0(\.0+e\+00)?>", constant.text)
-    ):
+    is_zero = constant and re.search(r"dense<0(\.0+e\+00)?>", constant.text)
+    if is_zero and len(start.type.shape) == 2:
         return "0"
     if isinstance(writer.homes.get(start), Buffer):
         return writer.dense(start).address

@@ -16,13 +16,8 @@ from flagops.lowering.rewrite import ODD
 Rule = Callable[[Op, list[str], bool], str]  # op, operands, whether those are vectors
 RULES: dict[str, Rule] = {}
 
-_TORCH_FLOATS = dict(
-    zip(
-        NARROW_FLOATS,
-        (torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2),
-        strict=True,
-    )
-)
+_DTYPES = (torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
+_TORCH_FLOATS = dict(zip(NARROW_FLOATS, _DTYPES, strict=True))
 
 
 def constant(op: Op) -> str:

@@ -86,9 +86,7 @@ class _Emitter:
         self.sites: list[str] = []  # what a kernel's status means: status n is sites[n - 1]
         self.labels: dict[str, list[_Variable]] = {}
         self.location = ""
-        self.calls: list[
-            tuple[list[_Variable], str]
-        ] = []  # each one's results, and its end's label
+        self.calls: list[tuple[list[_Variable], str]] = []  # each one's results and end label
         self.used = {operand for op in ir.walk(kernel) for operand in op.operands}
 
     def site(self, op: Op, what: str) -> int:
@@ -99,10 +97,8 @@ class _Emitter:
         writer = self.writer
         for index, argument in enumerate(self.kernel.blocks[0].arguments):
             element = c_type(argument.type.element)
-            source = (
-                f"((const f64 *)arguments)[{index}]" if element[0] == "f" else f"arguments[{index}]"
-            )
-            writer.line(f"const {element} {argument.name} = {source};")
+            array = "((const f64 *)arguments)" if element[0] == "f" else "arguments"
+            writer.line(f"const {element} {argument.name} = {array}[{index}];")
             writer.homes[argument] = Scalar(argument.name)
         self.function(self.kernel)
 
@@ -170,9 +166,8 @@ class _Emitter:
         for variable, source in zip(variables, sources, strict=True):
             name, element, new = variable.value.name, c_type(source.type.element), writer.fresh()
             if variable.spare:
-                if writer.homes.get(source) != (
-                    spare := Buffer.dense(variable.spare, source.type.shape)
-                ):
+                spare = Buffer.dense(variable.spare, source.type.shape)
+                if writer.homes.get(source) != spare:
                     writer.fill(spare, source)
                 writer.line(f"{element} *{new} = {variable.spare};")
                 updates.append(f"{variable.spare} = {name};")
@@ -197,9 +192,8 @@ class _Emitter:
         dots.prepare_factors(self.writer, op)
         variables = self.declare(carried)
         self.assign(variables, op.operands[3:])
-        for variable, source in zip(
-            variables, op.blocks[0].ops[-1].operands if variables else (), strict=True
-        ):
+        yielded = op.blocks[0].ops[-1].operands if variables else []
+        for variable, source in zip(variables, yielded, strict=True):
             if source.op in op.blocks[0].ops and source.op and source.op.name == "tt.dot":
                 self.writer.destinations[source] = Buffer.dense(variable.spare, source.type.shape)
         i, element, trips = counter.name, c_type(counter.type.element), self.writer.fresh("trips")

@@ -236,11 +236,9 @@ class Row:
         every = f"i32 j = 0; j < {length}"
         short = length <= _UNROLLED_ROW
         if not self.detour:
-            loop(every, 0, 1)
-            return
+            return loop(every, 0, 1)
         if not self._limits:
-            loop(every, 1, 8 if short else unroll)
-            return
+            return loop(every, 1, 8 if short else unroll)
         unmasked = writer.fresh("unmasked")
         writer.line(f"i64 {unmasked} = {length};")
         writer.line(*(f"{unmasked} = MIN({unmasked}, {limit});" for limit in self._limits))
@@ -316,9 +314,8 @@ class Row:
         forms = [self.form(operand, index) for operand in op.operands]
         codes = [form.code for form in forms if isinstance(form, Scalar)]
         if len(codes) == len(forms):
-            read = (
-                f"*({'volatile ' if 'isVolatile = true' in op.text else ''}{element} *){codes[0]}"
-            )
+            qualifier = "volatile " if "isVolatile = true" in op.text else ""
+            read = f"*({qualifier}{element} *){codes[0]}"
             masked = f"{codes[1]} ? {read} : {codes[2] if other else 0}" if mask else read
             return Scalar(self._named(element, masked))
         if self.woven:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from flagops.lowering.emit import across, compress, weave
-from flagops.lowering.emit.forms import Affine, Scalar, byte_size, c_type
+from flagops.lowering.emit.forms import Affine, byte_size, c_type
 from flagops.lowering.emit.loops import LONG_ROW, Row, Writer
 from flagops.lowering.ir import NARROW_FLOATS, Op, Value
 from flagops.lowering.schedule import load_of
@@ -183,11 +183,11 @@ def _store_row(row: Row, op: Op) -> None:
 
 def atomic(writer: Writer, op: Op) -> None:
     pointer, value = op.operands[:2]
-    element, name, shape = value.type.element, op.result.name, value.type.shape
+    element, shape = value.type.element, value.type.shape
     narrow, element = element if element in NARROW_FLOATS else "", c_type(element)
     if narrow and op.name == "tt.atomic_rmw" and op.keyword not in ("fadd", "exch"):
         raise op.unsupported(f"{op.keyword} on {narrow}")
-    buffer = writer.buffer(name, value.type)
+    (buffer,) = across.result_buffers(writer, op)
     with writer.holding(writer.schedule.read_first[op]), writer.each_element(shape) as row:
         place, new = f"({element} *){row.scalar(pointer)}", row.scalar(value)
         swap = f"__atomic_compare_exchange({place}, &old, &updated, 0, 5, 5)"
@@ -208,7 +208,6 @@ def atomic(writer: Writer, op: Op) -> None:
                 else:
                     writer.line(f"do updated = {update}; while (!{swap});")
         writer.line(f"*({buffer.at(row.index or ('0',))}) = old;")
-    writer.homes[op.result] = buffer if shape else Scalar(f"{name}[0]")
 
 
 def atomic_read(writer: Writer, op: Op) -> None:
@@ -232,16 +231,11 @@ def atomic_read(writer: Writer, op: Op) -> None:
 
 def atomic_store(writer: Writer, op: Op) -> None:
     pointer, value = op.operands[:2]
-    element = c_type(value.type.element)
-    with (
-        writer.holding(writer.schedule.read_first[op]),
-        writer.each_element(value.type.shape) as row,
-    ):
-        place = f"({element} *){row.scalar(pointer)}"
+    element, shape = c_type(value.type.element), value.type.shape
+    with writer.holding(writer.schedule.read_first[op]), writer.each_element(shape) as row:
+        write = f"__atomic_store(({element} *){row.scalar(pointer)}, &stored, __ATOMIC_RELEASE);"
         writer.line(f"{element} stored = {row.scalar(value)};")
-        writer.line(
-            f"if ({_selected(row, op)}) __atomic_store({place}, &stored, __ATOMIC_RELEASE);"
-        )
+        writer.line(f"if ({_selected(row, op)}) {write}")
 
 
 def inspect(writer: Writer, op: Op, argument: int, status: int, is_used: bool) -> None:

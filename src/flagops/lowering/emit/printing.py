@@ -31,9 +31,8 @@ def device_print(writer: Writer, op: Op) -> None:
         writer.line(f'printf("pid (%d, %d, %d)%s\\n", x, y, z, {prefix});')
     for number, (value, sign) in enumerate(zip(op.operands, signs, strict=True)):
         with writer.each_element(value.type.shape) as row:
-            form, item = _conversion(
-                value.type.element, row.scalar(value), sign != "0", hexadecimal
-            )
+            code = row.scalar(value)
+            form, item = _conversion(value.type.element, code, sign != "0", hexadecimal)
             place = ", ".join(f"%{len(str(size - 1))}d" for size in value.type.shape)
             which = f"(operand {number}) " if len(op.operands) > 1 else ""
             arguments = ", ".join(["x, y, z", *row.index, prefix, item])

@@ -8,7 +8,7 @@ only elementwise arithmetic and reductions along them. Any other kernel keeps th
 from __future__ import annotations
 
 from flagops.lowering import schedule
-from flagops.lowering.ir import Op, Value
+from flagops.lowering.ir import Op, Value, walk
 
 SHORTEST_ROW = 32  # two of the widest vectors
 
@@ -32,4 +32,4 @@ def _needs_plain_order(op: Op) -> bool:
 
 def may_suit(kernel: Op) -> bool:
     """What the IR alone shows. Strides and masks are known only while the loops are written."""
-    return not any(_needs_plain_order(op) for block in kernel.blocks for op in block.walk())
+    return not any(_needs_plain_order(op) for op in walk(kernel))

@@ -102,13 +102,8 @@ def _replay_factory() -> Callable[[object], Callable[..., None]] | None:
     if None in offsets or not all(hasattr(library(), name) for name in _TORCH_SYMBOLS):
         return None
     objects = (None, True, torch.Tensor, torch.nn.Parameter, bool, int, float, str, list)
-    words: list[Any] = [
-        *map(id, objects),
-        *offsets,
-        tensors.UNUSUAL_KEYS,
-        tensors.TRACING_KEYS,
-        tensors.CUDA_KEY,
-    ]
+    keys = tensors.UNUSUAL_KEYS, tensors.TRACING_KEYS, tensors.CUDA_KEY
+    words: list[Any] = [*map(id, objects), *offsets, *keys]
     (ctypes.c_int64 * len(words)).in_dll(library(), "python")[:] = words
     return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("make_replay", library()))
 
@@ -124,6 +119,5 @@ def make_replay(
     `writes` has a byte for each parameter: whether it is written.
     """
     factory = _replay_factory()
-    return (
-        factory((plans, on_miss, ctypes.addressof(counter), writes, counter)) if factory else None
-    )
+    state = plans, on_miss, ctypes.addressof(counter), writes, counter
+    return factory(state) if factory else None

@@ -1,6 +1,7 @@
 """Gets the addresses of a list argument's tensors onto a GPU."""
 
 import copy
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -23,6 +24,7 @@ def _list_addresses_kernel(table_ptr, first, tensors):  # type: ignore[no-untype
 def with_tables(launches: Sequence[Launch], device: torch.device) -> Iterator[Launch]:
     """Each table of addresses becomes scratch memory, and launches that fill it."""
     tables: dict[AddressTable, Scratch] = {}
+    fill = functools.partial(Launch, _list_addresses_kernel, (1,), num_warps=1)
     for launch in map(copy.copy, launches):
         launch.arguments = dict(launch.arguments)
         for name, wanted in launch.arguments.items():
@@ -34,13 +36,7 @@ def with_tables(launches: Sequence[Launch], device: torch.device) -> Iterator[La
                 slots = [wanted.first_slot + min(n, wanted.count - 1) for n in range(size)]
                 specs = tuple(TensorSpec(name, slot, torch.uint8, (), (), device) for slot in slots)
                 for first in range(0, size, _ADDRESSES):
-                    yield Launch(
-                        _list_addresses_kernel,
-                        (1,),
-                        num_warps=1,
-                        table=table,
-                        first=first,
-                        tensors=specs[first : first + _ADDRESSES],
-                    )
+                    part = specs[first : first + _ADDRESSES]
+                    yield fill(table=table, first=first, tensors=part)
             launch.arguments[name] = tables[wanted]
         yield launch

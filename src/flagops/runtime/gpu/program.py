@@ -53,7 +53,15 @@ class GpuProgram:
     def compiled_for(self, tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
         """Each launch's arguments. All compile before any runs, so a failure writes nothing."""
         scratch: dict[Scratch, torch.Tensor] = {}
-        bind = functools.partial(self._bind, tensors=tensors, scratch=scratch)
+
+        def bind(x: Any) -> Any:
+            if isinstance(x, TensorSpec):
+                tensor = tensors[x.slot]
+                return tensor if tensor.dtype == x.dtype else Pointer(tensor.data_ptr(), x.dtype)
+            if isinstance(x, Scratch) and x not in scratch:
+                scratch[x] = torch.empty(x.shape, dtype=x.dtype, device=self._device)
+            return scratch[x] if isinstance(x, Scratch) else x
+
         calls = [launch.bound(bind) for launch in self._launches]
         if not self._binaries:
             self._binaries = [
@@ -78,17 +86,3 @@ class GpuProgram:
         context = driver.cuda_context()
         # A launch waits when the stream's queue is full.
         return encoder.plan(True, context, self._device.index or 0) if context else None
-
-    def _bind(
-        self, argument: Any, tensors: Sequence[torch.Tensor], scratch: dict[Scratch, torch.Tensor]
-    ) -> Any:
-        if isinstance(argument, TensorSpec):
-            tensor = tensors[argument.slot]
-            same = tensor.dtype == argument.dtype
-            return tensor if same else Pointer(tensor.data_ptr(), argument.dtype)
-        if isinstance(argument, Scratch):
-            if argument not in scratch:
-                shape, dtype = argument.shape, argument.dtype
-                scratch[argument] = torch.empty(shape, dtype=dtype, device=self._device)
-            return scratch[argument]
-        return argument
