@@ -8,7 +8,18 @@ from flagops.patch import disable, enable, enabled, status
 from flagops.registry import register
 from flagops.vllm import host as _host
 
-__all__ = ["disable", "enable", "enabled", "errors", "on_cpu", "ops", "register", "status"]
+__all__ = [
+    "Graph",
+    "disable",
+    "enable",
+    "enabled",
+    "errors",
+    "graph",
+    "on_cpu",
+    "ops",
+    "register",
+    "status",
+]
 __version__ = "0.2.0"
 
 _host.join()
@@ -28,4 +39,6 @@ def __getattr__(name: str) -> object:
     """Subpackages load on first use, since transformers is optional."""
     if name in ("kv", "eviction", "hf", "weights"):
         return _importlib.import_module(f"flagops.{name}")
+    if name in ("Graph", "graph"):
+        return getattr(_importlib.import_module("flagops.graphs"), name)
     raise AttributeError(f"module 'flagops' has no attribute {name!r}")

@@ -7,12 +7,13 @@ import torch
 import triton
 import triton.language as tl
 
+import flagops
 from flagops import ops
 from flagops.bench.ops.accuracy import duplicate, same_memory
 from flagops.cases import Inputs
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.registry import OPS
-from flagops.runtime import recording, tensors
+from flagops.runtime import tensors
 from flagops.runtime.plan import Launch
 from flagops.runtime.runner import Runner
 from flagops.runtime.schema import Schema
@@ -109,7 +110,12 @@ def test_outputs_count_as_changed_and_must_not_require_grad(op):
 
 
 def recorded_norm(*arguments):
-    recording.recorded([(OPS["rms_norm"].runner, arguments)], torch.device("cpu"))()
+    graph, out = flagops.Graph(), arguments[0]
+    with flagops.graph(graph):
+        ops.rms_norm(*arguments)
+    version = out.is_inference() or out._version
+    graph.replay()
+    assert out.is_inference() or out._version > version
 
 
 def compiled_norm(*arguments):

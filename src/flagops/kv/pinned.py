@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from flagops import ops
 from flagops.kv._cache import KVCache
 from flagops.kv._store import Tables
 from flagops.kv._ubatch import UBatch, store_and_attend
@@ -26,6 +27,7 @@ def form_of(cache: KVCache, ubatch: UBatch) -> Hashable:
 
 
 class Pinned:
+    @torch.inference_mode(False)  # it outlives the mode that it was made in
     def __init__(self, cache: KVCache, ubatch: UBatch) -> None:
         width, size = _width(ubatch._record.tables), cache.block_size
 
@@ -44,19 +46,14 @@ class Pinned:
         self._rooms: list[Any] = [x for own in self._tables for x in own[:-1] if x is not None]
         self._queries: dict[int, tuple[torch.Tensor, float]] = {}
 
-    def record(
-        self,
-        calls: Any,
-        cache: KVCache,
-        layer: int,
-        out: torch.Tensor,
-        heads: Sequence[torch.Tensor],
-        scale: float,
-    ) -> None:
+    def attend(
+        self, cache: KVCache, layer: int, heads: Sequence[torch.Tensor], scale: float
+    ) -> torch.Tensor:
         """`UBatch.attend`. Each layer's query needs memory of its own, for `finish`."""
-        tables = self._tables[cache._store.served[layer]]
-        store_and_attend(calls, cache._store.storage, layer, tables, out, heads, scale, 0.0)
+        tables, out = self._tables[cache._store.served[layer]], heads[0].new_empty(heads[0].shape)
+        store_and_attend(ops, cache._store.storage, layer, tables, out, heads, scale, 0.0)
         self._queries[layer] = heads[0], scale
+        return out
 
     def fill(self, cache: KVCache, ubatch: UBatch) -> None:
         """Before a replay. What earlier ones left in wider tables lies beyond the lengths."""

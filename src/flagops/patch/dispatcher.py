@@ -16,6 +16,7 @@ from flagops.patch import host
 from flagops.patch.calls import Moved, Request, Skip
 from flagops.registry import Op, destroy, fake_kernel
 from flagops.registry.records import PatchTarget
+from flagops.runtime import recording
 from flagops.runtime.schema import parameters_of
 
 
@@ -60,7 +61,12 @@ def _original(name: str, key: str) -> Callable[..., Any] | None:
     except RuntimeError:
         return None
     keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
-    return lambda *arguments: kernel.call_boxed(keys, *arguments)
+
+    def original(*arguments: Any) -> Any:
+        recording.refuse(f"the original of {name}")
+        return kernel.call_boxed(keys, *arguments)
+
+    return original
 
 
 def definition(op: Op, target: PatchTarget) -> str:
@@ -126,6 +132,9 @@ def patch(request: Request, undo: ExitStack) -> None:
     else:
         raise Moved(f"unknown signature {schema}")
     for overload, variant in overloads.items():
+        if "cpu" in request.devices:
+            undo.callback(recording.transparent.discard, overload)
+            recording.transparent.add(overload)
         for key in map(str.upper, request.devices):
             kernel = request.wrap(op, _adapter(op, variant), _original(overload, key))
             with warnings.catch_warnings():

@@ -14,6 +14,7 @@ import torch
 from flagops.cases import compare, tensors_in
 from flagops.patch import calls, functions
 from flagops.registry import Op
+from flagops.runtime import recording
 
 CHECKED_CALLS = 8
 UNPROVEN = {"cuda"}  # device types on which no test has run the kernels as they are now
@@ -97,6 +98,8 @@ def _tensors(result: Any) -> list[torch.Tensor]:
 
 
 def _is_capturing() -> bool:
+    if recording.thread.listener:
+        return True
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 

@@ -16,7 +16,7 @@ import torch
 
 from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
-from flagops.runtime import driver, overlap, settings, tensors
+from flagops.runtime import driver, overlap, recording, settings, tensors
 from flagops.runtime.functions import PlainFunction
 from flagops.runtime.launcher import Draft, drafted
 from flagops.runtime.plan import HostCall, Launch, Target
@@ -181,6 +181,8 @@ class Runner:
         return self._serve(None, arguments)
 
     def _serve(self, native_key: bytes | None, arguments: tuple[Any, ...], failure: int = 0) -> Any:
+        if listener := recording.thread.listener:
+            return listener.call_op(self, arguments)
         try:
             if native_key is None and tensors.belongs_to_dispatcher(arguments):
                 return self._dispatch(arguments)
@@ -217,13 +219,15 @@ class Runner:
             self._cache.add(key, plan)
         return key, plan
 
-    def program(self, arguments: tuple[Any, ...]) -> tuple[Any, list[torch.Tensor]]:
-        """What the driver would replay for this call, or None; and the call's tensors."""
+    def recorded(
+        self, arguments: tuple[Any, ...]
+    ) -> tuple[recording.Encoded | None, list[torch.Tensor]]:
+        """What the driver would replay for this call, if it can; and the call's tensors."""
         given: list[torch.Tensor] = []
         _, plan = self._find(arguments, given)
         if not isinstance(plan, Plan) or plan.results or len(plan.programs) != 1:
             return None, given
-        return (plan.programs[0] if getattr(plan.programs[0], "encoded", None) else None), given
+        return getattr(plan.programs[0], "recorded", lambda: None)(), given
 
     def _run(self, native_key: bytes | None, arguments: tuple[Any, ...], failure: int = 0) -> Any:
         given: list[torch.Tensor] = []

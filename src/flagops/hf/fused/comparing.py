@@ -21,7 +21,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from flagops import ops
 from flagops.errors import FlagopsError
 from flagops.hf import _decoder
 from flagops.hf.fused import step
@@ -101,7 +100,7 @@ class _Noted:
         self._notes, self._linears = notes, linears
         self.outputs = sum(len(linear.weight) for linear in linears)
 
-    def __call__(self, calls: Any, out: Tensor, x: Tensor) -> None:
+    def __call__(self, out: Tensor, x: Tensor) -> None:
         answers = [self._notes.linear(x, own.weight, own.bias) for own in self._linears]
         torch.cat(answers, 1, out=out)
 
@@ -130,7 +129,7 @@ def _compare(model: Any, forward: Callable[..., Any], functions: Functions) -> N
         return ours.attend(layer, heads[0], heads[1], heads[2], scale)
 
     weights, angles = weights.first(model.config.num_hidden_layers), step.angles(decoder, positions)
-    own = step.run(ops, weights, embedded, angles, attend)
+    own = step.run(weights, embedded, angles, attend)
     pairs = [(result, own)]
     for key in ours.inputs.keys() & theirs.inputs.keys():
         pairs += zip(theirs.inputs[key], ours.inputs[key], strict=True)

@@ -15,6 +15,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
+from flagops.graphs import Pool
 from flagops.hf._decoder import current_ubatch
 from flagops.hf.fingerprint.following import Fingerprinter
 from flagops.hf.fused import comparing, step, weights
@@ -38,6 +39,7 @@ class _Verdict:
     head: Substituting
     fused: Weights | None = None
     own: Substituting | None = None
+    pool: Pool = field(default_factory=Pool)
     # By the caches' storage, which lives as long as the pages stay where they are.
     recordings: WeakKeyDictionary[Any, dict[Hashable, step.Recorded]] = field(
         default_factory=WeakKeyDictionary
@@ -141,7 +143,9 @@ class Fused:
         if form not in known:
             if len(known) == _RECORDINGS:
                 del known[next(iter(known))]
-            known[form] = step.Recorded(fused, *given)
+            known[form] = step.Recorded(
+                fused, pinned.Pinned(cache, ubatch), verdict.pool, *given[2:]
+            )
         return BaseModelOutputWithPast(known[form](*given)[None])
 
     @property

@@ -31,11 +31,11 @@ class Product:
             biases = [x.new_zeros(len(x)) if bias is None else bias for x, bias in linears]
             self.bias = torch.cat(biases).detach()
 
-    def __call__(self, calls: Any, out: Tensor, x: Tensor) -> None:
+    def __call__(self, out: Tensor, x: Tensor) -> None:
         if isinstance(self.weight, Quantised):
-            calls.weight_only_linear(out, x, *self.weight, self.bias, True)
+            ops.weight_only_linear(out, x, *self.weight, self.bias, True)
         else:
-            calls.linear(out, x, self.weight, self.bias)
+            ops.linear(out, x, self.weight, self.bias)
 
 
 class Products:
@@ -81,7 +81,7 @@ class Substituting(TorchFunctionMode):
             if product := self._products.get(id(weight)):
                 out = x.new_empty(*x.shape[:-1], product.outputs, dtype=product.dtype)
                 rows = x.reshape(-1, x.shape[-1]).to(product.dtype).contiguous()
-                product(ops, out.view(-1, product.outputs), rows)
+                product(out.view(-1, product.outputs), rows)
                 return out if bias is None else out.add_(bias)
             if weight.shape in self._quantised:
                 what = "computed in the call" if is_plain(weight) else f"a {type(weight).__name__}"

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from flagops import ops
+from flagops.graphs import Pool
+from flagops.graphs.repeated import repeater
 from flagops.hf.fused.weights import Weights
 from flagops.kv import KVCache, UBatch
 from flagops.kv.pinned import Pinned
-from flagops.registry import OPS
-from flagops.runtime.recording import Call, recorded
 from flagops.runtime.spec import FP8
 
 _Attend = Callable[[int, Sequence[Tensor], float], Tensor]  # layer, (query, key, value), scale
@@ -28,7 +28,6 @@ def angles(decoder: Any, positions: Tensor) -> Tensor:
 
 
 def run(
-    calls: Any,
     weights: Weights,
     residual: Tensor,
     angles: Tensor,
@@ -44,23 +43,23 @@ def run(
     x, gate_up = torch.empty_like(residual), room(first.gate_up.outputs)
     gated, rows = room(first.gate_up.outputs // 2), torch.arange(tokens, device=residual.device)
     kv_heads = (first.qkv.outputs // size - weights.heads) // 2
-    calls.rms_norm(x, residual, *first.first_norm)
+    ops.rms_norm(x, residual, *first.first_norm)
     following = [layer.first_norm for layer in weights.layers[1:]] + [weights.norm]
     for index, (layer, next_norm) in enumerate(zip(weights.layers, following, strict=True)):
         if keep or not index:
             qkv = room(first.qkv.outputs)
             heads = qkv.view(tokens, -1, size).split([weights.heads, kv_heads, kv_heads], 1)
-        layer.qkv(calls, qkv, x)
+        layer.qkv(qkv, x)
         for own, norm in zip(heads, layer.head_norms, strict=False):
-            calls.rms_norm(own, own, *norm)
+            ops.rms_norm(own, own, *norm)
         if layer.rotates:
-            calls.rotary_embedding(rows, *heads[:2], size, angles, True)
-        layer.output(calls, x, attend(index, heads, layer.scale).view(tokens, -1))
-        calls.fused_add_rms_norm(x, residual, *layer.second_norm)
-        layer.gate_up(calls, gate_up, x)
-        calls.silu_and_mul(gated, gate_up)
-        layer.down(calls, x, gated)
-        calls.fused_add_rms_norm(x, residual, *next_norm)
+            ops.rotary_embedding(rows, *heads[:2], size, angles, True)
+        layer.output(x, attend(index, heads, layer.scale).view(tokens, -1))
+        ops.fused_add_rms_norm(x, residual, *layer.second_norm)
+        layer.gate_up(gate_up, x)
+        ops.silu_and_mul(gated, gate_up)
+        layer.down(x, gated)
+        ops.fused_add_rms_norm(x, residual, *next_norm)
     return x
 
 
@@ -78,18 +77,7 @@ def direct(
         query, key, value = (x.to(dtype) for x in heads)
         return ubatch.attend(layer, query, key, value, scale).to(weights.dtype)
 
-    return run(ops, weights, embedded.to(weights.dtype, copy=True), angles, attend)
-
-
-class _Recorder:
-    """Stands in for `flagops.ops`."""
-
-    def __init__(self) -> None:
-        self.calls: list[Call] = []
-
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        op = OPS[name]
-        return lambda *arguments: self.calls.append((op.runner, op.schema.complete(arguments)))
+    return run(weights, embedded.to(weights.dtype, copy=True), angles, attend)
 
 
 class Recorded:
@@ -97,24 +85,17 @@ class Recorded:
 
     @torch.inference_mode(False)  # it outlives the mode that it was made in
     def __init__(
-        self, weights: Weights, cache: KVCache, ubatch: UBatch, embedded: Tensor, angles: Tensor
+        self, weights: Weights, pinned: Pinned, pool: Pool, embedded: Tensor, angles: Tensor
     ) -> None:
-        recorder, self._pinned = _Recorder(), Pinned(cache, ubatch)
+        self._weights, self._pinned, self._repeat = weights, pinned, repeater(weights.device, pool)
         self._embedded = embedded.new_empty(embedded.shape, dtype=weights.dtype)
         self._angles = angles.new_empty(angles.shape)
-        out = self._embedded.new_empty(len(ubatch), weights.heads, weights.head_size)
-
-        def attend(layer: int, heads: Sequence[Tensor], scale: float) -> Tensor:
-            self._pinned.record(recorder, cache, layer, out, heads, scale)
-            return out
-
-        self._result = run(recorder, weights, self._embedded, self._angles, attend, keep=True)
-        self._replay = recorded(recorder.calls, weights.device)
 
     def __call__(self, cache: KVCache, ubatch: UBatch, embedded: Tensor, angles: Tensor) -> Tensor:
         self._embedded.copy_(embedded)
         self._angles.copy_(angles)
         self._pinned.fill(cache, ubatch)
-        self._replay()
+        given = self._weights, self._embedded, self._angles, partial(self._pinned.attend, cache)
+        result = self._repeat(lambda: run(*given, keep=True))
         self._pinned.finish(ubatch)
-        return self._result.clone()
+        return result.clone()

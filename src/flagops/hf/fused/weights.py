@@ -26,7 +26,7 @@ _LINEARS = (  # those of one product together
 class AnyProduct(Protocol):
     outputs: int
 
-    def __call__(self, calls: Any, out: Tensor, x: Tensor) -> None: ...
+    def __call__(self, out: Tensor, x: Tensor) -> None: ...
 
 
 _Maker = Callable[[list[Any]], AnyProduct]

@@ -17,6 +17,7 @@ from flagops.runtime import driver
 from flagops.runtime.cpu.kernel import EVEN_SHARES, NO_STACK, ON_DEMAND, SERIAL, HostKernel, extent
 from flagops.runtime.driver.encoding import Encoder, check_argument_count, word
 from flagops.runtime.plan import AddressTable, Launch, Scratch
+from flagops.runtime.recording import Encoded
 from flagops.runtime.spec import TensorSpec
 
 # Waking a second thread costs about as much as streaming this many elements.
@@ -123,6 +124,9 @@ class CpuProgram:
                 schedule = SERIAL
             self._encoder.add(kernel.address, launch.grid, schedule, kernel.stack_bytes, arguments)
         return self._encoder.plan(any(launch.work >= _THREADED_WORK for launch in self._launches))
+
+    def recorded(self) -> Encoded | None:
+        return Encoded(self.encoded, self.scratch_bytes, self.failure) if self.encoded else None
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
         addresses = (ctypes.c_int64 * len(tensors))(*[tensor.data_ptr() for tensor in tensors])

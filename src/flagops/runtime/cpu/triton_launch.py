@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import struct
 import time
 from collections.abc import Callable, Iterator
@@ -17,9 +18,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
 from flagops.lowering import triton_api
-from flagops.runtime import driver, settings, tensors
+from flagops.runtime import driver, recording, settings, tensors
 from flagops.runtime.cpu.kernel import EVEN_SHARES, ON_DEMAND, SERIAL, Extent, HostKernel, extent
-from flagops.runtime.driver.encoding import check_argument_count, word
+from flagops.runtime.driver.encoding import Encoder, check_argument_count, word
+from flagops.runtime.spec import TensorSpec
 
 UNFUSED = "// enable_fp_fusion=False\n"  # ends the IR of a kernel that was compiled so
 _THREADED_SECONDS = 20e-6  # a launch that would take less stays on the calling thread
@@ -47,6 +49,8 @@ def launch(x, y, z, stream, kernel, packed, metadata, enter, leave, {names}):
     self.seconds = (clock() - start) / programs * (1 + threads)
     if status:
         raise plain.failure(status)
+    if thread.listener:
+        self.note(plain, (x, y, z), [{noted}])
 """
 
 
@@ -158,8 +162,27 @@ class _Launcher:
         return extent(tensor)
 
     def run_checked(self, kernel: Kernel, grid: tuple[int, ...], arguments: list[Extent]) -> None:
+        recording.refuse("a kernel in the checked mode")
         if status := kernel.checked.run_checked(grid, arguments, arguments):
             raise kernel.checked.failure(status)
+
+    def note(self, kernel: HostKernel, grid: tuple[int, ...], arguments: list[Any]) -> None:
+        """Tells a capture of the launch. Each argument is a value, and the word that it became."""
+        given: list[torch.Tensor] = []
+        sources = []
+        for value, number in arguments:
+            if isinstance(tensor := getattr(value, "base", value), torch.Tensor):
+                number = TensorSpec("", len(given), tensor.dtype, (), (), tensor.device)
+                given.append(tensor)
+            sources.append(number)
+        programs, encoder = math.prod(grid), Encoder()
+        schedule = ON_DEMAND if programs <= _FEW_PROGRAMS else EVEN_SHARES
+        if programs == 1 or programs * self.seconds <= _THREADED_SECONDS:
+            schedule = SERIAL
+        encoder.add(kernel.address, grid, schedule, kernel.stack_bytes, sources)
+        encoded = recording.Encoded(encoder.plan(False), 0, lambda code, _: kernel.failure(code))
+        assert recording.thread.listener
+        recording.thread.listener.note_launch(encoded, given)
 
 
 def launcher(name: str, signature: dict[str, Any]) -> Callable[..., None]:
@@ -178,6 +201,7 @@ def launcher(name: str, signature: dict[str, Any]) -> Callable[..., None]:
     source = _LAUNCH.format(
         names=", ".join(f"a{i}" for i in range(len(signature))),
         extents=", ".join(extents),
+        noted=", ".join(f"({x[1]}, {y[1]})" for x, y in zip(leaves, words, strict=True)),
         count=len(words),
         words=", ".join(code for _, code in words),
         threshold=_THREADED_SECONDS,
@@ -190,6 +214,6 @@ def launcher(name: str, signature: dict[str, Any]) -> Callable[..., None]:
     pack = struct.Struct("12q" + "".join(f"8x{form}" for form, _ in words)).pack
     scope: dict[str, Any] = {"self": _Launcher(name), "settings": settings, "Tensor": torch.Tensor}
     scope |= {"pack": pack, "bits": _bits, "word": word, "clock": time.perf_counter}
-    scope["run_plan"] = driver.library().run_plan
+    scope |= {"run_plan": driver.library().run_plan, "thread": recording.thread}
     exec(source, scope)
     return scope["launch"]
