@@ -27,7 +27,6 @@ SIZES = {
 }
 _ENGINE = {
     "dtype": "float32",
-    "enforce_eager": True,
     "max_model_len": 128,
     "max_num_seqs": 8,
     "max_num_batched_tokens": 128,

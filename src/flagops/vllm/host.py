@@ -16,6 +16,11 @@ def _attach(status: Status, undo: ExitStack) -> None:
         metrics.hook(status, own)
     with alone("the check of requests' flagops_ keys", undo) as own:
         requests.hook(own)
+    if installed.runs_on_cpu():
+        from flagops.vllm.cpu import steps
+
+        with alone("the recording of decode steps", undo) as own:
+            steps.hook(bool(status()["rms_norm"].patched), own)
     if not installed.allows_plugin():
         logger.warning("flagops: VLLM_PLUGINS leaves flagops out, so workers stay unpatched")
 

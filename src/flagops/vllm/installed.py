@@ -74,6 +74,11 @@ def has_amx_kernels() -> bool:
     return not has_our_platform() and torch.cpu._is_amx_tile_supported()  # noqa: SLF001 (as vLLM asks)
 
 
+def is_eager(config: Any) -> bool:
+    """Whether an engine runs its model without torch.compile, recorded or not."""
+    return bool(config and config.model_config and config.compilation_config.mode == 0)
+
+
 def attention_layers(config: Any) -> list[Any]:
     """Those of a worker's loaded model."""
     layers = config.compilation_config.static_forward_context.values()

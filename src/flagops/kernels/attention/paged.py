@@ -131,6 +131,9 @@ def _splits(target: Target, pages: Pages, most: int) -> int:
     busy = max(ceil_div(pages.tokens * pages.group, pages.rows), min(pages.seqs, pages.tokens))
     programs = max(busy * pages.kv_heads, 1)
     if not target.gpu_tiles:
+        # As for a step that is padded, which so gives the same bits.
+        rows = power_of_two(pages.tokens) * (pages.rows if pages.decoding else pages.group)
+        programs = ceil_div(rows, pages.rows) * pages.kv_heads
         wanted = power_of_two(ceil_div(4 * target.workers, programs))  # these share out evenly
     elif pages.decoding:
         wanted = target.tile("DECODE_WAVES", cpu=(), gpu=(2, 4, 1)) * target.workers // programs

@@ -29,6 +29,7 @@ from flagops.vllm.adapters import Run
 
 _TRITON, _CPP = "TRITON_ATTN", "CPU_ATTN"
 _CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")  # vLLM's Triton attention stores no e5m2
+FEWEST_SLOTS = 256  # that a table is cut to
 _REGISTRY = "vllm.v1.attention.backends.registry"
 
 
@@ -42,12 +43,13 @@ def _scales(layer: Any) -> tuple[Tensor, Tensor]:
     return layer._k_scale, layer._v_scale  # noqa: SLF001 (every back end reads them)
 
 
-def _table(batch: Any, block_size: int) -> Tensor:
+def table(batch: Any, block_size: int) -> Tensor:
     """The blocks in use, since the op shares out its work by the table's width."""
-    if (table := getattr(batch, "flagops_table", None)) is None:
-        width = power_of_two(ceil_div(batch.max_seq_len, block_size))  # few widths, few plans
-        table = batch.flagops_table = batch.block_table[:, :width]
-    return table
+    if (used := getattr(batch, "flagops_table", None)) is None:
+        # Few widths make few plans and recordings.
+        width = power_of_two(ceil_div(max(batch.max_seq_len, FEWEST_SLOTS), block_size))
+        used = batch.flagops_table = batch.block_table[:, :width]
+    return used
 
 
 def _attend(
@@ -62,7 +64,7 @@ def _attend(
     output: Tensor,
 ) -> Tensor:
     keys, values = impl.halves(cache)
-    pages = _table(batch, keys.shape[1]), batch.seq_lens, batch.query_start_loc
+    pages = table(batch, keys.shape[1]), batch.seq_lens, batch.query_start_loc
     run(output, query, keys, values, *pages, *impl.settings, *_scales(layer))
     return output
 
@@ -153,6 +155,15 @@ class _Impl:
                     "this op for this model"
                 )
         return super().forward(*call, output_scale, output_block_scale)  # type: ignore[misc]
+
+
+def served_layers(config: Any) -> dict[str, int]:
+    """The block size of each layer that reads no more of a batch than our ops take."""
+    return {
+        layer.layer_name: layer.impl.halves(layer.kv_cache)[0].shape[1]
+        for layer in installed.attention_layers(config)
+        if isinstance(layer.impl, _Impl) and layer.impl.serves and layer.kv_cache.numel()
+    }
 
 
 def _member() -> Any:

@@ -16,6 +16,7 @@ from flagops.errors import UnsupportedError
 from flagops.patch import functions
 from flagops.patch.calls import alone, logger
 from flagops.runtime import runner
+from flagops.vllm import installed
 from flagops.vllm.linear import plain
 
 _BASE = "vllm.platforms.cpu:CpuPlatform"
@@ -66,7 +67,7 @@ def _use_onednn(original: Callable[..., None], layer: Any, remove_weight: bool) 
 
     weight, config = layer.weight.detach(), get_current_vllm_config_or_none()
     # Inductor takes no packed weights as a graph's inputs.
-    if not (config and config.model_config.enforce_eager and _can_pack(weight)):
+    if not (installed.is_eager(config) and _can_pack(weight)):
         original(layer, remove_weight)
         return
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)  # noqa: SLF001
@@ -148,7 +149,7 @@ class Platform(functions.value(_BASE)):  # type: ignore[misc]
         ops = vllm_config.compilation_config.custom_ops
         if not {"+rotary_embedding", "-rotary_embedding"} & set(ops):
             ops.append("-rotary_embedding")  # its forward_cpu is C++
-        if vllm_config.model_config and vllm_config.model_config.enforce_eager:
+        if installed.is_eager(vllm_config):
             # Eager mode turns it off, and the first request would wait for a C compiler.
             vllm_config.kernel_config.enable_jit_warmup = True
 

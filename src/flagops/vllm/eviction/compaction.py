@@ -140,6 +140,10 @@ class Compactor:
             slots |= self._expect(step, table)
         return slots
 
+    @property
+    def observes(self) -> bool:
+        return bool(self._early)
+
     def observe(self, layer: int, query: Tensor) -> None:
         """After a layer's attention: scores the queries that count but do not fit the ring."""
         for rows, tokens in self._early:

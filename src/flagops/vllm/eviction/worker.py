@@ -203,6 +203,12 @@ class Evicting:
             _num_computed_tokens_cache=None,
         )
 
+    def form(self) -> bool:
+        """Equal for steps in which the layers make the same calls."""
+        if self.compactor.observes:
+            raise UnsupportedError("more new tokens than eviction has room for")
+        return self._records
+
     def _record(self, ring: Sequence[Tensor], query: Tensor) -> None:
         """The ring has a paged cache's shape, so a query's halves go in as a key and a value."""
         slots, scales = self.slots[: len(query)], (self._one, self._one)

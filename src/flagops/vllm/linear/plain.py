@@ -59,10 +59,6 @@ def _config() -> Any:
     return functions.value("vllm.config:get_current_vllm_config_or_none")()
 
 
-def _is_eager(config: Any) -> bool:
-    return bool(config and config.model_config and config.model_config.enforce_eager)
-
-
 def _hold(layer: Any, weight: Tensor) -> None:
     layer.weight = torch.nn.Parameter(weight, requires_grad=False)
     reloading.follow(layer)
@@ -94,7 +90,9 @@ def _hand_back(original: Dispatch, layer: Any, config: Any) -> None:
 
 def _take(original: Dispatch, layer: Any, shape: _Shape, name: str) -> None:
     multiply, outputs, config = products.product("linear"), shape.outputs, _config()
-    stays = shape.packs and not _is_eager(config)  # a graph may go on reading the packed weight
+    stays = shape.packs and not installed.is_eager(
+        config
+    )  # a graph may go on reading the packed weight
     owner, retired = weakref.ref(layer), verification.retired
 
     def cpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -119,7 +117,7 @@ def original_is_faster(shape: _Shape) -> bool:
         return True
     # We read a head as it lies. oneDNN's packed copy wins, in a dtype that the CPU multiplies.
     is_native = shape.dtype == "float32" or (shape.dtype == "bfloat16" and cpu.get("avx512_bf16"))
-    has_onednn = _is_eager(_config()) or not installed.has_our_platform()
+    has_onednn = installed.is_eager(_config()) or not installed.has_our_platform()
     return bool(not shape.packs and is_native and has_onednn)
 
 

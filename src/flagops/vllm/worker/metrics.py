@@ -28,6 +28,12 @@ _EVICTED = {
     "flagops_freed_blocks_total": "KV blocks that eviction gave back to the pool.",
     "flagops_policy_failures_total": "Evictions in which a user's policy failed.",
 }
+_STEPS = {
+    "flagops_replayed_steps_total": "Decode steps that a graph replayed.",
+    "flagops_recorded_steps_total": "Decode steps that ran while a graph was captured.",
+    "flagops_eager_steps_total": "Decode steps that could not be recorded.",
+    "flagops_graph_callbacks_total": "Calls back into torch during replays.",
+}
 Counts = list[tuple[str, str, int]]  # the metric, the op or "", and the value
 
 
@@ -41,6 +47,9 @@ def _count(status: Status, owner: Any) -> Counts:
     evicting = getattr(owner.worker.model_runner, "flagops_eviction", None)
     if evicting and owner.worker.rank == 0:  # every rank drops the same tokens
         counts += [(x, "", value) for x, value in zip(_EVICTED, evicting.totals(), strict=True)]
+    recorder = getattr(owner.worker.model_runner, "flagops_recorder", None)
+    if recorder and owner.worker.rank == 0:
+        counts += [(x, "", value) for x, value in zip(_STEPS, recorder.totals(), strict=True)]
     return counts
 
 
@@ -51,7 +60,7 @@ def _metric(name: str) -> Any:
     if not name.endswith("_total"):
         return prometheus_client.Gauge(name, _BY_OP[name], ["op"], multiprocess_mode="livesum")
     return prometheus_client.Counter(
-        name, (_BY_OP | _EVICTED)[name], ["op"] if name in _BY_OP else []
+        name, (_BY_OP | _EVICTED | _STEPS)[name], ["op"] if name in _BY_OP else []
     )
 
 

@@ -16,7 +16,7 @@ from flagops.patch.calls import by_reference
 from flagops.patch.host import OpStatus
 from flagops.registry import Op
 from flagops.runtime import runner
-from flagops.vllm import logger
+from flagops.vllm import installed, logger
 
 Calls = list[tuple[Op, tuple[Any, ...]]]
 
@@ -51,9 +51,7 @@ def _list_own_calls(calls: Calls, worker: Any, op: Op, patched: Sequence[str]) -
 def _list_model_calls(calls: Calls, worker: Any, ops: Sequence[Op]) -> None:
     on_cpu = torch.device(worker.device).type == "cpu"
     # Everywhere else vLLM is about to compile the model, and runs it at these sizes by itself.
-    if not (
-        worker.vllm_config.model_config.enforce_eager or (on_cpu and worker.model_runner.kv_caches)
-    ):
+    if not (installed.is_eager(worker.vllm_config) or (on_cpu and worker.model_runner.kv_caches)):
         return
 
     def stand_in(op: Op, *arguments: Any) -> None:

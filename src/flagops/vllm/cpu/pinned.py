@@ -1,0 +1,188 @@
+"""A step's inputs at fixed addresses, padded to one of a few sizes.
+
+Padding repeats the last token of the shortest request, and has no slot. So it writes to no cache,
+calls on no further expert, and moves no maximum.
+"""
+
+from __future__ import annotations
+
+import bisect
+import copy
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flagops.errors import UnsupportedError
+from flagops.runtime import recording
+from flagops.vllm.cpu import attention
+
+# A CPU pays for each row of padding, so these lie closer than a GPU's.
+SIZES = (1, 2, 3, 4, 5, 6, 7, 8, *range(10, 17, 2), *range(20, 65, 4), *range(72, 257, 8))
+_TOKEN_AXES = {"input_ids": 0, "positions": -1, "inputs_embeds": 0, "hidden_states": 0}
+
+
+class _Guarded(dict[str, Any]):
+    """The layers' metadata in a capture. What is not pinned changes with each step."""
+
+    def __missing__(self, layer: str) -> Any:
+        recording.refuse(f"a read of the metadata of {layer}")
+        return self.live[layer]
+
+    def get(self, layer: str, default: Any = None) -> Any:
+        return self[layer] if layer in self.live else default
+
+    def __contains__(self, layer: object) -> bool:
+        return layer in self.live
+
+    def __len__(self) -> int:
+        return len(self.live)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.live)
+
+    def values(self) -> Any:
+        return [self[layer] for layer in self.live]
+
+    def items(self) -> Any:
+        return [(layer, self[layer]) for layer in self.live]
+
+    live: Mapping[str, Any]
+
+
+def _firsts(by_layer: Mapping[str, Any]) -> tuple[int, ...]:
+    """For each layer, the first that has the same object."""
+    identities = list(map(id, by_layer.values()))
+    return tuple(map(identities.index, identities))
+
+
+class Step:
+    """What the model has been called with, sorted by how it is pinned."""
+
+    def __init__(
+        self, context: Any, inputs: dict[str, Any], ours: Mapping[str, int], most: int
+    ) -> None:
+        """`ours` has the block size of each layer of ours. vLLM has room for `most` tokens."""
+        self.context, self.inputs = context, inputs
+        self.by_token = {name: x for name, x in inputs.items() if x is not None}
+        if unknown := [x for x in self.by_token if x not in _TOKEN_AXES]:
+            raise UnsupportedError(f"the model's input {unknown[0]}")
+        if context.dp_metadata or context.additional_kwargs or "positions" not in self.by_token:
+            raise UnsupportedError("a forward context with more than attention in it")
+        self.tokens = inputs["positions"].shape[-1]
+        if (is_padding := getattr(context, "is_padding", None)) is not None:
+            self.by_token["is_padding"] = is_padding
+        metadata = context.attn_metadata
+        self.groups = _firsts(metadata), _firsts(context.slot_mapping)
+        names = list(metadata)
+        others = {
+            first for name, first in zip(names, self.groups[0], strict=True) if name not in ours
+        }
+        self.batches: dict[int, tuple[Any, Tensor]] = {}  # by group, with the table in use
+        for first in dict.fromkeys(self.groups[0]):
+            batch = metadata[names[first]]
+            if first in others or batch.causal is not True or len(batch.seq_lens) > self.tokens:
+                others.add(first)
+            else:
+                self.batches[first] = batch, attention.table(batch, ours[names[first]])
+        # Other layers would leave rows of padding unwritten.
+        padded = min(SIZES[bisect.bisect_left(SIZES, self.tokens)], most)
+        self.size = self.tokens if others else max(padded, self.tokens)
+
+    def requests(self, batch: Any) -> int:
+        """With padding. Attention tells by this whether each has one token."""
+        return self.size - (len(batch.seq_lens) < self.tokens)
+
+    @property
+    def form(self) -> Hashable:
+        """Equal for steps that one `Pinned` serves."""
+        inputs = tuple(
+            (name, x.dtype, x.numel() // self.tokens) for name, x in self.by_token.items()
+        )
+        tables = tuple(
+            (i, self.requests(x), table.shape[1]) for i, (x, table) in self.batches.items()
+        )
+        return self.size, inputs, tables, self.groups
+
+
+class _Padding(NamedTuple):
+    request: int
+    token: int
+
+
+def _fill(room: Tensor, values: Tensor, repeated: int, axis: int = 0) -> None:
+    count = values.shape[axis]
+    if (extra := room.shape[axis] - count) == 0:
+        room.copy_(values)
+    else:
+        room.narrow(axis, 0, count).copy_(values)
+        room.narrow(axis, count, extra).copy_(values.narrow(axis, repeated, 1))
+
+
+class Pinned:
+    @torch.inference_mode(False)  # it outlives the mode that it was made in
+    def __init__(self, step: Step) -> None:
+        size, context = step.size, step.context
+        self._by_token = {}
+        for name, x in step.by_token.items():
+            shape = list(x.shape)
+            shape[_TOKEN_AXES.get(name, 0)] = size
+            self._by_token[name] = x.new_empty(shape)
+        self.inputs = {name: self._by_token.get(name) for name in step.inputs}
+        layers, slots = list(context.slot_mapping), list(context.slot_mapping.values())
+        rooms = {first: slots[first].new_empty(size) for first in step.groups[1]}
+        self._slots = {layers[first]: room for first, room in rooms.items()}
+        self._slot_mapping = dict(zip(layers, map(rooms.get, step.groups[1]), strict=True))
+        self._batches = {}
+        for first, (batch, table) in step.batches.items():
+            requests = step.requests(batch)
+            own = self._batches[first] = copy.copy(batch)
+            own.block_table = own.flagops_table = table.new_empty(requests, table.shape[1])
+            own.seq_lens = batch.seq_lens.new_empty(requests)
+            own.query_start_loc = batch.query_start_loc.new_empty(requests + 1)
+            # Bounds, for vLLM's own kernel if ours declines.
+            own.num_actual_tokens, own.max_query_len = size, 1 if requests == size else size
+            own.max_seq_len = max(2 * batch.max_seq_len, attention.FEWEST_SLOTS)
+        groups = zip(context.attn_metadata, step.groups[0], strict=True)
+        self._metadata = _Guarded({x: self._batches[i] for x, i in groups if i in self._batches})
+
+    def _fill(self, step: Step) -> None:
+        padding, tokens = _Padding(0, 0), step.tokens
+        if step.size > tokens:
+            batch, _ = next(iter(step.batches.values()))
+            request = int(batch.seq_lens.argmin())
+            padding = _Padding(request, max(int(batch.query_start_loc[request + 1]) - 1, 0))
+        for name, room in self._by_token.items():
+            _fill(room, step.by_token[name], padding.token, _TOKEN_AXES.get(name, 0))
+        for layer, room in self._slots.items():
+            slots = step.context.slot_mapping[layer]
+            if len(slots) == step.size == tokens:
+                room.copy_(slots)
+            else:
+                room.fill_(-1)[:tokens] = slots[:tokens]
+        for first, own in self._batches.items():
+            batch, table = step.batches[first]
+            _fill(own.block_table, table, padding.request)
+            _fill(own.seq_lens, batch.seq_lens, padding.request)
+            starts = batch.query_start_loc
+            if extra := len(own.query_start_loc) - len(starts):
+                more = torch.arange(tokens + 1, tokens + 1 + extra, dtype=starts.dtype)
+                starts = torch.cat([starts, more.clamp_(max=step.size)])
+            own.query_start_loc.copy_(starts)
+
+    @contextmanager
+    def standing_in(self, step: Step) -> Iterator[None]:
+        """Inside, the forward context and `inputs` describe the step with its padding."""
+        self._fill(step)
+        context = vars(step.context)
+        before, self._metadata.live = dict(context), step.context.attn_metadata
+        context.update(attn_metadata=self._metadata, slot_mapping=self._slot_mapping)
+        # With this list, experts would find their layer by counting calls.
+        context.update(all_moe_layers=None, is_padding=self._by_token.get("is_padding"))
+        try:
+            yield
+        finally:
+            context.update(before)
+            self._metadata.live = {}
