@@ -148,6 +148,8 @@ class _Launcher:
         name = f"{self.name}: {parameter}"
         if value is None or isinstance(value, int):
             return value or 0, 2**63 - 1
+        if type(value) is torch.Tensor and value.is_cpu and not value.numel():  # vLLM passes these
+            return value.data_ptr(), value.data_ptr()
         tensor = getattr(value, "base", value)  # as from triton.reinterpret
         if str(device := getattr(tensor, "device", "cpu")) != "cpu":
             raise expected(
