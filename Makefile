@@ -37,8 +37,8 @@ lint: .venv/.ready
 
 vllm-demo: .venv-vllm/.ready .venv-official/.ready
 	$(LOCAL_ONLY) .venv-vllm/bin/flagops bench --model HuggingFaceTB/SmolLM2-135M-Instruct --quick
-	$(LOCAL_ONLY) .venv-official/bin/python benchmark/engine/beside_stock.py --rounds 3 --batch 1 32 \
-		--model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --engines stock-float32 official
+	$(LOCAL_ONLY) .venv-official/bin/python benchmark/engine/beside_peers.py --rounds 3 --batch 1 32 \
+		--model HuggingFaceTB/SmolLM2-135M-Instruct --engines stock-bfloat16-eager stock-float32-eager official-bfloat16
 
 vllm-test: .venv-vllm/.ready .venv-official/.ready
 	$(MAKE) --jobs 2 --output-sync vllm-test-cpu-build vllm-test-official

@@ -1,11 +1,6 @@
 """A fused model's generate() beside llama.cpp, on the same weights and threads, in turns.
 
-llama.cpp is built for this CPU, in this environment or in one of its own:
-
-    python -m venv PEER
-    export CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"
-    PEER/bin/pip install llama-cpp-python==0.3.38 gguf safetensors
-    python benchmark/transformers/beside_llama_cpp.py --peer PEER/bin/python --folder SCRATCH
+benchmark/llama_cpp_worker.py says how to build llama.cpp.
 """
 
 import math
@@ -20,7 +15,7 @@ import torch
 from generating import Figures, compared, generate, load
 
 import flagops.hf
-from flagops.bench import child, scripts, timing
+from flagops.bench import child, models, scripts, timing
 from flagops.eviction import Eviction
 
 KINDS = {"BF16": None, "Q8_0": "int8", "Q4_0": "int4"}
@@ -102,12 +97,10 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    folder = options.folder / Path(options.model).name
-    if not (folder / "model.safetensors").exists():
-        load(options.model)[0].save_pretrained(folder)
-    worker = Path(__file__).with_name("llama_cpp_worker.py")
-    with child.started("llama.cpp", worker, folder / "peer.log", options.peer) as ask:
-        ask("set_up", folder, torch.get_num_threads())
+    worker = Path(__file__).parents[1] / "llama_cpp_worker.py"
+    with child.temporary_log() as log, child.started("llama.cpp", worker, log, options.peer) as ask:
+        kinds = list({"BF16", *options.kinds})
+        ask("set_up", models.located(options.model), options.folder, torch.get_num_threads(), kinds)
         scripts.run(options, *load(options.model, torch.bfloat16), ask)
 
 

@@ -11,7 +11,7 @@ import torch
 from flagops import cli
 from flagops.bench import results
 from flagops.bench.engine import findings, process, prompts, suite
-from flagops.errors import FileFormatError
+from flagops.errors import FileFormatError, UnsupportedError
 
 HOSTILE = "<script>alert(1)</script>|*x*"
 
@@ -20,21 +20,26 @@ HOSTILE = "<script>alert(1)</script>|*x*"
 def bench(monkeypatch, capsys):
     """Runs the command. Each setting takes its given seconds, with 3% of noise."""
 
-    def run(seconds, *arguments):
+    def run(seconds, *arguments, has_bfloat16=True, quick=True):
         draw, log = random.Random(0), []
 
         @contextmanager
         def started(name, *_):
             def call(method, *given):
                 log.append((name, method, given))
-                whole = seconds[name] * draw.gauss(1, 0.03)
+                if isinstance(taken := seconds[name], Exception):
+                    raise taken
+                if isinstance(taken, dict):  # by batch
+                    taken = taken[given[0]] if method == "time" else 1
+                whole = taken * draw.gauss(1, 0.03)
                 return {
                     "start": {
                         "machine": {"device": "cpu"},
-                        "dtype": "bfloat16",
-                        "mode": "eager",
+                        "dtype": "float32" if "float32" in name else "bfloat16",
+                        "mode": "eager" if "stock" in name else "recorded",
                         "room": 99,
                     },
+                    "replayed": None if "stock" in name else 0.98,
                     "time": (whole, whole / 4, whole / 40),
                     "replies": [[1, 2], [3, 4 + (name != "stock")]],
                     "likeliest": [{1: math.log(0.5 if name == "stock" else 0.25)}],
@@ -50,7 +55,8 @@ def bench(monkeypatch, capsys):
 
         monkeypatch.setattr(process, "started", started)
         monkeypatch.setattr(suite, "_PAUSE", 0)
-        assert cli.main(["bench", "--quick", *map(str, arguments)]) == 0
+        monkeypatch.setattr(process, "has_bfloat16", lambda: has_bfloat16)
+        assert cli.main(["bench", *["--quick"] * quick, *map(str, arguments)]) == 0
         return capsys.readouterr().out, log
 
     return run
@@ -76,11 +82,48 @@ def test_engines_take_turns_with_the_users_settings(bench, tmp_path):
     arguments = "--model m --batch 2 --top-k 5 --dtype fp32 --prompts".split()
     out, log = bench(seconds, *arguments, file, "--also=-q x", "--", "--enforce-eager")
     assert out.startswith("Use FLAGOPS_ENABLE=1 with -q x:")
-    started = [given for _, method, given in log if method == "start"]
-    assert started[0] == ("m", ["--dtype=float32", "--enforce-eager"], None, ["One", "Two"])
-    assert started[2][1][-2:] == ["-q", "x"]
+    started = {name: given for name, method, given in log if method == "start"}
+    assert started["stock"] == ("m", ["--dtype=float32", "--enforce-eager"], None, ["One", "Two"])
+    assert started["flagops -q x"][1][-2:] == ["-q", "x"]
     timed = [name for name, method, given in log if given == (2, 32, {"top_k": 5})]
     assert timed[:6] == [*seconds, *reversed(seconds)] and len(timed) == 15
+
+
+def test_stock_counts_in_its_faster_dtype_on_each_batch(bench, tmp_path):
+    seconds = {"stock": {1: 1, 8: 9}, "stock in float32": {1: 1.5, 8: 3}, "flagops": {1: 1, 8: 1}}
+    arguments = "--model m --batch 1 --batch 8 --temperature 0 --json".split()
+    out, log = bench(seconds, *arguments, tmp_path / "out", has_bfloat16=False)
+    report = results.load(tmp_path / "out")
+    assert [x.speedup for x in report.results] == pytest.approx([1, 3], rel=0.1)
+    assert list(report.engine["stock_dtypes"].values()) == ["bfloat16", "float32"]
+    assert "It ran in bfloat16, and stock in bfloat16 or float32" in out
+    assert log.count(("stock", "time", (8, 32, {"temperature": 0}))) == 1
+
+
+def test_float32_yields_to_the_users_dtype_and_may_fail(bench):
+    seconds = {"stock": 1, "flagops": 0.5}
+    for dtype in (["--dtype=bf16"], ["--", "--dtype", "half"]):
+        assert "float32" not in bench(seconds, "--model=m", *dtype, has_bfloat16=False)[0]
+    seconds["stock in float32"] = UnsupportedError("no")
+    for more in ([], ["--one-at-a-time"]):
+        out, _ = bench(seconds, "--model=m", *more, has_bfloat16=False)
+        assert "'stock in float32' did not start" in out
+
+
+@pytest.mark.parametrize(
+    ("quick", "passed", "is_eager"), [(True, [], True), (False, [], False), (True, ["-O3"], False)]
+)
+def test_only_a_quick_run_leaves_stock_uncompiled_and_says_so(bench, quick, passed, is_eager):
+    out, log = bench({"stock": 1, "flagops": 0.5}, "--model=m", "--", *passed, quick=quick)
+    assert all((given[1] != passed) == is_eager for _, method, given in log if method == "start")
+    assert ("stock ran eagerly" in out) == is_eager
+    assert "flagops: bfloat16, recorded, 98% of decode steps replayed" in out
+
+
+def test_a_quick_run_that_is_late_stops_after_three_rounds(bench, monkeypatch):
+    monkeypatch.setattr("flagops.cli.bench._QUICK_SECONDS", 0)
+    assert "3 rounds" in bench({"stock": 1, "flagops": 0.5}, "--model=m")[0]
+    assert "4 rounds" in bench({"stock": 1, "flagops": 0.5}, "--model=m", "--rounds=4")[0]
 
 
 def test_reports_keep_names_as_text_and_compare_reads_them(bench, tmp_path):

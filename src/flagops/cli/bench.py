@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from flagops.bench.engine import prompts, report
+from flagops.bench.engine import process, prompts, report
 from flagops.bench.engine import suite as engines
 from flagops.bench.engine.findings import LEAST_ROUNDS, STOCK, Comparison, Setting, Workload
 from flagops.bench.ops import suite
@@ -26,6 +27,9 @@ _REPORTS = ("json", "markdown", "html")
 _SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "seed": int}
 _SAMPLING |= dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), float)
 _USUAL = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
+_OF_MODES = ("-O", "-cc", "--compil", "--optimization", "--enforce", "--no-enforce")
+_NOT_COMPILED = '--compilation-config={"mode": 0}'
+_QUICK_SECONDS = 210  # a last round and the comparison of replies follow
 _MOST_REQUESTS = 1 << 16
 _OF_MODEL = ("config", "also", "prompts", "batch", "tokens", "rounds", "one_at_a_time", *_SAMPLING)
 
@@ -60,7 +64,20 @@ def _settings(options: argparse.Namespace) -> list[Setting]:
             raise expected("--also", "vLLM's arguments", f"{words!r} ({error})") from None
         name, use = f"{first.name} {words}", f"{first.use} with {words}"
         settings.append(Setting(name, use, first.enabling, more))
+    has_dtype = any(word.startswith(("--dtype", "--config")) for word in arguments)
+    if not (has_dtype or torch.cuda.device_count() or process.has_bfloat16()):
+        wider = [*arguments, "--dtype=float32"]
+        settings.insert(1, Setting(f"{STOCK} in float32", "stock vLLM", None, wider))
     return settings
+
+
+def _without_compiling(found: Comparison) -> None:
+    """It takes minutes on a CPU. flagops does without it by default, and still records."""
+    for setting in found.settings:
+        if not any(word.startswith(_OF_MODES) for word in setting.arguments):
+            setting.arguments = [_NOT_COMPILED, *setting.arguments]
+    if _NOT_COMPILED in found.settings[0].arguments:
+        found.notes.append("To save time stock ran eagerly; without --quick it is compiled.")
 
 
 def _run_model(options: argparse.Namespace, outputs: Mapping[str, Path]) -> int:
@@ -76,7 +93,10 @@ def _run_model(options: argparse.Namespace, outputs: Mapping[str, Path]) -> int:
     check(outputs.values(), [options.prompts, *(options.config or ())], options.model)
     # Each engine takes most of a GPU's memory.
     together = not (options.one_at_a_time or torch.cuda.device_count())
-    engines.run(found, asked, outputs, together)
+    if options.quick and not torch.cuda.device_count():
+        _without_compiling(found)
+    is_hurried = options.quick and options.rounds is None
+    engines.run(found, asked, outputs, together, _QUICK_SECONDS if is_hurried else math.inf)
     print(report.terminal(found), end="")
     return 0
 
@@ -113,7 +133,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     about = "may be repeated (default: 1, 8 and 32)"
     add("--batch", type=int, action="append", metavar="N", help=about)
     add("--tokens", type=int, metavar="N", help="in each reply (default: 64; with --quick, 32)")
-    add("--rounds", type=int, metavar="N", help="default: 9; with --quick, 5")
+    add("--rounds", type=int, metavar="N", help="default: 9; with --quick, 3 to 5")
     about = "if the engines do not fit in memory together"
     add("--one-at-a-time", action="store_true", default=None, help=about)
     for name, parse in _SAMPLING.items():

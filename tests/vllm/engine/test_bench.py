@@ -17,11 +17,13 @@ from flagops.bench import results
 def test_two_engines_of_a_tiny_model(smollm, tmp_path, capsys):
     random_model("llama", vocab_size=49152).save_pretrained(tmp_path / "model")
     arguments = f"bench rms_norm --model {tmp_path}/model --batch 2 --tokens 4 --rounds 3"
-    arguments += f" --json {tmp_path}/out --dtype float32"
-    arguments += f" -- --enforce-eager --tokenizer {smollm} --max-num-batched-tokens 256"
+    arguments += f" --json {tmp_path}/out --dtype float32 --quick"
+    arguments += f" -- --tokenizer {smollm} --max-num-batched-tokens 256"
     assert cli.main(arguments.split()) == 0
     stock, ours = results.load(tmp_path / "out").engine["settings"]
     assert (stock["profile"]["calls"], ours["profile"]["calls"]) == ({}, {"rms_norm": 1})
+    assert (stock["mode"], stock["replayed"], ours["mode"]) == ("eager", None, "recorded")
+    assert ours["replayed"] == 1
     assert ours["equal"] == 1 and ours["divergence"] < 1e-5
     assert all(0 < first < whole for whole, first, _ in ours["runs"]["greedy, batch 2"])
     assert "Each later token" in capsys.readouterr().out
@@ -37,8 +39,8 @@ def test_a_failed_start_names_its_log(tmp_path, capsys):
 def test_ctrl_c_leaves_no_process(smollm):
     command = [sys.executable, "-m", "flagops", "bench", "--model", smollm]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as bench:
-        assert any("stock: starting" in line for line in bench.stderr)
-        (child,) = Path(f"/proc/{bench.pid}/task/{bench.pid}/children").read_text().split()
+        assert any("flagops: starting" in line for line in bench.stderr)
+        children = Path(f"/proc/{bench.pid}/task/{bench.pid}/children").read_text().split()
         bench.send_signal(signal.SIGINT)
         assert bench.wait(PATIENCE) == 130
-    assert not os.path.exists(f"/proc/{child}")
+    assert children and not any(os.path.exists(f"/proc/{child}") for child in children)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from flagops.bench import stats, timing
@@ -40,10 +40,19 @@ class Setting:
     arguments: list[str]  # vLLM's
     dtype: str = ""
     mode: str = ""
+    replayed: float | None = None  # the share of its timed decode steps, if it records them
     runs: dict[str, list[Latency]] = field(default_factory=dict)  # by workload, one for each round
     equal: float = 1.0  # the share of its replies that are stock's
     divergence: float = 0.0
     profile: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def manner(self) -> str:
+        share = "" if self.replayed is None else f", {self.replayed:.0%} of decode steps replayed"
+        return f"{self.dtype}, {self.mode}{share}"
+
+    def median(self, label: str) -> float:
+        return statistics.median(run.whole for run in self.runs[label])
 
 
 class Gain(NamedTuple):
@@ -90,21 +99,37 @@ class Comparison:
     tokens: int
     rounds: int
     workloads: list[Workload]
-    settings: list[Setting]  # stock is the first
+    settings: list[Setting]  # stock is the first, and may follow in another dtype
     machine: dict[str, str] = field(default_factory=dict)
     compared: int = 0  # replies
+    notes: list[str] = field(default_factory=list)  # on how it was run
 
     @property
     def labels(self) -> list[str]:
         return [workload.label for workload in self.workloads]
 
+    @property
+    def stocks(self) -> list[Setting]:
+        return [setting for setting in self.settings if setting.enabling is None]
+
+    @property
+    def ours(self) -> list[Setting]:
+        return [setting for setting in self.settings if setting.enabling is not None]
+
+    def best_stock(self, label: str) -> Setting:
+        return min((x for x in self.stocks if label in x.runs), key=lambda x: x.median(label))
+
+    def over_stock(self, setting: Setting, labels: Sequence[str]) -> Gain:
+        """On each workload, over stock in its faster dtype there."""
+        runs = {label: self.best_stock(label).runs[label] for label in labels}
+        return gain(setting, replace(self.settings[0], runs=runs), labels)
+
     def overall(self, setting: Setting) -> Gain:
-        return gain(setting, self.settings[0], self.labels)
+        return self.over_stock(setting, self.labels)
 
     def verdict(self) -> list[str]:
         """What to do, and then what qualifies that."""
-        stock, *others = self.settings
-        best, *rest = sorted(others, key=lambda setting: -self.overall(setting).ratio)
+        best, *rest = sorted(self.ours, key=lambda setting: -self.overall(setting).ratio)
         overall = self.overall(best)
         noise = "within" if overall.is_noise else "beyond"
         speed = f"ran at {overall} of stock's speed, which is {noise} the noise."
@@ -117,7 +142,7 @@ class Comparison:
             if rest and gain(best, rest[0], self.labels).is_noise:
                 lines.append(f"Its lead over {rest[0].name} is within the noise.")
         for label in self.labels:
-            own = gain(best, stock, [label])
+            own = self.over_stock(best, [label])
             agrees = not overall.is_noise and (own.ratio > 1) == (overall.ratio > 1)
             if not (own.is_noise or agrees):
                 lines.append(f"It is {'faster' if own.ratio > 1 else 'slower'} on {label}: {own}.")
@@ -129,16 +154,19 @@ class Comparison:
             )
         if fallbacks := best.profile.get("fallbacks"):
             lines.append(f"Some calls went to vLLM's own code: {', '.join(fallbacks)}.")
-        return lines
+        dtypes = " or ".join(dict.fromkeys(self.best_stock(x).dtype for x in self.labels))
+        choice = ", its best here" if len(self.stocks) > 1 else ""
+        lines.append(f"It ran in {best.dtype}, and stock in {dtypes}{choice}.")
+        return lines + self.notes
 
     def report(self) -> Report:
         """In the form of an op's results, so that `compare` reads it too."""
-        stock, results = self.settings[0], []
-        for setting in self.settings[1:]:
+        results = []
+        for setting in self.ours:
             for label, batch, sampling in self.workloads:
                 shape = {"model": self.model, "batch": batch, "tokens": self.tokens} | sampling
                 result = Result("engine", f"{setting.name}, {label}", shape, setting.dtype, True)
-                for name, side in ((OURS, setting), (STOCK, stock)):
+                for name, side in ((OURS, setting), (STOCK, self.best_stock(label))):
                     result.timings[name] = timing.summary([run.whole for run in side.runs[label]])
                 results.append(result)
         settings = [asdict(setting) for setting in self.settings]
@@ -146,5 +174,10 @@ class Comparison:
             each["runs"] = {
                 x: [[round(t, 5) for t in run] for run in runs] for x, runs in each["runs"].items()
             }
-        engine = {"model": self.model, "verdict": self.verdict(), "settings": settings}
+        engine: dict[str, Any] = {
+            "model": self.model,
+            "verdict": self.verdict(),
+            "settings": settings,
+        }
+        engine["stock_dtypes"] = {label: self.best_stock(label).dtype for label in self.labels}
         return Report(self.machine, results, complete=True, engine=engine)

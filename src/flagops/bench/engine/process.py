@@ -5,10 +5,13 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from flagops import patch
 from flagops.bench import child
@@ -60,6 +63,22 @@ def started(name: str, log: Path, host: Host = HERE) -> AbstractContextManager[c
     fixed = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "FLAGOPS_ENABLE": "1", patch.INHERITED: ""}
     environment = {**defaults, **os.environ, **host.variables, **_LOCAL_ONLY, **fixed}
     return child.started(f"the engine {name!r}", WORKER, log, host.python, environment)
+
+
+def at_once(starts: Sequence[Callable[[], Any]], most: int = 2) -> list[Any]:
+    """Their results. Most of a start keeps only one core busy."""
+    pool = ThreadPoolExecutor(most)
+    try:
+        return list(pool.map(lambda start: start(), starts))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # a thread ends with its engine's process
+
+
+def has_bfloat16() -> bool:
+    """Whether torch and oneDNN multiply bfloat16 with this CPU's instructions for it."""
+    cpu, limit = torch.cpu.get_capabilities(), os.environ.get("ONEDNN_MAX_CPU_ISA", "BF16").upper()
+    is_allowed = torch.backends.cpu.get_cpu_capability() == "AVX512" and "BF16" in limit
+    return bool(cpu.get("bf16") or (cpu.get("avx512_bf16") and is_allowed))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from flagops.bench import timing
-from flagops.bench.engine.findings import Comparison, gain
+from flagops.bench.engine.findings import Comparison, Setting
 from flagops.bench.reports import text
 from flagops.bench.reports.pages import TEMPLATES
 from flagops.checks import printable
@@ -26,11 +26,11 @@ def speeds(found: Comparison) -> dict[str, Table]:
     tables: dict[str, Table] = {}
     for label, batch, _ in found.workloads:
         tables[label] = [("Setting", "Over stock", "Tokens/s", "First token", "Each later token")]
-        for setting in found.settings:
+        for setting in (x for x in found.settings if label in x.runs):
             whole, first, later = zip(*setting.runs[label], strict=True)
-            own = gain(setting, found.settings[0], [label])
+            own = found.over_stock(setting, [label])
             judged = f"{own}, noise" if own.is_noise else str(own)
-            ratio = "" if setting is found.settings[0] else judged
+            ratio = "" if setting is found.best_stock(label) else judged
             rate = _with_spread([batch * found.tokens / x for x in whole], text.number)
             times = (_with_spread(x, text.duration) for x in (first, later))
             tables[label].append((setting.name, ratio, rate, *times))
@@ -45,17 +45,21 @@ def fidelity(found: Comparison) -> Table:
     ]
 
 
+def profiled(setting: Setting) -> str:
+    return setting.name + ", not replayed so that its ops show" * (setting.mode == "recorded")
+
+
 def _steps(found: Comparison) -> dict[str, Table]:
     return {
-        f"A step of {found.labels[0]} with {x.name}": [("Op", "Time")]
+        f"A step of {found.labels[0]} with {profiled(x)}": [("Op", "Time")]
         + [(name, text.duration(seconds)) for name, seconds in x.profile["ops"].items()]
         for x in found.settings
     }
 
 
 def summary(found: Comparison) -> str:
-    stock = found.settings[0]
-    facts = f"{stock.dtype}, {stock.mode}; {found.rounds} rounds of {found.tokens} tokens a reply"
+    manners = "; ".join(f"{setting.name}: {setting.manner}" for setting in found.settings)
+    facts = f"{manners}; {found.rounds} rounds of {found.tokens} tokens a reply"
     return f"{found.model}: {facts}; {text.machine(found.report())}"
 
 
@@ -78,6 +82,7 @@ def page(found: Comparison) -> str:
         fidelity=fidelity(found),
         longest=max(max(setting.profile["ops"].values()) for setting in found.settings),
         duration=text.duration,
+        profiled=profiled,
         legend=LEGEND,
     )
 

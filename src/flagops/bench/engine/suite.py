@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from flagops.bench import child, timing
 from flagops.bench.engine import process, report
-from flagops.bench.engine.findings import Comparison, Latency, Setting, divergence
+from flagops.bench.engine.findings import LEAST_ROUNDS, Comparison, Latency, Setting, divergence
 from flagops.bench.ops.suite import terminate_as_interrupt
 from flagops.bench.reports.text import say
-from flagops.errors import ArgumentError
+from flagops.errors import ArgumentError, UnsupportedError
 from flagops.files import write_text
 
 _COMPARED = 16  # replies
 _PAUSE = 0.3  # seconds
 _SHOWN_OPS = 7
+_FAR_BEHIND = 2
+_Engines = Sequence[tuple[Setting, child.Call]]
 
 
-def _start(found: Comparison, setting: Setting, call: child.Call, prompts: Sequence[str]) -> None:
-    facts = call("start", found.model, setting.arguments, setting.enabling, prompts)
+def _start(found: Comparison, setting: Setting, call: child.Call, prompts: Sequence[str]) -> bool:
+    try:
+        facts = call("start", found.model, setting.arguments, setting.enabling, prompts)
+    except UnsupportedError:
+        if setting not in found.stocks[1:]:
+            raise
+        found.notes.append(f"The engine {setting.name!r} did not start, and is left out.")
+        return False  # some formats of weights need 16 bits
     found.machine |= facts["machine"]
     setting.dtype, setting.mode = facts["dtype"], facts["mode"]
     if facts["room"] <= max(found.tokens, 32):
@@ -29,17 +39,38 @@ def _start(found: Comparison, setting: Setting, call: child.Call, prompts: Seque
             f"the longest prompt leaves room for {facts['room']} tokens, and over "
             f"{max(found.tokens, 32)} are needed; shorten it, or raise --max-model-len"
         )
-    for _, batch, sampling in found.workloads:
-        call("time", batch, 4, sampling)
+    return True
 
 
-def _time(found: Comparison, engines: Sequence[tuple[Setting, child.Call]]) -> None:
+def _drop_slow_stock(engines: _Engines) -> None:
+    """A dtype that is this far behind would only take up the time."""
+    stocks = [setting for setting, _ in engines if setting.enabling is None]
+    for label in list(stocks[0].runs) if stocks else ():
+        best = min(stock.median(label) for stock in stocks)
+        for stock in stocks:
+            if stock.median(label) > _FAR_BEHIND * best:
+                del stock.runs[label]
+
+
+def _time(found: Comparison, engines: _Engines, is_late: Callable[[], bool]) -> None:
+    for _, call in engines:
+        for _, batch, sampling in found.workloads:
+            call("time", batch, 4, sampling)
+        call("replayed")
     for number in range(found.rounds):
+        if number >= LEAST_ROUNDS and is_late():
+            found.rounds = number
+            break
         say(f"round {number + 1} of {found.rounds}")
         for label, batch, sampling in found.workloads:
             for setting, call in timing.turns(engines, number, _PAUSE):
-                run = Latency(*call("time", batch, found.tokens, sampling))
-                setting.runs.setdefault(label, []).append(run)
+                if not number or label in setting.runs:
+                    run = Latency(*call("time", batch, found.tokens, sampling))
+                    setting.runs.setdefault(label, []).append(run)
+        if not number:
+            _drop_slow_stock(engines)
+    for setting, call in engines:
+        setting.replayed = call("replayed")
 
 
 def _compare(found: Comparison, setting: Setting, call: child.Call, stock: dict[str, Any]) -> None:
@@ -66,21 +97,28 @@ def run(
     prompts: Sequence[str],
     outputs: Mapping[str, Path],
     together: bool,
-    hosts: Mapping[str, process.Host] = {},  # by a setting's name, if it runs elsewhere
+    seconds: float = math.inf,  # after which no round starts that can be left out
 ) -> None:
     """Fills `found`. The logs are kept only if an engine fails."""
     stock: dict[str, Any] = {}
+    elapsed = timing.clock()
+
+    def is_late() -> bool:
+        return together and elapsed() > seconds  # apart, all must run as many rounds as the first
+
     for settings in [found.settings] if together else [[x] for x in found.settings]:
         with terminate_as_interrupt(), ExitStack() as stack:  # these live at once, and take turns
             engines = []
             for setting in settings:
                 log = stack.enter_context(child.temporary_log())
-                host = hosts.get(setting.name, process.HERE)
-                call = stack.enter_context(process.started(setting.name, log, host))
+                call = stack.enter_context(process.started(setting.name, log))
                 say(f"{setting.name}: starting; its log is {log}")
-                _start(found, setting, call, prompts)
                 engines.append((setting, call))
-            _time(found, engines)
+            started = process.at_once([partial(_start, found, *x, prompts) for x in engines])
+            failed = [x for (x, _), runs in zip(engines, started, strict=True) if not runs]
+            found.settings = [x for x in found.settings if x not in failed]
+            if engines := [engine for engine in engines if engine[0] not in failed]:
+                _time(found, engines, is_late)
             for setting, call in engines:
                 _compare(found, setting, call, stock)
     for kind, path in outputs.items():

@@ -28,6 +28,15 @@ def _counts(_: Any) -> dict[str, tuple[int, int]]:
     return {name: (op.calls, op.fallbacks) for name, op in flagops.status().items()}
 
 
+def _recorder(worker: Any) -> Any:
+    return getattr(worker.model_runner, "flagops_recorder", None)
+
+
+def _decode_steps(worker: Any) -> tuple[int, ...] | None:
+    """Those replayed, recorded and run eagerly, if this engine records."""
+    return recorder.totals()[:3] if (recorder := _recorder(worker)) else None
+
+
 def _labelled(name: str, call: Any, *arguments: Any) -> Any:
     with torch.profiler.record_function(f"flagops {name}"):
         return call(*arguments)
@@ -38,14 +47,19 @@ def _start_profile(worker: Any) -> None:
     calls = {op: op.runner.call for op in registry.OPS.values()}
     for op, call in calls.items():
         op.runner.call = functools.partial(_labelled, op.name, call)
-    worker.flagops_profile = torch.profiler.profile(), calls
+    hooks = []
+    if _recorder(worker):  # a replay shows no ops, and a model with a hook is not replayed
+        hooks.append(worker.model_runner.get_model().register_forward_pre_hook(lambda *_: None))
+    worker.flagops_profile = torch.profiler.profile(), calls, hooks
     worker.flagops_profile[0].start()
 
 
 def _end_profile(worker: Any) -> dict[str, float]:
     """Seconds by op, without those of the ops that it calls."""
-    profile, calls = vars(worker).pop("flagops_profile")
+    profile, calls, hooks = vars(worker).pop("flagops_profile")
     profile.stop()
+    for hook in hooks:
+        hook.remove()
     for op, call in calls.items():
         op.runner.call = call
     on_cpu = torch.device(worker.device).type == "cpu"
@@ -87,19 +101,29 @@ class Engine:
         parser.error = _refuse
         options = parser.parse_args([f"--model={models.located(model)}", *arguments])
         self.vllm = LLMEngine.from_engine_args(EngineArgs.from_cli_args(options))
-        config, tokenizer = self.vllm.vllm_config, self.vllm.get_tokenizer()
+        config = self.vllm.vllm_config
+        tokenizer: Any = self.vllm.get_tokenizer() if prompts else None
         most = config.model_config.max_model_len
         for prompt in sorted(prompts, key=len, reverse=True):
             if least := far_over(tokenizer, prompt, most):
                 got = f"one of over {least:,}; shorten it, or raise --max-model-len"
                 raise expected("--prompts", f"prompts of under {most:,} tokens", got)
         self._prompts = [tokenizer.encode(prompt) for prompt in prompts]
+        self._counted = self.vllm.collective_rpc(_decode_steps)[0]
+        mode = "compiled" if config.compilation_config.mode else "eager"
         return {
             "machine": describe_machine(config.device_config.device),
             "dtype": dtype_name(config.model_config.dtype),
-            "mode": "eager" if config.model_config.enforce_eager else "compiled",
-            "room": most - max(map(len, self._prompts)),
+            "mode": "recorded" if self._counted else mode,
+            "room": most - max(map(len, self._prompts), default=0),
         }
+
+    def replayed(self) -> float | None:
+        """The share of the decode steps since the last call, if this engine records them."""
+        before, self._counted = self._counted, self.vllm.collective_rpc(_decode_steps)[0]
+        if not before:
+            return None
+        return (self._counted[0] - before[0]) / max(sum(self._counted) - sum(before), 1)
 
     def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """For a script's own measure."""
