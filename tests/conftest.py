@@ -22,6 +22,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--soak", type=int, default=2000, help="requests in the soak of vLLM's eviction"
     )
+    parser.addoption(
+        "--recorded-soak", type=int, default=120, help="requests in the soak of recorded steps"
+    )
     parser.addoption("--device", default="cpu", help="where the ops run: cpu, cuda or cuda:N")
 
 

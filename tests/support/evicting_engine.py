@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import contextmanager
 
 import torch
-from tiny_engines import VOCABULARY, random_model
+from tiny_engines import VOCABULARY, check_replayed, random_model, steps
 
 import flagops
 
@@ -15,7 +15,7 @@ SIZES = {"num_hidden_layers": 3, "head_dim": 64, "max_position_embeddings": 4096
 SMALL = {"budget": 192, "recent_tokens": 32}
 SETTINGS = {
     "dtype": "float32",
-    "enforce_eager": True,
+    "compilation_config": {"mode": 0},  # the default, unless only a few ops are enabled
     "max_num_seqs": 16,
     "max_num_batched_tokens": 256,
     "num_gpu_blocks_override": BLOCKS + 1,
@@ -51,6 +51,8 @@ def engine(eviction, kind="llama", sizes=None, include=None, **settings):
         built = Engine(model, LLM(folder, **SETTINGS | settings))
         try:
             yield built
+            if "compilation_config" not in settings:
+                check_replayed(steps(built.llm))
         finally:
             built.llm.llm_engine.engine_core.shutdown()
 

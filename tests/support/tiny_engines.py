@@ -25,6 +25,7 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+COMPILED = {"compilation_config": {"mode": 3}}
 _ENGINE = {
     "dtype": "float32",
     "max_model_len": 128,
@@ -33,6 +34,7 @@ _ENGINE = {
     "block_size": 32,
     "enable_prefix_caching": False,
     "skip_tokenizer_init": True,
+    "compilation_config": {"mode": 0},  # the default, unless only a few ops are enabled
 }
 
 
@@ -59,12 +61,27 @@ def logits_along(model, prompt, reply):
     return model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
 
 
+def steps(llm):
+    """The decode steps so far by how they ran, as /metrics has them."""
+    if any(op.patched for op in flagops.status().values()):
+        counts = llm.collective_rpc("flagops_counts")[0]
+        return Counter({x.split("_")[1]: n for x, _, n in counts if x.endswith("_steps_total")})
+    (recorder,) = llm.collective_rpc(lambda x: getattr(x.model_runner, "flagops_recorder", None))
+    return Counter(recorder and recorder.counts)
+
+
+def check_replayed(counts):
+    assert counts["replayed"] > counts["recorded"] and not counts["eager"], counts
+
+
 def _libraries():
     with open("/proc/self/maps") as maps:
         return {line.split()[-1] for line in maps if ".so" in line}
 
 
 class Engine:
+    replays = True  # whether `generate` is to insist on it
+
     def __init__(self, kind, sizes=None, is_left=False, **settings):
         """Whatever this CPU has, the linear layers are ours, or with `is_left` the original's."""
         from vllm import LLM
@@ -97,10 +114,18 @@ class Engine:
 
         sampling = {"temperature": 0, "logprobs": 0} | sampling
         settings = SamplingParams(max_tokens=TOKENS, ignore_eos=True, detokenize=False, **sampling)
-        before, loaded = flagops.status(), _libraries()
+        before, loaded, earlier = flagops.status(), _libraries(), steps(self.llm)
         asked = [{"prompt_token_ids": prompt} for prompt in prompts()]
         answers = self.llm.generate(asked, settings, use_tqdm=False)
-        after = flagops.status()
+        after, self.steps = flagops.status(), steps(self.llm) - earlier
+        config = self.llm.llm_engine.vllm_config
+        is_compiled, is_eager = config.compilation_config.mode, config.model_config.enforce_eager
+        if (
+            self.replays
+            and any(op.patched for op in after.values())
+            and not (is_compiled or is_eager)
+        ):
+            check_replayed(self.steps)
         assert not {name: op.fallbacks for name, op in after.items() if op.fallbacks}
         self.newly_loaded = {path.rpartition("/")[2] for path in _libraries() - loaded}
         calls = Counter({name: op.calls - before[name].calls for name, op in after.items()})

@@ -40,7 +40,7 @@ class Worker:
             model_config=SimpleNamespace(
                 get_vocab_size=lambda: vocab, enforce_eager=True, dtype=torch.float32
             ),
-            compilation_config=SimpleNamespace(static_forward_context=layers),
+            compilation_config=SimpleNamespace(static_forward_context=layers, mode=0),
         )
 
     def _dummy_run(self, tokens):

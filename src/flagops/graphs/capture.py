@@ -146,8 +146,10 @@ class Capture(TorchDispatchMode):
             for x in leaves(Tensor, (written, maybe)):
                 if not x.is_mkldnn:
                     self._view(x).buffer.is_written = True
-        except (UnsupportedError, MemoryError) as error:
+        except UnsupportedError as error:
             return self.refuse(str(error))
+        except Exception as error:  # such as the compiler's, on a full disk
+            return self.refuse(f"a step that gave {type(error).__name__}: {error}")
         for x in leaves(Tensor, written):
             if not x.is_inference():
                 base = x if x._base is None else x._base  # noqa: SLF001 (it has the version)

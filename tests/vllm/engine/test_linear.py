@@ -21,7 +21,7 @@ X = torch.randn(2, 3, INPUTS)
 
 @pytest.fixture(autouse=True)
 def eagerly(monkeypatch):
-    monkeypatch.setattr(plain, "_is_eager", lambda config: True)
+    monkeypatch.setattr(plain.installed, "is_eager", lambda config: True)
     with torch.no_grad():
         yield
     flagops.disable()

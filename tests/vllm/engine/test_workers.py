@@ -23,8 +23,7 @@ import flagops
 flagops.enable()
 from vllm import LLM, SamplingParams
 
-llm = LLM(sys.argv[1], dtype="float32", enforce_eager=True, max_model_len=128,
-          tensor_parallel_size=2)
+llm = LLM(sys.argv[1], dtype="float32", max_model_len=128, tensor_parallel_size=2)
 sampling = SamplingParams(max_tokens={TOKENS}, ignore_eos=True, **{SAMPLED})
 print("tokens:", len(llm.generate("The river", sampling)[0].outputs[0].token_ids), flush=True)
 llm.llm_engine.engine_core.shutdown(timeout={PATIENCE})
@@ -37,7 +36,8 @@ flagops.enable({GRAPH_OPS}, verify=True)
 from vllm import LLM, SamplingParams
 
 llm = LLM(sys.argv[1], dtype="float32", max_model_len=64, max_num_batched_tokens=64,
-          skip_tokenizer_init=True, distributed_executor_backend="uni")
+          skip_tokenizer_init=True, distributed_executor_backend="uni",
+          compilation_config=dict(mode=3))
 sampling = SamplingParams(max_tokens={TOKENS}, ignore_eos=True, temperature=0)
 for _ in range(2):
     before = flagops.status()
@@ -82,7 +82,7 @@ def test_serve_answers_through_kernels_compiled_beforehand(smollm, tmp_path):
 
     command = [Path(sys.executable).with_name("vllm"), "serve"]
     command += [smollm, "--host=127.0.0.1", f"--port={port}"]
-    command += ["--dtype=float32", "--enforce-eager", "--max-model-len=128"]
+    command += ["--dtype=float32", "--max-model-len=128"]
     # By default the server kills its workers at once, which races with their last line.
     command += [f"--shutdown-timeout={PATIENCE}"]
     with running(command, log, FLAGOPS_ENABLE="1", FLAGOPS_CACHE_DIR=str(cache)) as server:
@@ -117,6 +117,7 @@ def test_enable_in_the_parent_reaches_both_tensor_parallel_workers(distilgpt2, t
     text = log.read_text()
     assert f"tokens: {TOKENS}" in text
     patched, calls = patched_by_worker(text), calls_by_worker(text)
+    assert text.count("recorded a decode step") == 2 and "runs eagerly" not in text
     assert len(patched) == 2 and calls.keys() == patched.keys()
     for worker in patched:
         assert [calls[worker][name] for name in SAMPLER_OPS] == [TOKENS, TOKENS]

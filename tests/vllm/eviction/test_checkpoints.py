@@ -14,7 +14,7 @@ import quantised_checkpoints as checkpoints
 import torch
 from local_vllm import forking
 from quantised_checkpoints import w8a8, weight_only
-from tiny_engines import _ENGINE, LAYERS, TOKENS, Engine, random_model
+from tiny_engines import _ENGINE, COMPILED, LAYERS, TOKENS, Engine, random_model
 
 import flagops
 from flagops import weights
@@ -374,6 +374,7 @@ def test_gptq_with_desc_act_in_an_engine_that_outlives_disable(tmp_path):
     checkpoints.write(tmp_path, model, config | {"dynamic": {".*down_proj": eight}}, make)
     with flagops.enabled(OPS):
         engine = Loaded(model, tmp_path)
+        engine.check(1e-3, weight_only_linear=4 * LAYERS)
     engine.check(1e-3, weight_only_linear=4 * LAYERS)
     checkpoints.write(tmp_path, model, config | {"dynamic": {".*down_proj": eight}}, make)
     engine.reload_from(tmp_path)
@@ -402,7 +403,7 @@ def test_compressed_tensors_of_several_schemes_compiled(tmp_path):
 
     checkpoints.write(tmp_path, model, checkpoints.compressed_config(groups), make)
     flagops.enable(OPS)
-    engine = Loaded(model, tmp_path, enforce_eager=False)
+    engine = Loaded(model, tmp_path, **COMPILED)
     engine.check(0.05, weight_only_linear=6, scaled_mm=2)
     checkpoints.write(tmp_path, model, checkpoints.compressed_config(groups), make)
     engine.reload_from(tmp_path)

@@ -17,7 +17,7 @@ import pytest
 from evicting_engine import CLOSE, SIZES, SMALL, asking, engine, prompt
 from eviction_oracles import ShortKeys, masked, shifted, through_hf
 from local_vllm import PATIENCE, forking, free_port, running, wait_for
-from tiny_engines import random_model
+from tiny_engines import COMPILED, random_model
 
 import flagops
 from flagops.eviction import Policy
@@ -49,9 +49,10 @@ def check_policies(llm, names=("adaptive-rkv", "snapkv", "h2o")):
     assert llm.error(result, shifted, 129, 32, 32) < CLOSE
 
 
+@pytest.mark.parametrize("mode", [{}, COMPILED], ids=["recorded", "compiled"])
 @in_a_child
-def test_compiled_with_drafts():
-    with engine({}, enforce_eager=False, speculative_config=NGRAM) as llm:
+def test_drafts(mode):
+    with engine({}, speculative_config=NGRAM, **mode) as llm:
         check_policies(llm)
         assert llm.seen["drafts"]
         (result,) = llm.run((prompt(800), asking(5)))  # here a request has to ask
@@ -178,7 +179,7 @@ def test_a_server_with_a_config_file_and_its_metrics(tmp_path):
 
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--host=127.0.0.1"]
     command += [f"--model={tmp_path / 'model'}", f"--port={port}", "--skip-tokenizer-init"]
-    command += ["--dtype=float32", "--enforce-eager", f"--tensor-parallel-size={workers}"]
+    command += ["--dtype=float32", f"--tensor-parallel-size={workers}"]
     command += [
         "--max-num-batched-tokens=256",
         "--max-num-seqs=16",
@@ -204,6 +205,8 @@ def test_a_server_with_a_config_file_and_its_metrics(tmp_path):
         server.terminate()
         server.wait(PATIENCE)
 
+    assert after["replayed_steps_total"] > 40 and after["recorded_steps_total"]
+    assert after["eager_steps_total"] and log.read_text().count("eagerly (logged once)") == workers
     assert "policy_failures_total" in after and not after["policy_failures_total"]
     assert (after["evicted_tokens_total"], after["freed_blocks_total"]) == (128 + 224, 11)
     own = re.findall(r"flagops worker \d+ called: .*?silu_and_mul=(\d+)", log.read_text())

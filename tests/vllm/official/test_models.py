@@ -1,8 +1,10 @@
 """Tiny random models, against transformers' log-probabilities. Each has an engine to itself."""
 
+from collections import Counter
+
 import pytest
 import torch
-from tiny_engines import LAYERS, TOKENS, Engine, logits_along, prompts
+from tiny_engines import COMPILED, LAYERS, TOKENS, Engine, logits_along, prompts
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 from transformers.models.qwen3.modeling_qwen3 import eager_attention_forward
@@ -25,6 +27,14 @@ def check(engine, each_step, steps=STEPS, close=CLOSE):
     assert calls == {name: count * steps for name, count in each_step.items()}
 
 
+def check_mostly_replayed(engine):
+    counts = Counter()
+    for _ in range(5):
+        assert engine.error(engine.generate()[0]) < CLOSE
+        counts += engine.steps
+    assert counts["replayed"] > 0.95 * counts.total()
+
+
 def without(calls, names):
     return {name: count for name, count in calls.items() if name not in names}
 
@@ -39,6 +49,7 @@ def test_llama_with_penalties_and_switched_on_and_off(forked):
         assert engine.held() == 1
         engine.reload()
         check(engine, LLAMA)
+        check_mostly_replayed(engine)
 
         penalties = {"repetition_penalty": 1.5, "frequency_penalty": 0.4, "presence_penalty": 0.3}
         replies, calls = engine.generate(**penalties)
@@ -53,13 +64,19 @@ def test_llama_with_penalties_and_switched_on_and_off(forked):
                 assert row.argmax() == made[step]
 
         flagops.enable(verify=True)
+        engine.replays = False
         _, calls = engine.generate(temperature=0.8, top_k=40, min_p=0.01, seed=1, **penalties)
         assert {"apply_top_k_top_p", "apply_min_p", *LLAMA} <= calls.keys()
         assert not verification.retired
 
+        engine.generate()
+        assert engine.steps["replayed"] > TOKENS / 2  # once each op has been checked
+
         flagops.disable()
         check(engine, {})
+        assert not engine.steps
         flagops.enable(exclude="paged_attention")
+        engine.replays = True
         check(engine, without(LLAMA, ["paged_attention", "linear"]))  # its layers have gone back
 
 
@@ -79,7 +96,11 @@ def test_qwen2_with_ngram_speculation(forked):
 
 def test_qwen3_with_a_tied_head_and_layers_that_stay_with_the_original(forked):
     sizes, each_step = {"tie_word_embeddings": True}, without(QWEN3, LINEAR)
-    forked(lambda: check(Engine("qwen3", sizes, is_left=True), each_step))
+
+    @forked
+    def _():
+        check(engine := Engine("qwen3", sizes, is_left=True), each_step)
+        check_mostly_replayed(engine)
 
 
 def test_an_fp8_cache(forked):
@@ -115,16 +136,31 @@ def test_qwen3_moe(forked):
         each_step = QWEN3 | dict.fromkeys(("topk_softmax", "moe_sum"), LAYERS)
         each_step["linear"] = 3 * LAYERS + 1  # the router's, but not the experts'
         assert calls == {name: count * STEPS for name, count in each_step.items()}
+        check_mostly_replayed(engine)
+
+
+def test_gemma3_with_windowed_and_full_layers(forked):
+    sizes = {"sliding_window": 32, "query_pre_attn_scalar": 32}
+    sizes["layer_types"] = ["sliding_attention", "full_attention"]
+    forked(lambda: check_mostly_replayed(Engine("gemma3_text", sizes)))
 
 
 def test_deepseeks_latent_attention(forked):
-    sizes = {"head_dim": None, "num_key_value_heads": 4, "first_k_dense_replace": LAYERS}
+    sizes = {"head_dim": None, "num_key_value_heads": 4, "first_k_dense_replace": 1}
+    sizes |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    sizes |= {"n_group": 2, "topk_group": 1, "n_shared_experts": 1}
+    sizes |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
     sizes |= {"q_lora_rank": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
     sizes |= {"qk_nope_head_dim": 128, "v_head_dim": 128}
-    each_step = without(QWEN3, ATTENTION) | {"concat_and_cache_mla": LAYERS}
-    each_step["linear"] = 5 * LAYERS + 1
-    # On a CPU, vLLM takes such a model's prompts in one step.
-    forked(lambda: check(Engine("deepseek_v3", sizes), each_step, steps=TOKENS))
+
+    @forked
+    def _():
+        engine = Engine("deepseek_v3", sizes)
+        _, calls = engine.generate()
+        # On a CPU, vLLM takes such a model's prompts in one step.
+        assert calls["concat_and_cache_mla"] == LAYERS * TOKENS and calls["moe_sum"] == TOKENS
+        assert calls["linear"] >= (5 * LAYERS + 1) * TOKENS
+        check_mostly_replayed(engine)
 
 
 def test_the_users_choice_of_attention_wins(forked):
@@ -135,7 +171,7 @@ def test_the_users_choice_of_attention_wins(forked):
 def test_a_compiled_model(forked):
     @forked
     def _():
-        engine = Engine("llama", enforce_eager=False)
+        engine = Engine("llama", **COMPILED)
         check(engine, ATTENTION | LINEAR)
         assert engine.held() == 1
         engine.reload()

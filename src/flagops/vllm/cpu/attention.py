@@ -122,7 +122,10 @@ class _Impl:
 
     def halves(self, cache: Tensor) -> tuple[Tensor, ...]:
         """The keys and values of a [blocks, heads, block_size, 2 * head_size] cache."""
-        if cache is not self._cache:
+        if (
+            cache is not self._cache
+            or cache.untyped_storage() is not self._halves[0].untyped_storage()
+        ):
             stored = cache if self.kv_cache_dtype == "auto" else cache.view(torch.float8_e4m3fn)
             self._cache, self._halves = cache, stored.transpose(1, 2).split(self._head_size, -1)
         return self._halves

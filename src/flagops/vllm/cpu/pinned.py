@@ -21,6 +21,7 @@ from flagops.vllm.cpu import attention
 
 # A CPU pays for each row of padding, so these lie closer than a GPU's.
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, *range(10, 17, 2), *range(20, 65, 4), *range(72, 257, 8))
+_MOST_UNPADDED = 64  # each such size takes a recording of its own
 _TOKEN_AXES = {"input_ids": 0, "positions": -1, "inputs_embeds": 0, "hidden_states": 0}
 
 
@@ -43,6 +44,9 @@ class _Guarded(dict[str, Any]):
     def __iter__(self) -> Iterator[str]:
         return iter(self.live)
 
+    def keys(self) -> Any:
+        return self.live.keys()
+
     def values(self) -> Any:
         return [self[layer] for layer in self.live]
 
@@ -64,8 +68,9 @@ class Step:
     def __init__(
         self, context: Any, inputs: dict[str, Any], ours: Mapping[str, int], most: int
     ) -> None:
-        """`ours` has the block size of each layer of ours. vLLM has room for `most` tokens."""
+        """`ours` has the block size of each layer of ours. Padding stops at `most` tokens."""
         self.context, self.inputs = context, inputs
+        self.has_begun = False  # whether the model may have written anything
         self.by_token = {name: x for name, x in inputs.items() if x is not None}
         if unknown := [x for x in self.by_token if x not in _TOKEN_AXES]:
             raise UnsupportedError(f"the model's input {unknown[0]}")
@@ -87,9 +92,11 @@ class Step:
                 others.add(first)
             else:
                 self.batches[first] = batch, attention.table(batch, ours[names[first]])
-        # Other layers would leave rows of padding unwritten.
+        pads = bool(most and self.batches) and not others  # they would leave its rows unwritten
+        if self.tokens > (largest := SIZES[-1] if pads else _MOST_UNPADDED):
+            raise UnsupportedError(f"a batch of over {largest} tokens")
         padded = min(SIZES[bisect.bisect_left(SIZES, self.tokens)], most)
-        self.size = self.tokens if others else max(padded, self.tokens)
+        self.size = max(padded, self.tokens) if pads else self.tokens
 
     def requests(self, batch: Any) -> int:
         """With padding. Attention tells by this whether each has one token."""
@@ -140,6 +147,7 @@ class Pinned:
             requests = step.requests(batch)
             own = self._batches[first] = copy.copy(batch)
             own.block_table = own.flagops_table = table.new_empty(requests, table.shape[1])
+            own.slot_mapping = self._slot_mapping.get(list(context.attn_metadata)[first])
             own.seq_lens = batch.seq_lens.new_empty(requests)
             own.query_start_loc = batch.query_start_loc.new_empty(requests + 1)
             # Bounds, for vLLM's own kernel if ours declines.
