@@ -16,7 +16,7 @@ PREVIOUS_VLLM = .venv-official/previous-vllm
 # On the CPU, also where there is a GPU. ARGS come last, so they win.
 serve: .venv-official/.ready
 	$(LOCAL_ONLY) FLAGOPS_TRITON=1 FLAGOPS_ENABLE="$${FLAGOPS_ENABLE:-1}" .venv-official/bin/vllm serve "$(MODEL)" \
-		--host 127.0.0.1 --port $(PORT) --enforce-eager $(ARGS)
+		--host 127.0.0.1 --port $(PORT) $(ARGS)
 
 demo: .venv/.ready
 	.venv/bin/python examples/demo.py

@@ -39,6 +39,9 @@ _SOURCES = {
         class current_platform:
             device_type = "cpu"
 
+            def is_cpu():
+                return False  # it has no model runner to record
+
             def fp8_dtype():
                 return torch.float8_e4m3fn
 
