@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from flagops.patch import functions
 from flagops.patch.calls import alone, logger
 from flagops.runtime import runner
 from flagops.vllm import installed
+from flagops.vllm.cpu import processes
 from flagops.vllm.linear import plain
 
 _BASE = "vllm.platforms.cpu:CpuPlatform"
@@ -24,6 +26,8 @@ _WRITER = "vllm.v1.attention.ops.triton_reshape_and_cache_flash"
 _MOE = "vllm.model_executor.layers.fused_moe"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TYPICAL_ROWS = 32
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+_MAY_FORK = os.environ.get(_START_METHOD, "fork") == "fork"  # read before vLLM sets it
 
 
 def _replace(name: str, new: Any) -> None:
@@ -110,6 +114,14 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
+def _can_fork() -> bool:
+    """A child has none of its parent's threads. Only newer releases stop OpenMP's beforehand."""
+    from vllm.utils import system_utils
+
+    stops_threads = hasattr(system_utils, "_release_libgomp_threads")
+    return _MAY_FORK and stops_threads and not torch.distributed.is_initialized()
+
+
 @functools.cache
 def _announce() -> None:
     logger.warning("flagops: vLLM runs on the CPU here. FLAGOPS_TRITON=0 forbids that.")
@@ -119,6 +131,13 @@ class Platform(functions.value(_BASE)):  # type: ignore[misc]
     @classmethod
     def import_kernels(cls) -> None:
         _define_ops()
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        """vLLM calls this before it looks at the model."""
+        super().pre_register_and_update(parser)
+        with alone("looking at a model without another process"):
+            processes.inspect_models_here()
 
     @classmethod
     def get_attn_backend_cls(
@@ -145,7 +164,9 @@ class Platform(functions.value(_BASE)):  # type: ignore[misc]
         if vllm_config.parallel_config.worker_cls == "auto":
             _announce()
             vllm_config.parallel_config.worker_cls = "flagops.vllm.cpu.worker.Worker"
-        super().check_and_update_config(vllm_config)
+        processes.keep_worker(super().check_and_update_config, vllm_config)
+        if processes.has_lone_worker(vllm_config) and _can_fork():
+            os.environ[_START_METHOD] = "fork"  # the engine need not import everything again
         ops = vllm_config.compilation_config.custom_ops
         if not {"+rotary_embedding", "-rotary_embedding"} & set(ops):
             ops.append("-rotary_embedding")  # its forward_cpu is C++

@@ -8,6 +8,7 @@ from vllm.utils.cpu_resource_utils import get_allowed_cpu_list, get_memory_node_
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from flagops.patch.calls import alone
+from flagops.vllm.cpu import processes
 from flagops.vllm.worker import progress
 
 _USUAL_SHARE, _LARGEST_SHARE = 0.25, 0.8  # of the free memory, for the KV cache
@@ -15,6 +16,9 @@ _SPARE = 1.1  # vLLM keeps a block for itself, and pads groups of layers
 
 
 class Worker(CPUWorker):
+    def init_device(self) -> None:
+        processes.take_cores(self, super().init_device)
+
     def load_model(self, *arguments: Any, **keywords: Any) -> Any:
         with progress.reported("loading the weights"):
             return super().load_model(*arguments, **keywords)
