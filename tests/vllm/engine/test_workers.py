@@ -99,7 +99,7 @@ def test_serve_answers_through_kernels_compiled_beforehand(smollm, tmp_path):
 
     text = log.read_text()
     ((worker, patched),) = patched_by_worker(text).items()
-    assert int(worker) != server.pid
+    assert f"(EngineCore pid={worker})" in text  # it has no process of its own
     assert "linear" in patched and text.count("linear shapes that stay with the original") == 1
     for name in (*SAMPLER_OPS, *LAYER_OPS):
         assert name in patched

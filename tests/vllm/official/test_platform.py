@@ -12,6 +12,7 @@ import time
 import urllib.request
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 from tiny_engines import Engine
 
@@ -62,6 +63,45 @@ def test_moved_hooks_are_named_and_a_model_that_needs_none_of_them_runs(forked, 
         assert "CpuPlatform.register_triton_kernel_overrides" in caplog.text
 
 
+def test_a_lone_worker_stays_in_a_forked_engine_unless_the_user_chooses(forked, smollm):
+    @forked
+    def _():
+        import torch
+        from vllm import EngineArgs
+        from vllm.utils import cpu_resource_utils, torch_utils
+
+        from flagops.vllm.cpu import processes
+
+        method = "VLLM_WORKER_MULTIPROC_METHOD"
+        usual = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", method: "fork", "OMP_NUM_THREADS": ""}
+        for variables, arguments, wanted in (
+            ({"VLLM_CPU_OMP_THREADS_BIND": "0"}, {}, ("mp", "spawn")),
+            ({}, {"distributed_executor_backend": "mp"}, ("mp", "spawn")),
+            ({}, {"data_parallel_size": 2}, ("mp", "spawn")),
+            ({method: "spawn"}, {}, ("uni", "spawn")),
+            ({}, {}, ("uni", "fork")),
+        ):
+            with mock.patch.dict(os.environ, usual | variables):
+                config = EngineArgs(smollm, **arguments).create_engine_config()
+                executor = config.parallel_config.distributed_executor_backend
+                assert (executor, os.environ[method]) == wanted, (variables, arguments)
+
+        # Two NUMA nodes of 16 cores, each of two threads.
+        cpus = [cpu_resource_utils.LogicalCPUInfo(i, i // 2, i // 32) for i in range(64)]
+        cpu_resource_utils.get_allowed_cpu_list = lambda: cpus
+        os.sched_setaffinity = mock.Mock()
+        for quota, chosen, threads in ((64, "", 15), (4, "", 4), (64, "4", 4)):
+            torch_utils.available_cpu_count = mock.Mock(return_value=quota)
+            with mock.patch.dict(os.environ, usual | {"OMP_NUM_THREADS": chosen}):
+                processes.take_cores(mock.Mock(vllm_config=config), lambda: None)
+            assert torch.get_num_threads() == threads
+        os.sched_setaffinity.assert_called_with(0, list(range(32)))
+
+
+def mapped_by(processes):
+    return {region.path for process in processes for region in process.memory_maps()}
+
+
 def greedy_tokens(folder):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -104,10 +144,13 @@ def test_make_serve_gives_transformers_tokens_without_a_library_of_vllms(smollm,
         while "Application startup complete" not in log.read_text():
             assert server.poll() is None and time.monotonic() < deadline
             time.sleep(0.5)
+        family = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
+        assert [x.name()[:12] for x in family if "VLLM::" in x.name()] == ["VLLM::Engine"]
+        kernels = {path for path in mapped_by(family) if "_kernel-" in path}
         with direct.open(request, timeout=PATIENCE) as response:
             assert [choice["token_ids"] for choice in json.load(response)["choices"]] == wanted
-        family = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
-        mapped = {region.path for process in family for region in process.memory_maps()}
+        mapped = mapped_by(family)
+        assert {path for path in mapped if "_kernel-" in path} == kernels  # none came late
         assert any("paged_attention" in path for path in mapped)
         assert not [path for path in mapped if "/site-packages/vllm/" in path]
         server.terminate()

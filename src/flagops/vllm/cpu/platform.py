@@ -27,7 +27,9 @@ _MOE = "vllm.model_executor.layers.fused_moe"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TYPICAL_ROWS = 32
 _START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
-_MAY_FORK = os.environ.get(_START_METHOD, "fork") == "fork"  # read before vLLM sets it
+
+# vLLM's default, which its command would otherwise change as if the user had.
+os.environ.setdefault(_START_METHOD, "fork")
 
 
 def _replace(name: str, new: Any) -> None:
@@ -114,12 +116,17 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
-def _can_fork() -> bool:
+def _can_fork(config: Any) -> bool:
     """A child has none of its parent's threads. Only newer releases stop OpenMP's beforehand."""
     from vllm.utils import system_utils
 
-    stops_threads = hasattr(system_utils, "_release_libgomp_threads")
-    return _MAY_FORK and stops_threads and not torch.distributed.is_initialized()
+    return (
+        os.environ.get(_START_METHOD, "fork") == "fork"
+        and processes.has_lone_worker(config)
+        and hasattr(system_utils, "_release_libgomp_threads")
+        and not torch.distributed.is_initialized()
+        and not (config.model_config and config.model_config.is_multimodal_model)  # Whisper hangs
+    )
 
 
 @functools.cache
@@ -164,8 +171,9 @@ class Platform(functions.value(_BASE)):  # type: ignore[misc]
         if vllm_config.parallel_config.worker_cls == "auto":
             _announce()
             vllm_config.parallel_config.worker_cls = "flagops.vllm.cpu.worker.Worker"
+        forks = _can_fork(vllm_config)
         processes.keep_worker(super().check_and_update_config, vllm_config)
-        if processes.has_lone_worker(vllm_config) and _can_fork():
+        if forks:
             os.environ[_START_METHOD] = "fork"  # the engine need not import everything again
         ops = vllm_config.compilation_config.custom_ops
         if not {"+rotary_embedding", "-rotary_embedding"} & set(ops):

@@ -62,7 +62,9 @@ def take_cores(worker: Any, init_device: Callable[[], Any]) -> Any:
 def inspect_models_here(undo: ExitStack | None = None) -> None:
     """vLLM imports everything again in a process, only to keep CUDA out of this one."""
     place = functions.find("vllm.model_executor.models.registry:_run_in_subprocess")
-    functions.replace(*place, lambda inspect: inspect(), undo)
+    if undo is not None:
+        undo.callback(setattr, *place, getattr(*place))
+    setattr(*place, lambda inspect: inspect())
 
 
 def hook(undo: ExitStack) -> None:

@@ -2,21 +2,47 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from vllm.utils.cpu_resource_utils import get_allowed_cpu_list, get_memory_node_info
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from flagops.patch import functions
 from flagops.patch.calls import alone
 from flagops.vllm.cpu import processes
 from flagops.vllm.worker import progress
 
 _USUAL_SHARE, _LARGEST_SHARE = 0.25, 0.8  # of the free memory, for the KV cache
 _SPARE = 1.1  # vLLM keeps a block for itself, and pads groups of layers
+_WARM_UP = "vllm.v1.worker.gpu.warmup:_warmup_kernels"
+_WARM_UP_REQUESTS = 8
+
+
+def _warm_up_briefly(
+    original: Callable[..., None], runner: Any, *steps: Any, greedy: bool = False
+) -> None:
+    """vLLM runs its largest batch, though a small one takes the same kernels.
+
+    Its requests have every sampling option, and plain ones take a kernel of their own.
+    """
+    scheduler = runner.scheduler_config
+    most = scheduler.max_num_seqs
+    scheduler.max_num_seqs = min(most, _WARM_UP_REQUESTS)
+    try:
+        original(runner, *steps, greedy=greedy)
+        if not (runner.speculative_config or runner.is_pooling_model):  # else it has no need
+            original(runner, *steps, greedy=True)
+    finally:
+        scheduler.max_num_seqs = most
 
 
 class Worker(CPUWorker):
     def init_device(self) -> None:
+        if processes.has_lone_worker(self.vllm_config):
+            gc.freeze()  # as vLLM will later. A collection would copy the pages of a forked parent.
         processes.take_cores(self, super().init_device)
 
     def load_model(self, *arguments: Any, **keywords: Any) -> Any:
@@ -40,3 +66,9 @@ class Worker(CPUWorker):
                 cache.kv_cache_memory_bytes = self._default_cache_bytes()
         with progress.reported("compiling the model, which --enforce-eager leaves out"):
             return super().determine_available_memory()
+
+    def compile_or_warm_up_model(self) -> Any:
+        with ExitStack() as undo:
+            with alone("the shorter warm-up"):
+                functions.wrap(*functions.find(_WARM_UP), _warm_up_briefly, undo)
+            return super().compile_or_warm_up_model()
