@@ -70,6 +70,6 @@ def inspect_models_here(undo: ExitStack | None = None) -> None:
 def hook(undo: ExitStack) -> None:
     """For vLLM's builds for CPUs, which keep their own platform and worker."""
     lifecycle.around("init_device", take_cores, undo)
-    place = functions.find("vllm.platforms.cpu:CpuPlatform.check_and_update_config")
+    place = functions.find("vllm.platforms:current_platform.check_and_update_config")
     functions.wrap(*place, keep_worker, undo)
     inspect_models_here(undo)
