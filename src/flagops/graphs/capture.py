@@ -128,7 +128,7 @@ class Capture(TorchDispatchMode):
             recording.thread.listener = listener
 
     def _view(self, x: Tensor, is_new: bool = False) -> View:
-        if not x.is_cpu or tensors.keys_of(x) & tensors.UNUSUAL_KEYS or tensors.lacks_memory(x):
+        if not x.is_cpu or tensors.keys_of(x) & tensors.UNUSUAL_KEYS:
             raise UnsupportedError(f"a {type(x).__name__} on {x.device} that is not plain memory")
         storage = x.untyped_storage()
         if not (buffer := self.buffers.get(storage)):

@@ -11,25 +11,29 @@ from flagops import ops
 from flagops.kv._cache import KVCache
 from flagops.kv._store import Tables
 from flagops.kv._ubatch import UBatch, store_and_attend
-from flagops.runtime.plan import power_of_two
+from flagops.runtime.plan import ceil_div, power_of_two
+
+_FEWEST_SLOTS = 256
 
 
-def _width(tables: list[Tables]) -> int:
-    return power_of_two(max(own.block_tables.shape[1] for own in tables))
+def _width(cache: KVCache, tables: list[Tables]) -> int:
+    """Each width costs a capture."""
+    used = max(own.block_tables.shape[1] for own in tables)
+    return power_of_two(max(used, ceil_div(_FEWEST_SLOTS, cache.block_size)))
 
 
 def form_of(cache: KVCache, ubatch: UBatch) -> Hashable:
     """Equal for micro-batches that one `Pinned` can serve, in the same memory."""
     tables = ubatch._record.tables
     kinds = [(own.key_positions is None, own.window) for own in tables]
-    sizes = len(ubatch), tables[0].seq_lens.shape[0], _width(tables)
+    sizes = len(ubatch), tables[0].seq_lens.shape[0], _width(cache, tables)
     return sizes, tuple(cache._store.served), tuple(kinds)
 
 
 class Pinned:
     @torch.inference_mode(False)  # it outlives the mode that it was made in
     def __init__(self, cache: KVCache, ubatch: UBatch) -> None:
-        width, size = _width(ubatch._record.tables), cache.block_size
+        width, size = _width(cache, ubatch._record.tables), cache.block_size
 
         def room(x: Any, columns: int = 0) -> Any:
             if x is None:
