@@ -59,6 +59,11 @@ def test_a_head_keeps_its_table():
     table = layer.weight = torch.nn.Parameter(WEIGHT.clone(), requires_grad=False)
     utils.dispatch_cpu_unquantized_gemm(layer, remove_weight=False)
     assert counts(layer) == (1, 0)
+    table.neg_()
+    assert counts(layer, -WEIGHT) == (1, 0)
+    table.data.neg_()  # as a reload writes
+    utils.dispatch_cpu_unquantized_gemm(layer, remove_weight=False)
+    assert counts(layer) == (1, 0)
     flagops.disable()
     assert counts(layer) == (0, 0)
     assert layer.weight is table and torch.equal(table, WEIGHT)
@@ -145,6 +150,8 @@ def test_the_cpus_features_choose_what_stays_with_the_original(
     monkeypatch.setattr(
         torch.cpu, "get_capabilities", lambda: {"architecture": "x86_64"} | features
     )
+    assert left() == left(embedding_dim=INPUTS) == layers
+    monkeypatch.setattr(plain.installed, "is_eager", lambda config: False)
     assert (left(), left(embedding_dim=INPUTS)) == (layers, heads)
     flagops.enable("linear")
     assert left() == left(embedding_dim=INPUTS) == ""

@@ -88,16 +88,35 @@ def _hand_back(original: Dispatch, layer: Any, config: Any) -> None:
         _leave(original, layer, shape.packs)
 
 
+class _Copy:
+    """A head's table stays as it is, so the head reads a packed copy, as oneDNN would."""
+
+    def __init__(self, table: Tensor) -> None:
+        self.renew(table)
+
+    @staticmethod
+    def _state_of(table: Tensor) -> tuple[int, int]:
+        return table.data_ptr(), 0 if table.is_inference() else table._version  # noqa: SLF001
+
+    def renew(self, table: Tensor) -> None:
+        self._packed, self._state = weights.pack(table.detach()), self._state_of(table)
+
+    def of(self, table: Tensor) -> Tensor:
+        if self._state != self._state_of(table):
+            self.renew(table)
+        return self._packed
+
+
 def _take(original: Dispatch, layer: Any, shape: _Shape, name: str) -> None:
     multiply, outputs, config = products.product("linear"), shape.outputs, _config()
-    stays = shape.packs and not installed.is_eager(
-        config
-    )  # a graph may go on reading the packed weight
+    is_eager = installed.is_eager(config)
+    stays = shape.packs and not is_eager  # a compiled graph may go on reading the packed weight
     owner, retired = weakref.ref(layer), verification.retired
+    copy = _Copy(layer.weight) if is_eager and not shape.packs else None
 
     def cpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if stays or is_compiling() or (_serving and name not in retired):
-            return multiply(x, outputs, weight, bias)
+            return multiply(x, outputs, copy.of(weight) if copy else weight, bias)
         # Only now, since there is no way back, and each `enable()` begins with a `disable()`.
         layer: Any = owner()
         _hand_back(original, layer, config)
@@ -106,6 +125,9 @@ def _take(original: Dispatch, layer: Any, shape: _Shape, name: str) -> None:
     if shape.packs:
         _hold(layer, weights.pack(layer.weight.detach()))
         vars(cpu_linear)["plain_weight"] = lambda packed: weights.unpack(packed, *shape[:2])
+    elif copy:
+        reloading.follow(layer)
+        vars(cpu_linear)["copy"] = copy
     layer.cpu_linear, _ours[layer] = cpu_linear, shape
 
 
@@ -115,10 +137,10 @@ def original_is_faster(shape: _Shape) -> bool:
     amx = {"bfloat16": "amx_bf16", "float16": "amx_fp16"}.get(shape.dtype, "")
     if cpu["architecture"] != "x86_64" or cpu.get(amx):  # ours is not measured there, or has no AMX
         return True
-    # We read a head as it lies. oneDNN's packed copy wins, in a dtype that the CPU multiplies.
+    # A compiled engine's head is read as it lies. oneDNN's packed copy wins, in a native dtype.
     is_native = shape.dtype == "float32" or (shape.dtype == "bfloat16" and cpu.get("avx512_bf16"))
-    has_onednn = installed.is_eager(_config()) or not installed.has_our_platform()
-    return bool(not shape.packs and is_native and has_onednn)
+    is_unpacked = not shape.packs and not installed.is_eager(_config())
+    return bool(is_unpacked and is_native and not installed.has_our_platform())
 
 
 def dispatch(original: Dispatch, layer: Any, remove_weight: bool) -> None:
@@ -137,6 +159,8 @@ def dispatch(original: Dispatch, layer: Any, remove_weight: bool) -> None:
         _ours[layer] = shape
         if packs:
             _hold(layer, weights.pack(weight.detach()))
+        elif copy := getattr(earlier, "copy", None):
+            copy.renew(weight)
     elif is_new and _serving and (was_ours or _serving[0].takes(shape)):
         _take(original, layer, shape, _serving[0].request.op.name)
     else:
@@ -189,4 +213,10 @@ def warm_up(run: Callable[..., Any], worker: Any) -> None:
     for (shape, _), layer in one_of_each.items():
         for rows in (1, 2):
             out, x = (layer.weight.new_zeros(rows, size) for size in shape[:2])
-            run(out, x, layer.weight, getattr(layer, "bias", None))
+            copy = getattr(layer.cpu_linear, "copy", None)
+            run(
+                out,
+                x,
+                copy.of(layer.weight) if copy else layer.weight,
+                getattr(layer, "bias", None),
+            )
