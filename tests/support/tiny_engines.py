@@ -5,7 +5,7 @@ from collections import Counter
 from unittest import mock
 
 import torch
-import transformers
+from tiny_families import build
 
 import flagops
 from flagops.vllm.linear import plain
@@ -39,15 +39,10 @@ _ENGINE = {
 
 
 def random_model(kind, seed=0, **changes):
-    """A size of None is left out. Norms and biases are random too, or they would prove nothing."""
-    torch.manual_seed(seed)
-    sizes = {name: size for name, size in (SIZES | changes).items() if size is not None}
-    config = transformers.AutoConfig.for_model(kind, **sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    for parameter in model.eval().requires_grad_(False).parameters():
-        if parameter.ndim == 1:
-            parameter += 0.1 * torch.randn_like(parameter)
-    return model
+    """A size of None is left out."""
+    common = {name: size for name, size in SIZES.items() if changes.get(name, size) is not None}
+    changes = {name: size for name, size in changes.items() if size is not None}
+    return build(kind, common, changes, seed, "eager").requires_grad_(False)
 
 
 def prompts():

@@ -1,7 +1,7 @@
 """Small random models. All have heads of 16, so that they share compiled kernels."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tiny_families import build, own_sizes
 
 import flagops
 
@@ -28,9 +28,8 @@ def tiny(model_type, device="cpu", **changes):
     }
     if model_type != "gpt_neox":
         settings |= {"num_key_value_heads": 2, "head_dim": 16}
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **settings | changes)
-    return AutoModelForCausalLM.from_config(config).eval().to(device)
+    is_plain = not own_sizes(model_type, settings)  # stored files name such models' weights
+    return build(model_type, settings, changes, is_plain=is_plain).to(device)
 
 
 def batch(lengths, device="cpu", seed=1):

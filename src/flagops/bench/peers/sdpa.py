@@ -12,7 +12,8 @@ from flagops.bench.peers import once, require
 def contiguous_sdpa(out: Tensor, query: Tensor, *arguments: Any) -> None:
     """On a contiguous copy of the cache."""
     k_cache, v_cache, tables, lengths, _, scale, positions, _, window, cap, *scales = arguments
-    require(positions is None and not window and not cap, "plain causal attention")
+    has_sinks = any(sinks is not None for sinks in scales[3:])
+    require(positions is None and not (window or cap or has_sinks), "plain causal attention")
 
     def copy(cache: Tensor, factor: Tensor | None) -> Tensor:
         require(len(lengths.unique()) == 1, "sequences of one length")

@@ -22,6 +22,7 @@ def paged_batch(
     holes: bool = False,
     window: int = 0,
     soft_cap: float = 0.0,
+    sinks: bool = False,
 ) -> Arguments:
     """Each token has a sequence to itself, as in decoding, unless `seqs` share them.
 
@@ -60,6 +61,7 @@ def paged_batch(
         soft_cap,
         *scales,
         inputs.output(tokens, heads, dtype=torch.float32) if holes else None,
+        inputs.uniform(0, 6, heads) if sinks else None,
     )
 
 
@@ -84,7 +86,7 @@ paged_attention = Cases(
         {"tokens": 70, "seqs": 3, **SMALL, "context": 150, "ragged": True, "window": 37},
         {"tokens": 9, "seqs": 2, "heads": 7, "kv_heads": 7, "head_size": 80, "context": 290}
         | {"block_size": 48, "holes": True, "soft_cap": 2.0, "cache": "fp8_e5m2"},
-        {"tokens": 2, **SMALL, "context": 17, "cache": "fp8_e4m3", "holes": True},
+        {"tokens": 2, **SMALL, "context": 17, "cache": "fp8_e4m3", "holes": True, "sinks": True},
     ],
     benchmark=at_heads("decode at 8,192", {"SmolLM2-135M": (1,), "Llama-3-8B": (1,)}, context=8192)
     | at_heads("decode at 1,024", {"Llama-3-8B": (32,)}, context=1024)

@@ -58,6 +58,10 @@ def _paged_attention_kernel(
 
         best = tl.full((queries.ROWS,), -INF, tl.float32)
         total = tl.zeros((queries.ROWS,), tl.float32)
+        if queries.sinks is not None:  # one more key, whose value is zero, for the first split
+            sinks = tl.load(element(queries.sinks, heads)).to(tl.float32)
+            best = tl.where(split == 0, sinks * LOG2_E, best)
+            total = tl.where(best == -INF, total, 1.0)
         result = tl.zeros(query.shape, tl.float32)
         for start in range(split * keys.TILE, length, splits * keys.TILE):
             tile = tiles.key_tile(keys, seq, start, length, lowest - queries.window, highest)
@@ -159,10 +163,11 @@ def paged_attention(
     k_scale: TensorSpec | None,
     v_scale: TensorSpec | None,
     lse: TensorSpec | None,
+    sinks: TensorSpec | None,
 ) -> Launches:
     pages = Pages(
         target, query, key_cache, block_tables, seq_lens, query_starts, scale,
-        query_positions, key_positions, window, soft_cap, k_scale,
+        query_positions, key_positions, window, soft_cap, k_scale, sinks,
     )  # fmt: skip
     tokens, heads, head_size = out.expect(query.dtype, *query.shape)
     value_cache.expect(key_cache.dtype, *key_cache.shape)
@@ -225,12 +230,13 @@ def paged_attention_ref(
     k_scale: torch.Tensor | None = None,
     v_scale: torch.Tensor | None = None,
     lse: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> None:
     for part in sequences_ref(
         query, key_cache, block_tables, seq_lens, query_starts, scale,
-        query_positions, key_positions, window, soft_cap, k_scale,
+        query_positions, key_positions, window, soft_cap, k_scale, sinks,
     ):  # fmt: skip
-        weights = torch.where(part.seen.any(-1, keepdim=True), part.logits.softmax(-1), 0)
+        weights = torch.where(part.seen.any(-1, keepdim=True), part.logits.softmax(-1)[..., :-1], 0)
         values = read_ref(value_cache, part.places, v_scale)
         results = torch.einsum("hgtn,nhd->thgd", weights, values)
         out[part.tokens] = results.flatten(1, 2).to(out.dtype)

@@ -1,3 +1,3 @@
 """Queries against paged keys: what attention and the eviction scores share."""
 
-LARGEST_HEAD = 256
+LARGEST_HEAD = 512

@@ -57,6 +57,7 @@ class Pages:
     window: int
     soft_cap: float
     k_scale: TensorSpec | None
+    sinks: TensorSpec | None
 
     def __post_init__(self) -> None:
         self.query.expect(FLOATS, "tokens", "heads", "head_size")
@@ -81,6 +82,8 @@ class Pages:
                 raise expected(name, "a positive value, or 0 for none", getattr(self, name))
         if self.k_scale:
             self.k_scale.expect_scalar()
+        if self.sinks:
+            self.sinks.expect(FLOATS, heads)
         self.target.require(self.key_cache.dtype)
         if self.head_size > LARGEST_HEAD:
             wanted = f"a head size up to {LARGEST_HEAD}"
@@ -142,6 +145,7 @@ class Pages:
             window=min(self.window or NO_WINDOW, NO_WINDOW),
             scale=self.scale,
             soft_cap=self.soft_cap or None,
+            sinks=as_vector(self.sinks),
             GROUP=tl.constexpr(self.group),
             HEADS=tl.constexpr(heads),
             ROWS=tl.constexpr(rows),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from flagops.kernels.pages.planning import NO_WINDOW
 from flagops.runtime.spec import FP8
@@ -24,7 +25,9 @@ class SequenceRef(NamedTuple):
     slots: torch.Tensor  # [keys], within its block table
     places: Places
     seen: torch.Tensor  # [tokens, keys]
-    logits: torch.Tensor  # [kv_heads, group, tokens, keys], -inf where not seen
+    logits: (
+        torch.Tensor
+    )  # [kv_heads, group, tokens, keys + 1], -inf where not seen; then the sink's
 
 
 def sequences_ref(
@@ -39,6 +42,7 @@ def sequences_ref(
     window: int,
     soft_cap: float,
     k_scale: torch.Tensor | None,
+    sinks: torch.Tensor | None,
 ) -> Iterator[SequenceRef]:
     _, block_size, kv_heads, _ = key_cache.shape
     starts = query_starts.tolist()
@@ -60,5 +64,7 @@ def sequences_ref(
         logits = torch.einsum("thgd,nhd->hgtn", queries, keys) * scale
         if soft_cap:
             logits = soft_cap * (logits / soft_cap).tanh()
-        logits = logits.masked_fill(~seen, -torch.inf)
+        logits = pad(logits.masked_fill(~seen, -torch.inf), (0, 1), value=-torch.inf)
+        if sinks is not None:
+            logits[..., -1] = sinks.unflatten(0, (kv_heads, -1, 1))
         yield SequenceRef(seq, slice(first, end), slots, places, seen, logits)

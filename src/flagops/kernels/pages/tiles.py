@@ -23,6 +23,7 @@ class Queries(NamedTuple):
     window: int
     scale: float
     soft_cap: float | None
+    sinks: Vector | None  # [heads]: logits that join each softmax, and have no value
     GROUP: tl.constexpr  # query heads for each KV head
     HEADS: tl.constexpr  # GROUP, perhaps padded
     ROWS: tl.constexpr

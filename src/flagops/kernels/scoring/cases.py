@@ -16,12 +16,12 @@ _COSINE_ROUNDING = 2e-6
 
 @with_sizes_of(paged_batch)
 def _mass(inputs: Inputs, shared: bool = False, given_lse: bool = False, **shape: Any) -> Arguments:
-    _, query, keys, _, tables, *rest, _, _ = paged_batch(inputs, **shape)
+    _, query, keys, _, tables, *rest, _, _, sinks = paged_batch(inputs, **shape)
     (tokens, heads, _), (_, block_size, kv_heads, _) = query.shape, keys.shape
     slots = block_size * tables.shape[1]
     mass = inputs.uniform(0, 0.01, len(tables), kv_heads if shared else heads, slots)
     lse = inputs.uniform(5, 7, tokens, heads) if given_lse else None
-    return mass, query, keys, tables, *rest, lse, shared
+    return mass, query, keys, tables, *rest, lse, shared, sinks
 
 
 attention_mass = Cases(
@@ -31,7 +31,7 @@ attention_mass = Cases(
         {"tokens": 70, "seqs": 2, **SMALL, "context": 150, "ragged": True, "window": 37}
         | {"given_lse": True},
         {"tokens": 9, "seqs": 2, "heads": 6, "kv_heads": 2, "head_size": 80, "context": 90}
-        | {"holes": True, "soft_cap": 2.0, "cache": "fp8_e5m2", "shared": True},
+        | {"holes": True, "soft_cap": 2.0, "cache": "fp8_e5m2", "shared": True, "sinks": True},
     ],
     benchmark=at_heads("decode at 672", {"SmolLM2-135M": (1,), "Llama-3-8B": (32,)}, context=672)
     | at_heads("window at 8,192", {"Llama-3-8B": (8,)}, context=8192, seqs=1)

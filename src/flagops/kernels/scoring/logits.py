@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from flagops.kernels.common import INF
+from flagops.kernels.common import INF, element
 from flagops.kernels.pages.tiles import Rows, soft_capped, visible
 from flagops.lowering.tuples import varying
 
@@ -30,6 +30,20 @@ def query_rows(queries, first, end, kv_head):
     tokens = first + (rows // queries.HEADS).to(tl.int64)
     heads = kv_head * queries.GROUP + tl.minimum(rows % queries.HEADS, queries.GROUP - 1)
     return Rows(tokens, heads, tokens < end)
+
+
+@triton.jit
+def sink_of(queries, heads, kv_head, SHARED: tl.constexpr):
+    """The logit of each head's sink, or -inf. Shared heads take their highest, as of any key."""
+    sinks = tl.zeros_like(heads).to(tl.float32) - INF
+    if queries.sinks is not None:
+        if SHARED:
+            for head in range(queries.GROUP):
+                own = tl.load(element(queries.sinks, kv_head * queries.GROUP + head))
+                sinks = tl.maximum(sinks, own.to(tl.float32))
+        else:
+            sinks = tl.load(element(queries.sinks, heads)).to(tl.float32)
+    return sinks
 
 
 @triton.jit

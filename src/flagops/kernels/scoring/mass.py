@@ -12,7 +12,7 @@ from flagops.kernels.common import INF
 from flagops.kernels.pages import tiles
 from flagops.kernels.pages.planning import Pages
 from flagops.kernels.pages.reference import sequences_ref
-from flagops.kernels.scoring.logits import Scores, head_start, masked_logits, query_rows
+from flagops.kernels.scoring.logits import Scores, head_start, masked_logits, query_rows, sink_of
 from flagops.kernels.scoring.window import MOST_LOGITS, window_mass
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, power_of_two
 from flagops.runtime.spec import TensorSpec
@@ -37,7 +37,8 @@ def _normalisers_kernel(
         length = tiles.slots_in_use(keys, seq)
         positions, lowest, highest = tiles.row_positions(queries, rows, length - count - first)
         scale = tiles.logit_scale(queries, keys)
-        best, total = tl.full((ROWS,), -INF, tl.float32), tl.zeros((ROWS,), tl.float32)
+        best = sink_of(queries, rows.heads, kv_head, SHARED)
+        total = tl.where(best == -INF, 0.0, 1.0)
         for start in range(0, length, keys.TILE):
             tile = tiles.key_tile(keys, seq, start, length, lowest - queries.window, highest)
             if tl.max(tile.positions) >= 0:
@@ -102,10 +103,11 @@ def attention_mass(
     k_scale: TensorSpec | None,
     lse: TensorSpec | None,
     shared: bool,
+    sinks: TensorSpec | None,
 ) -> Launches:
     pages = Pages(
         target, query, key_cache, block_tables, seq_lens, query_starts, scale,
-        query_positions, key_positions, window, soft_cap, k_scale,
+        query_positions, key_positions, window, soft_cap, k_scale, sinks,
     )  # fmt: skip
     tokens, heads, _ = query.shape
     mass.expect(torch.float32, pages.seqs, pages.kv_heads if shared else heads, pages.slots)
@@ -149,12 +151,13 @@ def attention_mass_ref(
     k_scale: torch.Tensor | None = None,
     lse: torch.Tensor | None = None,
     shared: bool = False,
+    sinks: torch.Tensor | None = None,
 ) -> None:
     for part in sequences_ref(
         query, key_cache, block_tables, seq_lens, query_starts, scale,
-        query_positions, key_positions, window, soft_cap, k_scale,
+        query_positions, key_positions, window, soft_cap, k_scale, sinks,
     ):  # fmt: skip
         logits = (part.logits.amax(1, keepdim=True) if shared else part.logits).flatten(0, 1)
         given = None if lse is None else lse[part.tokens].T[..., None]
         weights = logits.softmax(-1) if given is None else (logits - given).exp()
-        mass[part.seq][:, part.slots] += torch.where(part.seen, weights, 0).sum(1)
+        mass[part.seq][:, part.slots] += torch.where(part.seen, weights[..., :-1], 0).sum(1)

@@ -7,7 +7,7 @@ import triton.language as tl
 from flagops.kernels.common import INF, row_programs
 from flagops.kernels.pages import tiles
 from flagops.kernels.pages.planning import Pages, is_turned, score_type
-from flagops.kernels.scoring.logits import Scores, head_start, masked_logits, query_rows
+from flagops.kernels.scoring.logits import Scores, head_start, masked_logits, query_rows, sink_of
 from flagops.runtime.plan import Launch, Scratch, ceil_div
 
 MOST_LOGITS = 2**20  # of one program
@@ -15,20 +15,20 @@ _SPAN = tl.constexpr(64)
 
 
 @triton.jit
-def _add_softmax(mass_ptr, mass_step, logits_ptr, length):
+def _add_softmax(mass_ptr, mass_step, logits_ptr, length, sink):
     """Adds one row's softmax to the mass. Its logits are padded with -inf, and are overwritten."""
     lanes = tl.arange(0, _SPAN)
     highest, totals = tl.full((_SPAN,), -INF, tl.float32), tl.zeros((_SPAN,), tl.float32)
     for start in range(0, length, _SPAN):
         highest = tl.maximum(highest, tl.load(logits_ptr + start + lanes))
-    best = tl.max(highest)
+    best = tl.maximum(tl.max(highest), sink)
     anchor = tl.where(best == -INF, 0.0, best)
     for start in range(0, length, _SPAN):
         weights = tl.exp(tl.load(logits_ptr + start + lanes) - anchor)
         tl.store(logits_ptr + start + lanes, weights)
         totals += weights
     tl.debug_barrier()
-    total = tl.sum(totals)
+    total = tl.sum(totals) + tl.exp(sink - anchor)
     share = tl.where(total == 0, 0.0, 1 / total)
     for start in range(0, length, _SPAN):
         mass_ptrs = mass_ptr + (start + lanes).to(tl.int64) * mass_step
@@ -79,7 +79,8 @@ def _window_mass_kernel(
                 for head in range(OUTPUTS):
                     mass_ptr = head_start(mass, seq, kv_head * OUTPUTS + head)
                     own_ptr = logits_ptr + (row + head) * width
-                    _add_softmax(mass_ptr, mass.slot_stride, own_ptr, length)
+                    sink = sink_of(queries, kv_head * queries.GROUP + head, kv_head, SHARED)
+                    _add_softmax(mass_ptr, mass.slot_stride, own_ptr, length, sink)
 
 
 def window_mass(pages: Pages, mass: Scores, heads: int, rows: int, shared: bool) -> Launch:
