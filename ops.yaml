@@ -252,6 +252,92 @@ ops:
     reference: flagops.kernels.scoring.similarity:key_redundancy_ref
     cases: flagops.kernels.scoring.cases:key_redundancy
 
+  causal_conv1d_fn:
+    family: recurrent
+    summary: A causal depthwise convolution of sequences, each after its state's inputs.
+    schema: >-
+      (Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias, bool silu, Tensor(b!) states,
+      Tensor state_indices, Tensor query_starts, Tensor? has_initial_state=None,
+      Tensor? dst_indices=None, int null_index=-1, Tensor? num_accepted=None) -> ()
+    implementation: flagops.kernels.recurrent.convolution:causal_conv1d_fn
+    reference: flagops.kernels.recurrent.convolution:causal_conv1d_fn_ref
+    cases: flagops.kernels.recurrent.cases:causal_conv1d_fn
+    dtypes: [bfloat16, float32]
+
+  causal_conv1d_update:
+    family: recurrent
+    summary: That convolution, for one token of each sequence.
+    schema: >-
+      (Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias, bool silu, Tensor(b!) states,
+      Tensor state_indices, Tensor? has_initial_state=None, Tensor? dst_indices=None,
+      int null_index=-1) -> ()
+    implementation: flagops.kernels.recurrent.convolution:causal_conv1d_update
+    reference: flagops.kernels.recurrent.convolution:causal_conv1d_update_ref
+    cases: flagops.kernels.recurrent.cases:causal_conv1d_update
+    dtypes: [bfloat16, float32]
+
+  chunk_gated_delta_rule:
+    family: recurrent
+    summary: A delta net's recurrence over sequences, with its gates and L2 norms.
+    schema: >-
+      (Tensor(a!) out, Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, Tensor A_log,
+      Tensor dt_bias, Tensor(b!) states, Tensor state_indices, Tensor query_starts,
+      Tensor? has_initial_state=None, Tensor? dst_indices=None, int null_index=-1,
+      Tensor? num_accepted=None) -> ()
+    implementation: flagops.kernels.recurrent.rules:chunk_gated_delta_rule
+    reference: flagops.kernels.recurrent.rules:chunk_gated_delta_rule_ref
+    cases: flagops.kernels.recurrent.cases:chunk_gated_delta_rule
+    dtypes: [bfloat16, float32]
+
+  fused_recurrent_gated_delta_rule:
+    family: recurrent
+    summary: That recurrence, for one token of each sequence.
+    schema: >-
+      (Tensor(a!) out, Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, Tensor A_log,
+      Tensor dt_bias, Tensor(b!) states, Tensor state_indices, Tensor? has_initial_state=None,
+      Tensor? dst_indices=None, int null_index=-1) -> ()
+    implementation: flagops.kernels.recurrent.rules:fused_recurrent_gated_delta_rule
+    reference: flagops.kernels.recurrent.rules:fused_recurrent_gated_delta_rule_ref
+    cases: flagops.kernels.recurrent.cases:fused_recurrent_gated_delta_rule
+    dtypes: [bfloat16, float32]
+
+  mamba_chunk_scan_combined_varlen:
+    family: recurrent
+    summary: Mamba2's scan over sequences.
+    schema: >-
+      (Tensor(a!) out, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor D, Tensor dt_bias,
+      Tensor(b!) states, Tensor state_indices, Tensor query_starts, Tensor? has_initial_state=None,
+      Tensor? dst_indices=None, int null_index=-1, Tensor? num_accepted=None, float dt_min=0.0,
+      float? dt_max=None) -> ()
+    implementation: flagops.kernels.recurrent.rules:mamba_chunk_scan_combined_varlen
+    reference: flagops.kernels.recurrent.rules:mamba_chunk_scan_combined_varlen_ref
+    cases: flagops.kernels.recurrent.cases:mamba_chunk_scan_combined_varlen
+    dtypes: [bfloat16, float32]
+
+  selective_state_update:
+    family: recurrent
+    summary: That scan, for one token of each sequence.
+    schema: >-
+      (Tensor(a!) out, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor D, Tensor dt_bias,
+      Tensor(b!) states, Tensor state_indices, Tensor? has_initial_state=None,
+      Tensor? dst_indices=None, int null_index=-1, float dt_min=0.0, float? dt_max=None) -> ()
+    implementation: flagops.kernels.recurrent.rules:selective_state_update
+    reference: flagops.kernels.recurrent.rules:selective_state_update_ref
+    cases: flagops.kernels.recurrent.cases:selective_state_update
+    dtypes: [bfloat16, float32]
+
+  rms_norm_gated:
+    family: recurrent
+    summary: An RMS norm by groups, with a gate before or after it.
+    schema: >-
+      (Tensor(a!) out, Tensor x, Tensor z, Tensor? weight, float epsilon, int group_size=0,
+      bool norm_before_gate=True, bool sigmoid=False) -> ()
+    implementation: flagops.kernels.recurrent.gated_norm:rms_norm_gated
+    reference: flagops.kernels.recurrent.gated_norm:rms_norm_gated_ref
+    cases: flagops.kernels.recurrent.cases:rms_norm_gated
+    dtypes: [bfloat16, float32]
+    batch_invariant: true
+
   rms_norm:
     family: norm
     summary: Normalise rows by their root mean square.
