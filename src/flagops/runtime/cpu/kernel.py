@@ -82,7 +82,7 @@ class HostKernel:
         encoder.add(self.address, grid, SERIAL, self.stack_bytes, [word for word, _ in arguments])
         with _checker_lock:
             _checker().flagops_check_launch(extents, *counts)
-            status = driver.library().run_plan(encoder.plan(True), None)
+            status = driver.library().run_plan(encoder.plan(False), None)
             if violation := ctypes.c_int64.in_dll(_checker(), "flagops_violation").value:
                 raise KernelError(f"{self._sites[status - 1]} {_VIOLATIONS[violation]}")
         return status

@@ -9,7 +9,6 @@
 
 #include "cpu.h"
 #include "cuda.h"
-#include "team.h"
 
 /* Returns 0, NOT_STARTED, or (launch index << 16 | that launch's status). */
 int64_t run_plan(const Plan *plan, const int64_t *tensors) {
