@@ -1017,11 +1017,14 @@ ops:
 
   fused_moe:
     family: matmul
-    summary: The gated layers of each token's experts, plain or quantised, and their weighted sum.
+    summary: The layers of each token's experts, plain or quantised, and their weighted sum.
     schema: >-
       (Tensor(a!) out, Tensor input, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk_ids,
       int intermediate_size, Tensor? w13_scales=None, Tensor? w2_scales=None,
-      Tensor? w13_zeros=None, Tensor? w2_zeros=None, int group_size=0, bool round_input=False) -> ()
+      Tensor? w13_zeros=None, Tensor? w2_zeros=None, int group_size=0, bool round_input=False,
+      Tensor? w13_bias=None, Tensor? w2_bias=None, str activation="silu", str gating="halves",
+      float limit=0.0, float alpha=1.0, float beta=0.0, bool weigh_input=False,
+      Tensor? expert_map=None) -> ()
     implementation: flagops.kernels.matmul.experts:fused_moe
     reference: flagops.kernels.matmul.experts:fused_moe_ref
     cases: flagops.kernels.matmul.cases:fused_moe

@@ -5,6 +5,7 @@ import torch
 
 from flagops import ops, weights
 from flagops.errors import ArgumentError
+from flagops.kernels.matmul import experts
 
 OUTPUTS, INPUTS = 150, 603
 
@@ -147,6 +148,71 @@ def test_experts_against_a_token_at_a_time(device):
     routed = x.to(device), up.codes, down.codes, shares.to(device), ids.to(device)
     ops.fused_moe(out, *routed, 72, up.scales, down.scales, group_size=32, round_input=True)
     assert (out.cpu() - wanted).norm() < 0.02 * wanted.norm()  # four roundings to 8 bits
+
+
+def _clamped(gate, value):
+    gate = gate.clamp(max=1)
+    return gate * (1.7 * gate).sigmoid() * (value.clamp(-1, 1) + 0.5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "between"),
+    [
+        (
+            {"gating": "interleaved", "limit": 1.0, "alpha": 1.7, "beta": 0.5},
+            lambda y: _clamped(y[0::2], y[1::2]),
+        ),
+        ({"activation": "gelu"}, lambda y: y[:80] * torch.special.ndtr(y[:80]) * y[80:]),
+        (
+            {"activation": "gelu_tanh", "weigh_input": True},
+            lambda y: torch.nn.functional.gelu(y[:80], approximate="tanh") * y[80:],
+        ),
+        (
+            {"activation": "swiglustep", "limit": 1.0},
+            lambda y: (y[:80] * y[:80].sigmoid()).clamp(max=1) * y[80:].clamp(-1, 1),
+        ),
+        ({"activation": "relu2", "gating": "none"}, lambda y: y.relu() ** 2),
+    ],
+)
+def test_kinds_of_experts_in_one_pass_and_in_many(settings, between, monkeypatch):
+    wide = 80 if settings.get("gating") == "none" else 160
+    w13, w2 = torch.randn(5, wide, 112) / 10, torch.randn(5, 112, 80) / 10
+    more = {"w13_bias": torch.randn(5, wide), "w2_bias": torch.randn(5, 112)}
+    more["expert_map"] = places = torch.tensor([3, -1, 0, 4, 1, -1, 2])
+    packed = weights.pack(w13), weights.pack(w2)
+    monkeypatch.setattr(experts, "_PASS_BYTES", dict.fromkeys((False, True), 50_000))
+    for ids in torch.tensor([[2, 1, 2, -1]]), torch.randint(-1, 7, (70, 4)):
+        x, shares = torch.randn(len(ids), 112), torch.rand(ids.shape)
+        wanted = torch.zeros_like(x).double()
+        for token, choice in ((ids >= 0) & (places[ids] >= 0)).nonzero().tolist():
+            own, share = places[ids[token, choice]], shares[token, choice].double()
+            before, after = (share, 1) if "weigh_input" in settings else (1, share)
+            hidden = between(
+                w13[own].double() @ (before * x[token].double()) + more["w13_bias"][own]
+            )
+            wanted[token] += after * (w2[own].double() @ hidden + more["w2_bias"][own])
+        for op in ops.fused_moe, experts.fused_moe_ref:
+            out = x.clone()
+            op(out, out, *packed, shares, ids, 80, **settings, **more)
+            torch.testing.assert_close(out.double(), wanted, atol=2e-5, rtol=1e-5)
+
+
+def test_experts_refuse_what_they_would_misread():
+    x, shares, ids = torch.ones(1, 8), torch.ones(1, 2), torch.tensor([[0, 2]])
+    given = x, x, torch.ones(3, 8, 8), torch.ones(3, 8, 4), shares, ids, 4
+    for settings, words in [
+        ({"activation": "swish"}, "activation: expected one of silu"),
+        ({"gating": "odd"}, "gating: expected one of halves"),
+        ({"gating": "none"}, r"w13: expected shape \(3, 4, 8\)"),
+        ({"limit": -1.0}, "limit: expected 0 or more"),
+        ({"activation": "gelu", "alpha": 2.0}, "alpha: expected 1"),
+        ({"gating": "none", "beta": 1.0}, "beta: expected 0"),
+        ({"w13_bias": torch.ones(3, 4)}, r"w13_bias: expected shape \(3, 8\)"),
+        ({"w2_bias": torch.ones(8)}, r"w2_bias: expected shape \(3, 8\)"),
+    ]:
+        with pytest.raises(ArgumentError, match=words):
+            ops.fused_moe(*given, **settings)
+    assert (x == 1).all()
 
 
 def test_what_would_be_misread_is_refused():

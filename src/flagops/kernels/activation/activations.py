@@ -25,12 +25,12 @@ def _silu(x, settings):
 
 
 @triton.jit
-def _gelu(x, settings):
+def gelu(x, settings):
     return 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
 
 
 @triton.jit
-def _gelu_tanh(x, settings):
+def gelu_tanh(x, settings):
     """(1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for a negative u."""
     return times_sigmoid(x, x * (1.5957691216057308 + 0.07135481627260025 * x * x))
 
@@ -52,7 +52,7 @@ def _clamped_swish(x, settings):
 
 
 @triton.jit
-def _clamped_up(x, settings):
+def clamped_up(x, settings):
     return tl.clamp(x, -settings[1], settings[1], propagate_nan=tl.PropagateNan.ALL) + settings[2]
 
 
@@ -78,12 +78,12 @@ def _activation_kernel(
     elif GATE == "even":
         both = load_tile((first[0], x_strides[2], 2 * width), 2 * start, 2 * BLOCK)
         gate, up = tl.split(tl.reshape(both, (BLOCK, 2)))
-        result = ACTIVATION(gate, settings) * _clamped_up(up, settings)
+        result = ACTIVATION(gate, settings) * clamped_up(up, settings)
     else:
         second = (first[0] + tl.cast(width, tl.int64) * x_strides[2], x_strides[2], width)
         a, b = load_tile(first, start, BLOCK), load_tile(second, start, BLOCK)
         if CLAMPED:
-            b = _clamped_up(b, settings)
+            b = clamped_up(b, settings)
         result = ACTIVATION(a, settings) * b if GATE == "first" else a * ACTIVATION(b, settings)
     store_tile(row_of(out_ptr, out_strides, row, inner, width), start, result)
 
@@ -127,9 +127,9 @@ def _without_settings(
 
 silu_and_mul = partial(_without_settings, _silu, "first")
 mul_and_silu = partial(_without_settings, _silu, "second")
-gelu_and_mul = partial(_without_settings, _gelu, "first")
-gelu_tanh_and_mul = partial(_without_settings, _gelu_tanh, "first")
-gelu_new = gelu_fast = partial(_without_settings, _gelu_tanh, "all")  # two ways to write it
+gelu_and_mul = partial(_without_settings, gelu, "first")
+gelu_tanh_and_mul = partial(_without_settings, gelu_tanh, "first")
+gelu_new = gelu_fast = partial(_without_settings, gelu_tanh, "all")  # two ways to write it
 gelu_quick = partial(_without_settings, _gelu_quick, "all")
 
 

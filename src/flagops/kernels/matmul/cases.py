@@ -147,16 +147,28 @@ def _experts(
     bits: int = 0,
     group: int = 32,
     zeros: bool = False,
+    bias: bool = False,
+    activation: str = "silu",
+    gating: str = "halves",
+    limit: float = 0.0,
+    weigh_input: bool = False,
+    mapped: bool = False,
 ) -> Arguments:
+    """With `limit`, the gate has gpt-oss's form. If `mapped`, the last expert is another rank's."""
     weight = partial(_weight, given, experts, bits=bits, group=group, zeros=zeros)
-    ids = given.uniform(0, 1, tokens, experts).topk(top_k).indices
+    ids = given.uniform(0, 1, tokens, experts + mapped).topk(top_k).indices
     if padding:
         ids[1::3, 0] = -1
-    up, down = weight(2 * width, hidden), weight(hidden, width)
+    wide = width if gating == "none" else 2 * width
+    up, down = weight(wide, hidden), weight(hidden, width)
     routes = given.uniform(0, 1, tokens, top_k), given.place(ids)
     out, x = given.output(tokens, hidden), given.normal(tokens, hidden)
     (w13, w2), scales, points, (run, _) = zip(up, down, strict=True)
-    return out, x, w13, w2, *routes, width, *scales, *points, run, False
+    biases = (given.normal(experts, size) if bias else None for size in (wide, hidden))
+    gate = activation, gating, *((limit, 1.702, 1.0) if limit else (0.0, 1.0, 0.0))
+    places = given.place(experts - 1 - torch.arange(experts + 1)) if mapped else None
+    settings = run, False, *biases, *gate, weigh_input, places
+    return out, x, w13, w2, *routes, width, *scales, *points, *settings
 
 
 def _used_experts(*arguments: Any) -> int:
@@ -165,6 +177,12 @@ def _used_experts(*arguments: Any) -> int:
     used = min(ids.numel(), len(w13)) if ids.is_meta else len(ids.unique())
     read = each_tensor_once(w13, w2, *more) * used // len(w13)
     return each_tensor_once(out, x, shares, ids) + read
+
+
+def _expert_flops(*arguments: Any) -> int:
+    _, x, _, _, _, ids, width, *more = arguments
+    is_gated = not any(isinstance(one, str) and one == "none" for one in more)
+    return (6 if is_gated else 4) * ids.numel() * x.shape[1] * width
 
 
 def _expert_sizes(model: Model) -> Shape:
@@ -176,12 +194,16 @@ _SMALL = {"tokens": 11, "hidden": 100, "width": 72, "experts": 5, "top_k": 3}
 # None rounds its inputs: a last bit of the hidden state would then flip a whole code.
 fused_moe = Cases(
     make=_experts,
-    accuracy=[_SMALL | {"padding": True}, _SMALL | {"bits": 4, "zeros": True}],
+    accuracy=[
+        _SMALL | {"padding": True},
+        _SMALL | {"bits": 4, "zeros": True},
+        _SMALL | {"bias": True, "gating": "interleaved", "limit": 1.5, "mapped": True},
+    ],
     benchmark=at_sizes(_expert_sizes, {"Qwen3-30B-A3B": (1, 32)}, needs=has_experts),
     ranges={"tokens": [1, 4, 30, 120]},
     traffic=_used_experts,
     undecided=_wild_rows,
-    flops=lambda _, x, w13, w2, shares, ids, width, *more: 6 * ids.numel() * x.shape[1] * width,
+    flops=_expert_flops,
     averages=True,
     streams=False,
 )

@@ -43,7 +43,7 @@ def _multiply(
     product, tile, places, columns, x, weight, scaling,
     PACKED: tl.constexpr, SUMS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    rows, inputs = listed(tile, places) // product.fan, product.inputs
+    rows, inputs = listed(tile, places), product.inputs
     if PACKED:
         start_ptr = layout.panel_start(weight, tile)
     else:
@@ -71,7 +71,7 @@ def _multiply(
 @triton.jit
 def dense_product_kernel(
     product,
-    x,  # Strided [rows / fan, inputs]
+    x,  # Strided [tokens, inputs]
     weight,  # Strips if PACKED, or else Strided [experts, outputs, inputs]
     scaling,
     PACKED: tl.constexpr,

@@ -55,7 +55,7 @@ def _multiply(
 ):
     TERMS: tl.constexpr = x.TERMS
     terms = tl.arange(0, places.shape[0] * TERMS)
-    rows = listed(tile, tile.first + terms // TERMS) // product.fan * TERMS
+    rows = listed(tile, tile.first + terms // TERMS) * TERMS
     rows += tl.where(tile.first + terms // TERMS < tile.end, terms % TERMS, TERMS - 1)
     codes_ptr, scales_ptr = layout.panel_start(codes, tile), layout.panel_start(scales, tile)
     zeros_ptr = None if zeros is None else layout.panel_start(zeros, tile)

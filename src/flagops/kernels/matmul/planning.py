@@ -1,7 +1,7 @@
 """Checks a product's weight, and chooses its launches."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -19,6 +19,15 @@ from flagops.runtime.spec import FLOATS, TensorSpec
 
 Matrix = TensorSpec | Scratch
 _MOST_INPUTS = 2**24  # so that offsets within a panel fit 32 bits
+
+
+class Lists(NamedTuple):
+    """Rows that are sorted by expert. `Product` describes the first three."""
+
+    spans: Scratch
+    sources: Scratch
+    start: int
+    rows: int
 
 
 @dataclass
@@ -102,11 +111,11 @@ def product(
     x: Matrix,
     weight: Weight,
     bias: TensorSpec | None = None,
-    lists: Scratch | None = None,
+    lists: Lists | None = None,
     scaling: Scaling | None = None,
 ) -> Launches:
     """With `lists`, each row of `out` has its expert. `scaling` is for a dense weight."""
-    (rows, outputs), (tokens, inputs) = out.shape, x.shape
+    rows, outputs, inputs = lists.rows if lists else out.shape[0], out.shape[1], x.shape[1]
     if not rows or not outputs:
         return
     if weight.scales:
@@ -115,20 +124,22 @@ def product(
     else:
         kernel = dense_product_kernel
         own = {"x": strided(x), "scaling": scaling or Scaling(), **_dense_constants(target, weight)}
-    (experts,) = weight.experts or (1,)
+    experts = lists.spans.shape[0] if lists else 1  # that can be busy
     (tile_rows, sizes), panels = _tile_rows(target, weight), ceil_div(outputs, PANEL)
     # A CPU's thread fetches the weights that follow, so it should be the one to use them.
-    busy, is_stream = min(experts, rows), lists and not target.gpu_tiles
-    panels_each = min(ceil_div(busy * panels, 8 * target.workers), panels) if is_stream else 1
+    is_stream = lists and not target.gpu_tiles
+    # Yet one expert may have most of the rows, so all threads share each.
+    panels_each = ceil_div(panels, 2 * target.workers) if is_stream else 1
     row_programs = 1 if is_stream else ceil_div(rows, experts * tile_rows)
     whole = Product(
         out=strided(out),
         bias=as_vector(bias),
-        lists_ptr=lists,
+        spans_ptr=lists and lists.spans,
+        sources_ptr=lists and lists.sources,
+        start=lists.start if lists else 0,
         rows=rows,
         outputs=outputs,
         inputs=inputs,
-        fan=rows // tokens,
         panels_each=panels_each,
         ROWS=tl.constexpr(tile_rows),
         SIZES=tl.constexpr(sizes),

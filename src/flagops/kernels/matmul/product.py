@@ -12,15 +12,16 @@ from flagops.lowering.tuples import varying
 PANEL = tl.constexpr(layout.PANEL)
 
 
-@varying("rows", "panels_each")
+@varying("start", "rows", "panels_each")
 class Product(NamedTuple):
     out: Strided  # [rows, outputs], overwritten
     bias: Vector | None
-    lists_ptr: Any  # None or [experts, 1 + rows]: how many rows each has, and then those rows
+    spans_ptr: Any  # None or [lists, 3]: an expert, and the first and the end of its places
+    sources_ptr: Any  # with those, the input's row for each place
+    start: int  # the place of `out`'s first row
     rows: int
     outputs: int
     inputs: int
-    fan: int  # rows of `out` for each of the input
     panels_each: int  # for a program
     ROWS: tl.constexpr  # of the largest tile
     SIZES: tl.constexpr  # of tiles, each a quarter of the last: the smallest that fits serves
@@ -29,16 +30,16 @@ class Product(NamedTuple):
 class Tile(NamedTuple):
     expert: Any
     panel: Any
-    list_ptr: Any  # None, or the expert's rows
-    first: Any  # place among those
+    sources_ptr: Any  # None, or the input's row for each of `out`
+    first: Any  # row of `out`
     end: Any
 
 
 @triton.jit
 def listed(tile, places):
-    """The rows at these places. Those past the end repeat the last, which costs a CPU nothing."""
+    """The input's rows. Those past the end repeat the last, which costs a CPU nothing."""
     rows = tl.minimum(places, tile.end - 1).to(tl.int64)
-    return rows if tile.list_ptr is None else tl.load(tile.list_ptr + rows).to(tl.int64)
+    return rows if tile.sources_ptr is None else tl.load(tile.sources_ptr + rows).to(tl.int64)
 
 
 @triton.jit
@@ -50,12 +51,11 @@ def along(vector, places, end):
 def _fill(product, tile, multiply: tl.constexpr, factors, ROWS: tl.constexpr):
     places = tile.first + tl.arange(0, ROWS)
     columns = tile.panel * PANEL + tl.arange(0, PANEL)
-    rows = listed(tile, places)
     sums = multiply(product, tile, places, columns, *factors)
     if product.bias is not None:
         sums += along(product.bias, columns, product.outputs).to(tl.float32)[None, :]
     out_ptr, strides = product.out
-    at = rows[:, None] * strides[0] + columns.to(tl.int64)[None, :] * strides[1]
+    at = places.to(tl.int64)[:, None] * strides[0] + columns.to(tl.int64)[None, :] * strides[1]
     mask = (places < tile.end)[:, None] & (columns < product.outputs)[None, :]
     tl.store(out_ptr + at, sums, mask)
 
@@ -67,15 +67,18 @@ def cover(product, multiply: tl.constexpr, factors):
     `multiply(product, tile, places, columns, *factors)` gives the sums of one tile.
     """
     ROWS: tl.constexpr = product.ROWS
-    expert, list_ptr, end = tl.program_id(2).to(tl.int64), product.lists_ptr, product.rows
-    if list_ptr is not None:
-        list_ptr += expert * (end + 1) + 1
-        end = tl.load(list_ptr - 1)
+    expert, sources_ptr = tl.program_id(2).to(tl.int64), product.sources_ptr
+    begin, end = tl.program_id(0) * ROWS, product.rows
+    if sources_ptr is not None:
+        span_ptr, sources_ptr = product.spans_ptr + 3 * expert, sources_ptr + product.start
+        expert = tl.load(span_ptr).to(tl.int64)
+        begin += tl.maximum(tl.load(span_ptr + 1) - product.start, 0)
+        end = tl.minimum(tl.load(span_ptr + 2) - product.start, end)
     start, panels = tl.program_id(1) * product.panels_each, tl.cdiv(product.outputs, PANEL)
     for panel in range(start, tl.minimum(start + product.panels_each, panels)):
-        for first in range(tl.program_id(0) * ROWS, end, tl.num_programs(0) * ROWS):
+        for first in range(begin, end, tl.num_programs(0) * ROWS):
             left = tl.minimum(end - first, ROWS)
             for i in tl.static_range(product.SIZES):
                 if (left <= ROWS >> 2 * i) & (left > (ROWS >> 2 * i + 2) * (i + 1 < product.SIZES)):
-                    tile = Tile(expert, panel, list_ptr, first, end)
+                    tile = Tile(expert, panel, sources_ptr, first, end)
                     _fill(product, tile, multiply, factors, ROWS >> 2 * i)

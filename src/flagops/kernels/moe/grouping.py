@@ -21,14 +21,14 @@ _MOST_PROGRAMS = 128  # that group tokens on a GPU
 
 
 @triton.jit
-def _local_ids(experts, expert_map, size):
+def local_ids(experts, expert_map, size):
     if expert_map is not None:
         known = (experts >= 0) & (experts < size)
         experts = tl.load(element(expert_map, experts.to(tl.int64)), known, -1)
     return experts
 
 
-def _local_ids_ref(experts: Tensor, expert_map: Tensor | None) -> Tensor:
+def local_ids_ref(experts: Tensor, expert_map: Tensor | None) -> Tensor:
     if expert_map is None:
         return experts
     known = (experts >= 0) & (experts < len(expert_map))
@@ -56,7 +56,7 @@ def _moe_sum_kernel(
         width = hidden
         if ids_ptr is not None:
             expert = tl.load(ids_ptr + token * ids_strides[0] + rank * ids_strides[1])
-            width = tl.where(_local_ids(expert, expert_map, map_size) < 0, 0, hidden)
+            width = tl.where(local_ids(expert, expert_map, map_size) < 0, 0, hidden)
         total += load_tile((row_ptr, x_strides[2], width), start, BLOCK)
         row_ptr += x_strides[1]
     store_tile((out_ptr + token * out_strides[0], out_strides[1], hidden), start, total)
@@ -96,7 +96,7 @@ def moe_sum_ref(
     input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None
 ) -> None:
     if topk_ids is not None:
-        input = input.masked_fill(_local_ids_ref(topk_ids, expert_map)[:, :, None] < 0, 0)
+        input = input.masked_fill(local_ids_ref(topk_ids, expert_map)[:, :, None] < 0, 0)
     output.copy_(input.sum(1, dtype=torch.float32))
 
 
@@ -119,7 +119,7 @@ def _load_choices(choices, start, end):
     tokens, ranks = (places // choices.k).to(tl.int64), (places % choices.k).to(tl.int64)
     at = tokens * strides[0] + ranks * strides[1]
     experts = tl.load(choices.ids_ptr + at, places < end, -1)
-    experts = _local_ids(experts, choices.expert_map, choices.num_experts)
+    experts = local_ids(experts, choices.expert_map, choices.num_experts)
     return experts.to(tl.int32), places, (experts >= 0) & (experts < choices.num_experts)
 
 
@@ -255,7 +255,7 @@ def moe_align_block_size_ref(
     num_tokens_post_pad: Tensor,
     expert_map: Tensor | None = None,
 ) -> None:
-    ids = _local_ids_ref(topk_ids.flatten(), expert_map).long()
+    ids = local_ids_ref(topk_ids.flatten(), expert_map).long()
     places = ((ids >= 0) & (ids < num_experts)).nonzero()[:, 0]
     experts, order = ids[places].sort(stable=True)
     counts = experts.bincount(minlength=num_experts)
