@@ -197,7 +197,7 @@ def test_forks_copy_nothing_until_they_write():
     cache.seq_rm(-1, 4, -1)
     assert (positions(cache, 0), positions(cache, 1)) == ([0, 1, 2, 3], [0, 2, 3])
     cache.clear(data=True)
-    assert cache.free_blocks == 16 and not cache._store.storage.tensors[0].any()
+    assert cache.free_blocks == 16 and not cache._store.storage.pages[0].tensors[0].any()
 
 
 def test_growth_keeps_tokens_and_pending_shifts():

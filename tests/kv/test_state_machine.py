@@ -359,8 +359,8 @@ class Machine:
             return True
         layers, blocks, offsets = np.array(places, dtype=np.int64).reshape(-1, 3).T
         _, *wanted = tensors(tokens, layers[:, None], np.array(pending, dtype=np.int64))
-        got = [x.numpy()[layers, blocks, :, offsets] for x in store.storage.tensors]
-        for blank, slots in store.storage._blanks.items():
+        got = [x.numpy()[layers, blocks, :, offsets] for x in store.storage.pages[0].tensors]
+        for blank, slots in store.storage.pages[0]._blanks.items():
             zeros = np.isin(layers, blank) & np.isin(blocks * 4 + offsets, list(slots))
             got[0][zeros] = got[1][zeros] = 0
         return close(got[0], wanted[0]) and close(got[1], wanted[1], 0)

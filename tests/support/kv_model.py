@@ -20,7 +20,9 @@ ROPE = Rope.from_base(100.0, SIZE)
 def make(num_blocks=16, block_size=4, layers=2, **options):
     """A cache whose unused slots hold NaN."""
     cache = KVCache(layers, HEADS, SIZE, num_blocks, block_size, **{"rope": ROPE, **options})
-    for tensor in cache._store.storage.tensors:
+    storage = cache._store.storage
+    pages = [tensor for pages in storage.shapes for tensor in pages.tensors]
+    for tensor in pages + [pool[1:] for pool in storage.states.values()]:
         tensor.view(torch.uint8).fill_(255)
     return cache
 

@@ -62,21 +62,25 @@ class EvictionDriver:
     def __init__(self, cache: KVCache, eviction: Eviction, context: int | None = None) -> None:
         self.context = context  # the positions that a sequence may use, if that is known
         self.cache, self.eviction, self._kv = cache, eviction, Layers(cache)
-        self._layers = [layer for layer, window in enumerate(self._kv.windows) if not window]
+        self._layers = self._kv.unbounded
+        _check_layout(self._kv, eviction)
         check_layers("CacheEvictor", eviction, cache.num_layers)
         if not self._kv.knows_ropes:
             check_rope_known(policy_of(eviction), "CacheEvictor: the KVCache's rope")
         if eviction.rerotate:
             if any(self._kv.windows):
                 raise UnsupportedError("rerotate is not supported with a sliding window")
-            for rope in self._kv.ropes:
+            for rope in (self._kv.ropes[layer] for layer in self._layers):
                 if rope is None or rope.unshiftable:
                     got = "no rope" if rope is None else f"the rope type {rope.unshiftable!r}"
                     raise UnsupportedError(f"rerotate cannot turn the keys of a cache with {got}")
 
     def kept_positions(self, seq: int, layer: int) -> Tensor:
         kept = kept_positions(self._kv, seq, layer)
-        return kept.expand(self.cache.num_kv_heads, -1) if self.eviction.per_head else kept
+        if not (self.eviction.per_head and (own := self._kv.layout.heads)):
+            return kept
+        source = self._kv.layout.sources.get(layer, next(iter(own)))
+        return kept.expand(own[source].number, -1)
 
     @contextlib.contextmanager
     def deciding(self, ubatch: UBatch, more: Iterable[int]) -> Iterator[list[Decision]]:
@@ -145,10 +149,13 @@ class EvictionDriver:
 
     def _pages(self, views: list[View], layers: list[int], kind: _Kind) -> TokenPages:
         """With blocks numbered across all layers."""
-        storage = self.cache._store.storage
+        storage = self.cache._store.storage.pages[layers[0]]
         count, width = views[0].count, max(len(view.blocks) for view in views)
         blocks = matrix([view.blocks for view in views], width, storage.device)
-        first = storage.indices(layers).int()[:, None] * storage.num_blocks
+        first = (
+            storage.indices(map(storage.index.__getitem__, layers)).int()[:, None]
+            * storage.num_blocks
+        )
         blocks = torch.where(blocks < 0, blocks, blocks + first)
         positions = matrix([view.positions for view in views], width * storage.size, storage.device)
         if all(view.ordered and len(view.positions) == count for view in views):
@@ -247,6 +254,25 @@ class EvictionDriver:
         for layer, view, own in zip(layers, self._views(seq, layers), entries, strict=True):
             origins = _origins(self._kv, view).expand(-1, own.shape[1]).gather(0, own)
             self._kv.keep_per_head(seq, layer, own).columns[_ORIGINS] = origins + 1
+
+
+def _check_layout(kv: Layers, eviction: Eviction) -> None:
+    layout = kv.layout
+    if eviction.rerotate and layout.states:
+        raise UnsupportedError(
+            "rerotate is not supported with recurrent states, which cannot follow a shift"
+        )
+    for layer, source in layout.sources.items():
+        if layer != source and source in kv.unbounded:
+            raise UnsupportedError(
+                f"eviction is not supported where layers share keys: layer {layer} reads those of"
+                f" layer {source}, and would have no say in which are kept"
+            )
+    if len(shapes := {tuple(layout.heads[layer]) for layer in kv.unbounded}) > 1:
+        raise UnsupportedError(
+            "eviction is not supported where the layers without a window differ in their KV heads"
+            f" or head size, as these do: {sorted(shapes)}"
+        )
 
 
 def _history(view: View, like: Tensor, added: int) -> History:

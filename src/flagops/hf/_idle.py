@@ -56,7 +56,7 @@ def record(layers: Layers, seq: int, eviction: Eviction | None) -> None:
 
 def _saved_under(layers: Layers, seq: int, eviction: Eviction | None) -> str | None:
     """The policy of a loaded row, if that is known to be another."""
-    scored = [layers.held(seq, i) for i, window in enumerate(layers.windows) if not window]
+    scored = [layers.held(seq, i) for i in layers.unbounded]
     if not scored or not scored[0].next:
         return None
     if (note := layers.held(seq, 0).notes.get(_RECORD)) is not None:

@@ -6,7 +6,7 @@ from flagops.kv._cache import KVCache
 from flagops.kv._recipes import SelfExtend, context_shift, reuse_chunks
 from flagops.kv._rope import Rope
 from flagops.kv._state import AbortedError, BatchState, Status
-from flagops.kv._ubatch import UBatch
+from flagops.kv._ubatch import State, UBatch
 
 __all__ = [
     "AbortedError",
@@ -16,6 +16,7 @@ __all__ = [
     "KVCache",
     "Rope",
     "SelfExtend",
+    "State",
     "Status",
     "UBatch",
     "context_shift",

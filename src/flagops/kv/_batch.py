@@ -10,8 +10,9 @@ from typing import Any
 from flagops.checks import expected, listed, one_of, whole
 from flagops.errors import CacheFullError
 from flagops.kv.tables.ledger import Ledger, next_position
-from flagops.kv.tables.placement import TokenRun, most_pages, place
+from flagops.kv.tables.placement import TokenRun, most_pages
 from flagops.kv.tables.spans import END
+from flagops.kv.tables.states import MOST_STATES, StateLedger, StatesFullError, place
 
 
 def _owners(item: Any) -> tuple[int, ...]:
@@ -74,6 +75,8 @@ def runs_of(
                 raise expected(f"{call}: positions", wanted, positions[0])
             following[seq] = positions[-1] + 1
         runs.append(TokenRun(owners, positions))
+    if type(states := ledgers[-1]) is StateLedger:
+        states.check_shared(runs, call)
     return runs
 
 
@@ -124,6 +127,21 @@ def split_batch(batch: Batch, n_ubatch: int, split: str, call: str) -> list[list
     return ubatches
 
 
+def single_runs(batch: Batch, ubatches: list[list[int]]) -> list[list[int]]:
+    """Cuts micro-batches where a sequence would begin a second run, as a state is read once."""
+    result: list[list[int]] = []
+    for indices in ubatches:
+        seen: set[int] = set()
+        result.append([])
+        for owners, run in itertools.groupby(indices, batch.owners.__getitem__):
+            if not seen.isdisjoint(owners):
+                seen.clear()
+                result.append([])
+            seen.update(owners)
+            result[-1] += run
+    return result
+
+
 def rehearse(
     batch: Batch, ubatches: list[list[int]], scratch: list[Ledger], call: str, halve: bool = False
 ) -> list[list[int]]:
@@ -137,8 +155,10 @@ def rehearse(
         while rest:
             try:
                 placed = place(scratch, runs_of(batch, rest[:size], scratch, call, True), 0, call)
-            except CacheFullError:
+            except CacheFullError as error:
                 if size == 1 or not halve:
+                    if isinstance(error, StatesFullError):
+                        raise
                     total = len(scratch[0].pool)
                     raise CacheFullError(
                         f"{call}: the KV cache is full: its {total} blocks have no room for"
@@ -160,8 +180,10 @@ def fits(batch: Batch, ubatches: list[list[int]], ledgers: list[Ledger], call: s
     for owners, positions in runs_of(batch, range(len(batch.owners)), ledgers, call):
         for seq in owners:
             counts[seq] += len(positions)
+    states = len(counts) * min(len(ubatches), MOST_STATES)
     if counts.total() == len(batch.owners) and all(
-        most_pages(x, counts) <= x.pool.free for x in ledgers
+        (states if type(x) is StateLedger else most_pages(x, counts)) <= x.pool.free
+        for x in ledgers
     ):
         return True
     try:

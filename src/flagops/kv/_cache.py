@@ -9,15 +9,17 @@ from typing import Any, TypeVar, cast
 import torch
 
 from flagops.checks import expected, per_layer, positive, whole
-from flagops.errors import ArgumentError
+from flagops.errors import ArgumentError, UnsupportedError
 from flagops.files import PathLike
 from flagops.kv import _files, _state
-from flagops.kv._batch import Batch, fits, split_batch
+from flagops.kv._batch import Batch, fits, single_runs, split_batch
+from flagops.kv._pages import FORMATS
 from flagops.kv._rope import Rope
 from flagops.kv._state import BatchState
-from flagops.kv._storage import FORMATS, Storage
+from flagops.kv._storage import Storage, state_rows
 from flagops.kv._store import Store, UBatchRecord
 from flagops.kv._ubatch import UBatch
+from flagops.kv.tables.layout import Layout, States
 from flagops.kv.tables.ledger import Edit
 from flagops.kv.tables.placement import Placement, TokenRun, most_pages
 from flagops.kv.tables.spans import END, Span
@@ -48,7 +50,9 @@ def in_turn(method: _Method) -> _Method:
 class KVCache:
     """Keys and values in pages, which sequences share until one of them changes a page.
 
-    `rope`, `window` and the fp8 scales take one value, or a list with one for each layer. In a list
+    The heads, `rope`, `window`, the fp8 scales and `states` take one value, or a list with one for
+    each layer. A layer has no pages if its `num_kv_heads` is None, or if `reads` names an earlier
+    layer for it. `states` is {name: (shape, dtype)}, and `num_states` is how many fit. In a list
     of ropes, None means keys that are not rotated; without `rope`, no key can be shifted. Ranges of
     positions are [p0, p1); a negative p0 means 0, and a negative p1 means no end.
     """
@@ -56,8 +60,8 @@ class KVCache:
     def __init__(
         self,
         num_layers: int,
-        num_kv_heads: int,
-        head_size: int,
+        num_kv_heads: int | Sequence[int | None] | None,
+        head_size: int | Sequence[int | None] | None,
         num_blocks: int,
         block_size: int = 16,
         dtype: torch.dtype = torch.float32,
@@ -67,10 +71,14 @@ class KVCache:
         defrag_threshold: float | None = 0.1,
         k_scale: float | Sequence[float] = 1.0,
         v_scale: float | Sequence[float] = 1.0,
+        reads: Sequence[int | None] | None = None,
+        states: States | Sequence[States | None] | None = None,
+        num_states: int = 16,
     ) -> None:
         self.num_layers = whole("KVCache: num_layers", num_layers, 1)
-        self.num_kv_heads = whole("KVCache: num_kv_heads", num_kv_heads, 1)
-        self.head_size = whole("KVCache: head_size", head_size, 1)
+        layout = Layout(self.num_layers, num_kv_heads, head_size, reads, states)
+        self.num_kv_heads, self.head_size = layout.by_layer(0), layout.by_layer(1)
+        num_states = whole("KVCache: num_states", num_states, 1) if layout.states else 0
         num_blocks = whole("KVCache: num_blocks", num_blocks, 1)
         self.block_size = whole("KVCache: block_size", block_size, 1)
         if dtype not in FORMATS:
@@ -78,16 +86,21 @@ class KVCache:
         self.dtype = dtype
         threshold = defrag_threshold and positive("KVCache: defrag_threshold", defrag_threshold)
         ropes: list[Rope | None] = per_layer("KVCache: rope", rope, num_layers)
-        for one in ropes:
+        for layer, one in enumerate(ropes):
             if not isinstance(one, Rope | None):
                 raise expected("KVCache: rope", "a Rope or None", type(one).__name__)
-            if one and 2 * len(one.inv_freq) > head_size:
-                wanted = f"at most {head_size // 2} frequencies"
+            if one and (heads := layout.heads.get(layer)) and 2 * len(one.inv_freq) > heads.size:
+                wanted = f"at most {heads.size // 2} frequencies"
                 raise expected("KVCache: rope", wanted, len(one.inv_freq))
         windows = [
             0 if one is None else whole("KVCache: window", one, 1)
             for one in per_layer("KVCache: window", window, num_layers)
         ]
+        for layer, source in layout.sources.items():
+            if windows[layer] != windows[source]:
+                wanted = f"{windows[source] or None} in layer {layer}, which reads layer {source}"
+                raise expected("KVCache: window", wanted, windows[layer] or None)
+        windows = [one if layer in layout.sources else 0 for layer, one in enumerate(windows)]
         k_scales, v_scales = (
             [positive(name, one) for one in per_layer(name, scale, num_layers)]
             for name, scale in (("KVCache: k_scale", k_scale), ("KVCache: v_scale", v_scale))
@@ -95,8 +108,7 @@ class KVCache:
         scales = list(zip(k_scales, v_scales, strict=True))
         if FORMATS[dtype] == "auto":
             scales = [(1.0, 1.0)] * num_layers
-        shape = (self.num_layers, num_blocks, self.num_kv_heads, self.block_size, self.head_size)
-        storage = Storage(shape, dtype, device, scales)
+        storage = Storage(layout, num_blocks, self.block_size, num_states, dtype, device, scales)
         self.device = storage.device
         self._store = Store(storage, ropes, rope is not None, windows, threshold)
 
@@ -111,11 +123,25 @@ class KVCache:
         return self._store.usable("free_blocks").free_blocks
 
     @property
+    def num_states(self) -> int:
+        return self._store.storage.num_states
+
+    @property
+    @in_turn
+    def free_states(self) -> int:
+        states = self._store.usable("free_states").states
+        return states.pool.free if states else 0
+
+    @property
     @in_turn
     def bytes_in_use(self) -> int:
-        ledgers = self._store.usable("bytes_in_use").ledgers
-        pages = sum(ledger.pool.used * len(ledger.layers) for ledger in ledgers)
-        return pages * self._store.storage.page_bytes
+        store = self._store.usable("bytes_in_use")
+        pages, total = store.storage.pages, 0
+        for ledger in store.paged:
+            total += ledger.pool.used * len(ledger.layers) * pages[ledger.layers[0]].page_bytes
+        return total + (
+            states.pool.used * store.layout.state_bytes if (states := store.states) else 0
+        )
 
     @in_turn
     def clear(self, data: bool = False) -> None:
@@ -125,7 +151,11 @@ class KVCache:
     @in_turn
     def append(self, seq: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Store [layers, tokens, heads, head_size], rotated for the sequence's next positions."""
-        seq = whole("append: seq", seq)
+        seq, layout = whole("append: seq", seq), self._store.layout
+        if layout.states or not layout.is_uniform:
+            raise UnsupportedError(
+                "append: one tensor cannot fill layers that differ or have states; use decode"
+            )
         for name, x in (("keys", keys), ("values", values)):
             if not isinstance(x, torch.Tensor):
                 raise expected(f"append: {name}", "a tensor", type(x).__name__)
@@ -148,10 +178,10 @@ class KVCache:
             ledger.pool.require(most_pages(ledger, {seq: count}), "append")
 
         def write(placements: list[Placement]) -> None:
-            store.storage.write([placements[i].slots for i in store.served], keys, values)
+            store.storage.pages[0].write([placements[i].slots for i in store.served], keys, values)
 
         runs = [TokenRun((seq,), range(start, start + count))]
-        record = UBatchRecord(runs, attended=set(range(self.num_layers)))
+        record = UBatchRecord(runs, written=set(layout.parts))
         try:
             store.open(record, "append", write)
             store.settle()
@@ -165,7 +195,14 @@ class KVCache:
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Positions, keys and values, oldest first. Given `layer`, they have no axis of layers."""
         seq = self._existing("read", seq)
-        ledgers = self._store.ledgers if layer is None else [self._store.ledger(layer, "read")]
+        ledgers, layout = self._store.paged, self._store.layout
+        if layer is not None:
+            ledgers = [self._store.ledger(layer, "read")]
+            if layer not in layout.sources:
+                raise expected("read: layer", "a layer with pages", layer)
+            layer = layout.sources[layer]
+        elif not layout.is_uniform:
+            raise ArgumentError("read: the layers differ in their pages; pass layer=")
         views = [ledger.view(seq) for ledger in ledgers]
         orders = [view.order() for view in views]
         tokens = [
@@ -178,7 +215,8 @@ class KVCache:
         storage, parts = self._store.storage, {}
         for ledger, view, order in zip(ledgers, views, orders, strict=True):
             layers = ledger.layers if layer is None else [layer]
-            keys, values = storage.decoded(layers, storage.gather(layers, view.slots(order)))
+            pages = storage.pages[layers[0]]
+            keys, values = pages.decoded(layers, pages.gather(layers, view.slots(order)))
             parts.update({number: (keys[i], values[i]) for i, number in enumerate(layers)})
         if layer is not None:
             keys, values = parts[layer]
@@ -187,13 +225,24 @@ class KVCache:
         return storage.indices(position for position, _ in tokens[0]), keys, values
 
     @in_turn
+    def read_state(self, seq: int, layer: int) -> dict[str, torch.Tensor]:
+        """Copies of a layer's recurrent states, by name. An empty sequence has zeros."""
+        seq, store = self._existing("read_state", seq), self._store
+        pools = {name: x for (own, name), x in store.storage.states.items() if own == layer}
+        if not (pools and store.states):
+            raise expected("read_state: layer", "a layer with states", layer)
+        store.check_states_written(seq, "read_state")
+        (row,) = state_rows(store.states.view(seq).blocks[-1:] or [-1])
+        return {name: pool[row].detach().clone() for name, pool in pools.items()}
+
+    @in_turn
     def seq_rm(self, seq: int, p0: int = -1, p1: int = -1) -> bool:
         """Remove a range of positions from a sequence, or from all if `seq` is negative."""
         seq, (p0, p1) = whole("seq_rm: seq", seq, None), _range("seq_rm", p0, p1)
         store, spans, edits = self._settled("seq_rm"), [Span(0, p0), Span(p1, END)], []
         for ledger in store.ledgers if p0 < p1 else ():
             seqs = ledger.views if seq < 0 else ledger.views.keys() & {seq}
-            edits.append(Edit(ledger, {one: ledger.views[one].part(spans) for one in seqs}))
+            edits.append(Edit(ledger, {one: ledger.part(one, spans, "seq_rm") for one in seqs}))
         store.enter(edits, "seq_rm")
         return True
 
@@ -207,8 +256,8 @@ class KVCache:
             return
         store.settle()
         for ledger in store.ledgers:
-            part, held = ledger.view(src).part(spans), ledger.views.get(dst)
-            edits.append(Edit(ledger, {dst: held.merged(part) if held else part}))
+            part = ledger.part(src, spans, "seq_cp")
+            edits.append(Edit(ledger, {dst: ledger.merged(dst, part, "seq_cp")}))
         store.enter(edits, "seq_cp", known=[dst])
 
     @in_turn
@@ -239,7 +288,11 @@ class KVCache:
     def seq_pos_min(self, seq: int) -> int:
         """The lowest position, or -1. Where layers differ, it is the highest of their lowest."""
         seq = whole("seq_pos_min: seq", seq)
-        return max(x.view(seq).lowest() for x in self._store.usable("seq_pos_min").ledgers)
+        store = self._store.usable("seq_pos_min")
+        lowest = [ledger.view(seq).lowest() for ledger in store.paged]
+        if store.states:  # as in llama.cpp, a state stands at its last position only
+            lowest.append(store.states.view(seq).top)
+        return max(lowest)
 
     @in_turn
     def seq_pos_max(self, seq: int) -> int:
@@ -270,7 +323,7 @@ class KVCache:
     @in_turn
     def init_batch(self, batch: Batch, n_ubatch: int = 512, split: str = "simple") -> BatchState:
         """Split a batch. The status is FAILED_PREPARE unless every micro-batch has room."""
-        ubatches = split_batch(batch, n_ubatch, split, "init_batch")
+        ubatches = self._split(batch, n_ubatch, split, "init_batch")
         room = fits(batch, ubatches, self._settled("init_batch").ledgers, "init_batch")
         return _state.TokensState(self._store, batch, ubatches, room)
 
@@ -298,12 +351,16 @@ class KVCache:
         Short of room, it defragments and halves micro-batches. One that raises, or after which
         `abort()` is true, is rolled back; those before it stay.
         """
-        ubatches = split_batch(batch, n_ubatch, split, "decode")
+        ubatches = self._split(batch, n_ubatch, split, "decode")
         rows = _state.decode(self._settled("decode"), batch, ubatches, compute, abort)
         if rows is None or split == "simple":
             return rows
         order = torch.tensor([index for indices in ubatches for index in indices])
         return rows[order.argsort().to(rows.device)]
+
+    def _split(self, batch: Batch, n_ubatch: int, split: str, call: str) -> list[list[int]]:
+        ubatches = split_batch(batch, n_ubatch, split, call)
+        return single_runs(batch, ubatches) if self._store.layout.states else ubatches
 
     def _settled(self, call: str) -> Store:
         self._store.usable(call).settle()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import zlib
 from array import array
@@ -18,6 +19,7 @@ from flagops.kv._store import Store
 from flagops.kv.tables.ledger import Ledger
 from flagops.kv.tables.pool import no_room
 from flagops.kv.tables.spans import END, Ranges, joined
+from flagops.kv.tables.states import MOST_STATES, view_of
 from flagops.kv.tables.view import View
 from flagops.runtime.spec import dtype_name
 
@@ -35,15 +37,23 @@ def _checksum(layout: str, tensors: dict[str, torch.Tensor]) -> str:
     return f"{crc:08x}"
 
 
+def _saved_states(store: Store, view: View) -> dict[str, torch.Tensor]:
+    own = {f"{i}.{name}": x for (i, name), x in store.storage.gather_states(view.blocks).items()}
+    own |= {f"notes.{name}": note.clone() for name, note in view.notes.items()}
+    own["positions"] = torch.tensor([view.first, *view.positions], dtype=torch.int64)
+    return {f"states.{name}": x.cpu().contiguous() for name, x in own.items()}
+
+
 def save(store: Store, seq: int, path: PathLike) -> None:
+    store.check_states_written(seq, "save")
     with replacing(path) as temporary:
         store.shift()
-        views = [ledger.view(seq) for ledger in store.ledgers]
+        views = [ledger.view(seq) for ledger in store.paged]
         orders = [list(view.order()) for view in views]
         ages = {view.ages[i] for view, order in zip(views, orders, strict=True) for i in order}
         ranks = {age: rank for rank, age in enumerate(sorted(ages))}
-        tensors: dict[str, torch.Tensor] = {}
-        for ledger, view, order in zip(store.ledgers, views, orders, strict=True):
+        tensors = _saved_states(store, store.states.view(seq)) if store.states else {}
+        for ledger, view, order in zip(store.paged, views, orders, strict=True):
             numbers: dict[str, Any] = {
                 "positions": [view.positions[entry] for entry in order],
                 "ages": [ranks[view.ages[entry]] for entry in order],
@@ -56,7 +66,8 @@ def save(store: Store, seq: int, path: PathLike) -> None:
             common = {name: torch.tensor(x, dtype=torch.int64) for name, x in numbers.items()}
             common |= {f"columns.{name}": view.column(name)[order] for name in view.columns}
             common |= {f"notes.{name}": note for name, note in view.notes.items()}
-            keys, values = store.storage.gather(ledger.layers, view.slots(order))
+            pages = store.storage.pages[ledger.layers[0]]
+            keys, values = pages.gather(ledger.layers, view.slots(order))
             for i, layer in enumerate(ledger.layers):
                 tensors |= {f"{layer}.keys": keys[i].cpu(), f"{layer}.values": values[i].cpu()}
                 for name, x in common.items():  # safetensors refuses tensors that share memory
@@ -75,11 +86,12 @@ def save(store: Store, seq: int, path: PathLike) -> None:
             headers.check(stream, temporary.stat().st_size, f"cannot write {path}", store)
 
 
-def _read(store: Store, path: PathLike) -> list[_Layer]:
+def _read(store: Store, path: PathLike) -> tuple[dict[int, _Layer], _Layer]:
+    """The tensors of each layer that has pages, and those of the states."""
     file, storage = headers.regular(path), store.storage
     with file.open("rb") as stream:
-        most = headers.check(stream, os.fstat(stream.fileno()).st_size, path, store)
-    if (pages := -(-most // storage.page_bytes)) > storage.num_blocks:
+        pages = headers.check(stream, os.fstat(stream.fileno()).st_size, path, store)
+    if pages > storage.num_blocks:
         raise no_room("load", pages, store.free_blocks, storage.num_blocks)
     try:
         with safe_open(file, "pt") as opened:
@@ -89,24 +101,49 @@ def _read(store: Store, path: PathLike) -> list[_Layer]:
         raise headers.damaged(path, error) from None
     if "crc32" in header and header["crc32"] != _checksum(header["layout"], tensors):
         raise headers.damaged(path, "its content does not match its checksum")
-    layers: dict[str, _Layer] = {str(layer): {} for layer in range(storage.num_layers)}
+    parts: dict[str, _Layer] = {}
     for key, x in tensors.items():
-        layer, _, name = key.partition(".")
-        layers.get(layer, {})[name] = x
+        part, _, name = key.partition(".")
+        parts.setdefault(part, {})[name] = x
+    layers, states = {i: parts.get(str(i), {}) for i in storage.pages}, parts.get("states", {})
     for layer, own in layers.items():
-        _check(store, own, f"{path}: layer {layer}")
-    return list(layers.values())
+        _check(store, layer, own, f"{path}: layer {layer}")
+    if store.states:
+        _check_states(store, states, layers, f"{path}: states")
+    return layers, states
 
 
-def _check(store: Store, layer: _Layer, place: str) -> None:
-    count = layer["positions"].numel() if "positions" in layer else 0
-    numbers = torch.int64, (count,)
-    data = store.storage.dtype, (count, *store.storage.shape[2::2])
-    forms = {"positions": numbers, "ages": numbers, "marks": (torch.int64, (3,))}
-    for name, form in {**forms, "keys": data, "values": data}.items():
-        got = (layer[name].dtype, tuple(layer[name].shape)) if name in layer else "nothing"
+def _check_forms(tensors: _Layer, forms: dict[str, Any], place: str) -> None:
+    for name, form in forms.items():
+        got = (tensors[name].dtype, tuple(tensors[name].shape)) if name in tensors else "nothing"
         if got != form:
             raise FileFormatError(f"{place}: {name}: expected {form}, got {got}")
+
+
+def _check_states(store: Store, states: _Layer, layers: dict[int, _Layer], place: str) -> None:
+    count = (
+        min(max(states["positions"].numel() - 1, 0), MOST_STATES) if "positions" in states else 0
+    )
+    forms = {
+        f"{i}.{name}": (x.dtype, (count, *x.shape)) for (i, name), x in store.layout.states.items()
+    }
+    _check_forms(states, {"positions": (torch.int64, (count + 1,)), **forms}, place)
+    first, *positions = states["positions"].tolist()
+    if first < 0 or any(a >= b for a, b in itertools.pairwise([first - 1, *positions, END])):
+        raise FileFormatError(
+            f"{place}: positions: expected rising ones, got {[first, *positions]}"
+        )
+    for layer, own in layers.items():
+        if int(own["marks"][0]) != positions[-1] + 1 if positions else len(own["positions"]):
+            raise FileFormatError(f"{place}: positions: they do not end where layer {layer} does")
+
+
+def _check(store: Store, number: int, layer: _Layer, place: str) -> None:
+    count = layer["positions"].numel() if "positions" in layer else 0
+    numbers = torch.int64, (count,)
+    data = store.storage.dtype, (count, *store.layout.heads[number])
+    forms = {"positions": numbers, "ages": numbers, "marks": (torch.int64, (3,))}
+    _check_forms(layer, {**forms, "keys": data, "values": data}, place)
     for name, x in layer.items():
         if name.startswith("columns.") and x.shape[:1] != (count,):
             raise FileFormatError(f"{place}: {name}: expected {count} rows, got {tuple(x.shape)}")
@@ -165,34 +202,51 @@ def _ranges(edges: torch.Tensor | None) -> Ranges:
     return () if edges is None else joined(map(tuple, edges.view(-1, 2).tolist()))
 
 
+def _state_view(store: Store, states: _Layer) -> View:
+    """In free slots, which it fills."""
+    assert store.states
+    first, *positions = states["positions"].tolist()
+    if not positions:
+        return View(1)
+    view = view_of(first, positions, store.states.spare(len(positions), "load"))
+    for key, x in states.items():
+        if key.startswith("notes."):
+            view.notes[key.removeprefix("notes.")] = x.to(store.storage.device, copy=True)
+    data = {(layer, name): states[f"{layer}.{name}"] for layer, name in store.layout.states}
+    store.storage.scatter_states(view.blocks, data)
+    return view
+
+
 def load(store: Store, seq: int, path: PathLike) -> None:
     with headers.briefly():
-        layers = _read(store, path)
+        layers, states = _read(store, path)
     store.settle()
-    storage = store.storage
-    if not all(_alike([layers[i] for i in ledger.layers]) for ledger in store.ledgers):
-        for ledger in store.ledgers:  # a file that does not fit must not leave the layers split
+    state = _state_view(store, states) if store.states else None
+    if not all(_alike([layers[i] for i in ledger.layers]) for ledger in store.paged):
+        for ledger in store.paged:  # a file that does not fit must not leave the layers split
             for layer in ledger.layers:
                 _room(store, ledger, seq, layers[layer])
         store.split()
-    plans = [(x, *_view(store, x, seq, layers[x.layers[0]])) for x in store.ledgers]
-    backups = []
+    plans = [(x, *_view(store, x, seq, layers[x.layers[0]])) for x in store.paged]
+    pages, backups = store.storage.pages, []
     for ledger, _, reused in plans:
         slots = [block * ledger.size + i for block in reused for i in range(ledger.size)]
-        backups.append((ledger.layers, slots, storage.gather(ledger.layers, slots)))
+        backups.append((ledger.layers, slots, pages[ledger.layers[0]].gather(ledger.layers, slots)))
     with store.guard:
         try:
             for ledger, view, _ in plans:
                 data = [torch.stack([layers[i][name] for i in ledger.layers]) for name in _DATA]
-                storage.scatter(ledger.layers, view.slots(range(view.count)), data)
+                pages[ledger.layers[0]].scatter(ledger.layers, view.slots(range(view.count)), data)
         except BaseException:
-            for backup in backups:
-                storage.scatter(*backup)
+            for own, slots, data in backups:
+                pages[own[0]].scatter(own, slots, data)
             store.guard.undone()
             raise
         for ledger, view, reused in plans:
             ledger.put({seq: view})
             for block in reused:
                 ledger.shifts.pop(block, None)
-        store.age = max(store.age, *(max(view.ages, default=0) + 1 for _, view, _ in plans))
+        if store.states and state:
+            store.states.put({seq: state})
+        store.age = max([store.age, *(max(view.ages, default=0) + 1 for _, view, _ in plans)])
         store.known.add(seq)

@@ -15,11 +15,12 @@ import weakref
 from array import array
 from typing import Protocol
 
-from flagops.kv._storage import Remade, Storage
+from flagops.kv._storage import Places, Remade, Storage
 from flagops.kv.guard import Guard
 from flagops.kv.tables.ledger import Ledger, serving
 from flagops.kv.tables.placement import Placement
 from flagops.kv.tables.pool import BlockPool
+from flagops.kv.tables.states import StateLedger
 
 _Assignment = tuple[object, str, object]
 
@@ -43,9 +44,9 @@ class Forks:
         self._gone: list[object] = [None] if miscounted else []
         self._pending: list[_Assignment] = []
 
-    def excerpt(self, seen: list[tuple[list[int], list[int]]]) -> Remade:
-        """For a copy of one member, which sees these layers' slots. It counts its pools anew."""
-        return Remade(Forks, self.storage.excerpt(seen), len(self._members) > 1 or bool(self._gone))
+    def excerpt(self, storage: Remade) -> Remade:
+        """For a copy of one member, with what that sees. It counts its pools anew."""
+        return Remade(Forks, storage, len(self._members) > 1 or bool(self._gone))
 
     def join(self, member: Member, is_open: bool = False) -> None:
         self._members.append(weakref.ref(member, self._gone.append))
@@ -94,7 +95,7 @@ class Forks:
         known, members = len(self._gone), [caller, *self.others(caller)]
         assignments: list[_Assignment] = [(self, "has_freed", True)]
         for index, ledgers in enumerate(zip(*(x.ledgers for x in members), strict=True)):
-            pool = BlockPool(self.storage.num_blocks)
+            pool = BlockPool(self.size_of(type(ledgers[0]) is StateLedger))
             for ledger in ledgers:
                 for view in ledger.views.values():
                     pool.hold(view.blocks)
@@ -115,32 +116,48 @@ class Forks:
         for member, ledgers in zip(members, split, strict=True):
             for ledger, first in zip(ledgers, split[0], strict=True):
                 ledger.pool = first.pool
-            assignments += [(member, "ledgers", ledgers), (member, "served", serving(ledgers))]
+            served = serving(ledgers, self.storage.layout)
+            assignments += [(member, "ledgers", ledgers), (member, "served", served)]
         self._assign(assignments)
 
-    def grow(self, caller: Member, added: int) -> None:
-        """Pages keep their numbers, so a micro-batch stays open."""
-        places = [{b: b for b in x.pool.in_use()} for x in caller.ledgers]
-        self._assign(self._moved(caller, self.storage.num_blocks + added, places))
+    def size_of(self, states: bool) -> int:
+        """Here and below, `states` chooses their pool in place of the pages'."""
+        return self.storage.num_states if states else self.storage.num_blocks
 
-    def shrink(self, caller: Member, num_blocks: int) -> None:
+    def grow(self, caller: Member, added: int, states: bool) -> None:
+        """Pages keep their numbers, so a micro-batch stays open."""
+        places = {i: {b: b for b in used} for i, used in _in_use(caller, states)}
+        self._assign(self._moved(caller, self.size_of(states) + added, places, states))
+
+    def shrink(self, caller: Member, size: int, states: bool) -> None:
         """Numbers the pages in use from 0. No micro-batch may be open."""
-        places = [{b: i for i, b in enumerate(x.pool.in_use())} for x in caller.ledgers]
-        assignments = self._moved(caller, num_blocks, places)
+        places = {i: {b: n for n, b in enumerate(used)} for i, used in _in_use(caller, states)}
+        assignments = self._moved(caller, size, places, states)
         for member in (caller, *self.others(caller)):
-            for ledger, new in zip(member.ledgers, places, strict=True):
+            for index, new in places.items():
+                ledger = member.ledgers[index]
                 shifts = {new[b]: x for b, x in ledger.shifts.items()}
                 assignments.append((ledger, "shifts", shifts))
                 for view in ledger.views.values():
                     assignments.append((view, "blocks", array("i", [new[b] for b in view.blocks])))
         self._assign(assignments)
 
-    def _moved(self, caller: Member, size: int, places: list[dict[int, int]]) -> list[_Assignment]:
-        used = list(zip(caller.ledgers, places, strict=True))
-        pools = [ledger.pool.resized(size, new) for ledger, new in used]
-        storage = self.storage.resized(size, [(ledger.layers, new) for ledger, new in used])
+    def _moved(
+        self, caller: Member, size: int, places: dict[int, Places], states: bool
+    ) -> list[_Assignment]:
+        """`places` is by the index of the ledger."""
+        pools = {i: caller.ledgers[i].pool.resized(size, new) for i, new in places.items()}
+        used = [(caller.ledgers[i].layers, new) for i, new in places.items()]
+        if states:
+            storage = self.storage.with_states(size, used[0][1])
+        else:
+            storage = self.storage.with_blocks(size, used)
         assignments: list[_Assignment] = [(self, "storage", storage)]
         for member in (caller, *self.others(caller)):
-            pairs = zip(member.ledgers, pools, strict=True)
-            assignments += [(ledger, "pool", pool) for ledger, pool in pairs]
+            assignments += [(member.ledgers[i], "pool", pool) for i, pool in pools.items()]
         return assignments
+
+
+def _in_use(member: Member, states: bool) -> list[tuple[int, list[int]]]:
+    ledgers = enumerate(member.ledgers)
+    return [(i, x.pool.in_use()) for i, x in ledgers if (type(x) is StateLedger) == states]

@@ -86,7 +86,8 @@ def reuse_chunks(
     if not prompt:
         raise expected("reuse_chunks: prompt_tokens", "at least one token", "none")
     cache._store.settle()
-    if any(map(cache._store.why_unshiftable, range(cache.num_layers))):
+    states = cache._store.states
+    if states or any(map(cache._store.why_unshiftable, cache._store.layout.heads)):
         min_length = 0
     most = len(prompt) - 1
     at = done = min(_matching(cached, 0, prompt, 0), most)
@@ -99,7 +100,9 @@ def reuse_chunks(
             at, done = at + count, done + count
         else:
             at += 1
-    for ledger in cache._store.ledgers:
+    if states and (states.view(seq).first or states.followed(seq, spans) is None):
+        spans, done = [], 0
+    for ledger in cache._store.paged:
         view = ledger.view(seq)
         needed = range(max(done - ledger.window + 1, 0) if ledger.window else 0, done)
         missing = not view.evicted and not set(mapped(spans, view.positions)).issuperset(needed)

@@ -12,10 +12,11 @@ import torch
 from flagops.checks import expected
 from flagops.errors import CacheFullError, FlagopsError
 from flagops.kv._batch import Batch, fits, rehearse, runs_of
-from flagops.kv._store import Store, Tables, UBatchRecord
-from flagops.kv._ubatch import UBatch, positions_of, tables_for
+from flagops.kv._storage import state_rows
+from flagops.kv._store import StateTables, Store, Tables, UBatchRecord
+from flagops.kv._ubatch import UBatch, make_tables, positions_of
 from flagops.kv.tables.packing import defragmented
-from flagops.kv.tables.placement import Placement, TokenRun
+from flagops.kv.tables.placement import TokenRun
 from flagops.kv.tables.view import HOLE, matrix, upload
 
 
@@ -56,7 +57,7 @@ class UpdateState(BatchState):
         self._store, self._optimize = store, optimize
         due = any(
             ledger.shifts or (defragmented(ledger)[1] if optimize else store.is_due(ledger))
-            for ledger in store.ledgers
+            for ledger in store.paged
         )
         self.status = Status.SUCCESS if due else Status.NO_UPDATE
 
@@ -69,7 +70,10 @@ class UpdateState(BatchState):
 
 
 class FullState(BatchState):
-    """The largest tables there can be, all holes: attention stores nothing and returns zeros."""
+    """The largest tables there can be, all holes: attention stores nothing and returns zeros.
+
+    States start from zeros, and go to a row that no sequence has.
+    """
 
     status = Status.SUCCESS
 
@@ -88,7 +92,10 @@ class FullState(BatchState):
             matrix([HOLE], capacity, device),
             0,
         )
-        self._ubatch._record.tables = [tables] * storage.num_layers
+        self._ubatch._record.tables = [tables] * store.layout.num_layers
+        zeros, spare = upload(array("i", state_rows([-1, storage.num_states])), device).split(1)
+        states = StateTables(zeros, tables.query_starts, zeros.bool(), spare)
+        self._ubatch._record.state_tables = states
 
     @property
     def ubatch(self) -> UBatch:
@@ -129,10 +136,12 @@ class TokensState(BatchState):
     def apply(self) -> None:
         store = self._store.usable("apply")
         if self.status == Status.FAILED_PREPARE:
+            free = f"{store.free_blocks} of {store.storage.num_blocks} blocks"
+            if states := store.states:
+                free += f" and {states.pool.free} of {len(states.pool)} states"
             raise CacheFullError(
-                f"apply: the KV cache is full: {store.free_blocks} of {store.storage.num_blocks}"
-                f" blocks are free, too few for {len(self._batch.owners)} tokens; see the state's"
-                " status first"
+                f"apply: the KV cache is full: {free} are free, too few for"
+                f" {len(self._batch.owners)} tokens; see the state's status first"
             )
         if self._applied or self._done == len(self._ubatches):
             raise RuntimeError("apply: this micro-batch has been applied already")
@@ -141,13 +150,9 @@ class TokensState(BatchState):
             runs = self._ubatch._record.runs = self._runs()
             self._ubatch.positions = positions_of(runs, store.storage.device)
         record, positions = self.ubatch._record, self.ubatch.positions
-
-        def make_tables(placements: list[Placement]) -> None:
-            record.tables = tables_for(record.runs, positions, placements)
-
         self.status = Status.FAILED_COMPUTE
         try:
-            store.open(record, "apply", make_tables)
+            store.open(record, "apply", partial(make_tables, record, positions, store.storage))
             self.status = Status.SUCCESS
         except BaseException:
             store.take_back(record)
@@ -159,9 +164,13 @@ class TokensState(BatchState):
 
     def check_attended(self, name: str) -> None:
         """A micro-batch that attends in no layer only takes its slots."""
-        layers = len(self._store.served)
-        if 0 < len(attended := self.ubatch._record.attended) < layers:
-            raise expected(name, f"attend in all {layers} layers", f"only {sorted(attended)}")
+        layout, written = self._store.layout, self.ubatch._record.written
+        if 0 < len(written) < len(layout.parts):
+            wanted = f"attend in all {len(layout.heads)} layers"
+            if layout.states:
+                missing = [part for part in layout.parts if part not in written]
+                raise expected(name, f"{wanted} with pages, and all states", f"none for {missing}")
+            raise expected(name, wanted, f"only {[i for i in layout.heads if i in written]}")
 
     def next(self) -> bool:
         self._store.guard.check("next")

@@ -1,38 +1,20 @@
-"""The keys and values of all layers. Every move of data is a call of a registry op."""
+"""All of a cache's data: the pages of each shape, and the recurrent states."""
 
 from __future__ import annotations
 
-import ctypes
-import mmap
+import copy
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from flagops import ops
-from flagops.kv._rope import Rope
+from flagops.kv._pages import FORMATS, Pages, allocate
+from flagops.kv.tables.layout import Layout, StateName
 from flagops.kv.tables.view import upload
 
-FORMATS = {
-    torch.float32: "auto",
-    torch.float16: "auto",
-    torch.bfloat16: "auto",
-    torch.float8_e4m3fn: "fp8_e4m3",
-    torch.float8_e5m2: "fp8_e5m2",
-}
-_HUGE_POOL_BYTES = 32 << 20
-
-
-def _allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
-    """On a CPU it asks for huge pages: attention would otherwise miss the TLB at every page."""
-    pool = torch.empty(shape, dtype=dtype, device=device)
-    if pool.is_cpu and pool.nbytes >= _HUGE_POOL_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -pool.data_ptr() % mmap.PAGESIZE
-        span = ctypes.c_void_p(pool.data_ptr() + skipped), ctypes.c_size_t(pool.nbytes - skipped)
-        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)  # a refusal costs only speed
-    return pool
+Places = dict[int, int]  # the new number of each page or slot in use
 
 
 class Remade:
@@ -45,175 +27,111 @@ class Remade:
         return self._call
 
 
-class _Views(NamedTuple):
-    """The same keys and values, in three shapes."""
+def state_rows(slots: Iterable[int]) -> list[int]:
+    """Row 0 of a state's pool is zeros for ever: it is slot -1, which a new sequence reads.
 
-    pages: list[Tensor]  # [all layers' blocks, block_size, heads, head_size]
-    rows: list[Tensor]  # [-1, head_size]
-    layers: list[tuple[Tensor, ...]]  # a layer's pages of keys and of values, then its scales
+    The last row is nobody's either, and takes what `init_full` writes.
+    """
+    return [slot + 1 for slot in slots]
 
 
 class Storage:
-    """Physically [layers, blocks, heads, block_size, head_size]: a head's page is contiguous."""
+    """A recorded step holds its addresses, so a resized one is another object."""
 
-    @torch.inference_mode(False)  # the cache outlives the mode that it was made in
     def __init__(
         self,
-        shape: tuple[int, ...],
+        layout: Layout,
+        num_blocks: int,
+        size: int,
+        num_states: int,
         dtype: torch.dtype,
         device: torch.device | str,
         scales: list[tuple[float, float]],
     ) -> None:
-        self.tensors, self.scales = [_allocate(shape, dtype, device) for _ in "kv"], scales
-        self._blanks: dict[tuple[int, ...], set[int]] = {}
-        keys = self.tensors[0]
-        self.shape, self.dtype, self.device = tuple(keys.shape), keys.dtype, keys.device
-        self.format = FORMATS[self.dtype]
-        self.num_layers, self.num_blocks, self.heads, self.size, self.head_size = self.shape
-        self.page_bytes = 2 * self.heads * self.size * self.head_size * self.dtype.itemsize
-        self._views = _Views(
-            [x.flatten(0, 1).transpose(1, 2) for x in self.tensors],
-            [x.view(-1, self.head_size) for x in self.tensors],
-            [
-                (
-                    *(x[layer].transpose(1, 2) for x in self.tensors),
-                    *(torch.tensor([s], dtype=torch.float32, device=self.device) for s in pair),
-                )
-                for layer, pair in enumerate(self.scales)
-            ],
-        )
+        self.layout, self.size, self.dtype, self.scales = layout, size, dtype, scales
+        self.format, self.device = FORMATS[dtype], torch.empty(0, device=device).device
+        self.allocate_pages(num_blocks)
+        self.allocate_states(num_states)
 
-    def excerpt(self, seen: list[tuple[list[int], list[int]]]) -> Remade:
-        """For a copy that holds only these slots of these layers."""
-        parts = [  # torch cannot unpickle fp8
-            (layers, slots, [x.view(torch.uint8) for x in self.gather(layers, slots)])
-            for layers, slots in seen
-        ]
-        like = torch.empty(0, device=self.device)  # which torch.load may move
-        return Remade(self._filled, self.shape, self.dtype, like, self.scales, parts)
+    def allocate_pages(self, num_blocks: int) -> None:
+        self.num_blocks, own = num_blocks, self.layout.heads
+        self.pages: dict[int, Pages] = {}  # by layer; those of one shape are one object
+        for heads in dict.fromkeys(own.values()):
+            scales = {layer: self.scales[layer] for layer in own if own[layer] == heads}
+            pages = Pages(scales, num_blocks, self.size, heads, self.dtype, self.device)
+            self.pages |= dict.fromkeys(scales, pages)
+        self.shapes = list(dict.fromkeys(self.pages.values()))
 
-    @classmethod
-    def _filled(
-        cls, shape: tuple[int, ...], dtype: torch.dtype, like: Tensor, scales: Any, parts: Any
-    ) -> Storage:
-        storage = cls(shape, dtype, like.device, scales)
-        for layers, slots, data in parts:
-            storage.scatter(layers, slots, [x.view(dtype) for x in data if slots])
-        return storage
-
-    def blank(self, layers: tuple[int, ...], slots: Iterable[int]) -> None:
-        """Zero these slots before any data is next used. Mere bookkeeping so touches no page."""
-        self._blanks.setdefault(layers, set()).update(slots)
-
-    def views(self) -> _Views:
-        if self._blanks:
-            for layers, slots in self._blanks.items():
-                rows = self._rows(layers, slots)
-                for stored in self._views.rows:
-                    stored.view(torch.uint8).index_fill_(0, rows, 0)
-            self._blanks = {}
-        return self._views
+    @torch.inference_mode(False)  # the cache outlives the mode that it was made in
+    def allocate_states(self, num_states: int) -> None:
+        self.num_states = num_states
+        self.states = {
+            name: allocate((num_states + 2, *form.shape), form.dtype, self.device)
+            for name, form in self.layout.states.items()
+        }
+        self.zero_states([-1])
 
     def indices(self, numbers: Iterable[int]) -> Tensor:
         return upload(array("q", numbers), self.device)
 
-    def _across(self, layers: Sequence[int], numbers: Tensor, step: int) -> Tensor:
-        """[layers, ...]: numbers within a layer that has `step` of them, as numbers among all."""
-        firsts = self.indices(layer * step for layer in layers)
-        return firsts.view(-1, *[1] * numbers.ndim) + numbers
+    def zero_states(self, slots: Iterable[int]) -> None:
+        for row in state_rows(slots):
+            for pool in self.states.values():
+                pool[row].zero_()
 
-    def _rows(self, layers: Sequence[int], slots: Any) -> Tensor:
-        """The row of each layer, slot and head. `slots` is a list, or a tensor [count, heads]."""
-        slots = slots if isinstance(slots, Tensor) else self.indices(slots)[:, None]
-        pages = slots // self.size * self.heads + self.indices(range(self.heads))
-        rows = pages * self.size + slots % self.size
-        return self._across(layers, rows, self.num_blocks * self.heads * self.size).flatten()
+    def gather_states(self, slots: Iterable[int]) -> dict[StateName, Tensor]:
+        rows = self.indices(state_rows(slots))
+        return {name: pool.detach()[rows] for name, pool in self.states.items()}
 
-    def copy_pages(self, layers: Sequence[int], pairs: list[tuple[int, int]]) -> None:
-        if pairs:
-            keys, values = self.views().pages
-            blocks = self.indices(block for pair in pairs for block in pair)
-            mapping = self._across(layers, blocks, self.num_blocks).view(-1, 2)
-            ops.copy_blocks([keys], [values], mapping)
+    def scatter_states(self, slots: Iterable[int], data: dict[StateName, Tensor]) -> None:
+        for i, row in enumerate(state_rows(slots)):
+            for name, pool in self.states.items():
+                pool[row].copy_(data[name][i])
 
-    def move(self, layers: Sequence[int], sources: Any, destinations: Any) -> None:
-        mapping = torch.stack([self._rows(layers, sources), self._rows(layers, destinations)], 1)
-        keys, values = self.views().rows
-        ops.copy_blocks([keys], [values], mapping)
-
-    def gather(self, layers: Sequence[int], slots: Any) -> list[Tensor]:
-        """Keys and values as stored, [layers, slots, heads, head_size]."""
-        shape = (len(layers), len(slots), self.heads, self.head_size)
-        results = [x.new_empty(shape) for x in self.tensors]
-        if len(slots):
-            rows = self._rows(layers, slots)
-            mapping = torch.stack([rows, torch.arange(len(rows), device=self.device)], 1)
-            for stored, result in zip(self.views().rows, results, strict=True):
-                ops.swap_blocks(stored, result.view(-1, self.head_size), mapping)
-        return results
-
-    def scatter(self, layers: Sequence[int], slots: Sequence[int], data: list[Tensor]) -> None:
-        """The reverse of `gather`."""
-        if slots:
-            rows = self._rows(layers, slots)
-            mapping = torch.stack([torch.arange(len(rows), device=self.device), rows], 1)
-            for stored, new in zip(self.views().rows, data, strict=True):
-                ops.swap_blocks(new.to(self.device).reshape(-1, self.head_size), stored, mapping)
-
-    def decoded(self, layers: Sequence[int], data: list[Tensor]) -> list[Tensor]:
-        """What `gather` gave, with fp8 scaled back to float32."""
-        if self.format == "auto":
-            return data
-        scales = torch.tensor([self.scales[i] for i in layers], dtype=torch.float32).to(self.device)
-        return [x.float() * scales[:, i, None, None, None] for i, x in enumerate(data)]
-
-    def write(self, slots: list[list[int]], keys: Tensor, values: Tensor) -> None:
-        """Store [layers, tokens, heads, head_size] in each layer's slots."""
-        uploaded = {id(numbers): numbers for numbers in slots}
-        tensors = {key: self.indices(numbers) for key, numbers in uploaded.items()}
-        if len(set(self.scales)) > 1:
-            for layer, numbers in enumerate(slots):
-                key_cache, value_cache, *scales = self.views().layers[layer]
-                ops.reshape_and_cache_flash(
-                    keys[layer], values[layer], key_cache, value_cache,
-                    tensors[id(numbers)], self.format, *scales,
-                )  # fmt: skip
-            return
-        mapping = torch.stack([tensors[id(numbers)] for numbers in slots])
-        mapping += self.indices(range(self.num_layers))[:, None] * (self.num_blocks * self.size)
-        ops.reshape_and_cache_flash(
-            keys.flatten(0, 1), values.flatten(0, 1), *self.views().pages,
-            mapping.flatten(), self.format, *self.views().layers[0][2:],
-        )  # fmt: skip
-
-    def shift(self, layers: Sequence[int], shifts: dict[int, array[int]], rope: Rope) -> None:
-        deltas = upload(array("i", b"".join(shifts.values())), self.device)
-        slots = self.indices(shifts)[:, None] * self.size + self.indices(range(self.size))
-        ops.rotary_shift(
-            self.views().pages[0],
-            self._across(layers, slots, self.num_blocks * self.size).flatten(),
-            deltas.repeat(len(layers)),
-            rope.inv_freq.to(self.device),
-            rope.is_neox,
-        )
-
-    def resized(
-        self, num_blocks: int, used: Iterable[tuple[Sequence[int], dict[int, int]]]
-    ) -> Storage:
-        """A new storage with the `used` pages: for some layers, the new number of each block."""
-        shape = (self.num_layers, num_blocks, self.heads, self.size, self.head_size)
-        other = Storage(shape, self.dtype, self.device, self.scales)
-        parts = []
-        for layers, places in used:
-            sources = self._across(layers, self.indices(places), self.num_blocks)
-            destinations = self._across(layers, self.indices(places.values()), num_blocks)
-            parts.append(torch.stack([sources.flatten(), destinations.flatten()], 1))
-        if len(mapping := torch.cat(parts)):
-            for old, new in zip(self.views().pages, other.views().pages, strict=True):
-                ops.swap_blocks(old, new, mapping)
+    def with_blocks(self, num_blocks: int, used: Sequence[tuple[list[int], Places]]) -> Storage:
+        """One with these layers' pages in use, and the very same states."""
+        other = copy.copy(self)
+        other.allocate_pages(num_blocks)
+        for pages in self.shapes:
+            own = [(layers, places) for layers, places in used if layers[0] in pages.index]
+            pages.copy_to(other.pages[pages.layers[0]], own)
         return other
 
-    def zero(self, layers: Sequence[int], blocks: Iterable[int]) -> None:
-        pages = self._across(layers, self.indices(blocks), self.num_blocks).flatten()
-        for tensor in self.tensors:
-            tensor.view(torch.uint8).flatten(0, 1).index_fill_(0, pages, 0)
+    def with_states(self, num_states: int, used: Places) -> Storage:
+        """One with the states in use, and the very same pages."""
+        other = copy.copy(self)
+        other.allocate_states(num_states)
+        for old, new in zip(state_rows(used), state_rows(used.values()), strict=True):
+            for name, pool in self.states.items():
+                other.states[name][new].copy_(pool.detach()[old])
+        return other
+
+    def excerpt(
+        self,
+        seen: list[tuple[list[int], list[int]]],
+        slots: list[int],
+        states: dict[StateName, Tensor],
+    ) -> Remade:
+        """For a copy that holds only the slots `seen` of some layers' pages, and these states."""
+        # torch cannot unpickle fp8.
+        parts = [
+            (layers, own, [x.view(torch.uint8) for x in self.pages[layers[0]].gather(layers, own)])
+            for layers, own in seen
+        ]
+        raw = {name: x.flatten().view(torch.uint8) for name, x in states.items()} if slots else {}
+        like = torch.empty(0, device=self.device)  # which torch.load may move
+        form = self.layout, self.num_blocks, self.size, self.num_states, self.dtype
+        return Remade(self._filled, form, like, self.scales, parts, slots, raw)
+
+    @classmethod
+    def _filled(
+        cls, form: Any, like: Tensor, scales: Any, parts: Any, slots: list[int], raw: Any
+    ) -> Storage:
+        layout, num_blocks, size, num_states, dtype = form
+        storage = cls(layout, num_blocks, size, num_states, dtype, like.device, scales)
+        for layers, own, data in parts:
+            storage.pages[layers[0]].scatter(layers, own, [x.view(dtype) for x in data if own])
+        forms = layout.states
+        states = {name: x.view(forms[name].dtype) for name, x in raw.items()}
+        storage.scatter_states(slots, {n: x.view(-1, *forms[n].shape) for n, x in states.items()})
+        return storage

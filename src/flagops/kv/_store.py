@@ -15,12 +15,14 @@ from flagops.checks import expected, whole
 from flagops.errors import CacheFullError, UnsupportedError
 from flagops.kv._forks import Forks
 from flagops.kv._rope import Rope
-from flagops.kv._storage import Storage
+from flagops.kv._storage import Remade, Storage
 from flagops.kv.guard import Guard
+from flagops.kv.tables.layout import StateName
 from flagops.kv.tables.ledger import Edit, Ledger, next_position, serving
 from flagops.kv.tables.packing import defragmented, is_fragmented
-from flagops.kv.tables.placement import Placement, TokenRun, place
-from flagops.kv.tables.spans import Span, including, mapped
+from flagops.kv.tables.placement import Placement, TokenRun
+from flagops.kv.tables.spans import Span, including
+from flagops.kv.tables.states import StateLedger, place
 
 
 class Tables(NamedTuple):
@@ -35,14 +37,24 @@ class Tables(NamedTuple):
     window: int
 
 
+class StateTables(NamedTuple):
+    """The arguments for the `recurrent` ops; `State` describes them."""
+
+    state_indices: torch.Tensor
+    query_starts: torch.Tensor
+    has_initial_state: torch.Tensor
+    dst_indices: torch.Tensor
+
+
 @dataclass(eq=False)
 class UBatchRecord:
     """What a cache knows of a micro-batch."""
 
     runs: list[TokenRun]
     unfinished: Callable[[], set[int]] = set  # the sequences with later tokens in the batch
-    tables: list[Tables] = field(default_factory=list)  # one for each ledger, while it is open
-    attended: set[int] = field(default_factory=set)  # layers
+    tables: list[Tables] = field(default_factory=list)  # for each ledger of pages, while it is open
+    state_tables: StateTables | None = None
+    written: set[int | StateName] = field(default_factory=set)  # of the layout's parts
     refusal: str | None = None  # why it must not attend
     applied: bool = False  # it is open or final
     calls: Any = None  # if set, `attend` calls this in place of `flagops.ops`
@@ -79,7 +91,7 @@ class Store:
         threshold: float | None,  # of fragmentation
     ) -> None:
         self.ropes, self.windows, self.threshold = ropes, windows, threshold
-        self.knows_ropes, self.forks = knows_ropes, Forks(storage)
+        self.knows_ropes, self.forks, self.layout = knows_ropes, Forks(storage), storage.layout
         self.age = 0  # of the next token
         self.open_ubatch: UBatchRecord | None = None  # the open micro-batch
         self.placements: list[Placement] = []
@@ -92,11 +104,22 @@ class Store:
         """With a storage of its own, in which nothing is but the tokens that it sees."""
         with self.forks.lock:
             self.forks.repair(self)
-            seen = []
-            if not self.guard.changing:
-                self.hide_unwritten()
-                seen = [(x.layers, self._slots(i)) for i, x in enumerate(self.ledgers)]
-            return vars(self) | {"forks": self.forks.excerpt(seen)}
+            storage = self.storage.excerpt([], [], {}) if self.guard.changing else self._excerpt()
+            return vars(self) | {"forks": self.forks.excerpt(storage)}
+
+    def _excerpt(self) -> Remade:
+        self.hide_unwritten()
+        seen = [(x.layers, self._slots(i)) for i, x in enumerate(self.paged)]
+        if not (ledger := self.states):
+            return self.storage.excerpt(seen, [], {})
+        held = {slot for view in ledger.views.values() for slot in view.blocks}
+        slots = sorted(held.union(*(placement.left for placement in self.placements[-1:])))
+        states = self.storage.gather_states(slots)
+        if record := self.open_ubatch:
+            for name in states.keys() - record.written:  # these have their last owner's
+                for slot in self.placements[-1].slots:
+                    states[name][slots.index(slot)].zero_()
+        return self.storage.excerpt(seen, slots, states)
 
     def _slots(self, index: int) -> list[int]:
         """Of a ledger's tokens, and those that a rollback would give them."""
@@ -116,6 +139,15 @@ class Store:
     @property
     def storage(self) -> Storage:
         return self.forks.storage
+
+    @property
+    def states(self) -> StateLedger | None:
+        """If there is one, it is the last ledger."""
+        return ledger if type(ledger := self.ledgers[-1]) is StateLedger else None
+
+    @property
+    def paged(self) -> list[Ledger]:
+        return self.ledgers[:-1] if self.layout.states else self.ledgers
 
     def usable(self, call: str) -> Store:
         self.guard.check(call)
@@ -138,7 +170,7 @@ class Store:
 
     @property
     def free_blocks(self) -> int:
-        return min(ledger.pool.free for ledger in self.ledgers)
+        return min((ledger.pool.free for ledger in self.paged), default=self.storage.num_blocks)
 
     def clear(self, data: bool = False) -> None:
         """It relies on nothing that an interrupted change can have left."""
@@ -146,20 +178,25 @@ class Store:
         self._detach()
         self.forks.take_turn(self)
         # Layers with one rotation share a ledger, so that its shift is one call: done or not done.
-        alike: dict[tuple[int, Rope | None], list[int]] = {}
-        for layer, kind in enumerate(zip(self.windows, self.ropes, strict=True)):
-            alike.setdefault(kind, []).append(layer)
+        alike: dict[object, list[int]] = {}
+        for layer, heads in self.layout.heads.items():
+            alike.setdefault((heads, self.windows[layer], self.ropes[layer]), []).append(layer)
         sizes = self.storage.num_blocks, self.storage.size
         forks = self.forks.others(self)
-        groups = [ledger.layers for ledger in forks[0].ledgers] if forks else alike.values()
+        groups = [x.layers for x in forks[0].ledgers if x.layers] if forks else alike.values()
         self.ledgers = [Ledger(layers, *sizes, self.windows[layers[0]]) for layers in groups]
-        self.served = serving(self.ledgers)
+        if self.layout.states:
+            self.ledgers.append(StateLedger(self.storage.num_states))
+        self.served = serving(self.ledgers, self.layout)
         self.known: set[int] = set()
         if forks:
             self.forks.recount(self)
         for ledger in self.ledgers if data else ():
             free = (block for block, taken in enumerate(ledger.pool.taken) if not taken)
-            self.storage.zero(ledger.layers, free)
+            if ledger is self.states:
+                self.storage.zero_states(free)
+            else:
+                self.storage.pages[ledger.layers[0]].zero(ledger.layers, free)
         self.guard.changing = 0
 
     def ledger(self, layer: int, call: str = "KVCache") -> Ledger:
@@ -174,7 +211,7 @@ class Store:
     def split(self) -> None:
         """Give each layer a ledger of its own, until `clear`."""
         self.settle()
-        if len(self.ledgers) < len(self.served):
+        if len(self.paged) < len(self.layout.heads):
             self.forks.split(self)
 
     def remap(self, call: str, seq: int, spans: Sequence[Span], grouped: int | None = None) -> None:
@@ -182,13 +219,12 @@ class Store:
         seq = whole(f"{call}: seq", seq)
         self.settle()
         edits = []
-        for ledger in self.ledgers:
-            if view := ledger.views.get(seq):
-                edits.append(ledger.repositioned(seq, mapped(spans, view.positions), call))
-                moved = edits[-1].views[seq].follow(view, spans)
+        for ledger in reversed(self.ledgers):  # a state's refusal comes before any lack of room
+            if seq in ledger.views:
+                edits.append(ledger.remapped(seq, spans, call))
                 if grouped is not None:
-                    moved.grouped = grouped
-        self.enter(edits, call)
+                    edits[-1].views[seq].grouped = grouped
+        self.enter(edits[::-1], call)
 
     def is_due(self, ledger: Ledger) -> bool:
         return is_fragmented(ledger, self.threshold) if self.threshold else False
@@ -197,13 +233,13 @@ class Store:
         """Apply pending shifts, and defragment: `always`, or where that is due."""
         self.settle()
         self.shift()
-        self.enter([defragmented(x)[0] for x in self.ledgers if always or self.is_due(x)], "defrag")
+        self.enter([defragmented(x)[0] for x in self.paged if always or self.is_due(x)], "defrag")
 
     def shift(self) -> None:
         for ledger in self.ledgers:
             if ledger.shifts and (rope := self.ropes[ledger.layers[0]]):
-                turn = partial(self.storage.shift, ledger.layers, ledger.shifts, rope)
-                with self.guard.after(turn):
+                pages = self.storage.pages[ledger.layers[0]]
+                with self.guard.after(partial(pages.shift, ledger.layers, ledger.shifts, rope)):
                     ledger.shifts = {}
             elif ledger.shifts:  # its keys are not rotated
                 ledger.shifts = {}
@@ -228,9 +264,11 @@ class Store:
             for seq, view in edit.views.items():
                 edit.ledger.check_window(seq, view, call)
         for edit in edits:
-            self.storage.copy_pages(edit.ledger.layers, edit.copies)
+            layers = edit.ledger.layers
+            if edit.copies:
+                self.storage.pages[layers[0]].copy_pages(layers, edit.copies)
             if edit.moves:
-                self.storage.move(edit.ledger.layers, *zip(*edit.moves, strict=True))
+                self.storage.pages[layers[0]].move(layers, *zip(*edit.moves, strict=True))
         with self.guard:
             for edit in edits:
                 edit.enter()
@@ -252,7 +290,9 @@ class Store:
             self.age += len(self.placements[0].slots)
             try:
                 for placement in self.placements:
-                    self.storage.copy_pages(placement.ledger.layers, placement.copies)
+                    if placement.copies:
+                        layers = placement.ledger.layers
+                        self.storage.pages[layers[0]].copy_pages(layers, placement.copies)
                 then(self.placements)
             except BaseException:
                 self.settle(keep=False)
@@ -274,17 +314,22 @@ class Store:
     def settle(self, keep: bool = True, meant: bool = False) -> None:
         """Close the open micro-batch, if there is one. Every change starts with this.
 
-        Unless its driver `meant` it to end here, tokens that lack keys are not attended to.
+        Unless its driver `meant` it to end here, tokens that lack keys are not attended to. With
+        states they could not be removed later, so they are taken back now.
         """
         self.forks.take_turn(self)
         if (record := self.open_ubatch) is None:
             return
-        if keep:
+        lacking = len(record.written) < len(self.layout.parts)
+        if lacking and self.layout.states and not meant:
+            keep = False
+        if keep and lacking:
             self.hide_unwritten()
+            self.storage.zero_states(self.placements[-1].slots if self.layout.states else ())
         with self.guard:
             placements, then = self.placements, record.on_keep
             self._detach()
-            if keep and not meant and len(record.attended) < len(self.served):
+            if keep and lacking and not meant:
                 self._mark_unwritten(record)
             for placement in placements:
                 placement.commit(not self.paused) if keep else placement.undo()
@@ -294,11 +339,11 @@ class Store:
                     then()
             else:
                 record.applied = False
-                record.attended.clear()
+                record.written.clear()
 
     def _mark_unwritten(self, record: UBatchRecord) -> None:
         for ledger in self.ledgers:
-            if not record.attended.issuperset(ledger.layers):
+            if not record.written.issuperset(ledger.layers):
                 for owners, positions in record.runs:
                     for view in map(ledger.view, owners):
                         view.unwritten = including(view.unwritten, positions)
@@ -310,13 +355,22 @@ class Store:
 
     def hide_unwritten(self) -> None:
         """Where the open micro-batch has not attended, its slots hold their last owner's keys."""
-        if self.open_ubatch and len(attended := self.open_ubatch.attended) < len(self.served):
+        if self.open_ubatch and len(written := self.open_ubatch.written) < len(self.layout.parts):
             for placement in self.placements:
                 layers = placement.ledger.layers
-                if skipped := tuple(sorted(set(layers) - attended) if attended else layers):
-                    self.storage.blank(skipped, placement.slots)
+                if skipped := tuple(sorted(set(layers) - written) if written else layers):
+                    self.storage.pages[layers[0]].blank(skipped, placement.slots)
+
+    def check_states_written(self, seq: int, call: str) -> None:
+        """Before they are handed out."""
+        record = self.open_ubatch
+        if record and self.layout.states.keys() - record.written and seq in record.rows():
+            raise RuntimeError(
+                f"{call}: the open micro-batch has not written all states of sequence {seq};"
+                " finish it, or call rollback()"
+            )
 
     def _detach(self) -> None:
-        if self.open_ubatch:
-            self.open_ubatch.tables, self.open_ubatch.on_keep = [], None
+        if record := self.open_ubatch:
+            record.tables, record.state_tables, record.on_keep = [], None, None
         self.open_ubatch, self.placements = None, []

@@ -16,10 +16,11 @@ from flagops.checks import shortened
 from flagops.errors import FileFormatError
 from flagops.files import Field, PathLike, expanded
 from flagops.kv._store import Store
+from flagops.kv.tables.states import MOST_STATES
 from flagops.runtime.spec import dtype_name
 
 _FORMAT = "flagops.kv"
-_VERSION = 1
+_VERSION = 2  # 1 is still written for layers that are all alike and have no states
 # docs/configuration.md states these.
 _HEADER_BYTES = 8 << 20
 _EXTRA_BYTES = 64 << 20  # for each layer, beyond twice the keys and values
@@ -61,21 +62,32 @@ def damaged(path: PathLike, problem: object) -> FileFormatError:
 
 def _layout(store: Store) -> dict[str, Any]:
     """What a cache must share with the one that wrote a file. Its block size need not be."""
+    layout, layers = store.layout, range(store.layout.num_layers)
+    reads = [None if layout.sources.get(i, i) == i else layout.sources[i] for i in layers]
+    states = [
+        f"{layer}.{name} {dtype_name(form.dtype)} {list(form.shape)}"
+        for (layer, name), form in sorted(layout.states.items())
+    ]
+    ropes = [rope if i in layout.heads else None for i, rope in enumerate(store.ropes)]
     return {
-        "num_layers": store.storage.num_layers,
-        "num_kv_heads": store.storage.heads,
-        "head_size": store.storage.head_size,
+        "num_layers": layout.num_layers,
+        "states": states or None,
+        "reads": reads if set(reads) != {None} else None,
+        "num_kv_heads": layout.by_layer(0),
+        "head_size": layout.by_layer(1),
         "dtype": dtype_name(store.storage.dtype),
         "window": [window or None for window in store.windows],
         "k_scale": [scales[0] for scales in store.storage.scales],
         "v_scale": [scales[1] for scales in store.storage.scales],
-        "rope.is_neox": [rope and rope.is_neox for rope in store.ropes],
-        "rope.inv_freq": [rope and rope.inv_freq.tolist() for rope in store.ropes],
+        "rope.is_neox": [rope and rope.is_neox for rope in ropes],
+        "rope.inv_freq": [rope and rope.inv_freq.tolist() for rope in ropes],
     }
 
 
 def metadata(store: Store) -> dict[str, str]:
-    return {"format": _FORMAT, "version": str(_VERSION), "layout": json.dumps(_layout(store))}
+    version = 1 if store.layout.is_uniform and not store.layout.states else _VERSION
+    layout = {name: value for name, value in _layout(store).items() if value is not None}
+    return {"format": _FORMAT, "version": str(version), "layout": json.dumps(layout)}
 
 
 def _difference(name: str, ours: Any, theirs: Any) -> str | None:
@@ -116,7 +128,7 @@ def _header(stream: IO[bytes], size: int) -> tuple[dict[str, Any], dict[str, int
 
 
 def check(stream: IO[bytes], size: int, path: PathLike, store: Store) -> int:
-    """Returns the most bytes of keys and values in a layer."""
+    """Returns the most pages that a layer needs."""
     try:
         described, sizes = _header(stream, size)
         ours = described.get("format") == _FORMAT
@@ -130,8 +142,9 @@ def check(stream: IO[bytes], size: int, path: PathLike, store: Store) -> int:
     for name, value in _layout(store).items():
         if problem := _difference(name, value, layout.get(name)):
             raise FileFormatError(f"{path}: {problem}")
-    layers = range(store.storage.num_layers)
-    data = [sizes.get(f"{layer}.keys", 0) + sizes.get(f"{layer}.values", 0) for layer in layers]
-    if (total := sum(sizes.values())) > (most := 2 * sum(data) + _EXTRA_BYTES * len(data)):
+    pages = store.storage.pages
+    data = {i: sizes.get(f"{i}.keys", 0) + sizes.get(f"{i}.values", 0) for i in pages}
+    most = 2 * sum(data.values()) + _EXTRA_BYTES * store.layout.num_layers
+    if (total := sum(sizes.values())) > (most := most + MOST_STATES * store.layout.state_bytes):
         raise damaged(path, f"expected at most {most:,} bytes of tensors, got {total:,}")
-    return max(data)
+    return max((-(-size // pages[i].page_bytes) for i, size in data.items()), default=0)

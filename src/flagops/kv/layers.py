@@ -10,6 +10,7 @@ import torch
 
 from flagops.kv._cache import KVCache
 from flagops.kv.tables.packing import without
+from flagops.kv.tables.spans import Span
 from flagops.kv.tables.view import View
 
 
@@ -25,6 +26,9 @@ class Layers:
         self._store = store = cache._store
         self.windows, self.ropes = store.windows, store.ropes
         self.knows_ropes = store.knows_ropes
+        self.layout = store.layout
+        # The layers that have pages of their own and no window: eviction leaves the rest alone.
+        self.unbounded = [layer for layer in store.layout.heads if not store.windows[layer]]
 
     def check(self, call: str) -> None:
         """Refuses a cache whose change was interrupted. Not for use in a record's `on_keep`."""
@@ -40,7 +44,16 @@ class Layers:
 
     def most_held(self, seq: int) -> int:
         """The tokens of the layer that has most."""
-        return max(ledger.view(seq).count for ledger in self._store.usable("KVCache").ledgers)
+        return max((x.view(seq).count for x in self._store.usable("KVCache").paged), default=0)
+
+    def lowest(self, seq: int) -> int:
+        """`seq_pos_min` of the pages alone."""
+        return max((x.view(seq).lowest() for x in self._store.usable("KVCache").paged), default=-1)
+
+    def states_follow_cut(self, seq: int, end: int) -> bool:
+        """Whether the recurrent states, if any, can do without the positions from `end` on."""
+        states = self._store.usable("KVCache").states
+        return not states or states.followed(seq, [Span(0, end)]) is not None
 
     def indices(self, numbers: Iterable[int]) -> torch.Tensor:
         """As int64 on the cache's device."""
@@ -48,17 +61,17 @@ class Layers:
 
     # Room.
 
-    def grow(self, added: int) -> None:
-        """Enlarge the pool. Only pages in use are copied; a micro-batch stays open."""
+    def grow(self, added: int, states: bool = False) -> None:
+        """Enlarge the pool, or the states'. What is in use is copied; a micro-batch stays open."""
         store = self._store.usable("KVCache")
         store.forks.take_turn(store)
-        store.forks.grow(store, added)
+        store.forks.grow(store, added, states)
 
-    def shrink(self, num_blocks: int) -> None:
+    def shrink(self, size: int, states: bool = False) -> None:
         """Move the pages in use to a smaller pool, unless a micro-batch is open."""
         store = self._store.usable("KVCache")
         if not any(member.placements for member in (store, *store.forks.others(store))):
-            store.forks.shrink(store, num_blocks)
+            store.forks.shrink(store, size, states)
 
     # Forks.
 
@@ -77,7 +90,7 @@ class Layers:
 
     @contextmanager
     def windows_paused(self, paused: bool) -> Iterator[None]:
-        """While paused, no token expires, so that the newest can be taken back."""
+        """While paused, no token expires, nor the last state: the newest can be taken back."""
         try:
             self._store.paused = paused
             yield
@@ -99,8 +112,8 @@ class Layers:
         self._store.split()
 
     def evict(self, seq: int, entries: Mapping[int, list[int]]) -> None:
-        """Evict these entries from these layers, and pack the rest."""
-        store, storage = self._store, self._store.storage
+        """Evict these entries from these layers, which have one shape, and pack the rest."""
+        store, pages = self._store, self._store.storage.pages[next(iter(entries))]
         store.split()
         store.shift()
         edits = [without(store.ledger(layer), seq, gone) for layer, gone in entries.items()]
@@ -108,14 +121,15 @@ class Layers:
         copies: list[tuple[int, int]] = []
         moves: list[tuple[int, int]] = []
         for layer, edit in zip(entries, edits, strict=True):
-            page, slot = layer * storage.num_blocks, layer * storage.num_blocks * storage.size
+            page = pages.index[layer] * pages.num_blocks
+            slot = page * pages.size
             copies += ((page + a, page + b) for a, b in edit.copies)
             moves += ((slot + a, slot + b) for a, b in edit.moves)
-        storage.copy_pages([0], copies)
+        pages.copy_pages(pages.layers[:1], copies)
 
         def fill_holes() -> None:
             if moves:
-                storage.move([0], *zip(*moves, strict=True))
+                pages.move(pages.layers[:1], *zip(*moves, strict=True))
 
         with store.guard.after(fill_holes):
             for edit in edits:
@@ -133,9 +147,9 @@ class Layers:
         slots = storage.indices(view.blocks)[entries // size] * size + entries % size
         view.evicted, first = True, entries[:, 0].tolist()
         view = view.edited([view.positions[entry] for entry in first], blocks, first)
-        data = storage.gather([layer], slots)
+        data = storage.pages[layer].gather([layer], slots)
         with store.guard:
-            storage.scatter([layer], view.slots(range(view.count)), data)
+            storage.pages[layer].scatter([layer], view.slots(range(view.count)), data)
             ledger.put({seq: view})
         return view
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from flagops import ops
+from flagops.errors import UnsupportedError
 from flagops.kv._cache import KVCache
-from flagops.kv._store import Tables
-from flagops.kv._ubatch import UBatch, store_and_attend
+from flagops.kv._store import StateTables, Tables
+from flagops.kv._ubatch import SINKS_REFUSAL, State, UBatch, state_of, store_and_attend
+from flagops.kv.tables.layout import StateName
 from flagops.runtime.plan import ceil_div, power_of_two
 
 _FEWEST_SLOTS = 256
@@ -18,7 +21,7 @@ _FEWEST_SLOTS = 256
 
 def _width(cache: KVCache, tables: list[Tables]) -> int:
     """Each width costs a capture."""
-    used = max(own.block_tables.shape[1] for own in tables)
+    used = max((own.block_tables.shape[1] for own in tables), default=0)
     return power_of_two(max(used, ceil_div(_FEWEST_SLOTS, cache.block_size)))
 
 
@@ -26,7 +29,7 @@ def form_of(cache: KVCache, ubatch: UBatch) -> Hashable:
     """Equal for micro-batches that one `Pinned` can serve, in the same memory."""
     tables = ubatch._record.tables
     kinds = [(own.key_positions is None, own.window) for own in tables]
-    sizes = len(ubatch), tables[0].seq_lens.shape[0], _width(cache, tables)
+    sizes = len(ubatch), len(ubatch._record.runs), _width(cache, tables)
     return sizes, tuple(cache._store.served), tuple(kinds)
 
 
@@ -47,22 +50,42 @@ class Pinned:
             )
             for x in ubatch._record.tables
         ]  # fmt: skip
-        self._rooms: list[Any] = [x for own in self._tables for x in own[:-1] if x is not None]
-        self._queries: dict[int, tuple[torch.Tensor, float]] = {}
+        states = ubatch._record.state_tables
+        self._state_tables = states and StateTables(*map(room, states))
+        self._rooms = _tensors(self._tables, self._state_tables)
+        self._queries: dict[int, tuple[torch.Tensor, float, float]] = {}
+        self._written: set[int | StateName] = set()
+        self._has_sinks = False  # in a layer that an eviction would score
 
     def attend(
-        self, cache: KVCache, layer: int, heads: Sequence[torch.Tensor], scale: float
+        self,
+        cache: KVCache,
+        layer: int,
+        heads: Sequence[Any],
+        scale: float,
+        soft_cap: float = 0.0,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """`UBatch.attend`. Each layer's query needs memory of its own, for `finish`."""
-        tables, out = self._tables[cache._store.served[layer]], heads[0].new_empty(heads[0].shape)
-        store_and_attend(ops, cache._store.storage, layer, tables, out, heads, scale, 0.0)
-        self._queries[layer] = heads[0], scale
+        storage, tables = cache._store.storage, self._tables[cache._store.served[layer]]
+        out = heads[0].new_empty(heads[0].shape)
+        store_and_attend(ops, storage, layer, tables, out, heads, scale, soft_cap, sinks)
+        self._queries[layer] = heads[0], scale, soft_cap
+        self._written.add(storage.layout.sources[layer])
+        self._has_sinks |= sinks is not None and not tables.window
         return out
+
+    @contextmanager
+    def state(self, cache: KVCache, layer: int, name: str) -> Iterator[State]:
+        """`UBatch.state`."""
+        yield state_of(cache._store.storage, layer, name, self._state_tables)
+        self._written.add((layer, name))
 
     def fill(self, cache: KVCache, ubatch: UBatch) -> None:
         """Before a replay. What earlier ones left in wider tables lies beyond the lengths."""
-        cache._store.storage.views()  # blanks what is due
-        given = [x for own in ubatch._record.tables for x in own[:-1] if x is not None]
+        for pages in cache._store.storage.shapes:
+            pages.views()  # blanks what is due
+        given = _tensors(ubatch._record.tables, ubatch._record.state_tables)
         rooms = zip(self._rooms, given, strict=True)
         fitted = [to if x.ndim == 1 else to.narrow(1, 0, x.shape[1]) for to, x in rooms]
         torch._foreach_copy_(fitted, given)  # layers may have a hundred tables
@@ -70,7 +93,13 @@ class Pinned:
     def finish(self, ubatch: UBatch) -> None:
         """After a replay."""
         record = ubatch._record
-        record.attended.update(self._queries)
+        record.written.update(self._written)
         if record.on_attend:
-            for layer, (query, scale) in self._queries.items():
-                record.on_attend(layer, query, scale, 0.0)
+            if self._has_sinks:
+                raise UnsupportedError(SINKS_REFUSAL)
+            for layer, seen in self._queries.items():
+                record.on_attend(layer, *seen)
+
+
+def _tensors(tables: list[Tables], states: StateTables | None) -> list[Any]:
+    return [x for own in tables for x in own[:-1] if x is not None] + [*(states or ())]

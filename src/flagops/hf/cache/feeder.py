@@ -43,8 +43,10 @@ class Feeder:
         eviction = options.eviction
         self.watcher = EvictionDriver(batch.kv, eviction, batch.context) if eviction else None
         # What generate() feeds a finished row must not push out its tokens, or fill its context.
+        # Nor could a recurrent state give it back.
         overflows = options.overflow != "error"
-        self.skips_filler = bool(eviction or options.context or overflows or batch.window)
+        bounded = eviction or options.context or overflows or batch.window
+        self.skips_filler = bool(bounded) or batch.has_states
         self.own_eviction = False  # it was given to the cache, and not taken from the model
         self.is_private = False  # generate() made it, and will not return it
         self.turn = Turn()
@@ -91,6 +93,11 @@ class Feeder:
             raise UnsupportedError(
                 "assisted and prompt-lookup decoding are not supported with eviction: a rejected "
                 "draft would have scored and evicted tokens"
+            )
+        if self.batch.has_states:
+            raise UnsupportedError(
+                "assisted and prompt-lookup decoding are not supported with recurrent layers: "
+                "their states cannot give a rejected draft back"
             )
         self.batch.drafting = True
 

@@ -23,10 +23,11 @@ from flagops.hf.options import Options, self_extend_window
 from flagops.kv import Batch, BatchState, KVCache, SelfExtend, Status, context_shift
 from flagops.kv.guard import Guard
 from flagops.kv.layers import Layers, fork
+from flagops.kv.tables.states import StatesFullError
 
 # Sequence ids, far from the rows', where rows wait to be rearranged and to be restored.
 INCOMING, BACKUP = 2**29, 2**30
-_FIRST_BLOCKS = 16
+_FIRST_BLOCKS, _FIRST_STATES = 16, 3
 # A pool that has just grown is two thirds full, so it does not shrink at once.
 _SHRINK_BELOW, _SHRINK_TO = 0.6, 1.25  # pages in use by pool size, and its inverse
 _LOST_AT = "hf.lost_at"  # a note: how many tokens the row had seen when it last dropped or grouped
@@ -59,8 +60,15 @@ class Rows:
             rope=models.ropes(model),
             device=self.layout.device,
             window=found.windows,
+            num_states=_FIRST_STATES,
         )
         self.layers = Layers(self.kv)
+        self.has_states = bool(self.layers.layout.states)
+        if self.has_states and options.overflow != "error":
+            raise UnsupportedError(
+                f"overflow {options.overflow!r} is not supported with recurrent layers: their"
+                " states cannot follow a shift"
+            )
         self.window = max(self.layers.windows)
         usual = 512 if self.kv.device.type == "cpu" else 4096
         # Frequencies that follow the length must see the whole prompt's.
@@ -175,6 +183,8 @@ class Rows:
             state.apply()
             return state
 
+        if self.has_states and (lacking := len(counts) - self.kv.free_states) > 0:
+            self._add_states(lacking)
         state = self.with_room(place, len(batch) // self.kv.block_size + len(counts))
         self.peak_bytes = max(self.peak_bytes, self.kv.bytes_in_use)
         return state
@@ -184,13 +194,28 @@ class Rows:
         while True:
             try:
                 return change()
+            except StatesFullError:
+                self._add_states(1)
+                continue
             except CacheFullError:
                 if self.options.num_blocks:
                     raise
             self.layers.grow(max(self.kv.num_blocks // 2, blocks))
 
+    def _add_states(self, least: int) -> None:
+        """`num_blocks` limits only the pages."""
+        self.layers.grow(max(self.kv.num_states // 2, least), states=True)
+
     def trim(self) -> None:
         """Gives back the memory of a pool that has grown, and is now largely free."""
+        if self.kv.num_states > 2 * _FIRST_STATES:
+            # A step needs a second state for each row, and a third where it keeps a backup.
+            wanted = max(
+                self.kv.num_states - self.kv.free_states + 2 * len(self.rows), _FIRST_STATES
+            )
+            if 2 * wanted < self.kv.num_states:
+                with suppress(torch.OutOfMemoryError):
+                    self.layers.shrink(wanted, states=True)
         total = self.kv.num_blocks
         if self.options.num_blocks or total < 2 * _FIRST_BLOCKS:
             return
@@ -227,11 +252,17 @@ class Rows:
         for index, (row, padding) in enumerate(zip(self.rows, paddings, strict=True)):
             seen = columns - len(padding)
             end = max(self.next_position(index) - (row.seen - seen), 0) if seen else 0
-            passed = self.window and self.kv.seq_pos_min(index) > max(end - self.window + 1, 0)
+            passed = self.window and self.layers.lowest(index) > max(end - self.window + 1, 0)
             if 0 < seen < row.seen and (seen < row.floor or passed):
                 raise UnsupportedError(
                     f"{call}: the last {row.seen - seen} tokens of row {index} cannot be taken "
                     "back: an eviction, a shift, a grouping or a sliding window has passed them"
+                )
+            if seen < row.seen and not self.layers.states_follow_cut(index, end):
+                raise UnsupportedError(
+                    f"{call}: the last {row.seen - seen} tokens of row {index} cannot be taken "
+                    "back: the states of the model's recurrent layers have taken them in; fork() "
+                    "the cache at the place to return to, or reset() it"
                 )
             rows.append(RowCounts(seen, padding, min(row.floor, seen)))
             ends.append(end)

@@ -17,13 +17,14 @@ from __future__ import annotations
 
 import copy
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
+from flagops.kv.tables.layout import Layout
 from flagops.kv.tables.pool import BlockPool
-from flagops.kv.tables.spans import END, end_of, including
+from flagops.kv.tables.spans import END, Span, end_of, including, mapped
 from flagops.kv.tables.view import View
 
 
@@ -83,6 +84,21 @@ class Ledger:
             if view.next:
                 self.views[seq] = view
         self.disturbed |= bool(views)
+
+    def part(self, seq: int, spans: Sequence[Span], call: str) -> View:
+        """The sequence's tokens in `spans`, which move nothing."""
+        return self.view(seq).part(spans)
+
+    def merged(self, seq: int, part: View, call: str) -> View:
+        """The sequence, with the tokens of `part` besides."""
+        held = self.views.get(seq)
+        return held.merged(part) if held else part
+
+    def remapped(self, seq: int, spans: Sequence[Span], call: str) -> Edit:
+        view = self.view(seq)
+        edit = self.repositioned(seq, mapped(spans, view.positions), call)
+        edit.views[seq].follow(view, spans)
+        return edit
 
     def repositioned(self, seq: int, positions: list[int], call: str) -> Edit:
         """Give each entry a new position, or -1. Shared pages are copied if their keys turn."""
@@ -153,10 +169,10 @@ class Ledger:
             self.put({seq: view})
 
 
-def serving(ledgers: list[Ledger]) -> list[int]:
-    """The index of each layer's ledger."""
+def serving(ledgers: list[Ledger], layout: Layout) -> list[int]:
+    """The index of each layer's ledger. For a layer that attends to no pages it is the first."""
     indices = {layer: i for i, ledger in enumerate(ledgers) for layer in ledger.layers}
-    return [indices[layer] for layer in range(len(indices))]
+    return [indices.get(layout.sources.get(i, -1), 0) for i in range(layout.num_layers)]
 
 
 def next_position(ledgers: list[Ledger], seq: int) -> int:

@@ -6,7 +6,6 @@ Until `commit`, no slot that a view saw beforehand is given out, and no page is 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flagops.errors import CacheFullError
 from flagops.kv.tables.ledger import Ledger
 from flagops.kv.tables.view import View
 
@@ -114,19 +113,6 @@ class Placement:
         if ledger.window and expire:
             for seq in self._before:
                 ledger.expire(seq, self._repeats)
-
-
-def place(ledgers: list[Ledger], runs: Sequence[TokenRun], age: int, call: str) -> list[Placement]:
-    """Place the runs in every ledger, or in none."""
-    placements = [Placement(ledger) for ledger in ledgers]
-    try:
-        for placement in placements:
-            placement.add(runs, age, call)
-    except CacheFullError:
-        for placement in placements:
-            placement.undo()
-        raise
-    return placements
 
 
 def most_pages(ledger: Ledger, counts: dict[int, int]) -> int:

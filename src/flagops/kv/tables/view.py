@@ -58,6 +58,7 @@ class View:
         self.positions = array("i")
         self.ages = array("q")  # the order of arrival, which a copy of a token keeps
         self.count = 0
+        self.first = 0  # the lowest position that a recurrent state has taken in
         self.top = -1  # the highest position
         self.next = 0  # top + 1, or more if `evicted`
         self.ordered = True  # positions never fall
