@@ -73,7 +73,7 @@ def test_damaged_files(tmp_path):
     with safetensors.safe_open(VERSION_1, "pt") as opened:
         header = opened.metadata()
     for tensors, changes, message in [
-        ({}, {"version": "2"}, "version up to 1"),
+        ({}, {"version": "3"}, "version up to 2"),
         ({}, {"format": "pt"}, "KVCache.save"),
         ({"1.keys": torch.zeros(4, 2, 8)}, {}, "layer 1: keys"),
         ({"0.positions": torch.full((5,), -2)}, {}, "layer 0: positions"),

@@ -1,6 +1,7 @@
 """Seeded random operations, failures and interrupts, against lists of tokens.
 
-For a long run: PYTHONPATH=tests/support python tests/kv/test_state_machine.py STEPS [FIRST_SEED]
+For a long run:
+PYTHONPATH=tests/support python tests/kv/test_state_machine.py STEPS [FIRST_SEED [WORD_OF_KINDS]]
 """
 
 import contextlib
@@ -19,7 +20,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from kv_model import HEADS, ROPE, SIZE, audit, books, drop, interrupted, make, refuses
+from kv_model import (
+    HEADS,
+    ROPE,
+    SIZE,
+    advance,
+    audit,
+    books,
+    digest,
+    drop,
+    interrupted,
+    make,
+    refuses,
+)
 
 from flagops import ops
 from flagops.errors import FileFormatError, UnsupportedError
@@ -47,7 +60,12 @@ KINDS = {  # the layers' windows, and the eviction
     "groups": ((None, 6), Eviction.preset("adaptive-rkv", 8, **GROUPS)),
     "rerotate": ((None, None), Eviction.preset("snapkv", 7, rerotate=True, **TOKENS)),
     "per head": ((None, None), Eviction.preset("rkv-paper", 6, window_size=2, buffer=2)),
+    "hybrid": ((None, None), None),
+    "hybrid with a window": ((None, 6), None),
 }
+# Layer 1 has a state beside its pages, 2 has states alone, and 3 reads the pages of 0.
+STATES = {(1, "scan"): ((2, 3), torch.int64), (2, "conv"): ((3,), torch.bfloat16)}
+STATES[2, "delta"] = (2, 2, 2), torch.float32
 WEIGHTS = {"append": 7, "decode": 3, "remove": 6, "copy": 6, "cut_fork": 2, "add": 4, "divide": 2}
 WEIGHTS |= {"keep": 0.5, "tidy": 2, "read": 1, "drop": 0.5, "skip": 0.7, "grow": 0.02}
 WEIGHTS |= {"reload": 0.3, "duplicate": 0.3}
@@ -94,14 +112,20 @@ class Machine:
     must match `model`, and if it is interrupted, either of them or refuse all use.
     """
 
+    refusals, decodes = "unequal n", ("decode",)
+    weights = WEIGHTS
+
     def __init__(self, seed, kind, path):
         self.random, self.path = random.Random(seed), path
         self.windows, self.eviction = KINDS[kind]
         self.per_head = kind == "per head"
-        self.use(make(BLOCKS, 4, window=self.windows))
+        self.use(self.make())
         self.model = self.after = {(seq, layer): [] for seq in SEQS for layer in LAYERS}
         self.rows = self.age = 0
         self.outcomes, self.lengths = Counter(), {}
+
+    def make(self):
+        return make(BLOCKS, 4, window=self.windows)
 
     def use(self, cache):
         self.cache, self.watcher = cache, self.eviction and EvictionDriver(cache, self.eviction)
@@ -142,17 +166,19 @@ class Machine:
             self.after[seq, layer] = self.model[seq, layer] + tokens
         self.cache.append(seq, torch.from_numpy(keys), torch.from_numpy(values))
 
-    def decode(self, _):
-        following, owners = {s: self.following(s) for s in SEQS}, []
+    def decode(self, _, given=()):
+        following, owners = {s: self.following(s) for s in SEQS}, [*given]
         rerotates = (
             self.eviction and self.eviction.rerotate
         )  # between micro-batches, it parts owners
         size, share = self.random.randint(1, 5), 0 if rerotates else 0.5
-        for _ in range(self.random.randint(1, 7)):
+        for _ in range(0 if given else self.random.randint(1, 7)):
             first = self.random.choice(SEQS)
             level = [s for s in SEQS if s != first and following[s] == following[first]]
             owners.append((first, *(s for s in level if self.random.random() < share)))
             following.update(dict.fromkeys(owners[-1], following[first] + 1))
+
+        self.owners = owners
 
         def compute(ubatch):
             if self.after != self.model:
@@ -192,12 +218,13 @@ class Machine:
             raise
         assert result.tolist() == list(range(len(owners)))
 
-    def attend(self, ubatch, layer, tokens, held):
+    def attend(self, ubatch, layer, tokens, held, reader=None):
         """Each token asks with its own key, over the list that `held` has for it."""
         count, window = len(tokens), self.windows[layer] or 2**40
         at, keys, values = tensors([*tokens, *(t for own in held for t in own)], layer)
         query, value = torch.from_numpy(keys[:count]), torch.from_numpy(values[:count])
-        out = ubatch.attend(layer, query, query, value).numpy()
+        given = (reader, query) if reader else (layer, query, query, value)
+        out = ubatch.attend(*given).numpy()
         rows = np.arange(count)
         behind = at[:count, None] - at[count:]
         own = rows[:, None] == rows.repeat([len(x) for x in held])
@@ -370,7 +397,10 @@ class Machine:
         chance, age, fault = self.random.random(), self.cache._store.age, contextlib.nullcontext()
         if chance < faults:
             fault = failing(self.random.choice(MOVERS), self.random.randint(0, 1))
-        elif chance < faults + interrupts and name != "skip":  # which leaves a micro-batch open
+        elif chance < faults + interrupts and name not in (
+            "skip",
+            "abandon",
+        ):  # they leave a micro-batch open
             error = self.random.choice([KeyboardInterrupt, TimeoutError])
             fault = interrupted(self.random.randint(0, self.lengths.get(name, 200)), error)
             self.may_fail = False
@@ -382,11 +412,11 @@ class Machine:
         except (CacheFullError, UnsupportedError) as error:
             cause = "has let go of" if any(self.windows) else None
             assert type(error) is not UnsupportedError or re.search(
-                f"unequal n|{cause}", str(error)
+                f"{self.refusals}|{cause}", str(error)
             )
-            outcome, allowed = type(error).__name__, [self.model]
+            outcome, allowed, self.error = type(error).__name__, [self.model], str(error)
             # A decode that has room may defragment before its first micro-batch fails.
-            planned = name != "decode" or str(error).startswith("decode: the KV cache is full")
+            planned = name not in self.decodes or str(error).startswith("decode: ")
             assert self.progressed or not planned or books(self.cache) == before
         except (KeyboardInterrupt, TimeoutError):
             if not passed:
@@ -402,7 +432,7 @@ class Machine:
             self.cache.clear()
             outcome, allowed = "refused all use", [{key: [] for key in self.model}]
         assert self.cache._store.open_ubatch is None
-        if name in ("append", "decode", "skip"):
+        if name in ("append", "skip", *self.decodes):
             allowed = map(self.expired, allowed)
         self.model = next((model for model in allowed if self.matches(model, checked)), None)
         assert self.model, f"the cache is wrong after {name}: {outcome}"
@@ -427,8 +457,125 @@ class Machine:
         return self.outcomes
 
 
+class HybridMachine(Machine):
+    """Layer 0 has all of a sequence's tokens, so its states must be the digest of that list."""
+
+    refusals, decodes = "recurrent state", ("decode", "append", "together")
+    weights = WEIGHTS | {"drop": 0, "cut_fork": 0.5, "grow": 1, "reload": 2, "duplicate": 1}
+    weights |= {"decode": 6, "together": 2, "restart": 2, "slide": 2, "abandon": 1}
+
+    def make(self):
+        states = [{n: x for (i, n), x in STATES.items() if i == layer} for layer in range(4)]
+        return make(
+            BLOCKS, 4, 4, [HEADS, HEADS, None, None], window=[*self.windows, None, None],
+            reads=[None, None, None, 0], states=states, num_states=5,
+        )  # fmt: skip
+
+    def attend(self, ubatch, layer, tokens, held):
+        super().attend(ubatch, layer, tokens, held)
+        if not layer:
+            super().attend(ubatch, 0, tokens, held, reader=3)
+        for name in list(STATES)[layer::2]:
+            with ubatch.state(*name) as state:
+                advance(state, [token[2] for token in tokens])
+                if self.may_fail and self.random.random() < 0.02:
+                    raise InjectedError
+
+    def append(self, seq):
+        self.decode(seq, [(seq,)] * self.random.randint(1, 9))
+
+    def together(self, seq):
+        """Forks share some tokens, and then part."""
+        forks = [other for other in SEQS if self.model[other, 0] == self.model[seq, 0]]
+        self.decode(seq, [tuple(forks)] * 2 + [(other,) for other in forks])
+
+    def restart(self, seq):
+        self.cut(seq, 0, 2**30)
+
+    def slide(self, seq):
+        delta = self.random.randint(-2, 4)
+        self.change(seq, lambda p: p + delta)
+        self.cache.seq_add(seq, -1, -1, delta)
+
+    def abandon(self, seq):
+        """Another change comes before the micro-batch has written all its states."""
+        state = self.cache.init_batch(Batch([seq] * 3))
+        if state.status == Status.SUCCESS:
+            state.apply()
+            with state.ubatch.state(2, "conv") as conv:
+                advance(conv, [1, 2, 3])
+            self.cache.seq_rm(len(SEQS))
+
+    def grow(self, _):
+        layers, cache = Layers(self.cache), self.cache
+        self.progressed = True
+        if cache.free_states > 2:
+            layers.shrink(cache.num_states - 2, states=True)
+        else:
+            layers.grow(1, states=self.random.random() < 0.7)
+
+    def wanted(self, tokens, dtype):
+        """A micro-batch that attended in no layer has left zeros."""
+        rows = [0] + [token[2] for token in tokens]
+        return digest(rows[len(rows) - rows[::-1].index(0) :], dtype)
+
+    def matches(self, model, checked):
+        store = self.cache._store
+        for seq in SEQS:
+            view, tokens = store.states.view(seq), model[seq, 0]
+            if (view.first, view.top) != ((tokens[0][0], tokens[-1][0]) if tokens else (0, -1)):
+                return False
+            for pool in store.storage.states.values() if tokens else ():
+                if (pool[view.blocks[-1] + 1] != self.wanted(tokens, pool.dtype)).any():
+                    return False
+        return super().matches(model, checked)
+
+    def read(self, seq, cache=None):
+        super().read(seq, cache)
+        for (layer, name), (shape, dtype) in STATES.items() if self.model[seq, 0] else ():
+            wanted = torch.full(shape, self.wanted(self.model[seq, 0], dtype), dtype=dtype)
+            assert torch.equal((cache or self.cache).read_state(seq, layer)[name], wanted)
+
+    def can_follow(self, before, name):
+        """Whether each sequence would be empty or a whole one, with its distances unchanged."""
+        if name in self.decodes:
+            lists = {seq: tuple(before[seq, 0]) for seq in SEQS}
+            for i, owners in enumerate(self.owners):
+                if len({lists[seq] for seq in owners}) > 1:
+                    return False
+                lists |= dict.fromkeys(owners, i)
+            return True
+
+        def form(tokens):
+            return [(token[0] - tokens[0][0], token[2]) for token in tokens]
+
+        wholes = [[], *(form(before[seq, 0]) for seq in SEQS)]
+        return all(form(self.after[seq, 0]) in wholes for seq in SEQS)
+
+    def step(self, name, faults, interrupts, whole):
+        before = self.model
+        outcome = super().step(name, faults, interrupts, whole)
+        if outcome == "done" and name not in ("skip", "cut_fork"):
+            assert self.can_follow(before, name)
+        elif outcome == "UnsupportedError" and self.refusals in self.error:
+            # A copy is refused even if the two have the same tokens so far.
+            assert name in ("copy", "cut_fork") or not self.can_follow(before, name)
+            self.outcomes["refused for a state"] += 1
+        return outcome
+
+
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "hybrid" in kind])
+def test_random_operations_on_a_hybrid_cache_match_the_model(seed, kind, tmp_path):
+    machine = HybridMachine(seed, kind, tmp_path / "state")
+    outcomes = machine.run(250, machine.weights, faults=0.2, interrupts=0.1 * seed, thorough=True)
+    assert outcomes["done"] > 80 and outcomes["InjectedError"] and outcomes["refused for a state"]
+    assert outcomes["interrupted"] or not seed
+    assert machine.cache.free_states == machine.cache.num_states
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "hybrid" not in kind])
 def test_random_operations_match_the_model(seed, kind, tmp_path):
     machine = Machine(seed, kind, tmp_path / "state")
     weights = WEIGHTS | {
@@ -446,13 +593,19 @@ def test_random_operations_match_the_model(seed, kind, tmp_path):
     assert outcomes["evictions"] or not machine.eviction
 
 
-def main(steps, first_seed=0, length=500):
+def main(steps, first_seed=0, word="", length=500):
+    kinds = [kind for kind in KINDS if word in kind]
     totals, seeds = Counter(), range(first_seed, first_seed - (-steps // length))
     with tempfile.TemporaryDirectory() as folder:
         for seed in seeds:
-            machine = Machine(seed, list(KINDS)[seed % len(KINDS)], Path(folder, "state"))
+            kind = kinds[seed % len(kinds)]
+            machine = (HybridMachine if "hybrid" in kind else Machine)(
+                seed, kind, Path(folder, "x")
+            )
             try:
-                totals += machine.run(length, WEIGHTS, faults=0.1, interrupts=0.03, thorough=False)
+                totals += machine.run(
+                    length, machine.weights, faults=0.1, interrupts=0.03, thorough=False
+                )
             except BaseException as error:
                 error.add_note(f"seed {seed}")
                 raise
@@ -464,4 +617,4 @@ def main(steps, first_seed=0, length=500):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:3]), *sys.argv[3:])

@@ -17,9 +17,9 @@ HEADS, SIZE = 2, 8
 ROPE = Rope.from_base(100.0, SIZE)
 
 
-def make(num_blocks=16, block_size=4, layers=2, **options):
+def make(num_blocks=16, block_size=4, layers=2, heads=HEADS, size=SIZE, **options):
     """A cache whose unused slots hold NaN."""
-    cache = KVCache(layers, HEADS, SIZE, num_blocks, block_size, **{"rope": ROPE, **options})
+    cache = KVCache(layers, heads, size, num_blocks, block_size, **{"rope": ROPE, **options})
     storage = cache._store.storage
     pages = [tensor for pages in storage.shapes for tensor in pages.tensors]
     for tensor in pages + [pool[1:] for pool in storage.states.values()]:
@@ -70,6 +70,24 @@ def attention(query, position, keys, values, positions, window=None, soft_cap=0.
     return torch.einsum("hn,nhd->hd", logits.softmax(-1), values)
 
 
+def digest(tokens, dtype, state=0):
+    """A state that depends on each token and their order, and is exact in its dtype."""
+    for token in tokens:
+        state = (state * 31 + token) % (251 if dtype.is_floating_point else 2**31 - 1)
+    return state
+
+
+def advance(state, tokens):
+    """As a `recurrent` op does: each run reads one row, and writes another."""
+    pool, *tables = state
+    sources, starts, goes_on, destinations = (x.tolist() for x in tables)
+    assert starts[-1] == len(tokens) and not {*sources} & {*destinations}
+    for run, source in enumerate(sources):
+        (before,) = pool[source].unique().tolist()
+        assert goes_on[run] or not (before or pool[destinations[run]].any())
+        pool[destinations[run]] = digest(tokens[starts[run] : starts[run + 1]], pool.dtype, before)
+
+
 def pending(cache, seq):
     ledger = cache._store.ledgers[0]
     view = ledger.view(seq)
@@ -79,7 +97,7 @@ def pending(cache, seq):
 
 def books(cache):
     """Every layer's tables, to show that nothing has changed."""
-    ledgers = map(cache._store.ledger, range(cache.num_layers))
+    ledgers = [*map(cache._store.ledger, range(cache.num_layers)), cache._store.ledgers[-1]]
     return [
         (x.pool.free, {s: (list(v.blocks), list(v.positions), v.next) for s, v in x.views.items()})
         for x in ledgers
@@ -90,9 +108,10 @@ def audit(cache):
     """The invariants: above all, no page has leaked."""
     for ledger in cache._store.ledgers:
         held = Counter(block for view in ledger.views.values() for block in view.blocks)
-        assert list(ledger.pool.refs) == [held[block] for block in range(cache.num_blocks)]
-        assert list(ledger.pool.taken) == [block in held for block in range(cache.num_blocks)]
-        assert ledger.pool.free == cache.num_blocks - len(held)
+        total = cache.num_states if ledger is cache._store.states else cache.num_blocks
+        assert list(ledger.pool.refs) == [held[block] for block in range(total)]
+        assert list(ledger.pool.taken) == [block in held for block in range(total)]
+        assert ledger.pool.free == total - len(held)
         assert set(ledger.shifts) <= set(held)
         tokens = {}
         for view in ledger.views.values():
@@ -108,7 +127,7 @@ def audit(cache):
                 assert list(view.positions) == list(range(view.top + 1 - len(live), view.top + 1))
             for i, slot in zip(entries, view.slots(entries), strict=True):
                 token = view.positions[i], view.ages[i]
-                assert tokens.setdefault(slot, token) == token
+                assert ledger is cache._store.states or tokens.setdefault(slot, token) == token
 
 
 _TRACED = tuple(str(Path(flagops.__file__).with_name(name)) for name in ("kv", "eviction"))
