@@ -549,8 +549,11 @@ class HybridMachine(Machine):
         def form(tokens):
             return [(token[0] - tokens[0][0], token[2]) for token in tokens]
 
-        wholes = [[], *(form(before[seq, 0]) for seq in SEQS)]
-        return all(form(self.after[seq, 0]) in wholes for seq in SEQS)
+        wholes = [form(before[seq, 0]) for seq in SEQS]
+        return all(
+            form(self.after[seq, 0]) in [[], *(wholes if name in ("copy", "reload") else [own])]
+            for seq, own in enumerate(wholes)
+        )
 
     def step(self, name, faults, interrupts, whole):
         before = self.model
