@@ -135,6 +135,8 @@ def test_keys_that_have_turned_never_turn_again(error, monkeypatch, tmp_path):
         "seq_pos_min": lambda c, _: c.seq_pos_min(0),
         "seq_pos_max": lambda c, _: c.seq_pos_max(0),
         "free_blocks": lambda c, _: c.free_blocks,
+        "free_states": lambda c, _: c.free_states,
+        "read_state": lambda c, _: c.read_state(0, 0),
         "bytes_in_use": lambda c, _: c.bytes_in_use,
         "init_batch": lambda c, _: c.init_batch(Batch([0])),
         "init_full": lambda c, _: c.init_full(),
@@ -144,7 +146,7 @@ def test_keys_that_have_turned_never_turn_again(error, monkeypatch, tmp_path):
         "kept_positions": lambda *_: evictor.kept_positions(0, 0),
         "a copy": lambda c, _: copy.deepcopy(c).read(0),
     }
-    assert {x for x in vars(KVCache) if x[0] != "_"} - calls.keys() == {"num_blocks"}
+    assert {x for x in vars(KVCache) if x[0] != "_"} - calls.keys() == {"num_blocks", "num_states"}
     del calls["clear"]
     for call in calls.values():
         with pytest.raises(FlagopsError, match=r"interrupted.*clear\(\)"):

@@ -198,7 +198,7 @@ class KVCache:
         ledgers, layout = self._store.paged, self._store.layout
         if layer is not None:
             ledgers = [self._store.ledger(layer, "read")]
-            if layer not in layout.sources:
+            if (layer := int(layer)) not in layout.sources:
                 raise expected("read: layer", "a layer with pages", layer)
             layer = layout.sources[layer]
         elif not layout.is_uniform:
@@ -228,6 +228,7 @@ class KVCache:
     def read_state(self, seq: int, layer: int) -> dict[str, torch.Tensor]:
         """Copies of a layer's recurrent states, by name. An empty sequence has zeros."""
         seq, store = self._existing("read_state", seq), self._store
+        layer = whole("read_state: layer", layer)
         pools = {name: x for (own, name), x in store.storage.states.items() if own == layer}
         if not (pools and store.states):
             raise expected("read_state: layer", "a layer with states", layer)
