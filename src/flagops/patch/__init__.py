@@ -72,6 +72,7 @@ def disable() -> None:
     with _lock:
         state, _state = _state, _State()
         state.undo.close()
+        functions.reach_layers()
         if "FLAGOPS_ENABLE" in os.environ:
             os.environ[INHERITED] = ""
         else:
@@ -115,6 +116,7 @@ def apply(selection: Selection) -> None:
         _state.invariance = invariance
         try:
             _patch(selection)
+            functions.reach_layers()
         except BaseException:
             disable()
             raise

@@ -18,6 +18,8 @@ from flagops.patch import host
 from flagops.patch.calls import Moved, Request, Skip
 from flagops.registry.records import PatchTarget
 
+_rebound: list[tuple[Any, Any]] = []  # old and new, since `reach_layers`
+
 
 def accepts(target: PatchTarget, names: Sequence[str]) -> bool:
     """Whether the adapter takes parameters of these names, after the op itself."""
@@ -47,16 +49,27 @@ def value(name: str) -> Any:
     return getattr(*find(name))
 
 
+def _swap(namespace: dict[str, Any], old: Any, new: Any) -> None:
+    namespace.update({key: new for key, held in list(namespace.items()) if held is old})
+
+
 def _rebind(package: str, old: Any, new: Any) -> None:
-    namespaces = [
-        getattr(module, "__dict__", {})
-        for name, module in list(sys.modules.items())
-        if name.partition(".")[0] == package
-    ]
-    # Layers may keep a function from the time they were built, as routers do.
-    layers = [held for held in gc.get_referrers(old) if type(held) is dict and "_modules" in held]
-    for namespace in namespaces + layers:
-        namespace.update({key: new for key, held in list(namespace.items()) if held is old})
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == package:
+            _swap(getattr(module, "__dict__", {}), old, new)
+    _rebound.append((old, new))
+
+
+def reach_layers() -> None:
+    """Layers may keep a function from the time they were built, as routers do.
+
+    Finding them means looking at every object, so it is done once for many replacements.
+    """
+    changes, _rebound[:] = _rebound[:], []
+    for holder in gc.get_referrers(*(old for old, _ in changes)) if changes else ():
+        if type(holder) is dict and "_modules" in holder:
+            for old, new in changes:
+                _swap(holder, old, new)
 
 
 def replace(owner: Any, attribute: str, new: Any, undo: ExitStack | None = None) -> None:
