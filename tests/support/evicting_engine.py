@@ -4,6 +4,7 @@ import random
 import tempfile
 from collections import Counter
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from tiny_engines import VOCABULARY, check_replayed, random_model, steps
@@ -51,10 +52,12 @@ def engine(eviction, kind="llama", sizes=None, include=None, **settings):
         built = Engine(model, LLM(folder, **SETTINGS | settings))
         try:
             yield built
-            if "compilation_config" not in settings:
+            is_enabled = any(op.patched for op in flagops.status().values())
+            if is_enabled and "compilation_config" not in settings:
                 check_replayed(steps(built.llm))
         finally:
-            built.llm.llm_engine.engine_core.shutdown()
+            with mock.patch("gc.unfreeze"):  # collecting all that was imported takes seconds
+                built.llm.llm_engine.engine_core.shutdown()
 
 
 class Engine:

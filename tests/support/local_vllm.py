@@ -1,5 +1,8 @@
 """What every test that starts vLLM shares."""
 
+import functools
+import gc
+import inspect
 import multiprocessing
 import os
 import signal
@@ -20,6 +23,7 @@ def stay_local(**more):
         VLLM_HOST_IP="127.0.0.1",
         GLOO_SOCKET_IFNAME="lo",
         VLLM_CPU_KVCACHE_SPACE="1",
+        TORCHINDUCTOR_VEC_ISA_OK="1",  # it would build and load a probe for each instruction set
         **more,
     )
     os.environ.pop("VLLM_PLUGINS", None)
@@ -64,14 +68,18 @@ def running(command, log, **variables):
         print(log.read_text())  # shown on failure
 
 
+@functools.cache
 def forking():
     """What calls a function in a child, since an engine never leaves a process as it found it."""
     import vllm.v1.worker.cpu_worker  # noqa: I001 (it patches torch for the others)
     import vllm.entrypoints.llm
     import vllm.model_executor.models.transformers  # noqa: F401
     from vllm.model_executor.models import registry
+    from vllm.v1.sample import sampler
 
     registry._run_in_subprocess = lambda function: function()  # which would import vLLM again
+    if ranks := getattr(sampler, "batched_count_greater_than", None):
+        sampler.batched_count_greater_than = inspect.unwrap(ranks)  # each child would compile it
 
     def call(function):
         def run():
@@ -82,6 +90,7 @@ def forking():
                 os._exit(1)
             os._exit(0)
 
+        gc.freeze()  # or the child's collections would copy every page
         child = multiprocessing.get_context("fork").Process(target=run)
         child.start()
         try:

@@ -37,6 +37,7 @@ def pristine(monkeypatch):
 def install(tmp_path, monkeypatch):
     """Installs a mock of some vLLM release."""
     mocks = []
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # a test may rewrite it within a second
 
     def install(release="0.36", **changes):
         mocks.append(MockVllm(tmp_path, release, **changes))

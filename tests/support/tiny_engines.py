@@ -32,6 +32,7 @@ _ENGINE = {
     "max_num_seqs": 8,
     "max_num_batched_tokens": 128,
     "block_size": 32,
+    "num_gpu_blocks_override": 512,  # zeroing a GiB takes seconds
     "enable_prefix_caching": False,
     "skip_tokenizer_init": True,
     "compilation_config": {"mode": 0},  # the default, unless only a few ops are enabled

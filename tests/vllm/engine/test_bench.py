@@ -19,6 +19,7 @@ def test_two_engines_of_a_tiny_model(smollm, tmp_path, capsys):
     arguments = f"bench rms_norm --model {tmp_path}/model --batch 2 --tokens 4 --rounds 3"
     arguments += f" --json {tmp_path}/out --dtype float32 --quick"
     arguments += f" -- --tokenizer {smollm} --max-num-batched-tokens 256"
+    arguments += " --num-gpu-blocks-override 64"
     assert cli.main(arguments.split()) == 0
     stock, ours = results.load(tmp_path / "out").engine["settings"]
     assert (stock["profile"]["calls"], ours["profile"]["calls"]) == ({}, {"rms_norm": 1})

@@ -28,6 +28,7 @@ def generate(smollm):
             dtype="float32",
             enforce_eager=True,
             max_model_len=128,
+            num_gpu_blocks_override=16,
             enable_prefix_caching=False,
             distributed_executor_backend="uni",
         )

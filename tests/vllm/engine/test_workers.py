@@ -23,7 +23,8 @@ import flagops
 flagops.enable()
 from vllm import LLM, SamplingParams
 
-llm = LLM(sys.argv[1], dtype="float32", max_model_len=128, tensor_parallel_size=2)
+llm = LLM(sys.argv[1], dtype="float32", max_model_len=128, tensor_parallel_size=2,
+          num_gpu_blocks_override=16)
 sampling = SamplingParams(max_tokens={TOKENS}, ignore_eos=True, **{SAMPLED})
 print("tokens:", len(llm.generate("The river", sampling)[0].outputs[0].token_ids), flush=True)
 llm.llm_engine.engine_core.shutdown(timeout={PATIENCE})
@@ -37,7 +38,7 @@ from vllm import LLM, SamplingParams
 
 llm = LLM(sys.argv[1], dtype="float32", max_model_len=64, max_num_batched_tokens=64,
           skip_tokenizer_init=True, distributed_executor_backend="uni",
-          compilation_config=dict(mode=3))
+          compilation_config=dict(mode=3), num_gpu_blocks_override=16)
 sampling = SamplingParams(max_tokens={TOKENS}, ignore_eos=True, temperature=0)
 for _ in range(2):
     before = flagops.status()
@@ -82,7 +83,7 @@ def test_serve_answers_through_kernels_compiled_beforehand(smollm, tmp_path):
 
     command = [Path(sys.executable).with_name("vllm"), "serve"]
     command += [smollm, "--host=127.0.0.1", f"--port={port}"]
-    command += ["--dtype=float32", "--max-model-len=128"]
+    command += ["--dtype=float32", "--max-model-len=128", "--num-gpu-blocks-override=16"]
     # By default the server kills its workers at once, which races with their last line.
     command += [f"--shutdown-timeout={PATIENCE}"]
     with running(command, log, FLAGOPS_ENABLE="1", FLAGOPS_CACHE_DIR=str(cache)) as server:

@@ -183,6 +183,7 @@ def test_a_server_with_a_config_file_and_its_metrics(tmp_path):
     command += [
         "--max-num-batched-tokens=256",
         "--max-num-seqs=16",
+        "--num-gpu-blocks-override=256",
         f"--shutdown-timeout={PATIENCE}",
     ]
     with running(command, log, FLAGOPS_ENABLE=str(config)) as server:

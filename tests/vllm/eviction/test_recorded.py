@@ -276,8 +276,7 @@ def test_a_soak_gives_the_bits_of_eager_steps(forked, request):
         settings |= {"max_num_batched_tokens": 1024, "num_gpu_blocks_override": 40}
         settings |= {"enable_prefix_caching": True, "compilation_config": {}}
         engines = [Engine("llama", LONG, enforce_eager=x, **settings) for x in (False, True)]
-        with torch.compiler.set_stance("force_eager"):  # or vLLM compiles its count of ranks
-            (replies, seen, memory), (wanted, *_) = (soak(x.llm, total) for x in engines)
+        (replies, seen, memory), (wanted, *_) = (soak(x.llm, total) for x in engines)
         counts = steps(engines[0].llm)
         print(f"soak: {len(replies)} of {total} finished; {counts}; {seen}; MiB: {memory}")
         assert replies == wanted and total / 2 < len(replies) < total

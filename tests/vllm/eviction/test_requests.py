@@ -15,11 +15,7 @@ NONE = {"policy": "none"}
 
 @pytest.fixture(scope="module")
 def built():
-    # vLLM would spend most of this file's time compiling its count of a token's rank.
-    with (
-        torch.compiler.set_stance("force_eager"),
-        engine({"policy": "recent", "budget": 192}) as built,
-    ):
+    with engine({"policy": "recent", "budget": 192}) as built:
         yield built
 
 
