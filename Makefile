@@ -6,12 +6,19 @@ PORT ?= 8000
 PIP = -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # vLLM stays on the loopback interface and sends no usage statistics.
 LOCAL_ONLY = VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
-# The two releases are tested side by side. torch loads before the tests could set this.
+# Engines are tested side by side. torch loads before the tests could set this.
 ENGINE_TEST = $(LOCAL_ONLY) OMP_NUM_THREADS=1
 OLDEST_TRITON = .venv/oldest-triton
 PREVIOUS_VLLM = .venv-official/previous-vllm
+TESTS = lint test-oldest-triton test-base
+OFFICIAL_TESTS = $(patsubst tests/vllm/official/test_%.py,vllm-test-official-%,\
+	$(wildcard tests/vllm/official/test_*.py))
+VLLM_TESTS = vllm-test-cpu-build vllm-test-cpu-eviction $(OFFICIAL_TESTS) vllm-test-eviction vllm-test-previous
+ifeq ($(MAKECMDGOALS),vllm-test)
+MAKEFLAGS += --jobs=2 --output-sync
+endif
 
-.PHONY: serve demo test lint vllm-demo vllm-test vllm-test-cpu-build vllm-test-official
+.PHONY: serve demo test vllm-demo vllm-test $(TESTS) $(VLLM_TESTS)
 
 # On the CPU, also where there is a GPU. ARGS come last, so they win.
 serve: .venv-official/.ready
@@ -21,9 +28,13 @@ serve: .venv-official/.ready
 demo: .venv/.ready
 	.venv/bin/python examples/demo.py
 
-test: lint $(OLDEST_TRITON)
+test: $(TESTS)
+
+test-base: .venv/.ready
 	OMP_WAIT_POLICY=passive .venv/bin/pytest -q -n 2 tests --ignore tests/vllm/engine --ignore tests/vllm/official \
 		--ignore tests/vllm/eviction
+
+test-oldest-triton: $(OLDEST_TRITON)
 	PYTHONPATH=$(OLDEST_TRITON) .venv/bin/pytest -q tests/backend -k 'older_tritons or descriptors or autotuning'
 	PYTHONPATH=$(OLDEST_TRITON) .venv/bin/flagops check --device cpu --dtype bfloat16
 	PYTHONPATH=$(OLDEST_TRITON) .venv/bin/python tools/gpu_compile.py --arch gfx942 --dtype bfloat16
@@ -40,19 +51,24 @@ vllm-demo: .venv-vllm/.ready .venv-official/.ready
 	$(LOCAL_ONLY) .venv-official/bin/python benchmark/engine/beside_peers.py --rounds 3 --batch 1 32 \
 		--model HuggingFaceTB/SmolLM2-135M-Instruct --engines stock-bfloat16-eager stock-float32-eager official-bfloat16
 
-vllm-test: .venv-vllm/.ready .venv-official/.ready
-	$(MAKE) --jobs 2 --output-sync vllm-test-cpu-build vllm-test-official
+vllm-test: $(VLLM_TESTS)
 
 vllm-test-cpu-build: .venv-vllm/.ready
-	$(ENGINE_TEST) .venv-vllm/bin/pytest -q tests/vllm/eviction
 	$(ENGINE_TEST) .venv-vllm/bin/pytest -q tests/vllm/engine
 
-vllm-test-official: .venv-official/.ready $(PREVIOUS_VLLM)
-	$(ENGINE_TEST) .venv-official/bin/pytest -q tests/vllm/official
+vllm-test-cpu-eviction: .venv-vllm/.ready
+	$(ENGINE_TEST) .venv-vllm/bin/pytest -q tests/vllm/eviction
+
+$(OFFICIAL_TESTS): vllm-test-official-%: .venv-official/.ready
+	$(ENGINE_TEST) .venv-official/bin/pytest -q tests/vllm/official/test_$*.py
+
+vllm-test-eviction: .venv-official/.ready
 	$(ENGINE_TEST) .venv-official/bin/pytest -q tests/vllm/eviction
+	.venv-official/bin/flagops check --device cpu --dtype bfloat16
+
+vllm-test-previous: $(PREVIOUS_VLLM)
 	PYTHONPATH=$(PREVIOUS_VLLM) $(ENGINE_TEST) .venv-official/bin/pytest -q tests/vllm/official -k 'no_hook or llama_with'
 	PYTHONPATH=$(PREVIOUS_VLLM) $(ENGINE_TEST) .venv-official/bin/pytest -q tests/vllm/eviction -k hides_nothing
-	.venv-official/bin/flagops check --device cpu --dtype bfloat16
 
 .venv/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
