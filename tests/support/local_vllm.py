@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 import traceback
 from contextlib import contextmanager, suppress
@@ -75,9 +76,9 @@ def forking():
     import vllm.entrypoints.llm
     import vllm.model_executor.models.transformers  # noqa: F401
     from vllm.model_executor.models import registry
-    from vllm.v1.sample import sampler
 
     registry._run_in_subprocess = lambda function: function()  # which would import vLLM again
+    sampler = sys.modules.get("vllm.v1.sample.sampler")  # only the CPU build has it
     if ranks := getattr(sampler, "batched_count_greater_than", None):
         sampler.batched_count_greater_than = inspect.unwrap(ranks)  # each child would compile it
 
