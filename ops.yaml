@@ -869,6 +869,12 @@ ops:
         adapter: flagops.vllm.adapters:grouped_topk
       - function: vllm.model_executor.layers.fused_moe.router.cpu_router:_grouped_topk
         adapter: flagops.vllm.adapters:cpu_grouped_topk
+      - function: vllm.model_executor.layers.fused_moe.router.cpu_router:CPURouter._compute_routing
+        adapter: flagops.vllm.adapters:softmax_router
+      - function: vllm.model_executor.layers.fused_moe.router.custom_routing_router:CustomRoutingRouter._compute_routing
+        adapter: flagops.vllm.adapters:softmax_router
+      - function: vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router:vllm_topk_softmax
+        adapter: flagops.vllm.adapters:biased_softmax_routing
     peers:
       vLLM: flagops.bench.peers.vllm:grouped_topk
 
@@ -1030,6 +1036,9 @@ ops:
     cases: flagops.kernels.matmul.cases:fused_moe
     dtypes: [bfloat16]
     default: {gpu: false}  # not measured
+    targets:
+      - hook: vllm.model_executor.custom_op:op_registry_oot
+        adapter: flagops.vllm.linear.plain_experts:offer
     peers:
       vLLM: flagops.bench.peers.matmul:vllm_moe
       SGLang: flagops.bench.peers.matmul:sglang_moe

@@ -10,7 +10,7 @@ DELTA, MAMBA2, CONVOLUTION = "delta net", "Mamba2", "short convolution"
 LAYERS: dict[str, tuple[str, ...]] = {
     ATTENTION: ("paged_attention", "reshape_and_cache_flash"),
     LATENT: (),
-    EXPERTS: (),
+    EXPERTS: ("fused_moe",),
     DELTA: (),
     MAMBA2: (),
     CONVOLUTION: (),

@@ -215,6 +215,42 @@ def cpu_grouped_topk(
     return grouped_topk(run, gating_output, gating_output, topk, *settings, e_score_correction_bias)
 
 
+def softmax_router(
+    run: Run,
+    self: Any,
+    hidden_states: Tensor,
+    router_logits: Tensor,
+    indices_type: torch.dtype | None,
+    input_ids: Tensor | None = None,
+) -> Any:
+    """The plain one of vLLM's CPU build, and Gemma 4's, which then scales each expert."""
+    custom = self.custom_routing_function
+    is_gemma = getattr(custom, "__qualname__", "") == "Gemma4Router.routing_function"
+    is_plain = custom is None and self.scoring_func == "softmax"
+    if getattr(self, "use_grouped_topk", False) or not (is_gemma or is_plain):
+        return NotImplemented
+    settings = self.top_k, is_gemma or self.renormalize, 1, 1
+    weights, ids = grouped_topk(run, hidden_states, router_logits, *settings)
+    if is_gemma:  # by rows, which a recorded step copies without torch
+        scales = custom.__self__.per_expert_scale.detach()[:, None]
+        weights *= scales.index_select(0, ids.view(-1)).view(ids.shape)
+    return weights, ids.to(indices_type or ids.dtype)
+
+
+def biased_softmax_routing(
+    run: Run,
+    topk_weights: Tensor,
+    topk_indices: Tensor,
+    token_expert_indices: Tensor,
+    gating_output: Tensor,
+    renormalize: bool = False,
+    e_score_correction_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    settings = renormalize, 1, 1, "softmax", 1.0, e_score_correction_bias
+    run(topk_weights, topk_indices, gating_output, *settings)
+    return topk_weights, topk_indices
+
+
 def gather_mapped_tokens(
     run: Run,
     src_cache: Tensor,

@@ -24,7 +24,7 @@ from flagops.vllm.linear import names
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": False}
 OPS = ["weight_only_linear", "scaled_mm"]
-OUR_KERNELS = r"product|split|quant|per_token|(list|gate|mix)_kernel"
+OUR_KERNELS = r"product|split|quant|per_token|(sort|gate|mix)_kernel"
 
 
 def in_a_child(test):
@@ -425,7 +425,7 @@ def check_at_load(folder, make, bits, head_bits=8, settings=None, **least):
     """An engine that was only given the name, before and after a reload."""
     model = save_and_round(folder, make(0), bits, head_bits)
     engine = Loaded(model, folder, quantization=f"flagops_int{bits}", **settings or {})
-    assert {name for name, op in flagops.status().items() if op.patched} <= {"topk_softmax"}
+    assert not any(op.patched for op in flagops.status().values())
     engine.check(0.15, **least)
     engine.model = save_and_round(folder / "new", make(1), bits, head_bits)
     engine.reload_from(folder / "new")
@@ -455,7 +455,6 @@ def test_int8_at_load_with_experts_and_a_float32_head(tmp_path):
     def make(seed):
         return random_model("qwen2_moe", seed, shared_expert_intermediate_size=64, **sizes)
 
-    flagops.enable("topk_softmax")  # the official wheel has no router of its own on a CPU
     settings = {"dtype": "float16", "hf_overrides": {"head_dtype": "float32"}}
     least = {"weight_only_linear": 4 * LAYERS, "fused_moe": LAYERS}
     engine = check_at_load(tmp_path, make, 8, None, settings, **least)

@@ -132,11 +132,21 @@ def test_qwen3_moe(forked):
         engine = Engine("qwen3_moe", sizes)
         replies, calls = engine.generate()
         assert engine.error(replies) < CLOSE
-        assert calls.pop("moe_align_block_size") >= LAYERS  # vLLM groups no lone token
-        each_step = QWEN3 | dict.fromkeys(("topk_softmax", "moe_sum"), LAYERS)
-        each_step["linear"] = 3 * LAYERS + 1  # the router's, but not the experts'
+        each_step = QWEN3 | dict.fromkeys(("topk_softmax", "fused_moe"), LAYERS)
+        each_step["linear"] = 3 * LAYERS + 1  # with the router's
+        del each_step["silu_and_mul"]
         assert calls == {name: count * STEPS for name, count in each_step.items()}
         check_mostly_replayed(engine)
+        recorders = engine.llm.collective_rpc(lambda x: x.model_runner.flagops_recorder)
+        assert not recorders[0].counts["callbacks"]
+        engine.reload()
+        check(engine, each_step)
+        flagops.enable(verify=True)
+        engine.replays = False
+        assert engine.error(engine.generate()[0]) < CLOSE
+        assert "fused_moe" in verification.passed and not verification.retired
+        flagops.disable()
+        check(engine, {})
 
 
 def test_gemma3_with_windowed_and_full_layers(forked):
@@ -158,7 +168,7 @@ def test_deepseeks_latent_attention(forked):
         engine = Engine("deepseek_v3", sizes)
         _, calls = engine.generate()
         # On a CPU, vLLM takes such a model's prompts in one step.
-        assert calls["concat_and_cache_mla"] == LAYERS * TOKENS and calls["moe_sum"] == TOKENS
+        assert calls["concat_and_cache_mla"] == LAYERS * TOKENS and calls["fused_moe"] == TOKENS
         assert calls["linear"] >= (5 * LAYERS + 1) * TOKENS
         check_mostly_replayed(engine)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,8 @@ from typing import Any
 import torch
 
 from flagops.errors import UnsupportedError
-from flagops.patch import functions
+from flagops.kernels.moe.routing import grouped_topk_ref
+from flagops.patch import dispatcher, functions
 from flagops.patch.calls import alone, logger
 from flagops.runtime import runner
 from flagops.vllm import installed
@@ -84,6 +86,19 @@ def _use_onednn(original: Callable[..., None], layer: Any, remove_weight: bool) 
         layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
 
 
+def _choose_experts(scoring: str, original: Callable[..., None], *given: Any, **named: Any) -> None:
+    """These two ops exist only while ours are enabled, and an engine outlives `disable()`."""
+    if dispatcher.live_schema(f"_moe_C::topk_{scoring}"):
+        return original(*given, **named)
+    call = inspect.signature(original).bind(*given, **named).arguments
+    weights, ids, _, logits = list(call.values())[:4]
+    grouped_topk_ref(
+        weights, ids, logits, call.get("renormalize", False), 1, 1, scoring,
+        call.get("routed_scaling_factor", 1.0), call.get("e_score_correction_bias"),
+        call.get("is_padding"),
+    )  # fmt: skip
+
+
 @functools.cache
 def _open_gpu_paths() -> None:
     """Where vLLM asks for a GPU, or turns to its C++ on a CPU, it is to launch its kernels."""
@@ -93,6 +108,9 @@ def _open_gpu_paths() -> None:
         _overlay(f"{_WRITER}:current_platform", has_device_capability=lambda _: True)
     with alone("the routing of experts on a CPU"):
         _overlay(f"{_MOE}.router.router_factory:current_platform", is_cpu=lambda: False)
+        for scoring in "softmax", "sigmoid":
+            place = functions.find(f"vllm._custom_ops:topk_{scoring}")
+            functions.wrap(*place, functools.partial(_choose_experts, scoring))
     with alone("vLLM's Triton kernel for experts on a CPU"):
         triton = functions.value(f"{_MOE}.oracle.unquantized:UnquantizedMoeBackend.TRITON")
         _replace(f"{_MOE}.oracle.unquantized:_get_priority_backends", lambda _: [triton])

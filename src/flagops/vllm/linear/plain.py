@@ -28,7 +28,7 @@ from flagops.vllm.worker import lifecycle
 Dispatch = Callable[[Any, bool], None]  # gives a layer its `cpu_linear`; may it drop the weight?
 
 
-class _Shape(NamedTuple):
+class Shape(NamedTuple):
     outputs: int
     inputs: int
     dtype: str
@@ -40,18 +40,18 @@ class _Serving:
     """One `enable()`, and whether it took each shape."""
 
     request: Request
-    taken: dict[_Shape, bool] = field(default_factory=dict)
+    taken: dict[Shape, bool] = field(default_factory=dict)
 
-    def takes(self, shape: _Shape) -> bool:
+    def takes(self, shape: Shape) -> bool:
         self.taken[shape] = self.request.compiled or not original_is_faster(shape)
         return self.taken[shape]
 
-    def left(self) -> list[_Shape]:
+    def left(self) -> list[Shape]:
         return sorted(shape for shape, is_taken in self.taken.items() if not is_taken)
 
 
 _serving: list[_Serving] = []  # one while the op is enabled
-_ours: weakref.WeakKeyDictionary[Any, _Shape] = weakref.WeakKeyDictionary()  # by layer
+_ours: weakref.WeakKeyDictionary[Any, Shape] = weakref.WeakKeyDictionary()  # by layer
 _replacement = ExitStack()  # of vLLM's function by `dispatch`
 
 
@@ -107,7 +107,7 @@ class _Copy:
         return self._packed
 
 
-def _take(original: Dispatch, layer: Any, shape: _Shape, name: str) -> None:
+def _take(original: Dispatch, layer: Any, shape: Shape, name: str) -> None:
     multiply, outputs, config = products.product("linear"), shape.outputs, _config()
     is_eager = installed.is_eager(config)
     stays = shape.packs and not is_eager  # a compiled graph may go on reading the packed weight
@@ -131,7 +131,7 @@ def _take(original: Dispatch, layer: Any, shape: _Shape, name: str) -> None:
     layer.cpu_linear, _ours[layer] = cpu_linear, shape
 
 
-def original_is_faster(shape: _Shape) -> bool:
+def original_is_faster(shape: Shape) -> bool:
     """A rule and no timing, so that a busy host cannot change the arithmetic."""
     cpu = torch.cpu.get_capabilities()
     amx = {"bfloat16": "amx_bf16", "float16": "amx_fp16"}.get(shape.dtype, "")
@@ -150,7 +150,7 @@ def dispatch(original: Dispatch, layer: Any, remove_weight: bool) -> None:
         return original(layer, remove_weight)
     # Embeddings, drafters and some models read a head's weight, so it stays as it is.
     packs = remove_weight and not hasattr(layer, "embedding_dim")
-    shape = _Shape(weight.shape[0], weight.shape[1], dtype_name(weight.dtype), packs)
+    shape = Shape(weight.shape[0], weight.shape[1], dtype_name(weight.dtype), packs)
     # A reload copies the new weight into the old tensor, so a layer stays with whoever has it.
     earlier = getattr(layer, "cpu_linear", None)
     is_new = earlier in (None, torch.nn.functional.linear)

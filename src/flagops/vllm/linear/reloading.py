@@ -196,13 +196,17 @@ def _reloads_directly(original: Callable[[Any], bool], model: Any) -> bool:
     return original(model) and not _is_ours(model)
 
 
-def _unpacker(layer: Any) -> Callable[[Tensor], Tensor] | None:
-    """A product that can give its plain weight back says how."""
-    return getattr(getattr(layer, "cpu_linear", None), "plain_weight", None)
+def _unpacker(layer: Any) -> Callable[[Any], dict[str, Tensor]] | None:
+    """A layer that can give its plain weights back says how."""
+    if unpack := getattr(getattr(layer, "cpu_linear", None), "plain_weight", None):
+        return lambda layer: {"weight": unpack(layer.weight)}
+    return getattr(getattr(layer, "quant_method", None), "plain_weights", None)
 
 
 def _has_plain_weights(layer: Any) -> bool:
     method = getattr(layer, "quant_method", None)
+    if hasattr(method, "plain_weights"):
+        return True
     if method and not type(method).__name__.startswith("Unquantized"):
         return False
     if hasattr(layer, "cpu_linear"):
@@ -224,10 +228,9 @@ def _save_shards(original: Callable[..., None], model: Any, *others: Any, **name
 
     def unpack(_: Any, state: dict[str, Tensor], *__: Any) -> None:
         packed = [layer for layer in model.modules() if layer in _replaced]
-        plain = {layer: to(layer.weight) for layer in packed if (to := _unpacker(layer))}
+        plain = {layer: to(layer) for layer in packed if (to := _unpacker(layer))}
         for name, layer in model.named_modules(remove_duplicate=False):
-            if layer in plain:
-                state[f"{name}.weight"] = plain[layer]
+            state.update({f"{name}.{key}": x for key, x in plain.get(layer, {}).items()})
 
     with model.register_state_dict_post_hook(unpack):
         original(model, *others, **named)
