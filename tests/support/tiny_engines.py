@@ -2,6 +2,8 @@
 
 import tempfile
 from collections import Counter
+from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -68,6 +70,21 @@ def steps(llm):
 
 def check_replayed(counts):
     assert counts["replayed"] > counts["recorded"] and not counts["eager"], counts
+
+
+@contextmanager
+def alone():
+    """What vLLM's layers need, without an engine."""
+    from vllm import distributed
+    from vllm.config import VllmConfig, set_current_vllm_config
+
+    config = VllmConfig()
+    with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
+        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        distributed.initialize_model_parallel(1, 1)
+        config.model_config = SimpleNamespace(dtype=torch.float16, head_dtype=torch.float16)
+        yield config
+        config.model_config = None
 
 
 def _libraries():

@@ -5,8 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -14,7 +12,7 @@ import quantised_checkpoints as checkpoints
 import torch
 from local_vllm import forking
 from quantised_checkpoints import w8a8, weight_only
-from tiny_engines import _ENGINE, COMPILED, LAYERS, TOKENS, Engine, random_model
+from tiny_engines import _ENGINE, COMPILED, LAYERS, TOKENS, Engine, alone, random_model
 
 import flagops
 from flagops import weights
@@ -54,23 +52,6 @@ class Loaded(Engine):
 
     def reload_from(self, folder):
         self.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
-
-
-@contextmanager
-def alone():
-    """What vLLM's layers need, without an engine."""
-    from types import SimpleNamespace
-
-    from vllm import distributed
-    from vllm.config import VllmConfig, set_current_vllm_config
-
-    config = VllmConfig()
-    with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
-        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
-        distributed.initialize_model_parallel(1, 1)
-        config.model_config = SimpleNamespace(dtype=torch.float16, head_dtype=torch.float16)
-        yield config
-        config.model_config = None
 
 
 def build(config, sizes, inputs, rank=0, ranks=1, prefix="proj"):

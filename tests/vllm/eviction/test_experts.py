@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file
-from test_checkpoints import alone
+from tiny_engines import alone
 from torch.nn import functional
 
 import flagops
