@@ -9,7 +9,8 @@ An engine's name is SIDE-WEIGHTS, and with vLLM may end in -eager:
 
 `make vllm-demo` sets up vLLM's two environments, and benchmark/llama_cpp_worker.py says how to
 build llama.cpp. Engines that do not fit in memory together run in several races, and a ratio
-never spans two. A folder with only a config.json gets dummy weights, and no llama.cpp.
+never spans two. A folder with only a config.json gets dummy weights, and no llama.cpp. Those
+in layers/ hold a few layers of a large model, and have targets of their own.
 """
 
 import math
@@ -42,6 +43,8 @@ NAMES += [f"{name}-eager" for name in NAMES if not name.startswith("llama")]
 USUAL = [*NAMES[:5], *(f"official-{weights}" for weights in KINDS)]
 OVER_STOCK = {"step of 1": 1.1, "step of 8": 1.2, "step of 32": 1.1}
 OVER_STOCK_WITHOUT_BFLOAT16 = dict.fromkeys([*OVER_STOCK, "prompt of 512"], 1.1)
+OVER_STOCK_IN_LAYERS = {"qwen3-30b-a3b": 1.2, "gpt-oss": 1.2, "qwen3.5": 1.3}  # by folder
+LAYERS = Path(__file__).with_name("layers").resolve()
 OVER_LLAMA = {"step of 1": 1.0}
 AVX2 = {
     "FLAGOPS_CFLAGS": "-march=x86-64-v3",
@@ -130,6 +133,17 @@ def libraries(_: Engine) -> list[str]:
     return sorted({Path(word).name for word in mapped if "/vllm/_C" in word})
 
 
+def spread_routes(engine: Engine) -> None:
+    """A router's dummy bias would send every token to the same experts."""
+
+    def clear(worker: Any) -> None:
+        for name, bias in worker.get_model().named_parameters():
+            if name.endswith(("router.bias", "e_score_correction_bias")):
+                bias.data.zero_()
+
+    engine.vllm.collective_rpc(clear)
+
+
 def read_prompt(engine: Engine, prompt: list[int]) -> float:
     elapsed = timing.clock()
     engine.finished([prompt], max_tokens=1, temperature=0)
@@ -189,6 +203,8 @@ def start(side: Side, call: child.Call, options: Namespace, sizes: Sizes) -> dic
     facts = call("start", str(options.source), arguments, enabling, [])
     if (threads := int(facts["machine"]["threads"])) != options.threads:
         raise UnsupportedError(f"{side.name}: expected {options.threads} threads, got {threads}")
+    if options.load_format == "dummy":
+        call("apply", spread_routes)
     return facts | {"libraries": call("apply", libraries)}
 
 
@@ -232,14 +248,21 @@ def race(sides: list[Side], options: Namespace, sizes: Sizes, at_once: int) -> d
     return {side.name: facts for side, facts in found.items()}
 
 
-def ratios(found: list[dict[str, Any]], has_bfloat16: bool) -> Iterator[dict[str, Any]]:
+def stock_targets(options: Namespace) -> dict[str, float]:
+    if factor := options.layers_target:
+        return dict.fromkeys(["step of 1", "step of 8", "prompt of 1024"], factor)
+    return (
+        OVER_STOCK if process.has_bfloat16() and not options.avx2 else OVER_STOCK_WITHOUT_BFLOAT16
+    )
+
+
+def ratios(found: list[dict[str, Any]], over_stock: dict[str, float]) -> Iterator[dict[str, Any]]:
     """Our speed over a peer's: the median of the rounds, and their range."""
     pairs = {(x, peer): each for each in found for x in each for peer in each}
     for (name, other), each in pairs.items():
         side, peer = Side.named(name), Side.named(other)
         if not side.is_measured_against(peer):
             continue
-        over_stock = OVER_STOCK if has_bfloat16 else OVER_STOCK_WITHOUT_BFLOAT16
         targets = OVER_LLAMA if peer.kind == "llama" else over_stock
         for work, ours in each[name]["seconds"].items():
             rounds = [b / a for a, b in zip(ours, each[other]["seconds"][work], strict=True)]
@@ -274,10 +297,10 @@ def parser() -> ArgumentParser:
     made = scripts.parser(__doc__, scripts.MEDIUM)
     add = made.add_argument
     add("--engines", nargs="+", choices=NAMES, metavar="NAME", help=f"default: {' '.join(USUAL)}")
-    add("--batch", nargs="+", type=int, default=[1, 8, 32])
+    add("--batch", nargs="+", type=int, help="default: 1 8 32, or 1 8 for layers/")
     add("--context", type=int, default=32, help="tokens of each request before its steps")
     add("--steps", type=int, default=16, help="in each round")
-    add("--prompt", type=int, default=512, help="tokens; 0 leaves it out")
+    add("--prompt", type=int, help="tokens; 0 leaves it out (default: 512, or 1024 for layers/)")
     add("--rounds", type=int, default=5)
     add("--threads", type=int, default=torch.get_num_threads())
     add("--avx2", action="store_true", help="as on a CPU without bfloat16 instructions")
@@ -293,6 +316,11 @@ def parser() -> ArgumentParser:
 
 
 def chosen(options: Namespace, refuse: Any) -> list[Side]:
+    folder = options.source.resolve()
+    options.layers_target = folder.parent == LAYERS and OVER_STOCK_IN_LAYERS.get(folder.name)
+    options.batch = options.batch or ([1, 8] if options.layers_target else [1, 8, 32])
+    if options.prompt is None:
+        options.prompt = 1024 if options.layers_target else 512
     if min(*options.batch, options.context, options.steps, options.threads, options.rounds - 1) < 1:
         refuse("expected 2 or more --rounds, and a positive --batch, --context, --steps, --threads")
     if options.prompt < 0:
@@ -325,7 +353,7 @@ def main() -> None:
             llama = next(side for side in sides if side.kind == "llama")
             start(llama, process_of(llama, options, sizes, stack), options, sizes)
     loading = sizes.parameters * 2 / GIB  # an engine holds that much more while it starts
-    has_bfloat16, found = process.has_bfloat16() and not options.avx2, []
+    targets, found = stock_targets(options), []
     names = "context", "steps", "rounds", "threads", "load_format"
     facts = {name: getattr(options, name) for name in names}
     facts["limited_to"] = "AVX2" if options.avx2 else None
@@ -333,8 +361,8 @@ def main() -> None:
         has_room = sum(map(sizes.gib, group)) + 2 * loading <= options.memory
         found.append(race(group, options, sizes, 2 if has_room else 1))
         print(time_table(found[-1]), end="\n\n", flush=True)
-        scripts.record(options, **facts, races=found, ratios=list(ratios(found, has_bfloat16)))
-    print(ratio_table(list(ratios(found, has_bfloat16))), end="\n\n")
+        scripts.record(options, **facts, races=found, ratios=list(ratios(found, targets)))
+    print(ratio_table(list(ratios(found, targets))), end="\n\n")
     print(
         f"{options.model}:", ", ".join(f"{x.replace('_', ' ')} {v}" for x, v in facts.items() if v)
     )

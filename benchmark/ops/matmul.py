@@ -103,20 +103,26 @@ def rows(options: Namespace) -> None:
 
 
 def experts(options: Namespace) -> None:
-    print("fused_moe on Qwen3-30B-A3B: our speed over each peer's")
-    out, x, w13, w2, shares, ids, *more = cases.fused_moe.make(
-        Inputs(torch.bfloat16), **cases.fused_moe.benchmark["Qwen3-30B-A3B, 32 tokens"]
-    )
-    rivals = [peers.vllm_moe, peers.torch_moe]
-    if torch.cpu._is_avx512_bf16_supported():
-        rivals.append(peers.sglang_moe)
-    for parts in ([slice(i, i + 1) for i in range(8)], [slice(32)]):
-        steps = [(out[i], x[i], w13, w2, shares[i], ids[i], *more) for i in parts]
-        calls = {op: [partial(op, *step) for step in steps] for op in (ops.fused_moe, *rivals)}
-        times = race(calls, options.seconds)
-        ours, read = times.pop(ops.fused_moe), sum(cases.fused_moe.traffic(*step) for step in steps)
-        ratios = ", ".join(f"{op.__name__} {theirs / ours:.2f}" for op, theirs in times.items())
-        print(f"  {len(steps[0][1]):2} tokens: {ratios} ({read / ours / 1e9:.1f} GB/s)", flush=True)
+    qwen = cases.fused_moe.benchmark["Qwen3-30B-A3B, 32 tokens"]
+    gpt_oss = {"hidden": 2880, "width": 2880, "experts": 32, "top_k": 4, "bias": True}
+    gpt_oss |= {"gating": "interleaved", "limit": 7.0}
+    for name, shape in {"Qwen3-30B-A3B": qwen, "gpt-oss": gpt_oss}.items():
+        print(f"fused_moe on {name}: our speed over each peer's")
+        out, x, w13, w2, shares, ids, *more = cases.fused_moe.make(
+            Inputs(torch.bfloat16), **{**shape, "tokens": 1024}
+        )
+        rivals = [peers.vllm_moe]
+        if shape is qwen:
+            rivals += [peers.sglang_moe] * torch.cpu._is_avx512_bf16_supported()
+        for count, calls in (1, 8), (8, 2), (1024, 1):
+            parts = [slice(i * count, (i + 1) * count) for i in range(calls)]
+            steps = [(out[i], x[i], w13, w2, shares[i], ids[i], *more) for i in parts]
+            each = {op: [partial(op, *step) for step in steps] for op in (ops.fused_moe, *rivals)}
+            times = race(each, options.seconds)
+            ours, read = times.pop(ops.fused_moe), sum(cases.fused_moe.traffic(*y) for y in steps)
+            ratios = ", ".join(f"{op.__name__} {theirs / ours:.2f}" for op, theirs in times.items())
+            speed = f"{1000 * ours / calls:.2f} ms, {read / ours / 1e9:.1f} GB/s"
+            print(f"  {count:4} tokens: {ratios} ({speed})", flush=True)
 
 
 def main() -> None:

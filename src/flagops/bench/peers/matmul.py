@@ -9,6 +9,9 @@ from torch import Tensor
 
 from flagops.bench.peers import once, require
 from flagops.kernels.matmul.linear import plain_ref
+from flagops.registry import OPS
+
+_GATES = {("silu", "halves", 0, 1, 0): "silu", ("silu", "interleaved", 7, 1.702, 1): "swigluoai"}
 
 
 def _plain(weight: Tensor, outputs: int, inputs: int, rank: int = 2) -> Tensor:
@@ -52,6 +55,21 @@ def vllm_scaled_mm(out: Tensor, a: Tensor, b: Tensor, *more: Any) -> None:
     _custom_ops.onednn_scaled_mm(once(b, "vLLM", prepare), a, out, a_scales, None, None, bias)
 
 
+def _gate(*arguments: Any) -> tuple[Any, Any, str]:
+    """The biases, and vLLM's name for the gate."""
+    w13_bias, w2_bias, *gate, weigh_input, expert_map = OPS["fused_moe"].schema.complete(arguments)[
+        13:
+    ]
+    name = _GATES.get(tuple(gate), "")
+    require(bool(name) and not weigh_input and expert_map is None, "SiLU's or gpt-oss's gate")
+    return w13_bias, w2_bias, name
+
+
+def _require_plain_gate(*arguments: Any) -> None:
+    *biases, gate = _gate(*arguments)
+    require(gate == "silu" and all(bias is None for bias in biases), "SiLU without biases")
+
+
 def _experts(form: str, convert: Callable[[Tensor], Tensor], *arguments: Any) -> tuple[Any, ...]:
     out, x, w13, w2, shares, ids, width, scales, *_ = arguments
     require(scales is None, "plain experts")
@@ -64,22 +82,25 @@ def vllm_moe(*arguments: Any) -> None:
     from vllm import _custom_ops
 
     isa = "amx" if torch.cpu._is_amx_tile_supported() else "vec"  # noqa: SLF001 (as vLLM asks)
+    *biases, gate = _gate(*arguments)
     *tensors, shares, ids = _experts(
         isa, lambda x: _custom_ops.cpu_prepack_moe_weight(x, isa), *arguments
     )
-    _custom_ops.cpu_fused_moe(*tensors, None, None, shares, ids, "silu", isa)
+    _custom_ops.cpu_fused_moe(*tensors, *biases, shares, ids, gate, isa)
 
 
 def sglang_moe(*arguments: Any) -> None:
     """SGLang's kernel, which vLLM's CPU build carries for AVX-512 with bfloat16."""
     from vllm import _custom_ops
 
+    _require_plain_gate(*arguments)
     tensors = _experts("SGLang", torch.ops._C.convert_weight_packed, *arguments)  # noqa: SLF001
     _custom_ops.fused_experts_cpu(*tensors, _custom_ops.CPUQuantMethod.UNQUANT, *[None] * 5)
 
 
 def torch_moe(*arguments: Any) -> None:
     """An expert at a time, as transformers does it."""
+    _require_plain_gate(*arguments)
     out, x, w13, w2, shares, ids = _experts("torch", lambda plain: plain, *arguments)
     out.zero_()
     for expert in ids.unique().tolist():
