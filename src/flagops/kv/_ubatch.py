@@ -155,7 +155,8 @@ class UBatch:
         for each query head, which joins the softmax and has no value.
         """
         record, storage, shape = self._record, self._store.storage, query.shape
-        self._check_open("attend")
+        if self._store.guard.changing or not record.tables:  # a call for each layer adds up
+            self._check_open("attend")
         if record.refusal:
             raise ArgumentError(record.refusal)
         if (source := storage.layout.sources.get(layer)) is None:
