@@ -16,7 +16,7 @@ from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.graphs import memory
 from flagops.graphs.capture import Capture
-from flagops.graphs.memory import Pool
+from flagops.graphs.memory import Buffer, Pool
 from flagops.graphs.steps import Callback, Called, Launched, Run
 from flagops.runtime import recording
 
@@ -45,6 +45,9 @@ class Graph:
         self._addresses: list[int] = []  # where each of them was
         self._written: list[weakref.ref[torch.Tensor]] = []
         self._kept: list[Any] = []
+        self._steps: list[Any] = []
+        self._lasting: list[Buffer] = []  # all but scratch
+        self._scratch = 0, 0  # the launches' own: its address and its bytes
 
     def pool(self) -> Pool:
         """For `flagops.graph(other, pool=...)`, so that both use the same scratch memory."""
@@ -68,24 +71,26 @@ class Graph:
         room = memory.place(
             [[x for x in used if buffers[x] is None] for used in uses], scratch, pool
         )
-        actions: list[Callable[[], None]] = []
-        for kind, group in itertools.groupby(capture.steps, type):
-            steps: list[Any] = list(group)
-            actions += [Run(steps, room.data_ptr())] if kind is Launched else map(Callback, steps)
-        for buffer, storage in buffers.items():
-            if storage is not None:
-                self._kept += [storage] * buffer.is_new
-                alive: list[Any] = [
-                    pair for pair in buffer.parameters.values() if pair[0]() is not None
-                ]
-                for witness, address in alive or [(buffer.storage, buffer.address)]:
-                    self._witnesses.append(witness)
-                    self._addresses.append(address)
+        lasting = [buffer for buffer, storage in buffers.items() if storage is not None]
+        self._kept = [buffers[x] for x in lasting if x.is_new]
         self._kept += room, capture.kept, capture.rules.constants
         self._written = list(map(weakref.ref, capture.written.values()))
-        self.launches, self._pool = len(launched), pool
-        self.callbacks = Counter(step.name for step in capture.steps if isinstance(step, Called))
-        self._actions = actions
+        self._pool, self._scratch = pool, (room.data_ptr(), scratch)
+        self._link(capture.steps, lasting)
+
+    def _link(self, steps: list[Any], lasting: list[Buffer]) -> None:
+        actions: list[Callable[[], None]] = []
+        for kind, group in itertools.groupby(steps, type):
+            run: list[Any] = list(group)
+            actions += [Run(run, self._scratch[0])] if kind is Launched else map(Callback, run)
+        for buffer in lasting:
+            alive: list[Any] = [x for x in buffer.parameters.values() if x[0]() is not None]
+            for witness, address in alive or [(buffer.storage, buffer.address)]:
+                self._witnesses.append(witness)
+                self._addresses.append(address)
+        self.callbacks = Counter(step.name for step in steps if isinstance(step, Called))
+        self.launches = len(steps) - self.callbacks.total()
+        self._steps, self._lasting, self._actions = steps, lasting, actions
 
     def replay(self) -> None:
         """Does the captured work again, on whatever its tensors now hold."""

@@ -137,7 +137,7 @@ class Capture(TorchDispatchMode):
             buffer.address, buffer.nbytes = storage.data_ptr(), max(buffer.nbytes, storage.nbytes())
         if isinstance(x, torch.nn.Parameter):
             buffer.parameters[id(x)] = weakref.ref(x), x.data_ptr()
-        return View(buffer, int(x.storage_offset()) * x.itemsize, x.dtype, x.shape, x.stride())
+        return View.of(x, buffer)
 
     def _note(self, make: Callable[[], Iterable[Any]], written: Any, maybe: Any = ()) -> None:
         """The block's own work has been done, so nothing that happens here may stop it."""
@@ -171,7 +171,10 @@ class Capture(TorchDispatchMode):
         def steps() -> Iterator[Launched | Called]:
             encoded, given = runner.recorded(arguments)
             if encoded:
-                yield Launched(encoded, list(map(self._view, given)), runner)
+                each = iter(views := list(map(self._view, given)))
+                named = tuple(next(each) if isinstance(x, Tensor) else x for x in arguments)
+                # Lists of tensors are rare, and walking every argument would slow each capture.
+                yield Launched(encoded, views, runner, () if next(each, None) else named)
             else:
                 yield self._called(runner.name, lambda *x: runner.call(*x), arguments, {}, result)
 

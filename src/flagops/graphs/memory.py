@@ -41,6 +41,10 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    @classmethod
+    def of(cls, x: Tensor, buffer: Buffer) -> View:
+        return cls(buffer, int(x.storage_offset()) * x.itemsize, x.dtype, x.shape, x.stride())
+
     @property
     def address(self) -> int:
         return self.buffer.address + self.offset

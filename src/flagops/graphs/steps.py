@@ -43,6 +43,7 @@ class Launched(NamedTuple):
     encoded: Encoded
     views: list[View]
     runner: Runner | None = None  # that counts the call
+    arguments: tuple[Any, ...] = ()  # of that call, with a View for each tensor
 
 
 class Called(NamedTuple):
