@@ -1,6 +1,7 @@
 """`flagops generate` on a tiny local model, whose tokens are the words w0 to w95."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny_models import attention_calls, tiny
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from flagops.cli import main
 from flagops.eviction import Eviction
@@ -126,6 +127,27 @@ def test_refusals_come_before_the_weights_are_read(run, folder, tmp_path):
     status, _, err = run("--prompt=w1", model=bare)
     assert status == 2
     assert "cannot serve this 'mamba' model" in err
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "gemma3_text", "gemma4_text", "lfm2"])
+def test_newer_families_and_the_text_of_multimodal_checkpoints(
+    kind, run, folder, tmp_path, monkeypatch
+):
+    # For some types, transformers would not take our tokenizer as it is.
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", PreTrainedTokenizerFast.from_pretrained)
+    saved, model = shutil.copytree(folder, tmp_path / "m"), tiny(kind)
+    model.save_pretrained(saved)
+    if kind.endswith("_text"):  # with the names that each is published under
+        prefix = "language_model.model." if kind == "gemma3_text" else "model.language_model."
+        weights = load_file(saved / "model.safetensors")
+        weights = {re.sub(r"^model\.", prefix, name): x for name, x in weights.items()}
+        save_file(weights, saved / "model.safetensors")
+        whole = AutoConfig.for_model(kind.removesuffix("_text"), text_config=model.config.to_dict())
+        whole.save_pretrained(saved)
+    before, ids = attention_calls(), model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=4)
+    status, out, err = run("--prompt", "w1 w2 w3", "--max-new-tokens", 4, model=saved)
+    assert (status, out.split(), err) == (0, [f"w{x}" for x in ids[0, 3:].tolist()], "")
+    assert attention_calls() > before
 
 
 def test_a_saved_generation_config_does_not_get_in_the_way(run, folder, tmp_path):

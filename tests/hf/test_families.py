@@ -142,10 +142,9 @@ def test_what_cannot_be_shifted_is_named(name, changes, feature):
 @pytest.mark.parametrize(
     ("name", "changes", "feature"),
     [
-        ("gpt_oss", {"num_local_experts": 4}, "attention sinks"),
         ("deepseek_v2", {"n_routed_experts": 4}, "MLA"),
         ("mamba", {}, "state-space"),
-        ("lfm2", {"layer_types": ["conv", FULL]}, "convolution"),
+        ("bamba", {"mamba_n_heads": 4}, "state-space"),
         ("mpt", {}, "ALiBi"),
         ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 8}, "chunked attention"),
         ("roberta", {"is_decoder": True}, "absolute positions that do not count from 0"),

@@ -354,3 +354,30 @@ def test_a_file_names_the_weights_that_filled_it(model, stock, tmp_path):
     cache.save(path)
     with pytest.warns(UserWarning, match="the model changed while"):
         PagedCache(model).load(path)
+
+
+def mixer(model):
+    return model.model.layers[0].linear_attn
+
+
+IN_NEWER_LAYERS = {  # and whether it stays fused
+    "an expert": (lambda m: last(m).mlp.experts.down_proj.data[:, 3].add_(1), True),
+    "a router": (lambda m: setattr(last(m).mlp.gate, "top_k", 1), True),
+    "a convolution": (lambda m: mixer(m).conv1d.weight.data[:, 0, 1].neg_(), True),
+    "a decay": (lambda m: setattr(mixer(m).A_log, "data", mixer(m).A_log + 2), True),
+    "an epsilon": (lambda m: setattr(mixer(m).norm, "variance_epsilon", 0.5), True),
+    "a norm's gate": (lambda m: setattr(mixer(m).norm, "activation", "sigmoid"), False),
+    "an activation": (lambda m: setattr(last(m).mlp.experts, "act_fn", torch.nn.GELU()), False),
+}
+
+
+@pytest.mark.parametrize("change", IN_NEWER_LAYERS)
+def test_changes_to_experts_and_recurrent_layers_are_followed(change, device):
+    stock, (apply, stays) = tiny("qwen3_5_moe_text", device), IN_NEWER_LAYERS[change]
+    before = logits(model := enabled(stock, fused=True))
+    for each in (model, stock):
+        apply(each)
+    with contextlib.nullcontext() if stays else pytest.warns(UserWarning, match=OWN_LAYERS):
+        after = logits(model)
+    torch.testing.assert_close(after, logits(stock), atol=1e-3, rtol=0)
+    assert (after - before).abs().max() > 1e-2

@@ -1,7 +1,9 @@
 """Every layer on registry ops, and a decode step as one replay."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from tiny_models import GREEDY, batch, close, same_generation, tiny
 
 import flagops
 import flagops.hf
-from flagops import weights
+from flagops import families, graphs, weights
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.eviction import Eviction
 from flagops.hf import PagedCache
@@ -41,14 +43,20 @@ def calls(op):
     return flagops.status()[op].calls
 
 
-@pytest.mark.parametrize(
-    "kind", ["llama", "ministral", "mistral", "phi3", "qwen2", "qwen3", "smollm3"]
-)
+@pytest.mark.parametrize("kind", families.tested(families.FUSED))
 def test_it_generates_as_stock_does(kind, device):
     stock, inputs = varied(kind, device), batch([21, 4], device)
-    model, before = fused(stock), calls("linear")
-    same_generation(model.generate(**inputs, **GREEDY), stock.generate(**inputs, **GREEDY))
-    assert calls("linear") - before == 12 * (4 * stock.config.num_hidden_layers + 1)
+    model, wanted = fused(stock), stock.generate(**inputs, **GREEDY)
+    model(**inputs)  # which first compares the two
+    before, layers = flagops.status(), stock.config.num_hidden_layers
+    same_generation(model.generate(**inputs, **GREEDY), wanted)
+    ran = {name: (op.calls - before[name].calls) / 12 for name, op in flagops.status().items()}
+    assert ran["rms_norm"] + ran["gemma_rms_norm"] > 2 * layers
+    if families.EXPERTS in families.FAMILIES[kind].layers:
+        assert ran["fused_moe"] == ran["topk_softmax"] >= 2
+    else:
+        mixers = getattr(stock.config, "layer_types", []).count("linear_attention")
+        assert ran["linear"] == 4 * layers + mixers + 1
 
 
 @pytest.mark.parametrize(
@@ -108,6 +116,21 @@ def test_no_python_runs_between_a_steps_launches(stock, device, monkeypatch):
     assert (seen, calls("paged_attention") - before) == ([], stock.config.num_hidden_layers)
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
+def test_one_capture_serves_pools_of_any_size(kind, device, monkeypatch):
+    stock, captures, graph = tiny(kind, device), [], graphs.graph
+    model = fused(stock)
+    monkeypatch.setattr(graphs, "graph", lambda *given: captures.append(1) or graph(*given))
+    for blocks, length in ((2, 9), (5, 60), (2, 9)):
+        cache, inputs = PagedCache(model, num_blocks=blocks), batch([length], device) | GREEDY
+        same_generation(model.generate(**inputs, past_key_values=cache), stock.generate(**inputs))
+    assert len(captures) == (torch.device(device).type == "cpu")
+    memory = weakref.ref(cache.kv._store.storage)
+    del cache
+    gc.collect()
+    assert memory() is None
+
+
 @pytest.mark.parametrize(
     ("options", "search"),
     [
@@ -143,28 +166,40 @@ def test_caches_and_forks_take_turns(stock, device):
             close(logits[0, 0], wanted[row, column])
 
 
-@pytest.mark.parametrize(("name", "bits"), [("int8", 8), ("int4", 4)])
-def test_quantised_weights_and_undoing_them(name, bits, stock, device):
-    """The oracle has dequantised weights, and rounds each product's input to 8 bits."""
-    model, oracle = fused(stock, weights=name), copy.deepcopy(stock)
+class Rounding(torch.overrides.TorchFunctionMode):
+    """Stock's products get dequantised weights, and inputs that are rounded to 8 bits."""
 
-    def rounded(_, inputs):
-        runs = inputs[0].unflatten(-1, (-1, 32))
+    def __init__(self, head, bits):
+        self.head, self.bits = head, bits
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is not torch.nn.functional.linear or len(args[1]) <= 8:  # a router, or a gate
+            return function(*args, **kwargs or {})
+        runs, weight = args[0].unflatten(-1, (-1, 32)), args[1]
         step = runs.abs().amax(-1, keepdim=True) / 127
-        return ((runs / step).round() * step).flatten(-2)
+        codes = weights.quantise(weight, 8 if weight is self.head.weight else self.bits)
+        rounded = ((runs / step).round() * step).flatten(-2)
+        return function(rounded, weights.dequantise(codes, *weight.shape), *args[2:])
 
-    for linear in (x for x in oracle.modules() if isinstance(x, torch.nn.Linear)):
-        codes = weights.quantise(linear.weight, 8 if linear is oracle.lm_head else bits)
-        linear.weight = torch.nn.Parameter(weights.dequantise(codes, *linear.weight.shape))
-        linear.register_forward_pre_hook(rounded)
-    ids, before = batch([9], device)["input_ids"], calls("weight_only_linear")
+
+@pytest.mark.parametrize(("name", "bits"), [("int8", 8), ("int4", 4)])
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_moe", "qwen3_5_moe_text"])
+def test_quantised_weights_and_undoing_them(kind, name, bits, device):
+    stock, ids = tiny(kind, device), batch([9], device)["input_ids"]
+    stock.set_experts_implementation("eager")
+    model, before = fused(stock, weights=name), calls("weight_only_linear")
+    with Rounding(stock.lm_head, bits):
+        wanted = stock(ids, output_hidden_states=True).logits
     start = model(ids[:, :-1])
     actual = torch.cat(
         [start.logits, model(ids[:, -1:], past_key_values=start.past_key_values)[0]], 1
     )
-    assert calls("weight_only_linear") - before == 2 * (4 * stock.config.num_hidden_layers + 1)
+    each = 2 if kind == "qwen3_moe" else 4
+    assert calls("weight_only_linear") - before == 2 * (each * stock.config.num_hidden_layers + 1)
+    with pytest.warns(UserWarning, match="output_hidden_states"):
+        assert (model(ids, output_hidden_states=True).logits - wanted).abs().median() < 1e-4
     # An input that rounds the other way spoils its token, so most must agree, not all.
-    assert (actual - oracle(ids).logits).abs().median() < 1e-4
+    assert (actual - wanted).abs().median() < 1e-4
     assert (actual - stock(ids).logits).abs().median() > 1e-3
     flagops.hf.disable(model)
     assert torch.equal(model(ids).logits, stock(ids).logits)

@@ -41,6 +41,9 @@ def own_sizes(kind, common):
         | {"moe_shared_expert_intermediate_size": 64, "routed_scaling_factor": 2.5},
         "lfm2": _layers("conv", FULL, "conv")
         | {"block_auto_adjust_ff_dim": False, "block_dim": hidden, "conv_dim": hidden},
+        "lfm2_moe": _layers("conv", FULL, "conv")
+        | routed
+        | {"num_experts": 8, "num_dense_layers": 1},
         "gpt_oss": _layers(SLIDING, FULL)
         | {"sliding_window": 20, "rope_parameters": yarn}
         | {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 64},

@@ -13,11 +13,14 @@ from typing import Any, NoReturn
 import torch
 from safetensors import SafetensorError
 
+from flagops import families
 from flagops.bench import models
 from flagops.checks import printable, shortened
 from flagops.errors import FileFormatError, UnsupportedError
 
 _NAMED = 8
+# From a multimodal checkpoint's weights to those of its text model.
+_TEXT_NAMES = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
 
 
 def _some(names: Iterable[str]) -> str:
@@ -61,7 +64,12 @@ class Checkpoint:
         if folder and not (folder / "config.json").is_file():
             raise FileNotFoundError(f"--model: {name} is not a folder with a config.json")
         self._name, self._source = name, str(folder or name)
-        self.config = self._load(transformers.AutoConfig)
+        self.config, self._text_only = self._load(transformers.AutoConfig), {}
+        if f"{self.config.model_type}_text" in families.tested(families.HF):
+            whole, self.config = self.config, self.config.get_text_config(decoder=True)
+            if quantisation := getattr(whole, "quantization_config", None):
+                self.config.quantization_config = quantisation
+            self._text_only = {"config": self.config, "key_mapping": _TEXT_NAMES}
         check_config(self.config)
         self.tokenizer = self._load(transformers.AutoTokenizer)
 
@@ -74,7 +82,9 @@ class Checkpoint:
         options = {"dtype": chosen, "output_loading_info": True, "ignore_mismatched_sizes": True}
         with _load_report() as records:
             try:
-                model, found = self._load(transformers.AutoModelForCausalLM, **options)
+                model, found = self._load(
+                    transformers.AutoModelForCausalLM, **options | self._text_only
+                )
             except RuntimeError:  # as when one of the experts that it joins is missing
                 report = "\n".join(record.getMessage() for record in records)
                 if not (names := re.findall(r"^(\S.*?) +\|.*CONVERSION", report, re.M)):

@@ -40,6 +40,8 @@ class Prompt:
 
     def _fits(self) -> bool:
         shape = layout(self.model.base_model)
+        if shape.reads or isinstance(shape.kv_heads, list):  # as with states, which no keys give
+            return False
         heads = self.model.config.num_attention_heads + 2 * shape.kv_heads
         size = len(self.ids) * shape.layers * heads * shape.head_size * shape.dtype.itemsize
         return size <= _MOST_RECORDED_BYTES

@@ -15,7 +15,7 @@ from transformers import AttentionInterface
 
 from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
-from flagops.hf import models
+from flagops.hf import mixers, models
 from flagops.hf.cache.paged import PagedCache
 from flagops.hf.probe.running import STATE, with_attention
 from flagops.kv import UBatch
@@ -38,6 +38,7 @@ def _attention(
     scaling: float | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
+    s_aux: torch.Tensor | None = None,  # sinks
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     if dropout:
@@ -46,7 +47,7 @@ def _attention(
     ubatch, stored = STATE.get()
     dtype = value.dtype if stored in FP8 else stored
     query, key, rows = (x.select(0, 0).transpose(0, 1).to(dtype) for x in (query, key, value))
-    output = ubatch.attend(module.layer_idx, query, key, rows, scaling, softcap or 0.0)
+    output = ubatch.attend(module.layer_idx, query, key, rows, scaling, softcap or 0.0, s_aux)
     return output.unsqueeze(0).to(value.dtype), None
 
 
@@ -57,8 +58,11 @@ def current_ubatch() -> UBatch:
     return STATE.get()[0]
 
 
-def attending(decoder: Any, ubatch: Any, stored: torch.dtype, work: Callable[[], Any]) -> Any:
-    """In `work`, the decoder's layers call `ubatch.attend`."""
+def attending(
+    decoder: Any, ubatch: Any, stored: torch.dtype, work: Callable[[], Any], recur: Any = None
+) -> Any:
+    """In `work`, the decoder's layers call `ubatch.attend`, and `ubatch.state` or `recur`."""
+    work = partial(mixers.recurring, recur or partial(mixers.on_states, ubatch), work)
     return with_attention(decoder.config, _IMPLEMENTATION, (ubatch, stored), work)
 
 
@@ -79,6 +83,7 @@ def forward(
     if inputs.ndim != (3 if input_ids is None else 2) or not inputs.numel():
         raise expected("input", "a batch of at least one token", f"shape {tuple(inputs.shape)}")
     traits = models.traits(decoder)
+    kwargs.pop("logits_to_keep", None)  # Gemma 4's would shorten each chunk; its head does it too
     _check_features(decoder.config, kwargs, traits.unpacked)
     feeder = cache._feeder
     rows, width = inputs.shape[:2]
@@ -104,7 +109,8 @@ def forward(
         outputs.append(attending(decoder, ubatch, stored, call))
         places.extend(chunk)
 
-    feeder.extend(columns, width, twins, compute)
+    extend = partial(feeder.extend, columns, width, twins, compute)
+    mixers.replacing(models.recurrent_layers(decoder), extend)
 
     def unpack(parts: Sequence[torch.Tensor]) -> torch.Tensor:
         shape = (rows, width, *(parts[0].shape[2:] if parts else [traits.width]))
@@ -136,6 +142,9 @@ def _check_features(config: Any, kwargs: dict[str, Any], unpacked: frozenset[str
         raise UnsupportedError(
             "output_attentions is not supported: the paged attention builds no attention matrix"
         )
+    for name in ("shared_kv_states", "return_shared_kv_states"):
+        if kwargs.get(name):
+            raise UnsupportedError(f"{name} is not supported: the paged cache hands out no keys")
     if kwargs.get("is_causal") is False:
         raise UnsupportedError("is_causal=False is not supported by the paged attention")
 

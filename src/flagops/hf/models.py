@@ -92,26 +92,36 @@ def unshiftable(config: Any) -> str | None:
 
 
 class Layout(NamedTuple):
+    """The arguments of a `KVCache`. Heads are listed by layer where layers differ."""
+
     layers: int
-    kv_heads: int
-    head_size: int
+    kv_heads: Any
+    head_size: Any
     dtype: torch.dtype
     device: torch.device
+    reads: list[int | None] | None = None
+    states: list[Any] | None = None
 
 
 def layout(decoder: Any) -> Layout:
     found = traits(decoder)
-    return Layout(len(found.windows), *found[:2], decoder.dtype, decoder.device)
+    shape = len(found.windows), found.kv_heads, found.head_size
+    return Layout(*shape, decoder.dtype, decoder.device, found.reads, found.states)
 
 
-def ropes(model: Any, present: bool = False) -> list[Rope]:
+def recurrent_layers(decoder: Any) -> list[Any]:
+    """Whatever now stands in their places."""
+    return list(map(decoder.get_submodule, traits(decoder).recurrent))
+
+
+def ropes(model: Any, present: bool = False) -> list[Rope | None]:
     """Frequencies that follow the length are the last call's. Its first ones identify a model."""
     decoder, rope_type = model.base_model, unshiftable(model.config)
     found = traits(decoder)
 
-    def rope(buffer: str | None, is_neox: bool, sign: int) -> Rope:
+    def rope(buffer: str | None, is_neox: bool, sign: int, head_size: int) -> Rope:
         # A `KVCache` takes no rope to mean that the rotation is unknown.
-        inv_freq = torch.zeros(found.head_size // 2)
+        inv_freq = torch.zeros(head_size // 2)
         if buffer:
             path, _, name = buffer.rpartition(".")
             inv_freq = getattr(owner := decoder.get_submodule(path), name)
@@ -119,8 +129,8 @@ def ropes(model: Any, present: bool = False) -> list[Rope]:
                 inv_freq = getattr(owner, name.replace("inv_freq", "original_inv_freq"), inv_freq)
         return Rope(sign * inv_freq, is_neox, unshiftable=rope_type or found.unshiftable)
 
-    distinct = {rotation: rope(*rotation) for rotation in set(found.rotations)}
-    return [distinct[rotation] for rotation in found.rotations]
+    distinct = {rotation: rope(*rotation) for rotation in set(found.rotations) if rotation}
+    return [distinct[rotation] if rotation else None for rotation in found.rotations]
 
 
 def cache_argument(forward: Callable[..., Any]) -> str:

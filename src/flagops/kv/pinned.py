@@ -26,11 +26,18 @@ def _width(cache: KVCache, tables: list[Tables]) -> int:
 
 
 def form_of(cache: KVCache, ubatch: UBatch) -> Hashable:
-    """Equal for micro-batches that one `Pinned` can serve, in the same memory."""
+    """Equal for micro-batches that one `Pinned` can serve, in any cache of one model."""
     tables = ubatch._record.tables
     kinds = [(own.key_positions is None, own.window) for own in tables]
     sizes = len(ubatch), len(ubatch._record.runs), _width(cache, tables)
-    return sizes, tuple(cache._store.served), tuple(kinds)
+    return sizes, tuple(cache._store.served), tuple(kinds), cache.dtype, cache.block_size
+
+
+def memory_of(cache: KVCache) -> list[torch.Tensor]:
+    """The cache's tensors as ops get them, in one order for all caches of a form."""
+    storage = cache._store.storage
+    pages = [x for own in storage.shapes for layer in own.views().layers.values() for x in layer]
+    return pages + [x for pool in storage.states.values() for x in (pool, pool.mT)]
 
 
 class Pinned:
@@ -53,8 +60,9 @@ class Pinned:
         states = ubatch._record.state_tables
         self._state_tables = states and StateTables(*map(room, states))
         self._rooms = _tensors(self._tables, self._state_tables)
-        self._queries: dict[int, tuple[torch.Tensor, float, float]] = {}
+        self.queries: dict[int, tuple[torch.Tensor, float, float]] = {}
         self._written: set[int | StateName] = set()
+        self._blocks = 0  # in the pool of the last fill
         self._has_sinks = False  # in a layer that an eviction would score
 
     def attend(
@@ -70,7 +78,7 @@ class Pinned:
         storage, tables = cache._store.storage, self._tables[cache._store.served[layer]]
         out = heads[0].new_empty(heads[0].shape)
         store_and_attend(ops, storage, layer, tables, out, heads, scale, soft_cap, sinks)
-        self._queries[layer] = heads[0], scale, soft_cap
+        self.queries[layer] = heads[0], scale, soft_cap
         self._written.add(storage.layout.sources[layer])
         self._has_sinks |= sinks is not None and not tables.window
         return out
@@ -85,19 +93,23 @@ class Pinned:
         """Before a replay. What earlier ones left in wider tables lies beyond the lengths."""
         for pages in cache._store.storage.shapes:
             pages.views()  # blanks what is due
+        if cache.num_blocks < self._blocks:  # but even there, a page past the pool's end raises
+            for own in self._tables:
+                own.block_tables.fill_(-1)
+        self._blocks = cache.num_blocks
         given = _tensors(ubatch._record.tables, ubatch._record.state_tables)
         rooms = zip(self._rooms, given, strict=True)
         fitted = [to if x.ndim == 1 else to.narrow(1, 0, x.shape[1]) for to, x in rooms]
         torch._foreach_copy_(fitted, given)  # layers may have a hundred tables
 
-    def finish(self, ubatch: UBatch) -> None:
-        """After a replay."""
+    def finish(self, ubatch: UBatch, queries: dict[int, tuple[torch.Tensor, float, float]]) -> None:
+        """After a replay, with the `queries` that its capture left."""
         record = ubatch._record
         record.written.update(self._written)
         if record.on_attend:
             if self._has_sinks:
                 raise UnsupportedError(SINKS_REFUSAL)
-            for layer, seen in self._queries.items():
+            for layer, seen in queries.items():
                 record.on_attend(layer, *seen)
 
 

@@ -49,6 +49,10 @@ class Rows:
         if options.overflow != "error" or (options.eviction and options.eviction.rerotate):
             use = "eviction with rerotate" if options.eviction else f"overflow {options.overflow!r}"
             models.check_shiftable(config, use, found)
+        if options.eviction and found.has_sinks:
+            raise UnsupportedError(
+                "eviction is not supported with attention sinks, whose share its scores leave out"
+            )
         self.options, self.layout = options, models.layout(model.base_model)
         self.kv = KVCache(
             num_layers=self.layout.layers,
@@ -60,6 +64,8 @@ class Rows:
             rope=models.ropes(model),
             device=self.layout.device,
             window=found.windows,
+            reads=self.layout.reads,
+            states=self.layout.states,
             num_states=_FIRST_STATES,
         )
         self.layers = Layers(self.kv)

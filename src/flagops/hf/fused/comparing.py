@@ -1,7 +1,7 @@
 """Whether a model's own layers do what the fused ones do.
 
-Both run on a few tokens in float32. Every product and every attention is left out: it notes its
-input and answers with noise. So no weight is read, no error adds up, and all that lies between
+Both run on a few tokens in float32. Every product, attention and recurrence is left out: it notes
+its input and answers with noise. So no weight is read, no error adds up, and all that lies between
 two of them must agree closely, whatever the model's dtype. Code from outside torch and
 transformers could act on other inputs only, so none may run.
 """
@@ -22,11 +22,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from flagops.errors import FlagopsError
-from flagops.hf import _decoder
-from flagops.hf.fused import step
-from flagops.hf.fused.products import linear_arguments
+from flagops.hf import _decoder, mixers, models
+from flagops.hf.fused.products import experts, linear_arguments, with_experts
 from flagops.hf.fused.snapshot import Functions
-from flagops.hf.fused.weights import Weights
+from flagops.hf.fused.twin import Twin, angles
+from flagops.hf.fused.weights import Group
 from flagops.hf.probe.running import undisturbed
 
 # transformers wraps some functions in those of `kernels`, if that is installed.
@@ -62,10 +62,22 @@ class _Notes:
         noise = self.answer((id(weight), id(bias)), [x.flatten(0, -2)], len(weight))
         return noise.view(*x.shape[:-1], -1)
 
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float = 0.0
+    def attend(self, layer: int, query: Tensor, *others: Any) -> Tensor:
+        inputs = (id(x) if isinstance(x, torch.nn.Parameter) else x for x in others)
+        return self.answer(layer, [query, *inputs], *query.shape[1:])
+
+    def recur(
+        self, layer: int, recurrence: mixers.Recurrence, out: Tensor, *inputs: Tensor
+    ) -> None:
+        out.copy_(self.answer(layer, inputs, *out.shape[1:]))
+
+    def experts(
+        self, stacks: Sequence[Tensor], gate: Any, x: Tensor, ids: Tensor, shares: Tensor
     ) -> Tensor:
-        return self.answer(layer, [query, key, value, scale, cap], *query.shape[1:])
+        name, (count, outputs, _) = tuple(map(id, stacks)), stacks[0].shape
+        by_expert = x.new_zeros(len(x), count).scatter_(1, ids.long(), shares.float())
+        gated = gate(self.answer(name, [x, by_expert], outputs))
+        return self.answer(name, [gated], x.shape[1])
 
 
 class _Listening(TorchFunctionMode):
@@ -90,19 +102,30 @@ class _Listening(TorchFunctionMode):
             raise _DiffersError(f"the code of {foreign.co_qualname} in {foreign.co_filename}")
         if given := linear_arguments(function, args, kwargs):
             return self._notes.linear(*given)
+        if function is experts:
+            module, *routed = args
+            with self:  # to its activation too
+                stacks = module.gate_up_proj, module.down_proj
+                return self._notes.experts(stacks, module._apply_gate, *routed)  # noqa: SLF001
         return function(*args, **kwargs or {})
 
 
 class _Noted:
     """Stands in for a `Product`."""
 
-    def __init__(self, notes: _Notes, linears: list[Any]) -> None:
-        self._notes, self._linears = notes, linears
-        self.outputs = sum(len(linear.weight) for linear in linears)
+    def __init__(self, notes: _Notes, group: Group) -> None:
+        self._notes, self.linears = notes, group.linears
+        self.outputs = sum(weight.shape[-2] for weight, _ in self.linears)
 
     def __call__(self, out: Tensor, x: Tensor) -> None:
-        answers = [self._notes.linear(x, own.weight, own.bias) for own in self._linears]
-        torch.cat(answers, 1, out=out)
+        torch.cat([self._notes.linear(x, *own) for own in self.linears], 1, out=out)
+
+    def mix(self, down: _Noted, *routed: Tensor) -> Tensor:
+        def gate(both: Tensor) -> Tensor:
+            gates, values = both.chunk(2, 1)
+            return gates * gates.sigmoid() * values
+
+        return self._notes.experts([x.linears[0][0] for x in (self, down)], gate, *routed)
 
 
 def _agree(theirs: Any, ours: Any) -> bool:
@@ -122,19 +145,17 @@ def _compare(model: Any, forward: Callable[..., Any], functions: Functions) -> N
     given = {"inputs_embeds": embedded[None].clone(), "position_ids": positions}
     with _Listening(theirs, functions, sys._getframe()):  # noqa: SLF001
         run = partial(forward, **given, use_cache=False, return_dict=True)
-        result = _decoder.attending(decoder, theirs, torch.float32, run).last_hidden_state[0]
-    weights = Weights(model, partial(_Noted, ours), torch.float32)
-
-    def attend(layer: int, heads: Sequence[Tensor], scale: float) -> Tensor:
-        return ours.attend(layer, heads[0], heads[1], heads[2], scale)
-
-    weights, angles = weights.first(model.config.num_hidden_layers), step.angles(decoder, positions)
-    own = step.run(weights, embedded, angles, attend)
+        run = partial(with_experts, model.config, run)
+        run = partial(mixers.replacing, models.recurrent_layers(decoder), run)
+        result = _decoder.attending(decoder, theirs, torch.float32, run, theirs.recur)[0][0]
+    twin = Twin(model, partial(_Noted, ours), torch.float32)
+    run = partial(twin, embedded[None], positions, angles(decoder, positions))
+    own = _decoder.attending(decoder, ours, torch.float32, run, ours.recur)[0]
     pairs = [(result, own)]
     for key in ours.inputs.keys() & theirs.inputs.keys():
         pairs += zip(theirs.inputs[key], ours.inputs[key], strict=True)
     if theirs.inputs.keys() != ours.inputs.keys() or not all(_agree(*pair) for pair in pairs):
-        raise _DiffersError("a layer that computes otherwise than a Llama's")
+        raise _DiffersError("a layer that computes otherwise than our ops")
 
 
 def difference(model: Any, forward: Callable[..., Any], functions: Functions) -> str | None:
@@ -147,5 +168,5 @@ def difference(model: Any, forward: Callable[..., Any], functions: Functions) ->
     except (FlagopsError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # stock layers do not fail here
-        return f"a layer that is not built like a Llama's ({error})"
+        return f"a layer that is not built like its family's ({error})"
     return None

@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -18,14 +17,19 @@ from flagops.errors import UnsupportedError
 from flagops.graphs import Pool
 from flagops.hf._decoder import current_ubatch
 from flagops.hf.fingerprint.following import Fingerprinter
-from flagops.hf.fused import comparing, step, weights
-from flagops.hf.fused.products import Products, Substituting
+from flagops.hf.fingerprint.values import is_plain
+from flagops.hf.fused import comparing, weights
+from flagops.hf.fused.products import Product, Products, Substituting, other_experts, with_experts
 from flagops.hf.fused.snapshot import Functions, Snapshot, is_hooked
-from flagops.hf.fused.weights import BITS, Weights, obstacle_in
+from flagops.hf.fused.step import Recorded
+from flagops.hf.fused.twin import Twin, UnknownModuleError, angles
+from flagops.hf.fused.weights import BITS, Group, obstacle_in
 from flagops.kv import KVCache, pinned
 from flagops.runtime import settings
+from flagops.runtime.spec import FLOATS
 
-_RECORDINGS = 8  # for each cache: rows end, and tables widen
+_RECORDINGS = 32  # batches differ, rows end, and tables widen
+_COLLECTED = ("output_hidden_states", "output_router_logits")
 
 
 @dataclass
@@ -37,13 +41,22 @@ class _Verdict:
     layers: int  # how many were compared
     cause: str | None  # why the model's own layers must run
     head: Substituting
-    fused: Weights | None = None
+    fused: Twin | None = None
     own: Substituting | None = None
     pool: Pool = field(default_factory=Pool)
-    # By the caches' storage, which lives as long as the pages stay where they are.
-    recordings: WeakKeyDictionary[Any, dict[Hashable, step.Recorded]] = field(
-        default_factory=WeakKeyDictionary
-    )
+    recordings: dict[Hashable, Recorded] = field(default_factory=dict)
+
+
+def _obstacle(model: Any) -> str | None:
+    if what := obstacle_in(model) or other_experts(model.config):
+        return what
+    try:
+        Twin(model, lambda _: Product)
+    except UnknownModuleError as error:
+        return str(error)
+    except AttributeError as error:
+        return f"a layer that is not built like its family's ({error})"
+    return None
 
 
 class Fused:
@@ -51,7 +64,7 @@ class Fused:
         self.model, self._fingerprinter, self.bits = model, fingerprinter, bits
         self._verdict: _Verdict | None = None
         self._joined, self._single, self._heads = Products(), Products(), Products()
-        if what := obstacle_in(model):
+        if what := _obstacle(model):
             raise UnsupportedError(f"fused=True cannot serve {what}; leave out fused and weights")
         fingerprinter.look()
         self._pack()
@@ -64,25 +77,29 @@ class Fused:
 
     def _pack_head(self) -> Substituting:
         """At 4 bits the head would cost most quality."""
-        return self._alone([self.model.lm_head], self._heads, self.bits and 8)
+        return self._alone([Group(self.model, ("lm_head",), True)], self._heads, self.bits and 8)
 
-    def _pack(self) -> Weights:
-        groups = weights.linears(self.model)
-        wanted = [([(x.weight, x.bias) for x in group], self.bits) for group in groups]
-        products = iter(self._joined.of(wanted, self._fingerprinter.digests))
-        return Weights(self.model, lambda _: next(products))
+    def _pack(self) -> Twin:
+        groups = weights.groups(self.model)
+        wanted = [(x.linears, self.bits if x.is_large else None) for x in groups]
+        products = dict(
+            zip(groups, self._joined.of(wanted, self._fingerprinter.digests), strict=True)
+        )
+        return Twin(self.model, products.__getitem__)
 
-    def _alone(self, modules: list[Any], products: Products, bits: int | None) -> Substituting:
-        """For linear layers that the model's own code calls."""
-        found, shapes = weights.main_weights(modules)
-        packed = products.of([([(x, None)], bits) for x in found], self._fingerprinter.digests)
-        by_weight = dict(zip(map(id, found), packed, strict=True))
-        return Substituting(by_weight, shapes if bits else set())
+    def _alone(self, groups: list[Group], products: Products, bits: int | None) -> Substituting:
+        """For the layers that the model's own code calls."""
+        each = ((weights.main_weight(x), group.is_large) for group in groups for x in group.members)
+        found = [(x, bits if is_large else None) for x, is_large in each if x is not None]
+        plain = [(x, own) for x, own in found if is_plain(x) and x.dtype in FLOATS]
+        packed = products.of([([(x, None)], own) for x, own in plain], self._fingerprinter.digests)
+        by_weight = {id(x): product for (x, _), product in zip(plain, packed, strict=True)}
+        return Substituting(by_weight, {x.shape[-2:] for x, own in found if own})
 
     def _judge(self, forward: Callable[..., Any]) -> _Verdict:
         model, functions = self.model, Functions()
         hook = "a hook on a layer, or a forward of its own," if is_hooked(model) else None
-        cause = hook or obstacle_in(model) or comparing.difference(model, forward, functions)
+        cause = hook or _obstacle(model) or comparing.difference(model, forward, functions)
         snapshot, layers = Snapshot(model, functions), model.config.num_hidden_layers
         return _Verdict(self._fingerprinter.digests, snapshot, layers, cause, self._pack_head())
 
@@ -99,11 +116,8 @@ class Fused:
         ):
             verdict = self._verdict = None  # or the weights would be held three times
             verdict = self._verdict = self._judge(forward)
-        cause = verdict.cause
-        if arguments.get("output_hidden_states", model.config.output_hidden_states):
-            cause = "output_hidden_states"
-        elif model.training:
-            cause = "training mode"
+        asked = (x for x in _COLLECTED if arguments.get(x, getattr(model.config, x, None)))
+        cause = next(asked, None) or ("training mode" if model.training else verdict.cause)
         if not cause:
             verdict.fused = verdict.fused or self._pack()
             return partial(self._decode, verdict, cache)
@@ -111,13 +125,15 @@ class Fused:
         warnings.warn(f"{cause} needs the model's own layers, which are not fused{kept}", None, 2)
         if not self.bits:
             return forward
+        if what := other_experts(model.config):
+            raise UnsupportedError(f"{what} cannot read int{self.bits} weights; set another")
         own = verdict.own = verdict.own or self._alone(
-            weights.slots(model), self._single, self.bits
+            weights.groups(model), self._single, self.bits
         )
 
         def quantised(**given: Any) -> Any:
             with torch.compiler.set_stance("force_eager"), own:
-                return forward(**given)
+                return with_experts(model.config, partial(forward, **given))
 
         return quantised
 
@@ -133,20 +149,18 @@ class Fused:
         """The decoder's `forward`, for one packed row."""
         assert verdict.fused
         decoder, ubatch = self.model.base_model, current_ubatch()
-        fused = verdict.fused.first(cache.num_layers)
-        embedded = (inputs_embeds if input_ids is None else decoder.embed_tokens(input_ids))[0]
-        given = cache, ubatch, embedded, step.angles(decoder, position_ids)
-        if len(ubatch) > len(ubatch._record.runs) or not step.can_record(fused, cache):
-            return BaseModelOutputWithPast(step.direct(fused, *given)[None])
-        known = verdict.recordings.setdefault(cache._store.storage, {})
-        form = pinned.form_of(cache, ubatch), repr(settings.current())
+        embedded = inputs_embeds if input_ids is None else decoder.embed_tokens(input_ids)
+        given = embedded.to(decoder.dtype), angles(decoder, position_ids)
+        if len(ubatch) > len(ubatch._record.runs):
+            return BaseModelOutputWithPast(verdict.fused(given[0], position_ids, given[1]))
+        known, form = verdict.recordings, (pinned.form_of(cache, ubatch), repr(settings.current()))
         if form not in known:
             if len(known) == _RECORDINGS:
                 del known[next(iter(known))]
-            known[form] = step.Recorded(
-                fused, pinned.Pinned(cache, ubatch), verdict.pool, *given[2:]
+            known[form] = Recorded(
+                verdict.fused, pinned.Pinned(cache, ubatch), verdict.pool, *given
             )
-        return BaseModelOutputWithPast(known[form](*given)[None])
+        return BaseModelOutputWithPast(known[form](cache, ubatch, *given))
 
     @property
     def head(self) -> Substituting:

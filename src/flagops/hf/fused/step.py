@@ -1,83 +1,20 @@
-"""A Llama-shaped decoder as calls of registry ops, which are made at once or recorded."""
+"""A twin's decode step, which is recorded once and then replayed for every cache."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flagops import ops
 from flagops.graphs import Pool
 from flagops.graphs.repeated import repeater
-from flagops.hf.fused.weights import Weights
+from flagops.hf._decoder import attending
+from flagops.hf.fused.twin import Angles, Twin
 from flagops.kv import KVCache, UBatch
-from flagops.kv.pinned import Pinned
-from flagops.runtime.spec import FP8
-
-_Attend = Callable[[int, Sequence[Tensor], float], Tensor]  # layer, (query, key, value), scale
-
-
-def angles(decoder: Any, positions: Tensor) -> Tensor:
-    """Each token's cosines, then its sines."""
-    cos, sin = decoder.rotary_emb(positions.new_empty(0, dtype=torch.float32), positions)
-    pairs = cos.shape[-1] // 2  # each comes twice
-    return torch.cat([cos[0, :, :pairs], sin[0, :, :pairs]], 1)
-
-
-def run(
-    weights: Weights,
-    residual: Tensor,
-    angles: Tensor,
-    attend: _Attend,
-    keep: bool = False,
-) -> Tensor:
-    """From the embeddings, which it overwrites, to the last norm's result.
-
-    With `keep`, every layer's query survives.
-    """
-    first, tokens, size = weights.layers[0], len(residual), weights.head_size
-    room = partial(residual.new_empty, tokens)
-    x, gate_up = torch.empty_like(residual), room(first.gate_up.outputs)
-    gated, rows = room(first.gate_up.outputs // 2), torch.arange(tokens, device=residual.device)
-    kv_heads = (first.qkv.outputs // size - weights.heads) // 2
-    ops.rms_norm(x, residual, *first.first_norm)
-    following = [layer.first_norm for layer in weights.layers[1:]] + [weights.norm]
-    for index, (layer, next_norm) in enumerate(zip(weights.layers, following, strict=True)):
-        if keep or not index:
-            qkv = room(first.qkv.outputs)
-            heads = qkv.view(tokens, -1, size).split([weights.heads, kv_heads, kv_heads], 1)
-        layer.qkv(qkv, x)
-        for own, norm in zip(heads, layer.head_norms, strict=False):
-            ops.rms_norm(own, own, *norm)
-        if layer.rotates:
-            ops.rotary_embedding(rows, *heads[:2], size, angles, True)
-        layer.output(x, attend(index, heads, layer.scale).view(tokens, -1))
-        ops.fused_add_rms_norm(x, residual, *layer.second_norm)
-        layer.gate_up(gate_up, x)
-        ops.silu_and_mul(gated, gate_up)
-        layer.down(x, gated)
-        ops.fused_add_rms_norm(x, residual, *next_norm)
-    return x
-
-
-def can_record(weights: Weights, cache: KVCache) -> bool:
-    """No op converts a query to another float dtype."""
-    return cache.dtype in (weights.dtype, *FP8)
-
-
-def direct(
-    weights: Weights, cache: KVCache, ubatch: UBatch, embedded: Tensor, angles: Tensor
-) -> Tensor:
-    dtype = weights.dtype if can_record(weights, cache) else cache.dtype
-
-    def attend(layer: int, heads: Sequence[Tensor], scale: float) -> Tensor:
-        query, key, value = (x.to(dtype) for x in heads)
-        return ubatch.attend(layer, query, key, value, scale).to(weights.dtype)
-
-    return run(weights, embedded.to(weights.dtype, copy=True), angles, attend)
+from flagops.kv.pinned import Pinned, memory_of
 
 
 class Recorded:
@@ -85,17 +22,30 @@ class Recorded:
 
     @torch.inference_mode(False)  # it outlives the mode that it was made in
     def __init__(
-        self, weights: Weights, pinned: Pinned, pool: Pool, embedded: Tensor, angles: Tensor
+        self, twin: Twin, pinned: Pinned, pool: Pool, embedded: Tensor, angles: Angles
     ) -> None:
-        self._weights, self._pinned, self._repeat = weights, pinned, repeater(weights.device, pool)
-        self._embedded = embedded.new_empty(embedded.shape, dtype=weights.dtype)
-        self._angles = angles.new_empty(angles.shape)
+        self._twin, self._pinned, self._repeat = twin, pinned, repeater(embedded.device, pool)
+        self._embedded = embedded.new_empty(embedded.shape)
+        self._positions = embedded.new_empty(embedded.shape[:2], dtype=torch.int64)
+        self._angles = {kind: x.new_empty(x.shape) for kind, x in angles.items()}
 
-    def __call__(self, cache: KVCache, ubatch: UBatch, embedded: Tensor, angles: Tensor) -> Tensor:
+    def _step(self, cache: KVCache) -> tuple[Tensor, Any]:
+        pinned = self._pinned
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *more: Any) -> Tensor:
+            return pinned.attend(cache, layer, (query, key, value), *more)
+
+        ubatch = SimpleNamespace(attend=attend, state=partial(pinned.state, cache))
+        run = partial(self._twin, self._embedded, self._positions, self._angles)
+        return attending(self._twin.decoder, ubatch, cache.dtype, run), dict(pinned.queries)
+
+    def __call__(self, cache: KVCache, ubatch: UBatch, embedded: Tensor, angles: Angles) -> Tensor:
         self._embedded.copy_(embedded)
-        self._angles.copy_(angles)
+        self._positions.copy_(ubatch.positions)
+        for kind, x in angles.items():
+            self._angles[kind].copy_(x)
         self._pinned.fill(cache, ubatch)
-        given = self._weights, self._embedded, self._angles, partial(self._pinned.attend, cache)
-        result = self._repeat(lambda: run(*given, keep=True))
-        self._pinned.finish(ubatch)
+        owner = cache._store.storage  # it lives as long as the pages stay where they are
+        result, queries = self._repeat(partial(self._step, cache), owner, partial(memory_of, cache))
+        self._pinned.finish(ubatch, queries)
         return result.clone()

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from flagops.hf.probe.running import Call, Mask, Trial
-from flagops.hf.probe.settings import windows
+from flagops.hf.probe.settings import mixing, windows
+from flagops.kernels.pages import LARGEST_HEAD
 
 _SINKS, _SPARSE = "attention sinks", "sparse attention"
 _ARGUMENTS = {
-    "s_aux": _SINKS,
     "sinks": _SINKS,
     "position_bias": "a position bias in its attention",
     "indices": _SPARSE,
     "block_indices": _SPARSE,
 }
 # The window is taken from the mask, which is what stock's eager and SDPA attention follow.
-_UNDERSTOOD = ("dropout", "position_ids", "scaling", "sliding_window", "softcap")
+_UNDERSTOOD = ("dropout", "position_ids", "s_aux", "scaling", "sliding_window", "softcap")
 _FAR = 100_003  # an index beyond any block that a mask could have
 
 
@@ -41,7 +41,7 @@ def _mask_problem(mask: Mask | None, device: torch.device) -> str | None:
 
 
 def _is_plain(call: Call, mask: Tensor) -> bool:
-    """Whether the model's own eager attention is a softmax of scaled and capped products.
+    """Whether the model's own eager attention is a softmax of scaled, capped products and sinks.
 
     It may read the layer's fields, which no argument shows.
     """
@@ -63,7 +63,9 @@ def _is_plain(call: Call, mask: Tensor) -> bool:
         scores: Tensor = query @ key.mT * scale
         if cap := call.arguments.get("softcap"):
             scores = (scores / cap).tanh() * cap
-        ours = (scores.softmax(-1) @ value).transpose(1, 2)
+        if (sinks := call.arguments.get("s_aux")) is not None:
+            scores = torch.cat([scores, sinks.float()[:, None, None].expand_as(scores[..., :1])], 3)
+        ours = (scores.softmax(-1)[..., : key.shape[2]] @ value).transpose(1, 2)
     return bool((theirs - ours).norm() <= 5e-3 * ours.norm())  # allows for TF32
 
 
@@ -73,27 +75,27 @@ def _layer_problems(run: Trial, call: Call) -> Iterator[str | None]:
             yield _ARGUMENTS.get(name, f"attention with the unknown argument {name!r}")
     if call.key.shape != call.value.shape:
         yield "keys and values of different sizes, as in multi-head latent attention (MLA)"
-    if call.key.shape != run.calls[0].key.shape:
-        yield "layers that differ in the number or size of their key heads"
+    if (source := run.source(call)) is not call:
+        if source.value.data_ptr() != call.value.data_ptr() or source.window != call.window:
+            yield "layers that share keys, but not values or windows"
+    if call.key.shape[3] > LARGEST_HEAD:
+        yield f"heads of {call.key.shape[3]}, and not at most {LARGEST_HEAD}"
     if call.key.shape[2] != call.query.shape[2]:
         yield "keys that belong to no token, as in cross-attention"
     if False in (call.arguments.get("is_causal"), getattr(call.module, "is_causal", None)):
         yield "bidirectional attention"
     yield _mask_problem(call.mask, call.query.device)
     if call.mask and not _is_plain(call, call.mask.stand_in):
-        yield "attention that is not a plain softmax, as with attention sinks"
+        yield "attention that is not a plain softmax, as with sinks that no argument shows"
 
 
-def problems(run: Trial, config: Any) -> Iterator[str | None]:
+def problems(run: Trial, config: Any, recurrent: Container[int]) -> Iterator[str | None]:
     """Only the first counts: later checks rely on the earlier ones."""
-    if not run.calls:
+    if not run.calls and not recurrent:
         yield "attention of its own, outside transformers' AttentionInterface"
     for call in run.calls:
         yield from _layer_problems(run, call)
-    if len({call.key.data_ptr() for call in run.calls}) < len(run.calls):
-        yield "layers that share keys and values, or attend more than once"
-    layers = [getattr(call.module, "layer_idx", None) for call in run.calls]
-    if layers != list(range(config.num_hidden_layers)):
+    if [call.layer for call in run.calls] != [x for x in mixing(config) if x not in recurrent]:
         yield "layers that do not attend exactly once each"
-    if any(stated and not own for stated, own in zip(windows(config), run.windows, strict=True)):
+    if any(windows(config)[call.layer] and not call.window for call in run.calls):
         yield "a sliding window that only its cache applies, and not its mask"

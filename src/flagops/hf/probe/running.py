@@ -58,6 +58,14 @@ class Call(NamedTuple):
     mask: Mask | None  # None if the model made its own
     arguments: dict[str, Any]
 
+    @property
+    def layer(self) -> Any:
+        return getattr(self.module, "layer_idx", None)
+
+    @property
+    def window(self) -> int | None:
+        return self.mask.reach if self.mask else None
+
 
 @dataclass
 class Trial:
@@ -66,9 +74,9 @@ class Trial:
     calls: list[Call] = field(default_factory=list)
     output: Any = None
 
-    @property
-    def windows(self) -> list[int | None]:
-        return [call.mask.reach if call.mask else None for call in self.calls]
+    def source(self, call: Call) -> Call:
+        """The first that had its keys."""
+        return next(x for x in self.calls if x.key.data_ptr() == call.key.data_ptr())
 
 
 def _mask(*, mask_function: Any, local_size: int | None = None, **given: Any) -> Tensor | None:
@@ -85,7 +93,9 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """Each token attends to itself alone, so its result says nothing of its place or neighbours."""
     run: Trial = STATE.get()
-    mask = next((mask for mask in run.masks if mask.stand_in is attention_mask), None)
+    # Gemma 4 hands some layers a view of the whole mask.
+    given = isinstance(attention_mask, Tensor) and attention_mask.is_set_to
+    mask = next((mask for mask in run.masks if given and given(mask.stand_in)), None)
     run.calls.append(Call(module, query, key, value, mask, arguments))
     own = value.repeat_interleave(query.shape[1] // value.shape[1], 1)
     return own.transpose(1, 2).contiguous(), None

@@ -6,7 +6,9 @@ from typing import Any, NoReturn
 
 import torch
 
+from flagops import families
 from flagops.errors import UnsupportedError
+from flagops.hf import mixers
 
 _RECURRENT = "state-space, recurrent or linear-attention layers"
 _SETTINGS = {
@@ -14,10 +16,11 @@ _SETTINGS = {
     "add_cross_attention": "cross-attention",
     "alibi": "ALiBi position biases",
     "kv_lora_rank": "multi-head latent attention (MLA)",
-    "num_kv_shared_layers": "layers that share keys and values",
     "attn_temperature_tuning": "attention that is scaled by the cache's length",
 }
 _SERVED_LAYERS = ("full_attention", "sliding_attention")
+_BY_TOKEN = ("mlp", "moe")  # layers in which no tokens meet
+_HYBRID_LAYERS = ("attention", "conv", "linear_attention", "mamba", *_BY_TOKEN)
 _LAYERS = {
     "chunked_attention": "chunked attention",
     "conv": "convolution layers",
@@ -37,13 +40,19 @@ def refuse(config: Any, feature: str) -> NoReturn:
     )
 
 
+def _is_hybrid(config: Any) -> bool:
+    """Of a family whose recurrent layers `mixers` knows."""
+    kinds = families.DELTA, families.MAMBA2, families.CONVOLUTION
+    return config.model_type in families.tested(families.HF, *kinds)
+
+
 def _check_declared(config: Any) -> None:
     if config.get_text_config(decoder=True) is not config and not config.is_encoder_decoder:
         refuse(config, "parts other than a text decoder; load its text model's ForCausalLM class")
     if getattr(config, "is_causal", None) is False:
         refuse(config, "is_causal=False")
     for kind in _field(config, "layer_types") or ():
-        if kind not in _SERVED_LAYERS:
+        if kind not in _SERVED_LAYERS and not (kind in _HYBRID_LAYERS and _is_hybrid(config)):
             refuse(config, f"{_LAYERS.get(kind, 'layers of another kind')} (layer type {kind!r})")
     for name, feature in _SETTINGS.items():
         if _field(config, name):
@@ -64,6 +73,12 @@ def windows(config: Any) -> list[int | None]:
     return [window] * config.num_hidden_layers
 
 
+def mixing(config: Any) -> list[int]:
+    """The layers in which tokens meet."""
+    kinds = _field(config, "layer_types") or _field(config, "layers_block_type")
+    return [x for x in range(config.num_hidden_layers) if not (kinds and kinds[x] in _BY_TOKEN)]
+
+
 def check_config(config: Any) -> None:
     _check_declared(config)
     if not getattr(config, "max_position_embeddings", None):
@@ -75,11 +90,12 @@ def check_modules(model: Any) -> None:
     _check_declared(config)
     if any("alibi" in name for name in dir(type(model.base_model))):
         refuse(config, _SETTINGS["alibi"])
-    if getattr(model, "_is_stateful", False):
+    if getattr(model, "_is_stateful", False) and not _is_hybrid(config):
         refuse(config, _RECURRENT)
     if model.base_model is model:
         refuse(config, "no decoder at base_model")
     for name, module in model.base_model.named_modules():
         if isinstance(module, torch.nn.Conv1d) and module.kernel_size != (1,):
-            refuse(config, f"a convolution over tokens, as in state-space layers ({name})")
+            if not mixers.forward_of(type(model.base_model.get_submodule(name.rpartition(".")[0]))):
+                refuse(config, f"a convolution over tokens, as in state-space layers ({name})")
     check_config(config)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from flagops.errors import UnsupportedError
+from flagops.hf import mixers
 from flagops.hf._shadow import Shadow
-from flagops.hf.probe import attention
-from flagops.hf.probe.running import Trial, frequencies, run, undisturbed
+from flagops.hf.probe import attention, recurrent
+from flagops.hf.probe.running import Call, Trial, frequencies, run, undisturbed
 from flagops.hf.probe.settings import refuse
 
 _PACKED = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
@@ -24,13 +26,18 @@ class Rotation(NamedTuple):
     buffer: str | None  # the path of its frequencies in the decoder; None if it turns nothing
     is_neox: bool = True
     sign: int = 1
+    head_size: int = 0  # set only without a buffer
 
 
 class ModelTraits(NamedTuple):
-    kv_heads: int
-    head_size: int
-    windows: list[int | None]  # by layer, like `rotations`
-    rotations: list[Rotation]
+    kv_heads: Any  # a number, or if layers differ a list with None for those that do not attend
+    head_size: Any  # likewise
+    windows: list[int | None]  # by layer, like the next three
+    rotations: list[Rotation | None]
+    reads: list[int | None] | None  # the earlier layer whose keys it attends to
+    states: list[Any] | None  # their shapes and dtypes, by name
+    recurrent: list[str]  # the paths of those layers in the decoder
+    has_sinks: bool  # in a layer without a window
     unshiftable: str | None  # what positions do, if that is not only to rotate
     output: type[Any]  # the class of the decoder's result
     width: int  # of its hidden states
@@ -58,6 +65,7 @@ def _error(actual: Tensor, wanted: Tensor) -> Tensor:
 def _tolerance(run: Trial) -> float:
     """Sums do not round alike in every row of a product."""
     dtypes = {x.dtype for call in run.calls for x in (call.key, call.value)}
+    dtypes = dtypes or {run.output.last_hidden_state.dtype}
     return max(1e-3, *(4 * torch.finfo(dtype).eps for dtype in dtypes))
 
 
@@ -100,7 +108,9 @@ def _closest(
                 angles = times * own.float().cpu() * rotation.sign
                 turned = _turned(heads[0], angles, rotation.is_neox)
                 errors[rotation] = float(_error(turned, heads).max())
-    errors[Rotation(None)] = float(_error(heads[:1].expand_as(heads), heads).max())
+    errors[Rotation(None, head_size=heads.shape[-1])] = float(
+        _error(heads[:1].expand_as(heads), heads).max()
+    )
     return min(errors.items(), key=lambda item: item[1])
 
 
@@ -128,29 +138,59 @@ def probe(decoder: Any, follows_length: bool) -> ModelTraits:
     config, parameters = decoder.config, inspect.signature(type(decoder).forward).parameters
     if "position_ids" not in parameters:
         refuse(config, "no position_ids: it is recurrent, or counts positions by itself")
+    known = recurrent.layers(decoder)
+    modules = list(known.values())
+
+    def call(*given: Any, masked: bool = False) -> Trial:
+        work = partial(mixers.recurring, recurrent.alone, partial(run, decoder, *given, masked))
+        return mixers.replacing(modules, work)
+
     with _probing(decoder):
+        if problem := recurrent.problem(modules, decoder):
+            refuse(config, problem)
+        shapes = {x.layer_idx: mixers.shapes(x) for x in modules}
         last = min(config.max_position_embeddings - 1, 7 if follows_length else 1 << 20)
         spread = [0, *(min(x, last) for x in (1, 5, 61)), last // 3, last]
         positions = spread + [min(x, last) for x in range(len(_ORDER) - len(spread))]
         words = decoder.get_input_embeddings().weight.shape[0]
         tokens = [words * x // 29 for x in (*[3] * len(spread), 5, 7, 11, 13, 17, 19)]
-        first = run(decoder, tokens, positions, masked=True)
-        if problem := next(filter(None, attention.problems(first, config)), None):
+        first = call(tokens, positions, masked=True)
+        if problem := next(filter(None, attention.problems(first, config, shapes)), None):
             refuse(config, problem)
-        second = run(decoder, [tokens[i] for i in _ORDER], [positions[i] for i in _ORDER])
+        second = call([tokens[i] for i in _ORDER], [positions[i] for i in _ORDER])
         if _differ(first, second, list(_ORDER)):
             refuse(config, "layers that mix tokens outside attention, or ignore position_ids")
         buffers = {name: x for name, x in frequencies(decoder).items() if "original_" not in name}
         found, unshiftable = _rotations(first, spread, buffers)
         if unshiftable:
             counted = list(range(len(tokens)))
-            if _differ(run(decoder, tokens, counted), run(decoder, tokens, None), counted):
+            if _differ(call(tokens, counted), call(tokens, None), counted):
                 refuse(config, "absolute positions that do not count from 0")
-    _, kv_heads, _, head_size = first.calls[0].key.shape
+    layers = range(config.num_hidden_layers)
+
+    def by_layer(field: Callable[[Call], Any]) -> list[Any]:
+        return list(map({x.layer: field(x) for x in first.calls}.get, layers))
+
+    heads: Any = by_layer(lambda x: x.key.shape[1]), by_layer(lambda x: x.key.shape[3])
+    if len(set(zip(*heads, strict=True))) == 1:
+        heads = heads[0][0], heads[1][0]
+    rotations = dict(zip((x.layer for x in first.calls), found, strict=True))
+    reads = by_layer(lambda x: None if first.source(x) is x else first.source(x).layer)
+    states = [{name: (x, torch.float32) for name, x in shapes.get(i, {}).items()} for i in layers]
     return ModelTraits(
-        kv_heads, head_size, first.windows, found, unshiftable, type(first.output),
-        first.output.last_hidden_state.shape[-1], frozenset(parameters.keys() - _PACKED),
-    )  # fmt: skip
+        kv_heads=heads[0],
+        head_size=heads[1],
+        windows=by_layer(lambda x: x.window),
+        rotations=list(map(rotations.get, layers)),
+        reads=reads if any(x is not None for x in reads) else None,
+        states=states if any(states) else None,
+        recurrent=list(known),
+        has_sinks=any(x.arguments.get("s_aux") is not None and not x.window for x in first.calls),
+        unshiftable=unshiftable,
+        output=type(first.output),
+        width=first.output.last_hidden_state.shape[-1],
+        unpacked=frozenset(parameters.keys() - _PACKED),
+    )
 
 
 def check_head(model: Any, traits: ModelTraits, cache_name: str) -> None:
