@@ -108,9 +108,13 @@ def experts(options: Namespace) -> None:
     gpt_oss |= {"gating": "interleaved", "limit": 7.0}
     for name, shape in {"Qwen3-30B-A3B": qwen, "gpt-oss": gpt_oss}.items():
         print(f"fused_moe on {name}: our speed over each peer's")
-        out, x, w13, w2, shares, ids, *more = cases.fused_moe.make(
-            Inputs(torch.bfloat16), **{**shape, "tokens": 1024}
+        few = {**shape, "tokens": 1024, "experts": shape["top_k"]}  # random ones take long to draw
+        out, x, w13, w2, shares, _, *more = cases.fused_moe.make(Inputs(torch.bfloat16), **few)
+        w13, w2, *more = (
+            torch.cat([y] * (shape["experts"] // len(y))) if torch.is_tensor(y) else y
+            for y in (w13, w2, *more)
         )
+        ids = torch.rand(len(x), len(w13)).topk(shape["top_k"]).indices
         rivals = [peers.vllm_moe]
         if shape is qwen:
             rivals += [peers.sglang_moe] * torch.cpu._is_avx512_bf16_supported()
