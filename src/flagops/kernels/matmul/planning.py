@@ -129,7 +129,7 @@ def product(
     # A CPU's thread fetches the weights that follow, so it should be the one to use them.
     is_stream = lists and not target.gpu_tiles
     # Yet one expert may have most of the rows, so all threads share each.
-    panels_each = ceil_div(panels, 2 * target.workers) if is_stream else 1
+    panels_each = ceil_div(panels, 4 * target.workers) if is_stream else 1
     row_programs = 1 if is_stream else ceil_div(rows, experts * tile_rows)
     whole = Product(
         out=strided(out),
