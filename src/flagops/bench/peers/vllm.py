@@ -18,7 +18,7 @@ def _rows(count: int, device: torch.device) -> Tensor:
     return torch.arange(count, device=device)
 
 
-def _native(namespace: str, name: str) -> tuple[Any, int]:
+def native(namespace: str, name: str) -> tuple[Any, int]:
     """One of vLLM's ops, and how many arguments it has in this build."""
     if not (packet := getattr(getattr(torch.ops, namespace), name, None)):
         raise UnsupportedError("this build lacks the op")
@@ -34,17 +34,17 @@ def _function(name: str) -> Any:
 
 
 def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
-    run, count = _native("_C_cache_ops", "swap_blocks")
+    run, count = native("_C_cache_ops", "swap_blocks")
     run(src, dst, *[src[0].nbytes] * (count - 3), once(block_mapping, "CPU", block_mapping.cpu))
 
 
 def per_token_group_fp8_quant(*arguments: Any) -> None:
-    run, count = _native("_C", "per_token_group_fp8_quant")
+    run, count = native("_C", "per_token_group_fp8_quant")
     run(*arguments, *[False] * (count - len(arguments)))
 
 
 def gather_and_maybe_dequant_cache(*arguments: Any) -> None:
-    run, count = _native("_C_cache_ops", "gather_and_maybe_dequant_cache")
+    run, count = native("_C_cache_ops", "gather_and_maybe_dequant_cache")
     if count == len(arguments):
         return run(*arguments)
     cache, dst, table, starts, _, *rest = arguments

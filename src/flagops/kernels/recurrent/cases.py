@@ -158,6 +158,8 @@ def _stateful(
         ranges={"tokens": range(70), "sequences": range(1, 5)} if ragged else {"tokens": range(6)},
         touched=touched,
         traffic=traffic,
+        # Others round what goes into a state to the inputs' dtype.
+        canonical=lambda *x: {"states": x[place][touched(*x)["states"]].to(x[0].dtype)},
     )
 
 

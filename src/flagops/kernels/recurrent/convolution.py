@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from flagops.errors import UnsupportedError
+from flagops.kernels.activation.activations import times_sigmoid
 from flagops.kernels.common import as_vector, warps_for
 from flagops.kernels.recurrent.batch import (
     Addressing,
@@ -18,6 +20,8 @@ from flagops.kernels.rows import load_tile, store_tile
 from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, TensorSpec
 
+_WIDEST = 8  # the kernel's code grows with the width's square
+
 
 @triton.jit
 def _taps(weight_ptr, strides, channels, start, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
@@ -27,7 +31,8 @@ def _taps(weight_ptr, strides, channels, start, WIDTH: tl.constexpr, BLOCK: tl.c
         even, odd = tl.split(tl.reshape(dense, (2 * BLOCK, 2)))
         first, third = tl.split(tl.reshape(even, (BLOCK, 2)))
         second, fourth = tl.split(tl.reshape(odd, (BLOCK, 2)))
-        taps = (first, second, third, fourth)
+        # The sums make a CPU shuffle once, and not for each token.
+        taps = (first + 0.0, second + 0.0, third + 0.0, fourth + 0.0)
     else:
         taps = ()
         for tap in tl.static_range(WIDTH):
@@ -43,18 +48,11 @@ def _row(rows, place):
 
 
 @triton.jit
-def _input(past, x, place, start, KEPT: tl.constexpr, BLOCK: tl.constexpr):
-    """Of the KEPT inputs in the state, followed by the new ones."""
-    if place < KEPT:
-        values = load_tile(_row(past, place), start, BLOCK)
-    else:
-        values = load_tile(_row(x, place - KEPT), start, BLOCK)
-    return values
-
-
-@triton.jit
-def _activated(total, SILU: tl.constexpr):
-    return total / (1 + tl.exp(-total)) if SILU else total
+def _convolve(out, inputs, taps, offset, start, SILU: tl.constexpr):
+    total = offset
+    for tap in tl.static_range(len(taps)):
+        total = tl.fma(taps[tap], inputs[tap], total)
+    store_tile(out, start, times_sigmoid(total, total) if SILU else total)
 
 
 @triton.jit
@@ -74,48 +72,54 @@ def _convolution_kernel(
     SILU: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """One program covers BLOCK channels of a share of a sequence. The first share has the state."""
+    """One program covers BLOCK channels of a share of some sequences. The first has the states."""
     KEPT: tl.constexpr = WIDTH - 1
-    seq, start = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK
-    first, count, source, resumes = locate(batch, seq)
-    x = (x_ptr + first * x_strides[0], x_strides[0], x_strides[1], channels)
-    out = (out_ptr + first * out_strides[0], out_strides[0], out_strides[1], channels)
-    share = tl.maximum(tl.cdiv(count, tl.num_programs(2)), KEPT)
-    begin = tl.program_id(2) * share
-    end = tl.minimum(begin + share, count)
-    if source < 0:
-        for token in range(begin, end):
-            store_tile(_row(out, token), start, tl.zeros((BLOCK,), tl.float32))
-    elif (begin < end) | (tl.program_id(2) == 0):
-        taps, offset = _taps(weight_ptr, weight_strides, channels, start, WIDTH, BLOCK), 0.0
-        if bias is not None:
-            offset = load_tile((bias.ptr, bias.stride, channels), start, BLOCK)
-        for token in range(tl.maximum(begin, KEPT), end):
-            total = tl.zeros((BLOCK,), tl.float32) + offset
-            for tap in tl.static_range(WIDTH):
-                total = tl.fma(
-                    taps[tap], load_tile(_row(x, token - KEPT + tap), start, BLOCK), total
-                )
-            store_tile(_row(out, token), start, _activated(total, SILU))
-        if tl.program_id(2) == 0:
+    start = tl.program_id(0) * BLOCK
+    taps = _taps(weight_ptr, weight_strides, channels, start, WIDTH, BLOCK)
+    offset = tl.zeros((BLOCK,), tl.float32)
+    if bias is not None:
+        offset = load_tile((bias.ptr, bias.stride, channels), start, BLOCK)
+    for seq in range(tl.program_id(1).to(tl.int64), batch.sources.size, tl.num_programs(1)):
+        first, count, source, resumes = locate(batch, seq)
+        x = (x_ptr + first * x_strides[0], x_strides[0], x_strides[1], channels)
+        out = (out_ptr + first * out_strides[0], out_strides[0], out_strides[1], channels)
+        share = tl.maximum(tl.cdiv(count, tl.num_programs(2)), KEPT)
+        begin = tl.program_id(2) * share
+        end = tl.minimum(begin + share, count)
+        if source < 0:
+            for token in range(begin, end):
+                store_tile(_row(out, token), start, tl.zeros((BLOCK,), tl.float32))
+        else:
+            for token in range(tl.maximum(begin, KEPT), end):
+                inputs = ()
+                for tap in tl.static_range(WIDTH):
+                    inputs += (load_tile(_row(x, token - KEPT + tap), start, BLOCK),)
+                _convolve(_row(out, token), inputs, taps, offset, start, SILU)
+        if (source >= 0) & (tl.program_id(2) == 0):
             # A state without channels reads as zeros, and takes no writes.
             at = source * states_strides[0] + (accepted(batch, seq) - 1) * states_strides[2]
             past = (states_ptr + at, states_strides[2], states_strides[1], channels * resumes)
-            for token in range(tl.minimum(count, KEPT)):
-                total = tl.zeros((BLOCK,), tl.float32) + offset
-                for tap in tl.static_range(WIDTH):
-                    total = tl.fma(
-                        taps[tap], _input(past, x, token + tap, start, KEPT, BLOCK), total
-                    )
-                store_tile(_row(out, token), start, _activated(total, SILU))
+            for early in tl.static_range(KEPT):
+                if early < count:
+                    window = ()
+                    for place in tl.static_range(early, early + WIDTH):
+                        if place < KEPT:
+                            window += (load_tile(_row(past, place), start, BLOCK),)
+                        else:
+                            window += (load_tile(_row(x, place - KEPT), start, BLOCK),)
+                    _convolve(_row(out, early), window, taps, offset, start, SILU)
             slot = destination(batch, seq, 0)
             at = slot * states_strides[0]
             state = (states_ptr + at, states_strides[2], states_strides[1], channels * (slot >= 0))
             dropped = tl.where(batch.accepted.size > 0, 1, count)  # any draft may be the last
-            for place in range(KEPT + count - dropped):
-                values = _input(past, x, place + dropped, start, KEPT, BLOCK)
+            for old in range(dropped, KEPT + count):
                 tl.debug_barrier()
-                store_tile(_row(state, place), start, values)
+                if old < KEPT:
+                    kept = load_tile(_row(past, old), start, BLOCK)
+                    store_tile(_row(state, old - dropped), start, kept)
+                else:
+                    new = load_tile(_row(x, old - KEPT), start, BLOCK)
+                    store_tile(_row(state, old - dropped), start, new)
 
 
 def causal_conv1d_fn(
@@ -138,6 +142,8 @@ def causal_conv1d_fn(
     _, width = weight.expect(FLOATS, channels, "width")
     if not width:
         raise weight.error("a width of 1 or more", width)
+    if width > _WIDEST:
+        raise UnsupportedError(f"weight: expected a width of at most {_WIDEST}, got {width}")
     if bias:
         bias.expect(FLOATS, channels)
     slots, _, length = states.expect(FLOATS, "slots", channels, "length")
@@ -148,14 +154,14 @@ def causal_conv1d_fn(
     )
     batch = yield from plan_batch(target, given, tokens, slots, drafts=length - width + 2)
     seqs = batch.sources.size
-    block = min(target.tile("BLOCK", cpu=(512, 1024), gpu=(256, 512)), power_of_two(channels))
+    block = min(target.tile("BLOCK", cpu=(1024, 512, 2048), gpu=(256, 512)), power_of_two(channels))
     block = max(block, 32)
-    shares = min(ceil_div(tokens, 16 * max(seqs, 1)), 64) if target.gpu_tiles else 1
+    shares = min(ceil_div(tokens, (16 if target.gpu_tiles else 256) * max(seqs, 1)), 64)
     yield Launch(
         _convolution_kernel,
-        (ceil_div(channels, block), seqs, max(shares, 1)),
+        (ceil_div(channels, block), seqs if target.gpu_tiles else min(seqs, 1), max(shares, 1)),
         work=(tokens + seqs * 2 * width) * channels,
-        uneven=tokens > seqs > 1,
+        uneven=tokens > seqs,
         num_warps=warps_for(target, block * 2),
         out=out,
         x=x,

@@ -89,6 +89,38 @@ def _state_tile(states, slot, head, rows, dims):
     return states.ptr + at + dims.to(tl.int64) * states.strides[3]
 
 
+@triton.jit
+def _dot(a, b, start=None):
+    return tl.dot(a, b, start, input_precision="ieee")
+
+
+@triton.jit
+def _products(state, query, key, CPU: tl.constexpr):
+    """S q, and S k if there is a key. A CPU's thin product reads ahead, and sums rows together."""
+    if key is None:
+        if CPU:
+            of_query = tl.sum(_dot(query[None, :], tl.trans(state)), 0)
+        else:
+            of_query = tl.sum(state * query[None, :], 1)
+        of_key = 0.0
+    elif CPU:
+        is_key = tl.arange(0, 2)[:, None] == 1
+        both = _dot(tl.where(is_key, key[None, :], query[None, :]), tl.trans(state))
+        of_query, of_key = (
+            tl.sum(tl.where(is_key, 0.0, both), 0),
+            tl.sum(tl.where(is_key, both, 0.0), 0),
+        )
+    else:
+        of_query, of_key = tl.sum(state * query[None, :], 1), tl.sum(state * key[None, :], 1)
+    return of_query, of_key
+
+
+@triton.jit
+def _rewrite(source, read, destination, written, decay, update, key):
+    state = tl.load(source, read, 0.0).to(tl.float32)
+    tl.store(destination, decay * state + update[:, None] * key[None, :], written)
+
+
 @triton.jit(do_not_specialize=["group"])
 def _step_kernel(
     out,  # Strided [tokens, heads, num_rows], overwritten
@@ -102,6 +134,7 @@ def _step_kernel(
     num_rows,
     num_dims,
     DELTA: tl.constexpr,
+    CPU: tl.constexpr,
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
 ):
@@ -123,27 +156,38 @@ def _step_kernel(
         read, written = num_dims * (resumes & (source >= 0)), num_dims * (slot >= 0)
         for start in range(tl.program_id(2) * ROWS, num_rows, tl.num_programs(2) * ROWS):
             rows = (start + tl.arange(0, ROWS))[:, None]
-            tile = _state_tile(states, source, head, rows, dims)
-            state = tl.load(tile, (rows < num_rows) & (dims < read), 0.0).to(tl.float32)
+            tile, old = (
+                _state_tile(states, source, head, rows, dims),
+                (rows < num_rows) & (dims < read),
+            )
+            state = tl.load(tile, old, 0.0).to(tl.float32)
+            of_query, of_key = _products(state, query, key if DELTA else None, CPU)
             value = load_tile(_head_row(v, token, head, num_rows), start, ROWS)
-            result = decay * tl.sum(state * query[None, :], 1)
-            if DELTA:
-                update = strength * (value - decay * tl.sum(state * key[None, :], 1))
-            else:
-                update = strength * value
+            update = strength * (value - decay * of_key)
+            result = decay * of_query + update * overlap
+            if not DELTA:
                 result += _of_head(gates.skips, head) * value
-            tile = _state_tile(states, slot, head, rows, dims)
-            state = decay * state + update[:, None] * key[None, :]
-            tl.store(tile, state, (rows < num_rows) & (dims < written))
-            result = tl.where(source >= 0, result + update * overlap, 0.0)
+            result = tl.where(source >= 0, result, 0.0)
+            new = (rows < num_rows) & (dims < written)
+            if slot == source:  # through one pointer, a CPU needs no copy of the tile
+                _rewrite(tile, old, tile, new, decay, update, key)
+            else:
+                moved = _state_tile(states, slot, head, rows, dims)
+                _rewrite(tile, old, moved, new, decay, update, key)
             store_tile(_head_row(out, token, head, num_rows), start, result)
         source, resumes = slot, True
         tl.debug_barrier()
 
 
 @triton.jit
-def _dot(a, b, start=None):
-    return tl.dot(a, b, start, input_precision="ieee")
+def _deep_dot(a, b, CPU: tl.constexpr):
+    """A GPU's thread holds the whole depth of a float32 product, so it gets that in slices."""
+    if CPU:
+        product = _dot(a, b)
+    else:
+        slices = tl.permute(tl.reshape(a, (a.shape[0], a.shape[1] // 16, 16)), (1, 0, 2))
+        product = tl.sum(_dot(slices, tl.reshape(b, (b.shape[0] // 16, 16, b.shape[1]))), 0)
+    return product
 
 
 @triton.jit
@@ -166,6 +210,13 @@ def _chunk_of(x, tokens, head, columns):
     return x.ptr + at + columns[None, :].to(tl.int64) * x.strides[2]
 
 
+@triton.jit
+def _fetch(x, tokens, head, columns, mask, CPU: tl.constexpr):
+    """Tokens lie too far apart for a CPU to see them coming. There, this load is a prefetch."""
+    if CPU:
+        tl.load(_chunk_of(x, tokens, head, columns), mask, volatile=True)
+
+
 @triton.jit(do_not_specialize=["group"])
 def _chunk_kernel(
     out,
@@ -179,6 +230,7 @@ def _chunk_kernel(
     num_rows,
     num_dims,
     DELTA: tl.constexpr,
+    CPU: tl.constexpr,
     CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
@@ -186,55 +238,66 @@ def _chunk_kernel(
     """One program covers ROWS rows of one head, and holds them transposed, CHUNK tokens a turn."""
     head, seq = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     first, count, source, resumes = locate(batch, seq)
-    if not _is_stepped(batch, count):
-        rows, dims = tl.program_id(2) * ROWS + tl.arange(0, ROWS), tl.arange(0, DIMS)
-        places = tl.arange(0, CHUNK)
-        i, j = places[:, None], places[None, :]
-        tile = _state_tile(states, source, head, rows[None, :], dims[:, None])
-        read = (dims[:, None] < num_dims * (resumes & (source >= 0))) & (rows[None, :] < num_rows)
-        state = tl.load(tile, read, 0.0).to(tl.float32)
+    rows, dims = tl.program_id(2) * ROWS + tl.arange(0, ROWS), tl.arange(0, DIMS)
+    places = tl.arange(0, CHUNK)
+    i, j = places[:, None], places[None, :]
+    is_row, is_dim = rows[None, :] < num_rows, dims[None, :] < num_dims
+    if _is_stepped(batch, count):
+        return
+    if source < 0:
         for start in range(0, count, CHUNK):
-            tokens, real = first + start + places, places < count - start
-            in_keys = real[:, None] & (dims[None, :] < num_dims)
-            in_values = real[:, None] & (rows[None, :] < num_rows)
-            result = tl.zeros((CHUNK, ROWS), tl.float32)
-            if source >= 0:
-                query = tl.load(_chunk_of(q, tokens, head // group, dims), in_keys, 0.0)
-                key = tl.load(_chunk_of(k, tokens, head // group, dims), in_keys, 0.0)
-                value = tl.load(_chunk_of(v, tokens, head, rows), in_values, 0.0).to(tl.float32)
-                log_decay, strength = _gated(gates, tokens, head, real, DELTA)
-                # -inf would be NaN in a product.
-                log_decay = tl.where(real, tl.where(log_decay < -1e4, -1e4, log_decay), 0.0)
-                # From token j to token i, summed anew: running sums' difference would cancel.
-                since = tl.where(i > j, log_decay[:, None], 0.0)
-                between = tl.exp(_dot(tl.where(i >= j, 1.0, 0.0), since))
-                before, after = tl.exp(tl.cumsum(log_decay)), tl.exp(tl.sum(since, 0))
-                scores = _dot(query, tl.trans(key)) * between
-                wide_query, wide_key = query.to(tl.float32), key.to(tl.float32)
-                if DELTA:
-                    q_scale = tl.rsqrt((tl.sum(wide_query * wide_query, 1) + L2_EPSILON) * num_dims)
-                    k_scale = tl.rsqrt(tl.sum(wide_key * wide_key, 1) + L2_EPSILON)
-                    likeness = _dot(key, tl.trans(key)) * between * k_scale[None, :]
-                    lower = tl.where(i > j, likeness * (strength * k_scale)[:, None], 0.0)
-                    missing = value - _dot(wide_key, state) * (before * k_scale)[:, None]
-                    # With the keys' scales, so that the keys can stay as they came.
-                    mixing = _inverse(lower, CHUNK) * strength[None, :] * k_scale[:, None]
-                    update = _dot(mixing, missing)
-                    result = _dot(wide_query, state) * (before * q_scale)[:, None]
-                    scores *= q_scale[:, None]
-                else:
-                    update = value * strength[:, None]
-                    result = _dot(wide_query, state) * before[:, None]
-                    result += _of_head(gates.skips, head) * value
-                result = _dot(tl.where(i >= j, scores, 0.0), update, result)
-                faded = state * tl.exp(tl.sum(log_decay))
-                state = _dot(tl.trans(wide_key), update * after[:, None], faded)
-            tl.store(_chunk_of(out, tokens, head, rows), result, in_values)
-        if source >= 0:
-            slot = destination(batch, seq, 0)
-            tile = _state_tile(states, slot, head, rows[:, None], dims[None, :])
-            written = (rows[:, None] < num_rows) & (dims[None, :] < num_dims * (slot >= 0))
-            tl.store(tile, tl.trans(state), written)
+            tl.store(
+                _chunk_of(out, first + start + places, head, rows),
+                0.0,
+                (i < count - start) & is_row,
+            )
+        return
+    tile = _state_tile(states, source, head, rows[None, :], dims[:, None])
+    state = tl.load(tile, (dims[:, None] < num_dims * resumes) & is_row, 0.0).to(tl.float32)
+    for start in range(0, count, CHUNK):
+        tokens, real = first + start + places, places < count - start
+        now, soon = i < count - start, i < count - start - CHUNK
+        # A CPU copies a volatile load once, and would otherwise repeat it for each product.
+        query = tl.load(_chunk_of(q, tokens, head // group, dims), now & is_dim, 0.0, volatile=CPU)
+        key = tl.load(_chunk_of(k, tokens, head // group, dims), now & is_dim, 0.0, volatile=CPU)
+        value = tl.load(_chunk_of(v, tokens, head, rows), now & is_row, 0.0).to(tl.float32)
+        wide_query, wide_key = query.to(tl.float32), key.to(tl.float32)
+        log_decay, strength = _gated(gates, tokens, head, real, DELTA)
+        _fetch(out, tokens, head, rows, now & is_row, CPU)
+        # -inf would be NaN in a product.
+        log_decay = tl.where(real, tl.where(log_decay < -1e4, -1e4, log_decay), 0.0)
+        # From token j to token i, summed anew: a difference of running sums would cancel.
+        since = tl.where(i > j, log_decay[:, None], 0.0)
+        between = tl.exp(_dot(tl.where(i >= j, 1.0, 0.0), since))
+        before, after = tl.exp(tl.cumsum(log_decay)), tl.exp(tl.sum(since, 0))
+        scores = _deep_dot(query, tl.trans(key), CPU) * between
+        _fetch(q, tokens + CHUNK, head // group, dims, soon & is_dim, CPU)
+        if DELTA:
+            q_scale = tl.rsqrt((tl.sum(wide_query * wide_query, 1) + L2_EPSILON) * num_dims)
+            k_scale = tl.rsqrt(tl.sum(wide_key * wide_key, 1) + L2_EPSILON)
+            likeness = _deep_dot(key, tl.trans(key), CPU) * between * k_scale[None, :]
+            lower = tl.where(i > j, likeness * (strength * k_scale)[:, None], 0.0)
+            missing = value - _deep_dot(wide_key, state, CPU) * (before * k_scale)[:, None]
+            # With the keys' scales, so that the keys can stay as they came.
+            mixing = _inverse(lower, CHUNK) * strength[None, :] * k_scale[:, None]
+            update = _dot(mixing, missing)
+            before, scores = before * q_scale, scores * q_scale[:, None]
+        else:
+            update = value * strength[:, None]
+        _fetch(k, tokens + CHUNK, head // group, dims, soon & is_dim, CPU)
+        result = _deep_dot(wide_query, state, CPU) * before[:, None]
+        if not DELTA:
+            result += _of_head(gates.skips, head) * value
+        result = _dot(tl.where(i >= j, scores, 0.0), update, result)
+        _fetch(v, tokens + CHUNK, head, rows, soon & is_row, CPU)
+        faded = state * tl.exp(tl.sum(log_decay))
+        state = _dot(tl.trans(wide_key), update * after[:, None], faded)
+        tl.store(_chunk_of(out, tokens, head, rows), result, now & is_row)
+    slot = destination(batch, seq, 0)
+    written = (rows[:, None] < num_rows * (slot >= 0)) & is_dim
+    tl.store(
+        _state_tile(states, slot, head, rows[:, None], dims[None, :]), tl.trans(state), written
+    )
 
 
 def check_heads(out: TensorSpec, q: TensorSpec, k: TensorSpec, v: TensorSpec) -> tuple[int, int]:
@@ -273,9 +336,10 @@ def scan(
         "num_rows": rows,
         "num_dims": dims,
         "DELTA": isinstance(gates, DeltaGates),
+        "CPU": not target.gpu_tiles,
         "DIMS": max(power_of_two(dims), 16),
     }
-    tile = min(target.tile("STEP_ROWS", cpu=(16, 32), gpu=(16, 32)), most_rows)
+    tile = min(target.tile("STEP_ROWS", cpu=(64, 128, 32), gpu=(16, 32)), most_rows)
     yield Launch(
         _step_kernel,
         (heads, seqs, ceil_div(rows, tile) if target.gpu_tiles else 1),
