@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 
 import pytest
 import torch
@@ -196,3 +197,43 @@ def test_a_recurrent_layers_hooks_are_obeyed_and_patches_refused(fused, device, 
     first, second = (x.norm.register_forward_hook(lambda *given: -given[2]) for x in mixers)
     with first, second:
         check(stock, ids[0], model(ids).logits[0])
+
+
+def test_a_later_mask_can_hide_a_rows_end_token_from_its_state(device, tmp_path):
+    stock, model = pair("qwen3_5_text", device)
+    inputs = batch([7, 9], device)
+    end = int(generate(model, **inputs).sequences[0, -3])
+    first = generate(model, **inputs, eos_token_id=end, max_new_tokens=5)
+    assert first.sequences[0, -1] == 0 and first.sequences[1, -1] != 0
+    first.past_key_values.save(tmp_path / "cache")
+    (loaded := PagedCache(model)).load(tmp_path / "cache")
+    ids = torch.cat([first.sequences, batch([2, 2], device, seed=2)["input_ids"]], 1)
+    hidden = ids.clone()
+    hidden[0, 9:-2] *= hidden[0, 9:-2] != end
+    for cache, own in ((first.past_key_values, ids), (loaded, hidden)):
+        check_reply(
+            stock, generate(model, inputs=own, attention_mask=(own > 0).long(), cache=cache)
+        )
+
+
+def test_rows_share_states_and_their_pool_follows_them(device):
+    stock, model = pair("qwen3_5_text", device, num_blocks=64)
+    ids = batch([11] * 12, device)["input_ids"]
+    ids[:, :9] = ids[0, :9]
+    cache = model(ids[:1, :9]).past_key_values
+    context, used = cache.fork(), cache.kv.bytes_in_use
+    cache.batch_repeat_interleave(12)
+    assert cache.kv.bytes_in_use == used
+    model(ids[:, 9:10], past_key_values=cache)
+    assert cache.kv.num_states >= 13
+    for _ in range(3):
+        cache.batch_select_indices([7, 2] if cache.batch_size > 2 else [1, 0])
+    cache = pickle.loads(pickle.dumps(cache))
+    for row, logits in zip(
+        (7, 2), model(ids[[7, 2], 10:], past_key_values=cache).logits, strict=True
+    ):
+        check(stock, ids[row], logits)
+    check(stock, ids[5], model(ids[5:6, 9:], past_key_values=context).logits[0])
+    cache.reset()
+    assert cache.kv.bytes_in_use == 0 and cache.kv.num_states < 12
+    check(stock, ids[1], model(ids[1:2], past_key_values=cache).logits[0])
