@@ -197,7 +197,7 @@ def test_pinned_tables_follow_each_step():
         with own.state(cache, 0, "sum") as tables:
             advance(tables, [token, 10 * token])
         own.attend(cache, 1, torch.randn(3, 2, HEADS, SIZE), 1.0)
-        own.finish(state.ubatch)
+        own.finish(state.ubatch, own.queries)
         state.next()
         addresses.add(tuple(x.data_ptr() for x in tables))
     assert len(addresses) == 1 and holds(cache, 0, [1, 2, 3]) and holds(cache, 1, [10, 20, 30])
