@@ -43,6 +43,7 @@ def test_a_float16_norm_does_not_overflow_in_its_squares(device):
         ("gelu_new", "gelu_new"),
         ("gelu_fast", "gelu_fast"),
         ("gelu_quick", "quick_gelu"),
+        ("relu_squared", "relu2"),
         ("gelu_and_mul", "gelu"),
         ("gelu_tanh_and_mul", "gelu_pytorch_tanh"),
         ("silu_and_mul", "silu"),

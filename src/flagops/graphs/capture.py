@@ -183,9 +183,12 @@ class Capture(TorchDispatchMode):
             self._note(steps, (runner.schema.outputs(arguments), result))
         return result
 
-    def note_launch(self, encoded: recording.Encoded, tensors: Sequence[Tensor]) -> None:
+    def note_launch(
+        self, encoded: recording.Encoded, tensors: Sequence[Tensor], count: recording.Counted
+    ) -> None:
+        views = map(self._view, tensors)
         with self._aside():
-            self._note(lambda: [Launched(encoded, list(map(self._view, tensors)))], (), tensors)
+            self._note(lambda: [Launched(encoded, list(views), count)], (), tensors)
 
     def _torch_steps(self, func: Any, args: Any, kwargs: Any, result: Any) -> list[Any]:
         if next(leaves(torch.ScriptObject, result), None) is not None:

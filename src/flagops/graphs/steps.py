@@ -14,7 +14,6 @@ from flagops.errors import KernelError
 from flagops.graphs.memory import View
 from flagops.runtime import driver
 from flagops.runtime.recording import Encoded
-from flagops.runtime.runner import Runner
 
 
 def mapped(function: Callable[[Any], Any], kind: type, value: Any) -> Any:
@@ -42,7 +41,7 @@ class Launched(NamedTuple):
 
     encoded: Encoded
     views: list[View]
-    runner: Runner | None = None  # that counts the call
+    runner: Any = None  # an op's, or whatever else counts the call
     arguments: tuple[Any, ...] = ()  # of that call, with a View for each tensor
 
 

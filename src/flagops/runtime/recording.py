@@ -20,11 +20,19 @@ class Encoded(NamedTuple):
     failure: Callable[[int, Sequence[torch.Tensor]], Exception]  # from the driver's code
 
 
+class Counted(Protocol):
+    """An op or a kernel, whose replays count as calls."""
+
+    calls: int
+
+
 class Listener(Protocol):
     def call_op(self, runner: Any, arguments: tuple[Any, ...]) -> Any:
         """Makes this call of a registry op, and notes it."""
 
-    def note_launch(self, encoded: Encoded, tensors: Sequence[torch.Tensor]) -> None:
+    def note_launch(
+        self, encoded: Encoded, tensors: Sequence[torch.Tensor], count: Counted
+    ) -> None:
         """Triton has launched a kernel, which may have written any of these."""
 
     def refuse(self, obstacle: str) -> None:

@@ -263,3 +263,11 @@ def gather_mapped_tokens(
 ) -> None:
     """The kernel finds each token's sequence by itself."""
     run(src_cache, dst[:num_tokens], block_table, cu_seq_lens, len(cu_seq_lens) - 1, *rest)
+
+
+def output_gate(run: Run, x: Tensor, gate: Tensor, scale: Any = None, key: Any = None) -> Any:
+    if key is not None or (x.shape, x.dtype) != (gate.shape, gate.dtype):
+        return NotImplemented
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    run(out, x, gate)
+    return out, None

@@ -41,6 +41,23 @@ def gemma_rms_norm(run: Run, self: Any, x: Tensor, residual: Tensor | None = Non
     return out if residual is None else (out, residual)
 
 
+def rms_norm_gated(run: Run, self: Any, x: Tensor, z: Tensor | None = None) -> Any:
+    if z is None or z.shape != x.shape:
+        return NotImplemented
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    gating = self.norm_before_gate, self.activation == "sigmoid"
+    run(out, x, z, self.weight, self.eps, self.group_size or 0, *gating)
+    return out
+
+
+def mamba2_norm(run: Run, self: Any, x: Tensor, gate: Tensor) -> Any:
+    if not self.use_rms_norm or self.n_groups % self.tp_size:  # a group would span ranks
+        return NotImplemented
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    run(out, x, gate, self.weight, self.variance_epsilon, self.group_size, False, False)
+    return out
+
+
 def _gated(run: Run, x: Tensor, *settings: float) -> Tensor:
     *rows, width = x.shape
     out = x.new_empty(*rows, width // 2)

@@ -24,6 +24,7 @@ LAYERS = {
 }
 SETTINGS = {
     **dict.fromkeys(("rms_norm", "fused_add_rms_norm", "gemma_rms_norm"), NORM),
+    "rms_norm_gated": NORM | {"group_size": 64},
     "gelu_tanh_and_mul": {"approximate": "tanh"},
     "fatrelu_and_mul": {"threshold": 0.3},
     "swigluoai_and_mul": {"alpha": 1.5, "limit": 1.0},
@@ -60,7 +61,8 @@ def inputs(name):
         return torch.tensor([3, 0, 31, 7, 7]), x[:, :384], x[:, 384:]
     if name == "mrope":
         return torch.arange(15).view(3, 5), x[:, :384], x[:, 384:]
-    return (x, other) if name in ("fused_add_rms_norm", "gemma_rms_norm") else (x,)
+    takes_two = name in ("fused_add_rms_norm", "gemma_rms_norm", "rms_norm_gated")
+    return (x, other) if takes_two else (x,)
 
 
 def counted(function, *arguments, **keywords):

@@ -193,3 +193,15 @@ def gelu_new_ref(out: torch.Tensor, input: torch.Tensor) -> None:
 def gelu_quick_ref(out: torch.Tensor, input: torch.Tensor) -> None:
     x = input.float()
     out.copy_(x * torch.sigmoid(1.702 * x))
+
+
+@triton.jit
+def _relu_squared(x, settings):
+    return tl.where(x <= 0, 0.0, x * x)
+
+
+relu_squared = partial(_without_settings, _relu_squared, "all")
+
+
+def relu_squared_ref(out: torch.Tensor, input: torch.Tensor) -> None:
+    out.copy_(input.float().relu().square())

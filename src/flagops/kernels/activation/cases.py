@@ -1,6 +1,7 @@
 """Cases for the activations."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from flagops.cases import Arguments, Cases, Inputs, Model, at_sizes
@@ -30,3 +31,11 @@ fatrelu_and_mul = _cases(2, 0.25, needs=lambda model: model.activation == "fatre
 swigluoai_and_mul = _cases(2, 1.702, 3.0, needs=lambda model: model.clamps)
 silu_and_mul_with_clamp = _cases(2, 3.0, 1.702, 0.5, needs=lambda model: model.clamps)
 ungated = _cases(1, needs=lambda model: not model.gated and "gelu" in model.activation)
+relu_squared = _cases(1, needs=lambda model: model.activation == "relu2")
+
+
+def _make_output_gate(inputs: Inputs, tokens: int, width: int) -> Arguments:
+    return *_make(1, (), inputs, tokens, width), inputs.normal(tokens, width, std=2)
+
+
+fused_sigmoid_gate_mul = replace(_cases(1, needs=lambda model: False), make=_make_output_gate)

@@ -7,6 +7,7 @@ import functools
 import math
 import struct
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -36,6 +37,7 @@ _LAUNCH = """
 def launch(x, y, z, stream, kernel, packed, metadata, enter, leave, {names}):
     if x <= 0 or y <= 0 or z <= 0:
         return
+    self.count.calls += 1
     if settings.current().checked:
         return self.run_checked(kernel, (x, y, z), [{extents}])
     programs = x * y * z
@@ -52,6 +54,13 @@ def launch(x, y, z, stream, kernel, packed, metadata, enter, leave, {names}):
     if thread.listener:
         self.note(plain, (x, y, z), [{noted}])
 """
+
+
+class _Count:
+    calls = 0
+
+
+counts: defaultdict[str, _Count] = defaultdict(_Count)  # of launches, by the kernel's name
 
 
 @contextmanager
@@ -141,7 +150,7 @@ def _bits(number: float, kind: str) -> int:
 
 class _Launcher:
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self.count = name, counts[name]
         self.seconds = 1.0  # that a program took last time
 
     def extent(self, value: Any, parameter: str) -> Extent:
@@ -184,7 +193,7 @@ class _Launcher:
         encoder.add(kernel.address, grid, schedule, kernel.stack_bytes, sources)
         encoded = recording.Encoded(encoder.plan(False), 0, lambda code, _: kernel.failure(code))
         assert recording.thread.listener
-        recording.thread.listener.note_launch(encoded, given)
+        recording.thread.listener.note_launch(encoded, given, self.count)
 
 
 def launcher(name: str, signature: dict[str, Any]) -> Callable[..., None]:

@@ -1,14 +1,15 @@
 """A step's inputs at fixed addresses, padded to one of a few sizes.
 
 Padding repeats the last token of the shortest request, and has no slot. So it writes to no cache,
-calls on no further expert, and moves no maximum.
+calls on no further expert, and moves no maximum. It has no state either, so a recurrent layer gives
+it a copy of that token's result.
 """
 
 from __future__ import annotations
 
 import bisect
 import copy
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from torch import Tensor
 from flagops.errors import UnsupportedError
 from flagops.runtime import recording
 from flagops.vllm.cpu import attention
+from flagops.vllm.recurrent.batches import NULL, Batch, Part, described
 
 # A CPU pays for each row of padding, so these lie closer than a GPU's.
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, *range(10, 17, 2), *range(20, 65, 4), *range(72, 257, 8))
@@ -62,13 +64,18 @@ def _firsts(by_layer: Mapping[str, Any]) -> tuple[int, ...]:
     return tuple(map(identities.index, identities))
 
 
+class Served(NamedTuple):
+    """The layers whose metadata can be pinned, since our ops are all that reads it."""
+
+    attending: Mapping[str, int]  # with each one's block size
+    recurrent: Collection[str]
+
+
 class Step:
     """What the model has been called with, sorted by how it is pinned."""
 
-    def __init__(
-        self, context: Any, inputs: dict[str, Any], ours: Mapping[str, int], most: int
-    ) -> None:
-        """`ours` has the block size of each layer of ours. Padding stops at `most` tokens."""
+    def __init__(self, context: Any, inputs: dict[str, Any], served: Served, most: int) -> None:
+        """Padding stops at `most` tokens."""
         self.context, self.inputs = context, inputs
         self.has_begun = False  # whether the model may have written anything
         self.by_token = {name: x for name, x in inputs.items() if x is not None}
@@ -82,16 +89,20 @@ class Step:
         metadata = context.attn_metadata
         self.groups = _firsts(metadata), _firsts(context.slot_mapping)
         names = list(metadata)
-        others = {
-            first for name, first in zip(names, self.groups[0], strict=True) if name not in ours
-        }
+        ours, recurrent = served
+        layers = zip(names, self.groups[0], strict=True)
+        others = {first for name, first in layers if name not in ours and name not in recurrent}
         self.batches: dict[int, tuple[Any, Tensor]] = {}  # by group, with the table in use
-        for first in dict.fromkeys(self.groups[0]):
+        self.parts: dict[int, Part] = {}  # by group of recurrent layers
+        for first in sorted({*self.groups[0]} - others):
             batch = metadata[names[first]]
-            if first in others or batch.causal is not True or len(batch.seq_lens) > self.tokens:
-                others.add(first)
-            else:
+            if names[first] in recurrent:
+                parts = described(batch).parts
+                if len(parts) == 1:
+                    self.parts[first] = parts[0]
+            elif batch.causal is True and len(batch.seq_lens) <= self.tokens:
                 self.batches[first] = batch, attention.table(batch, ours[names[first]])
+        others = {*self.groups[0]} - self.batches.keys() - self.parts.keys()
         pads = bool(most and self.batches) and not others  # they would leave its rows unwritten
         if self.tokens > (largest := SIZES[-1] if pads else _MOST_UNPADDED):
             raise UnsupportedError(f"a batch of over {largest} tokens")
@@ -111,7 +122,8 @@ class Step:
         tables = tuple(
             (i, self.requests(x), table.shape[1]) for i, (x, table) in self.batches.items()
         )
-        return self.size, inputs, tables, self.groups
+        parts = tuple((i, x.starts is None, x.accepted is None) for i, x in self.parts.items())
+        return self.size, inputs, tables, parts, self.groups
 
 
 class _Padding(NamedTuple):
@@ -126,6 +138,23 @@ def _fill(room: Tensor, values: Tensor, repeated: int, axis: int = 0) -> None:
     else:
         room.narrow(axis, 0, count).copy_(values)
         room.narrow(axis, count, extra).copy_(values.narrow(axis, repeated, 1))
+
+
+def _room_for(part: Part, size: int) -> Part:
+    """Each row may be a sequence."""
+
+    def room(x: Tensor | None, rows: int = size) -> Any:
+        return None if x is None else x.new_empty(rows, *x.shape[1:])
+
+    spans = room(part.starts, size + 1), room(part.resumes), room(part.accepted)
+    return Part(slice(size), room(part.slots), *spans)
+
+
+def _fill_part(own: Part, part: Part, tokens: int) -> None:
+    """The sequences that are left over have no slot, and no tokens where that can be said."""
+    for room, values, rest in zip(own[1:], part[1:], (NULL, tokens, False, 1), strict=True):
+        if room is not None and values is not None:
+            (room if len(room) == len(values) else room.fill_(rest)[: len(values)]).copy_(values)
 
 
 class Pinned:
@@ -153,8 +182,12 @@ class Pinned:
             # Bounds, for vLLM's own kernel if ours declines.
             own.num_actual_tokens, own.max_query_len = size, 1 if requests == size else size
             own.max_seq_len = max(2 * batch.max_seq_len, attention.FEWEST_SLOTS)
+        self._parts = {first: _room_for(part, size) for first, part in step.parts.items()}
+        may_be_padded = self._parts and size - 1 not in (0, *SIZES)
+        self._sources = torch.empty(size, dtype=torch.int64) if may_be_padded else None
+        pinned = self._batches | {i: Batch([x], self._sources) for i, x in self._parts.items()}
         groups = zip(context.attn_metadata, step.groups[0], strict=True)
-        self._metadata = _Guarded({x: self._batches[i] for x, i in groups if i in self._batches})
+        self._metadata = _Guarded({x: pinned[i] for x, i in groups if i in pinned})
 
     def _fill(self, step: Step) -> None:
         padding, tokens = _Padding(0, 0), step.tokens
@@ -179,6 +212,10 @@ class Pinned:
                 more = torch.arange(tokens + 1, tokens + 1 + extra, dtype=starts.dtype)
                 starts = torch.cat([starts, more.clamp_(max=step.size)])
             own.query_start_loc.copy_(starts)
+        for first, part in self._parts.items():
+            _fill_part(part, step.parts[first], tokens)
+        if self._sources is not None:
+            _fill(self._sources, torch.arange(tokens), padding.token)
 
     @contextmanager
     def standing_in(self, step: Step) -> Iterator[None]:

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
 import inspect
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -22,10 +24,13 @@ from flagops.runtime import runner
 from flagops.vllm import installed
 from flagops.vllm.cpu import processes
 from flagops.vllm.linear import plain
+from flagops.vllm.recurrent import layers
 
 _BASE = "vllm.platforms.cpu:CpuPlatform"
 _WRITER = "vllm.v1.attention.ops.triton_reshape_and_cache_flash"
 _MOE = "vllm.model_executor.layers.fused_moe"
+_MAMBA = "vllm.model_executor.layers.mamba"
+_CHUNK = "vllm.third_party.flash_linear_attention.ops.chunk:ChunkGatedDeltaRuleFunction"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TYPICAL_ROWS = 32
 _START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
@@ -74,6 +79,8 @@ def _use_onednn(original: Callable[..., None], layer: Any, remove_weight: bool) 
     from vllm.config import get_current_vllm_config_or_none
 
     weight, config = layer.weight.detach(), get_current_vllm_config_or_none()
+    if weight.ndim == 3:  # a convolution's, which it would pack for its C++
+        return
     # Inductor takes no packed weights as a graph's inputs.
     if not (installed.is_eager(config) and _can_pack(weight)):
         original(layer, remove_weight)
@@ -125,6 +132,77 @@ def _open_gpu_paths() -> None:
         dispatch = "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm"
         original = functools.partial(_use_onednn, functions.value(dispatch))
         _replace(dispatch, functools.partial(plain.dispatch, original))
+
+
+def _import_as_on_a_gpu(name: str, *swapped: str) -> None:
+    """Such a module ends by swapping these functions for C++, unless it thinks it is elsewhere."""
+    module = importlib.import_module(name)
+    earlier = {function: getattr(module, function) for function in swapped}
+    with ExitStack() as undo:
+        platform = functions.value("vllm.platforms:current_platform")
+        functions.replace(platform, "is_cpu", lambda: False, undo)
+        importlib.reload(module)
+    for function, old in earlier.items():
+        new = getattr(module, function)
+        setattr(module, function, old)
+        functions.replace(module, function, new)  # wherever it has been imported to
+
+
+@functools.cache
+def open_recurrent_paths() -> None:
+    """Layers with a state launch vLLM's Triton kernels, whenever our ops do not serve them."""
+    ops, delta = f"{_MAMBA}.ops", f"{_MAMBA}.gdn.qwen_gdn_linear_attn"
+    with alone("vLLM's Triton kernels for convolutions on a CPU"):
+        _import_as_on_a_gpu(f"{ops}.causal_conv1d", "causal_conv1d_fn", "causal_conv1d_update")
+        _overlay(f"{_MAMBA}.short_conv:current_platform", is_cpu=lambda: False)
+    with alone("vLLM's Triton kernels for Mamba2 on a CPU"):
+        _import_as_on_a_gpu(f"{ops}.mamba_ssm", "selective_state_update")
+        _import_as_on_a_gpu(f"{ops}.ssd_combined", "_mamba_chunk_scan_combined_fwd")
+        backends = functions.value(f"{ops}.ssu_dispatch:_BACKEND_REGISTRY")
+        names = functions.value("vllm.config.mamba:MambaBackendEnum")
+        backends[names.CPU] = backends[names.TRITON]
+    with alone("vLLM's Triton kernels for delta nets on a CPU"):
+        _overlay(f"{delta}:current_platform", is_cpu=lambda: False)
+        _overlay(f"{delta}:envs", VLLM_GDN_DECODE_KERNEL="triton")
+        _replace(f"{delta}:ChunkGatedDeltaRule.forward_native", _chunk_in_any_dtype)
+        if installed.is_among("<0.36"):  # whose own assert a GPU
+            _replace(f"{delta}:gather_initial_states", _gather_states)
+            _replace(f"{delta}:scatter_states", lambda x, new, at: x.__setitem__(at, new.to(x)))
+    with alone("ending a prompt's step where its state is cached"):  # our ops keep only the last
+        for layer in ("short_conv:ShortConv", "mamba_mixer2:MambaMixer2"):
+            _replace(f"{_MAMBA}.{layer}.get_cache_checkpoint_alignment", lambda _: None)
+    layers.reach()
+
+
+def _chunk_in_any_dtype(_: Any, **given: Any) -> Any:
+    """vLLM's wrapper refuses float32, which only a GPU's products would round."""
+    chunk = functions.value(_CHUNK)
+    first = map(given.get, ("q", "k", "v", "g", "beta"))
+    states = given["initial_state"], given["output_final_state"]
+    rest = "cu_seqlens", "chunk_indices", "chunk_offsets", "use_qk_l2norm_in_kernel"
+    return chunk.apply(*first, given["k"].shape[-1] ** -0.5, *states, *map(given.get, rest))
+
+
+def _gather_states(states: torch.Tensor, at: torch.Tensor, is_old: torch.Tensor) -> torch.Tensor:
+    return torch.where(is_old[:, None, None, None], states[at], 0)
+
+
+def has_states(config: Any) -> bool:
+    model = config.model_config
+    return bool(model and (model.has_inner_state or model.is_hybrid or model.is_attention_free))
+
+
+def _check_states(config: Any) -> None:
+    backend = config.mamba_config.backend.value
+    refused = {
+        "--use-replayssm": config.cache_config.use_replayssm,
+        f"--mamba-backend {backend}": backend != "triton",
+    }
+    for setting in filter(refused.get, refused):
+        raise UnsupportedError(
+            f"flagops cannot run {config.model_config.architecture} on a CPU with {setting}: "
+            "its recurrent layers have no such kernels here. Leave that setting out."
+        )
 
 
 def _keep_freed_memory() -> None:
@@ -189,6 +267,8 @@ class Platform(functions.value(_BASE)):  # type: ignore[misc]
         if vllm_config.parallel_config.worker_cls == "auto":
             _announce()
             vllm_config.parallel_config.worker_cls = "flagops.vllm.cpu.worker.Worker"
+        if has_states(vllm_config):
+            _check_states(vllm_config)
         forks = _can_fork(vllm_config)
         processes.keep_worker(super().check_and_update_config, vllm_config)
         if forks:

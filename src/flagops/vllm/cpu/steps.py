@@ -25,7 +25,8 @@ from flagops.patch.functions import wrap
 from flagops.runtime import recording, settings
 from flagops.vllm import installed, logger
 from flagops.vllm.cpu import attention
-from flagops.vllm.cpu.pinned import Pinned, Step
+from flagops.vllm.cpu.pinned import Pinned, Served, Step
+from flagops.vllm.recurrent import layers as recurrent
 from flagops.vllm.worker import lifecycle
 
 Method = Callable[..., Any]
@@ -38,7 +39,8 @@ _MOST_REASONS = 32  # that are logged: an error's text may differ each time
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
 # vLLM's ops that only find a layer and call it.
 _TRANSPARENT = (
-    "unified_attention_with_output unified_kv_cache_update moe_forward moe_forward_shared"
+    "unified_attention_with_output unified_kv_cache_update moe_forward moe_forward_shared "
+    "qwen_gdn_attention_core mamba_mixer2 short_conv"
 )
 _enabled: list[object] = []  # a token for the `enable()` that is in force
 _shelves: weakref.WeakKeyDictionary[Module, weakref.ref[_Shelf]] = weakref.WeakKeyDictionary()
@@ -147,7 +149,7 @@ class Recorder:
         self._layers = config.compilation_config.static_forward_context
         self._is_decoding, self._pool = False, graphs.Graph().pool()
         self._changes, self._checks = 0, (0, 0)
-        self._ours: dict[str, int] = {}
+        self._served = Served({}, ())
         self._attending: list[str] = []
         self._reported: set[str] = set()
         self.counts: Counter[str] = Counter()
@@ -179,17 +181,22 @@ class Recorder:
         self._changes += 1
         return original(*more, **named)
 
+    def _caches(self) -> list[int]:
+        caches = [self._layers[name].kv_cache for name in self._served.attending]
+        caches += [self._layers[name].kv_cache[0] for name in self._served.recurrent]
+        return [cache.data_ptr() for cache in caches]
+
     def _follow(self, shelf: _Shelf) -> None:
         """Drops what was recorded under other patches, or with other weights or caches."""
         checks = verification.checked.total(), len(verification.retired)
-        caches = [self._layers[name].kv_cache.data_ptr() for name in self._ours]
         state = *_enabled, self._changes, checks, settings.current()
-        if (state, caches) != shelf.state:
+        if (state, self._caches()) != shelf.state:
             shelf.clear()
             shelf.failures.clear()
-            self._ours = attention.served_layers(self._config)
+            stateful = frozenset(recurrent.served_layers(self._config))
+            self._served = Served(attention.served_layers(self._config), stateful)
             self._attending = [x.layer_name for x in installed.attention_layers(self._config)]
-            shelf.state = state, [self._layers[name].kv_cache.data_ptr() for name in self._ours]
+            shelf.state = state, self._caches()
         earlier, self._checks = self._checks, checks
         if checks != earlier and any(checks):
             raise UnsupportedError("verify, until it has checked each op")
@@ -206,7 +213,7 @@ class Recorder:
         self._follow(shelf)
         if more or not isinstance((context := self._context()).attn_metadata, dict):
             raise UnsupportedError("a call of the model that is not vLLM's usual one")
-        step = Step(context, inputs, self._ours, self._room)
+        step = Step(context, inputs, self._served, self._room)
         evicting = getattr(self._runner, "flagops_eviction", None)
         shelf.check(form := (step.form, evicting and evicting.form()))
         return step, form

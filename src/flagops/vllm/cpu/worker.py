@@ -12,7 +12,8 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from flagops.patch import functions
 from flagops.patch.calls import alone
-from flagops.vllm.cpu import processes
+from flagops.vllm import installed
+from flagops.vllm.cpu import gates, platform, processes
 from flagops.vllm.worker import progress
 
 _USUAL_SHARE, _LARGEST_SHARE = 0.25, 0.8  # of the free memory, for the KV cache
@@ -45,9 +46,14 @@ class Worker(CPUWorker):
             gc.freeze()  # as vLLM will later. A collection would copy the pages of a forked parent.
         processes.take_cores(self, super().init_device)
 
-    def load_model(self, *arguments: Any, **keywords: Any) -> Any:
+    def load_model(self, *arguments: Any, **keywords: Any) -> None:
+        if platform.has_states(self.vllm_config):
+            platform.open_recurrent_paths()
         with progress.reported("loading the weights"):
-            return super().load_model(*arguments, **keywords)
+            super().load_model(*arguments, **keywords)
+        if installed.is_eager(self.vllm_config):
+            with alone("the fusing of sigmoid gates"):
+                gates.fuse(self.get_model())
 
     def _default_cache_bytes(self) -> int:
         """Enough for the longest request, if that can be had."""

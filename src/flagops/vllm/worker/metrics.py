@@ -13,6 +13,7 @@ from typing import Any
 
 from flagops.patch import functions, verification
 from flagops.patch.host import Status
+from flagops.runtime.cpu import triton_launch
 from flagops.vllm import logger
 from flagops.vllm.worker.lifecycle import wrapper
 
@@ -23,6 +24,8 @@ _BY_OP = {
     "flagops_fallbacks_total": "Patched calls that went to the original.",
     "flagops_retired": "Workers in which verify has retired the op.",
 }
+_LAUNCHES = "flagops_triton_launches_total"
+_BY_KERNEL = {_LAUNCHES: "Launches of vLLM's own Triton kernels on a CPU."}
 _EVICTED = {
     "flagops_evicted_tokens_total": "Tokens that eviction dropped from the KV cache.",
     "flagops_freed_blocks_total": "KV blocks that eviction gave back to the pool.",
@@ -34,7 +37,7 @@ _STEPS = {
     "flagops_eager_steps_total": "Decode steps that could not be recorded.",
     "flagops_graph_callbacks_total": "Calls back into torch during replays.",
 }
-Counts = list[tuple[str, str, int]]  # the metric, the op or "", and the value
+Counts = list[tuple[str, str, int]]  # the metric, the op or kernel or "", and the value
 
 
 def _count(status: Status, owner: Any) -> Counts:
@@ -44,6 +47,7 @@ def _count(status: Status, owner: Any) -> Counts:
         values = op.calls, op.fallbacks, int(name in verification.retired)
         if op.patched or any(values):
             counts += [(metric, name, value) for metric, value in zip(_BY_OP, values, strict=True)]
+    counts += [(_LAUNCHES, name, x.calls) for name, x in triton_launch.counts.items()]
     evicting = getattr(owner.worker.model_runner, "flagops_eviction", None)
     if evicting and owner.worker.rank == 0:  # every rank drops the same tokens
         counts += [(x, "", value) for x, value in zip(_EVICTED, evicting.totals(), strict=True)]
@@ -59,9 +63,8 @@ def _metric(name: str) -> Any:
 
     if not name.endswith("_total"):
         return prometheus_client.Gauge(name, _BY_OP[name], ["op"], multiprocess_mode="livesum")
-    return prometheus_client.Counter(
-        name, (_BY_OP | _EVICTED | _STEPS)[name], ["op"] if name in _BY_OP else []
-    )
+    labels = ["op"] if name in _BY_OP else ["kernel"] if name in _BY_KERNEL else []
+    return prometheus_client.Counter(name, (_BY_OP | _BY_KERNEL | _EVICTED | _STEPS)[name], labels)
 
 
 class Reporter:
