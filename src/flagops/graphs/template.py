@@ -22,7 +22,7 @@ class Template:
         storages = {x.untyped_storage() for x in tensors}
         self._graph = graph
         self._leaving = {x for x in graph._lasting if x.storage() in storages}
-        self._slots = {
+        self._slots: dict[tuple[Any, ...], int] = {
             (x.data_ptr(), x.dtype, x.shape, x.stride()): i for i, x in enumerate(tensors)
         }
         self._staying: dict[View, Tensor] = {}

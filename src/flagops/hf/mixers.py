@@ -156,7 +156,8 @@ def _is_stock(function: Any) -> bool:
 
 def obstacle(modules: Sequence[Any]) -> str | None:
     """What our ops would leave out of these layers. It is asked at every call."""
-    for kind in set(map(type, modules)):
+    kinds: set[Any] = set(map(type, modules))
+    for kind in kinds:
         if not forward_of(kind):
             return f"a {kind.__name__} in place of a recurrent layer"
         home = vars(sys.modules[kind.__module__])

@@ -42,7 +42,7 @@ class _Copy:
 
 def _linear(product: Any, x: Tensor) -> Tensor:
     rows = x.flatten(0, -2)
-    out = rows.new_empty(len(rows), product.outputs)
+    out = rows.new_empty(rows.shape[0], product.outputs)
     product(out, rows)
     return out if rows is x else out.view(*x.shape[:-1], -1)
 
@@ -76,7 +76,7 @@ def _gated_norm(weight: Tensor, epsilon: float, x: Tensor, gate: Tensor) -> Tens
 
 def _gated(op: str, gate_up: Any, down: Any, x: Tensor) -> Tensor:
     both = _linear(gate_up, x.flatten(0, -2))
-    hidden = both.new_empty(len(both), gate_up.outputs // 2)
+    hidden = both.new_empty(both.shape[0], gate_up.outputs // 2)
     getattr(ops, op)(hidden, both)
     return _linear(down, hidden).view(x.shape)
 

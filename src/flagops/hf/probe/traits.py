@@ -141,8 +141,9 @@ def probe(decoder: Any, follows_length: bool) -> ModelTraits:
     known = recurrent.layers(decoder)
     modules = list(known.values())
 
-    def call(*given: Any, masked: bool = False) -> Trial:
-        work = partial(mixers.recurring, recurrent.alone, partial(run, decoder, *given, masked))
+    def call(tokens: list[int], positions: list[int] | None, masked: bool = False) -> Trial:
+        work = partial(run, decoder, tokens, positions, masked)
+        work = partial(mixers.recurring, recurrent.alone, work)
         return mixers.replacing(modules, work)
 
     with _probing(decoder):
