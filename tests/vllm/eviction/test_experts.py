@@ -183,7 +183,11 @@ def check_who_serves(config):
 def test_layers_of_experts(forked):
     @forked
     def _():
+        from vllm.platforms import current_platform
+
         torch.manual_seed(0)
+        if installed.has_our_platform():
+            current_platform.register_triton_kernel_overrides()  # as a worker does
         plain.original_is_faster, installed.is_eager = lambda _: False, lambda _: True
         flagops.enable()
         with alone() as config, torch.no_grad():
