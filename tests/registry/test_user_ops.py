@@ -65,6 +65,34 @@ def test_the_example_is_called_checked_timed_patched_and_inherited(tmp_path):
     assert "All match" in python("-c", USE, tmp_path / "results.json")
 
 
+def test_an_extension_may_leave_out_optional_arguments(tmp_path):
+    (tmp_path / "ops.yaml").write_text(
+        "version: 1\nops:\n"
+        "  plain: {extends: paged_attention, implementation: 'brief:plain'}\n"
+        "  planned:\n"
+        "    {extends: paged_attention, implementation: 'brief:plan', reference: 'brief:plain'}\n"
+    )
+    names = ", ".join(x.name for x in registry.OPS["paged_attention"].schema.parameters[:15])
+    (tmp_path / "brief.py").write_text(
+        "from flagops.kernels.attention import paged\n"
+        f"def plain({names}): paged.paged_attention_ref({names})\n"
+        f"def plan(target, {names}): yield from paged.paged_attention(target, {names}, None)\n"
+    )
+    script = """
+import sys, pytest, torch, flagops
+from flagops.cases import Inputs
+for op in map(flagops.registry.OPS.get, flagops.register(sys.argv[1])):
+    out, *rest = op.cases.make(Inputs(torch.float32), **op.cases.accuracy[0])
+    op.reference(wanted := out.clone(), *rest)
+    with pytest.raises(NotImplementedError, match=op.name + ": sinks: expected None, since"):
+        op.runner.call(out, *rest[:-1], torch.ones(6))
+    assert (out == 1).all()
+    op.runner.call(out, *rest)
+    torch.testing.assert_close(out, wanted)
+"""
+    python("-c", script, tmp_path / "ops.yaml")
+
+
 def test_a_config_and_a_command_register_files(tmp_path):
     entry = "version: 1\nops:\n  {}: {{extends: moe_sum, implementation: absent:code}}\n"
     for name in ("first", "second"):

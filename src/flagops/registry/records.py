@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +15,7 @@ from flagops.cases import Cases
 from flagops.errors import FileFormatError
 from flagops.registry import finding
 from flagops.runtime.runner import Runner
-from flagops.runtime.schema import Schema
+from flagops.runtime.schema import Schema, declining_the_rest
 
 DEVICE_KINDS = {"cpu": "cpu", "gpu": "cuda"}  # as files name them, and as torch does
 
@@ -75,9 +76,15 @@ class Op:
     fields: Any = field(default=None, repr=False)  # the same, with all that it inherits
 
     def __post_init__(self) -> None:
-        self.runner = Runner(
-            self.name, self.schema, lambda: self.implementation.value, self.mixed_devices
-        )
+        self.runner = Runner(self.name, self.schema, self.launcher, self.mixed_devices)
+
+    def launcher(self) -> Callable[..., Any]:
+        return self._function(self.implementation)
+
+    def _function(self, code: Code) -> Callable[..., Any]:
+        """An op need not serve all that the one which it extends does."""
+        is_plain = self.base and inspect.isfunction(code.value)
+        return declining_the_rest(code.value, self.schema) if is_plain else code.value
 
     @property
     def code(self) -> dict[str, Code]:
@@ -100,7 +107,7 @@ class Op:
 
     @property
     def reference(self) -> Callable[..., Any]:
-        return self.reference_code.value
+        return self._function(self.reference_code)
 
     @property
     def cases(self) -> Cases:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import keyword
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -167,3 +169,30 @@ class Schema:
             return convert(value)
 
         return list(map(described, self.parameters, self.complete(arguments))), specs
+
+
+@functools.cache
+def declining_the_rest(function: Callable[..., Any], schema: Schema) -> Callable[..., Any]:
+    """For a function that may leave out the schema's last arguments, if they have defaults."""
+    plans = inspect.isgeneratorfunction(function)  # then a `Target` comes first
+    kinds = [x.kind for x in inspect.signature(function).parameters.values()]
+    count = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+    rest = schema.parameters[count - plans :]
+    if inspect.Parameter.VAR_POSITIONAL in kinds or not (rest and rest[0].has_default):
+        return function
+
+    def call(*arguments: Any) -> Any:
+        for parameter, value in zip(rest, arguments[count:], strict=False):
+            if value is not parameter.default and not (
+                isinstance(value, int | float | str) and value == parameter.default
+            ):
+                raise UnsupportedError(
+                    f"{schema.name}: {parameter.name}: expected {parameter.default!r}, since its "
+                    f"code does not take this argument, got another value"
+                )
+        return function(*arguments[:count])
+
+    def plan(*arguments: Any) -> Any:
+        return (yield from call(*arguments))
+
+    return plan if plans else call

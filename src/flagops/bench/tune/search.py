@@ -57,7 +57,7 @@ def _gains(op: Op, arguments: Arguments, device: torch.device) -> dict[tuple[str
         return {}
     watches = {}
     for choice in (None, *choices):
-        trial = runner.Runner(op.name, op.schema, lambda: op.implementation.value, op.mixed_devices)
+        trial = runner.Runner(op.name, op.schema, op.launcher, op.mixed_devices)
         trial.tiles = dict([choice] if choice else [])
         try:
             if not expectation.compare(trial.call).passed:
