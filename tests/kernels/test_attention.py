@@ -53,6 +53,54 @@ def test_stale_nan_never_leaks_and_an_empty_sequence_gets_zeros(tiles, device, c
     assert (call["out"][1] == 0).all() and call["lse"][1].isneginf().all()
 
 
+def exact(call):
+    """In float64: the output, the log-sum-exp and the keys' weights of one sequence."""
+    length, query = int(call["seq_lens"]), call["query"].double()
+    keys, values = (
+        call[name][call["block_tables"][0].long()].double().flatten(0, 1)[:length]
+        .repeat_interleave(query.shape[1] // call[name].shape[2], 1)
+        * (1 if call[scale] is None else call[scale])
+        for name, scale in (("key_cache", "k_scale"), ("value_cache", "v_scale"))
+    )  # fmt: skip
+    slots = torch.arange(length, device=query.device)
+    age = (slots[length - len(query) :, None] - slots)[:, None]
+    weights = (torch.einsum("thd,nhd->thn", query, keys) * call["scale"]).exp()
+    weights *= (age >= 0) & (age < (call["window"] or length))
+    total = weights.sum(-1) + (0 if call["sinks"] is None else call["sinks"].double().exp())
+    weights /= total[..., None]
+    return torch.einsum("thn,nhd->thd", weights, values).float(), total.log().float(), weights
+
+
+@pytest.mark.parametrize(("tokens", "window"), [(1, 0), (1, 600), (40, 0), (40, 20)])
+def test_a_sink_joins_each_softmax_once(tiles, device, tokens, window):
+    call = batch(device, tokens=tokens, seqs=1, context=1100, window=window, cache="fp8_e4m3")
+    call["sinks"] = torch.tensor([7, -torch.inf, 0, 3, 90, -90], device=device)
+    call["lse"] = torch.empty(tokens, 6, device=device)
+    flagops.ops.paged_attention(**call)
+    torch.testing.assert_close((call["out"], call["lse"]), exact(call)[:2])
+
+    call["seq_lens"].zero_()
+    flagops.ops.paged_attention(**call)
+    assert (call["out"] == 0).all()
+    torch.testing.assert_close(call["lse"], call["sinks"].expand(tokens, 6))
+
+
+@pytest.mark.parametrize("tokens", [3, 40])  # a CPU has a kernel for a few
+def test_a_sink_takes_its_share_of_the_mass(device, tokens):
+    call = batch(device, tokens=tokens, seqs=1, context=64, sinks=True)
+    mass = torch.zeros(1, 6, 64, device=device)
+    names = [parameter.name for parameter in OPS["attention_mass"].schema.parameters]
+    flagops.ops.attention_mass(mass, **{name: call[name] for name in names if name in call})
+    torch.testing.assert_close(mass[0], exact(call)[2].sum(0).float())
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_heads_of_512(tiles, device, tokens):
+    call = batch(device, tokens=tokens, seqs=1, context=600, heads=4, kv_heads=1, head_size=512)
+    flagops.ops.paged_attention(**call)
+    torch.testing.assert_close(call["out"], exact(call)[0])
+
+
 def test_a_negative_block_is_a_hole(device):
     call = batch(device, tokens=1, context=48)
     seen = torch.arange(48, device=device)[None] // 16 != 1
@@ -95,6 +143,7 @@ def test_an_index_out_of_range_is_refused(refused, name, value, message):
         ({"soft_cap": float("nan")}, "soft_cap: expected a positive value"),
         ({"soft_cap": float("inf")}, "soft_cap: expected .* or 0 for none, got inf"),
         ({"query_positions": torch.arange(3)}, "query_positions and key_positions together"),
+        ({"sinks": torch.ones(2)}, r"sinks: expected shape \(6,\), got \(2,\)"),
         ({"query": torch.ones(3, 5, 32)}, "KV heads that divide the 5 query heads"),
     ],
 )

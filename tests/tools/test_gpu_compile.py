@@ -99,3 +99,15 @@ def test_exit_status(monkeypatch, capsys):
     )
     assert gpu_compile.main(arguments) == 1
     assert "spills 8 bytes" in capsys.readouterr().out
+
+
+@vendors
+def test_heads_of_512_with_sinks_do_not_spill(arch):
+    op = OPS["paged_attention"]
+    shape = {"tokens": 8, "heads": 16, "kv_heads": 2, "head_size": 512}
+    shape |= {"context": 4096, "sinks": True}
+    cases = replace(op.cases, benchmark={"wide": shape})
+    wide = SimpleNamespace(cases=cases, runner=op.runner)
+    findings = gpu_compile.examine(wide, arch, [torch.bfloat16, torch.float32])
+    assert ["for float32 on a GPU" in reason for reason in findings.refusals] == [True]
+    assert findings.binaries and not findings.faults

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from flagops.kernels.common import INF, as_vector, element, strided, warps_for
 from flagops.kernels.pages import tiles
-from flagops.kernels.pages.planning import Pages
+from flagops.kernels.pages.planning import Pages, score_type
 from flagops.kernels.pages.reference import read_ref, sequences_ref
 from flagops.kernels.pages.tiles import Rows
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div, power_of_two
@@ -51,8 +51,11 @@ def _paged_attention_kernel(
         query = tiles.load_queries(queries, rows, keys).to(DOT)
         length = tiles.slots_in_use(keys, seq)
         positions, lowest, highest = tiles.row_positions(queries, rows, length - count - first)
+        begin = split * keys.TILE
         if keys.positions_ptr is None:
             length = tl.minimum(length, highest + 1)
+            if SKIP:
+                begin += tl.maximum(lowest - queries.window + 1, 0)
         scale = tiles.logit_scale(queries, keys) * LOG2_E  # logits are to base 2 from here
         soft_cap = None if queries.soft_cap is None else queries.soft_cap * LOG2_E
 
@@ -63,7 +66,7 @@ def _paged_attention_kernel(
             best = tl.where(split == 0, sinks * LOG2_E, best)
             total = tl.where(best == -INF, total, 1.0)
         result = tl.zeros(query.shape, tl.float32)
-        for start in range(split * keys.TILE, length, splits * keys.TILE):
+        for start in range(begin, length, splits * keys.TILE):
             tile = tiles.key_tile(keys, seq, start, length, lowest - queries.window, highest)
             if not SKIP or tl.max(tile.positions) >= 0:
                 stored = tiles.load_tile(keys.cache, keys, tile, kv_head)
@@ -143,7 +146,7 @@ def _splits(target: Target, pages: Pages, most: int) -> int:
         wanted = target.tile("DECODE_WAVES", cpu=(), gpu=(2, 4, 1)) * target.workers // programs
     else:
         wanted = 2 * target.workers // programs
-    return max(min(wanted, pages.key_tiles // 2, most), 1)
+    return max(min(wanted, ceil_div(pages.reach, pages.keys) // 2, most), 1)
 
 
 def paged_attention(
@@ -190,6 +193,9 @@ def paged_attention(
         "part_lse": Scratch(torch.float32, (parts,)),
         "splits": splits,
     }
+    arguments = pages.arguments(pages.group, pages.rows, pages.keys)
+    if not pages.decoding:  # so bound by its products; weights are then rounded, as on a GPU
+        arguments["DOT"] = score_type(target, query.dtype, key_cache)
     yield Launch(
         _paged_attention_kernel,
         (row_tiles, pages.kv_heads, splits),
@@ -197,7 +203,7 @@ def paged_attention(
         v_scale=v_scale if key_cache.dtype in FP8 else None,
         SKIP=not loads_ahead or bool(window or (key_positions and not pages.decoding)),
         **outputs,
-        **pages.arguments(pages.group, pages.rows, pages.keys),
+        **arguments,
     )
     if splits > 1:
         yield Launch(

@@ -11,7 +11,7 @@ import triton.language as tl
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
 from flagops.kernels.common import Vector, as_table, as_vector, element, require_below, strided
-from flagops.kernels.pages import LARGEST_HEAD
+from flagops.kernels.pages import LARGEST_HEAD, LARGEST_HEAD_ANYWHERE
 from flagops.kernels.pages.tiles import PagedKeys, Queries
 from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
@@ -85,10 +85,13 @@ class Pages:
         if self.sinks:
             self.sinks.expect(FLOATS, heads)
         self.target.require(self.key_cache.dtype)
-        if self.head_size > LARGEST_HEAD:
-            wanted = f"a head size up to {LARGEST_HEAD}"
+        fits = self.target.is_host or self.query.dtype != torch.float32
+        if self.head_size > (largest := LARGEST_HEAD if fits else LARGEST_HEAD_ANYWHERE):
+            wanted = f"a head size up to {largest}" + " for float32 on a GPU" * (not fits)
             raise UnsupportedError(f"query: expected {wanted}, got {self.head_size}")
         self.decoding = self.tokens <= self.seqs
+        is_windowed = self.window and not self.key_positions
+        self.reach = min(self.slots, self.window) if is_windowed else self.slots  # of one query
         self.rows, self.keys, self.dims = self._tiles()
         self.key_tiles = ceil_div(self.slots, self.keys)
 
@@ -97,13 +100,15 @@ class Pages:
         if not target.gpu_tiles:
             if self.decoding:
                 keys = target.tile("DECODE_KEYS", cpu=(256, 128, 64), gpu=())
-                if self.slots <= 256:  # most of a large tile would be empty
+                if self.reach <= 256:  # most of a large tile would be empty
                     keys = min(keys, 64)
                 return min(power_of_two(self.group), 8), keys, dims
             rows = target.tile("ROWS", cpu=(128, 64, 256), gpu=())
             return rows, target.tile("KEYS", cpu=(64, 128), gpu=()), dims
         # float32 has no tensor cores here, and its tiles must be smaller to stay in registers.
         dims, shrink = max(dims, 16), 1 + (self.query.dtype == torch.float32 or dims > 128)
+        if dims > 256:
+            return 16, 16, dims
         rows = 16 if self.decoding else target.tile("ROWS", cpu=(), gpu=(64, 128)) // shrink
         if not self._is_hopper:
             return rows, target.tile("KEYS", cpu=(), gpu=(32, 64)) // shrink, dims
@@ -167,7 +172,7 @@ class Pages:
         return {
             "work": self.query.numel * self.slots,
             "uneven": True,
-            "num_warps": 4 if self.rows <= 16 or self._is_hopper else 8,
+            "num_warps": 4 if (self.rows <= 16 and self.dims <= 256) or self._is_hopper else 8,
             "num_stages": self._stages,
             "queries": queries,
             "keys": keys,

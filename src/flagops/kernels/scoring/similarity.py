@@ -13,7 +13,7 @@ from torch import Tensor
 
 from flagops.errors import UnsupportedError
 from flagops.kernels.common import Strided, as_table, load_indices, require_below, warps_for
-from flagops.kernels.pages import LARGEST_HEAD
+from flagops.kernels.pages import LARGEST_HEAD, LARGEST_HEAD_ANYWHERE
 from flagops.kernels.pages.planning import is_turned, score_type
 from flagops.kernels.pages.tiles import KeyTile, load_tile
 from flagops.kernels.rows import own_place
@@ -175,8 +175,9 @@ def _checked_keys(target: Target, cache: TensorSpec, slots: TensorSpec) -> _Keys
     )
     slots.expect(INDICES, "sequences", "keys")
     target.require(cache.dtype)
-    if head_size > LARGEST_HEAD or blocks * block_size >= 2**31:
-        wanted = f"a head size up to {LARGEST_HEAD} and under 2^31 slots"
+    largest = LARGEST_HEAD if target.is_host else LARGEST_HEAD_ANYWHERE
+    if head_size > largest or blocks * block_size >= 2**31:
+        wanted = f"a head size up to {largest} and under 2^31 slots"
         raise UnsupportedError(f"key_cache: expected {wanted}, got shape {cache.shape}")
     sizes = max(block_size, 1), head_size, max(power_of_two(head_size), 16)
     constants = map(tl.constexpr, (*sizes, is_turned(target, cache)))

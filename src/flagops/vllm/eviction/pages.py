@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagops.kernels.pages import LARGEST_HEAD
+from flagops.kernels.pages import LARGEST_HEAD_ANYWHERE
 from flagops.runtime.overlap import has_repeats
 from flagops.runtime.spec import TensorSpec
 from flagops.vllm.eviction.compaction import Pool
@@ -49,7 +49,7 @@ def check(layers: Sequence[Any]) -> None:
             "a quantised KV cache": layer.kv_cache_torch_dtype.itemsize < 2,
             "layers that differ in their heads or scales": _shape(layer) != _shape(layers[0]),
             "keys and values of different sizes": layer.head_size_v != layer.head_size,
-            f"heads over {LARGEST_HEAD}": layer.head_size > LARGEST_HEAD,
+            f"heads over {LARGEST_HEAD_ANYWHERE}": layer.head_size > LARGEST_HEAD_ANYWHERE,
             f"the back end {backend}, whose cache layout is unknown": backend
             not in (*_SIDE_BY_SIDE, "CPU_ATTN"),
         })  # fmt: skip
