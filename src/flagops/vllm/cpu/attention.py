@@ -22,7 +22,7 @@ from flagops import registry
 from flagops.errors import UnsupportedError
 from flagops.kernels.pages import LARGEST_HEAD
 from flagops.patch import functions
-from flagops.patch.calls import Request, Skip
+from flagops.patch.calls import Request, Skip, alone
 from flagops.runtime.plan import ceil_div, power_of_two
 from flagops.vllm import installed
 from flagops.vllm.adapters import Run
@@ -52,6 +52,17 @@ def table(batch: Any, block_size: int) -> Tensor:
     return used
 
 
+def is_causal(batch: Any) -> bool:
+    """The tokens of an image may see each other, but those that follow it are as any others."""
+    if (known := getattr(batch, "flagops_is_causal", None)) is None:
+        known = batch.causal is True
+        if known and any((images := getattr(batch, "mm_prefix_range", None) or {}).values()):
+            firsts = (batch.seq_lens - batch.query_start_loc.diff()).tolist()
+            known = all(last < firsts[i] for i, spans in images.items() for _, last in spans)
+        batch.flagops_is_causal = known
+    return known
+
+
 def _attend(
     run: Run,
     impl: Any,
@@ -65,7 +76,7 @@ def _attend(
 ) -> Tensor:
     keys, values = impl.halves(cache)
     pages = table(batch, keys.shape[1]), batch.seq_lens, batch.query_start_loc
-    run(output, query, keys, values, *pages, *impl.settings, *_scales(layer))
+    run(output, query, keys, values, *pages, *impl.settings, *_scales(layer), None, impl.sinks)
     return output
 
 
@@ -85,16 +96,15 @@ _ADAPTERS: dict[str, tuple[Callable[..., Any], str]] = {
 _calls = {name: _stock(name, *entry) for name, entry in _ADAPTERS.items()}
 
 
-def _suits_the_engine() -> bool:
-    """The one that is being built. A back end that its user has named wins."""
-    config = functions.value("vllm.config:get_current_vllm_config")()
+def suits(config: Any, shares_layout: bool) -> bool:
+    """For an engine's config. A back end that its user has named wins."""
     model, chosen = config.model_config, config.attention_config
     return not (
         chosen.backend
         or chosen.backend_per_kind
         or chosen.use_non_causal
         or config.parallel_config.decode_context_parallel_size > 1
-        or (model and (model.is_mm_prefix_lm or model.rswa_window))
+        or (model and (model.rswa_window or (model.is_mm_prefix_lm and not shares_layout)))
     )
 
 
@@ -103,6 +113,7 @@ class _Impl:
 
     shares_layout: bool
     kv_cache_dtype: str
+    sinks: Tensor | None  # the model's own parameter, so it follows a reload
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -110,11 +121,10 @@ class _Impl:
         self.serves = (
             kind == "decoder"
             and alibi_slopes is None
-            and keywords.get("sinks") is None
             and head_size <= LARGEST_HEAD
             and dtype in _CACHE_DTYPES
             and keywords.get("chunk_lookback", -1) < 0
-            and _suits_the_engine()
+            and suits(functions.value("vllm.config:get_current_vllm_config")(), self.shares_layout)
         )
         self.settings = float(scale), None, None, window or 0, float(soft_cap or 0)
         self._head_size, self._cache = head_size, torch.empty(0)
@@ -150,7 +160,7 @@ class _Impl:
     ) -> Tensor:
         call = layer, query, key, value, kv_cache, attn_metadata, output
         if self.serves and attn_metadata is not None:
-            if attn_metadata.causal is True and output_scale is None:
+            if is_causal(attn_metadata) and output_scale is None:
                 return _calls["paged_attention"](self, *call)
             if not self.shares_layout:
                 raise UnsupportedError(
@@ -216,6 +226,15 @@ def serve(request: Request, undo: ExitStack) -> None:
     _calls[name] = request.wrap(request.op, _ADAPTERS[name][0], _calls[name])
 
 
+def _unforced(original: Callable[[Any], None], config: Any) -> None:
+    """vLLM names its Triton attention for heads that differ in size. That is no user's choice."""
+    chosen = config.attention_config
+    before = chosen.backend
+    original(config)
+    if before is None and chosen.backend and chosen.backend.name == _TRITON:
+        chosen.backend = None
+
+
 def offer(request: Request, undo: ExitStack) -> None:
     """Layers built from now on get the back end."""
     register = functions.value(request.variants[0].name)
@@ -228,6 +247,9 @@ def offer(request: Request, undo: ExitStack) -> None:
     undo.callback(member.clear_override)
     register(member, f"{__name__}.Backend")
     _forget_choices()
+    with alone("our attention for heads that differ in size", undo) as own:
+        place = functions.find("vllm.config:VllmConfig.try_verify_and_update_config")
+        functions.wrap(*place, _unforced, own)
 
 
 def warm_up(run: Run, worker: Any) -> None:
@@ -240,4 +262,5 @@ def warm_up(run: Run, worker: Any) -> None:
             for tokens, width in itertools.product((1, 2), (1, 4096)):
                 out, query = torch.zeros(2, tokens, layer.num_heads, layer.head_size, dtype=dtype)
                 pages = numbers[:1, :width], numbers[1, :1], numbers[1, :2]
-                run(out, query, keys, values, *pages, *impl.settings, *_scales(layer))
+                rest = *impl.settings, *_scales(layer), None, impl.sinks
+                run(out, query, keys, values, *pages, *rest)

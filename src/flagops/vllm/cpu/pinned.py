@@ -100,7 +100,7 @@ class Step:
                 parts = described(batch).parts
                 if len(parts) == 1:
                     self.parts[first] = parts[0]
-            elif batch.causal is True and len(batch.seq_lens) <= self.tokens:
+            elif attention.is_causal(batch) and len(batch.seq_lens) <= self.tokens:
                 self.batches[first] = batch, attention.table(batch, ours[names[first]])
         others = {*self.groups[0]} - self.batches.keys() - self.parts.keys()
         pads = bool(most and self.batches) and not others  # they would leave its rows unwritten
@@ -179,6 +179,7 @@ class Pinned:
             own.slot_mapping = self._slot_mapping.get(list(context.attn_metadata)[first])
             own.seq_lens = batch.seq_lens.new_empty(requests)
             own.query_start_loc = batch.query_start_loc.new_empty(requests + 1)
+            own.mm_prefix_range_tensor = None  # no query lies in an image
             # Bounds, for vLLM's own kernel if ours declines.
             own.num_actual_tokens, own.max_query_len = size, 1 if requests == size else size
             own.max_seq_len = max(2 * batch.max_seq_len, attention.FEWEST_SLOTS)
