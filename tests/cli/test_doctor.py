@@ -1,5 +1,6 @@
 """`flagops doctor` on sound and broken set-ups."""
 
+import json
 import os
 import platform
 import sys
@@ -11,6 +12,7 @@ from flagops import ops
 from flagops.bench.engine import process
 from flagops.cli import main
 from flagops.doctor import warm
+from flagops.doctor.model import Model
 from flagops.lowering import build
 from flagops.runtime import driver, runner
 from flagops.runtime.cpu import program
@@ -108,7 +110,7 @@ def test_targets_are_patched_or_skipped_with_a_reason(doctor, vllm):
     assert "note moved eviction is off: not in this release: vllm.engine.arg_utils:" in text
 
 
-@pytest.mark.parametrize("arguments", [["--model=m"], ["--warm", "--", "--enforce-eager"]])
+@pytest.mark.parametrize("arguments", [["--dtype=float32"], ["--warm", "--", "--enforce-eager"]])
 def test_options_that_would_do_nothing_are_refused(doctor, arguments):
     status, text = doctor(*arguments)
     assert status == 2 and "expected" in text
@@ -163,3 +165,79 @@ def test_warming_a_model_starts_an_engine_with_its_arguments(monkeypatch, tmp_pa
     assert (tmp_path / "seen").read_text() == "('m', ['--dtype', 'float32']) 1"
     assert finding.level == ("BROKEN" if failure else "ok") and failure in finding.text
     assert len(list(tmp_path.glob("*.log"))) == bool(failure)
+
+
+MIXTURE = {"model_type": "qwen3_moe", "num_experts": 8, "num_hidden_layers": 2}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+
+
+def quantised(config, **format_):
+    return config | {"quantization_config": format_}
+
+
+def compressed(config, ignore=(), **weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return quantised(config, quant_method="compressed-tensors", config_groups=groups, ignore=ignore)
+
+
+@pytest.fixture
+def said(tmp_path):
+    """Of a config, with no vLLM."""
+
+    def examine(config):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return " ".join(" ".join(x[:3]) for x in Model(str(tmp_path), []).examine(False))
+
+    return examine
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        (quantised(MIXTURE, **FP8, weight_block_size=[128, 128]), "fp8 in blocks"),
+        (quantised({"model_type": "gpt_oss"}, quant_method="mxfp4"), "MXFP4"),
+        (quantised({"model_type": "llama"}, quantization={"quant_algo": "NVFP4"}), "NVFP4"),
+        (compressed({"model_type": "llama"}, type="float", num_bits=4, group_size=16), "NVFP4"),
+        (compressed(MIXTURE, ["re:.*mlp.gate$", "re:.*shared_experts"]), "quantised experts"),
+        (quantised({"model_type": "a", "text_config": MIXTURE}, **FP8), "quantised experts"),
+        ({"model_type": "deepseek_v32", "index_topk": 2048}, "sparse attention"),
+        (compressed(MIXTURE, ["re:.*mlp.experts.*"]), ""),
+        (quantised(MIXTURE | {"mlp_only_layers": [0, 1]}, **FP8), ""),
+        (
+            quantised(MIXTURE | {"model_type": "nemotron_h", "layers_block_type": ["mlp"]}, **FP8),
+            "",
+        ),
+        (quantised({"model_type": "llama"}, quant_method="awq"), ""),
+    ],
+)
+def test_what_cannot_start_on_a_cpu_is_named(said, config, reason):
+    text = said(config)
+    assert ("BROKEN start it will not start" in text) == bool(reason) and reason in text
+
+
+def test_a_models_layers_are_sorted_by_who_runs_them(said):
+    text = said({"model_type": "gemma3", "text_config": {"num_attention_heads": 8}})
+    assert "Gemma 3 (gemma3_text), the text model of 'gemma3', is tested in the official" in text
+    assert "ours linear layers, attention ok vLLM's all but its text model" in text
+    assert "flagops.hf serves its text model" in text
+    text = said({"model_type": "deepseek_v3", "kv_lora_rank": 512})
+    assert "vLLM's latent attention" in text and "flagops.hf refuses it" in text
+    text = said({"model_type": "novel", "layer_types": ["spiral", "full_attention"]})
+    assert "'novel' is untested" in text and "vLLM's 'spiral'" in text
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ('{"model_type": "llama"}', 0),
+        ('{"model_type": "deepseek_v32", "index_topk": 8}', 1),
+        ('{"model_type": 3}', 2),
+        ("{}", 2),
+        ("[]", 2),
+        ("{", 2),
+    ],
+)
+def test_the_status_for_a_config_file(doctor, tmp_path, text, wanted):
+    (file := tmp_path / "mine.json").write_text(text)
+    status, printed = doctor("--model", str(file))
+    assert status == wanted and ("mine.json" in printed) == (wanted == 2)

@@ -8,8 +8,10 @@ from tiny_models import GREEDY, batch, close, same_generation, tiny
 from transformers.models.llama import modeling_llama
 
 import flagops.hf
+from flagops import families
 from flagops.errors import UnsupportedError
 from flagops.eviction import Eviction
+from flagops.families import CONVOLUTION, DELTA, HF, MAMBA2
 from flagops.hf import PagedCache
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
@@ -47,7 +49,10 @@ def family(name, device, **changes):
     return model
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "gpt2"])
+ELSEWHERE = {"gpt_oss", "gemma4_text", *families.tested(HF, DELTA, MAMBA2, CONVOLUTION)}  # hybrids
+
+
+@pytest.mark.parametrize("name", [kind for kind in families.tested(HF) if kind not in ELSEWHERE])
 def test_a_padded_batch_matches_stock(name, device):
     model, inputs = family(name, device), batch([37, 5], device)
     settings = GREEDY | {"max_new_tokens": 4}

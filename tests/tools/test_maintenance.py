@@ -13,13 +13,26 @@ import new_op
 import pytest
 import torch
 
+from flagops import families
+from flagops.families import CONVOLUTION, DELTA, MAMBA2, OFFICIAL, VLLM_CPU
+
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_op_table_is_current():
-    page = docs_tables.PAGE.read_text(encoding="utf-8")
-    assert docs_tables.updated(page) == page, "run python tools/docs_tables.py"
-    assert docs_tables.updated(page.replace("| `swap_blocks(", "| `stale(")) == page
+@pytest.mark.parametrize("path", docs_tables.PAGES, ids=lambda path: path.name)
+def test_a_generated_table_is_current(path):
+    page, table = path.read_text(encoding="utf-8"), docs_tables.PAGES[path]()
+    assert docs_tables.updated(page, table) == page, "run python tools/docs_tables.py"
+    assert docs_tables.updated(page.replace(table, "| stale |\n"), table) == page
+
+
+@pytest.mark.parametrize(("build", "folder"), [(OFFICIAL, "official"), (VLLM_CPU, "engine")])
+def test_each_listed_type_has_an_engine_test(build, folder):
+    """Those with states share one that is parametrised from the list. The others differ too much."""
+    files = [x for part in (folder, "eviction") for x in (ROOT / "tests/vllm" / part).glob("*.py")]
+    code = "".join(file.read_text(encoding="utf-8") for file in files)
+    shared = families.tested(build, DELTA, MAMBA2, CONVOLUTION) if build == OFFICIAL else []
+    assert [kind for kind in families.tested(build) if f'{kind}"' not in code and kind not in shared] == []
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import logging
 import logging.handlers
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from importlib import metadata
 
 import flagops_triton
@@ -103,8 +103,8 @@ def _try_later_hooks() -> None:
             functions.value("vllm.platforms:current_platform").register_triton_kernel_overrides()
 
 
-def plugin_in_vllm(verbose: bool) -> Iterator[Finding]:
-    """Does what a process of vLLM's does at start, so it is for a child."""
+def plugin_in_vllm(verbose: bool) -> Generator[Finding, None, bool]:
+    """Does what a process of vLLM's does at start, so it is for a child. Returns if that worked."""
     os.environ.pop(patch.INHERITED, None)
     if not (is_asked := flagops_triton.patches_are_asked_for()):
         os.environ["FLAGOPS_ENABLE"] = "1"
@@ -112,7 +112,7 @@ def plugin_in_vllm(verbose: bool) -> Iterator[Finding]:
     yield from found
     has_vllm = installed.is_installed() and all(each.level != "BROKEN" for each in found)
     if not (has_vllm or is_asked):
-        return
+        return False
     warnings = logging.handlers.BufferingHandler(capacity=1000)
     warnings.setLevel(logging.WARNING)
     logging.getLogger("flagops").addHandler(warnings)
@@ -122,7 +122,7 @@ def plugin_in_vllm(verbose: bool) -> Iterator[Finding]:
     except (ValueError, OSError) as error:
         cure = "give it 1, names from `flagops list`, or the path of a valid config"
         yield Finding("BROKEN", "enable", f"{setting} stops vLLM at start: {error}", cure)
-        return
+        return False
     if is_asked:
         yield Finding("ok", "enable", f"{setting} is valid")
     if has_vllm:
@@ -133,3 +133,4 @@ def plugin_in_vllm(verbose: bool) -> Iterator[Finding]:
         yield from _targets(verbose)
         for hook, why in calls.moved.items():
             yield Finding("note", "moved", f"{hook} is off: {why}", _MOVED)
+    return has_vllm

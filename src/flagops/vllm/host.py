@@ -17,13 +17,15 @@ def _attach(status: Status, undo: ExitStack) -> None:
     with alone("the check of requests' flagops_ keys", undo) as own:
         requests.hook(own)
     if installed.runs_on_cpu():
-        from flagops.vllm.cpu import processes, steps
+        from flagops.vllm.cpu import processes, refusals, steps
 
         with alone("the recording of decode steps", undo) as own:
             steps.hook(bool(status()["rms_norm"].patched), own)
         if not installed.has_our_platform():
             with alone("keeping a lone worker in the engine's process", undo) as own:
                 processes.hook(own)
+            with alone("the refusal of models that cannot start", undo) as own:
+                refusals.hook(own)
     if not installed.allows_plugin():
         logger.warning("flagops: VLLM_PLUGINS leaves flagops out, so workers stay unpatched")
 

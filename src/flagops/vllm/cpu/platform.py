@@ -22,7 +22,7 @@ from flagops.patch import dispatcher, functions
 from flagops.patch.calls import alone, logger
 from flagops.runtime import runner
 from flagops.vllm import installed
-from flagops.vllm.cpu import processes
+from flagops.vllm.cpu import processes, refusals
 from flagops.vllm.linear import plain
 from flagops.vllm.recurrent import layers
 
@@ -226,6 +226,12 @@ def _can_fork(config: Any) -> bool:
 
 
 @functools.cache
+def _refuse_early() -> None:
+    with alone("the refusal of models that cannot start"):
+        refusals.hook()
+
+
+@functools.cache
 def _announce() -> None:
     logger.warning("flagops: vLLM runs on the CPU here. FLAGOPS_TRITON=0 forbids that.")
 
@@ -241,6 +247,7 @@ class Platform(functions.value(_BASE)):  # type: ignore[misc]
         super().pre_register_and_update(parser)
         with alone("looking at a model without another process"):
             processes.inspect_models_here()
+        _refuse_early()
 
     @classmethod
     def get_attn_backend_cls(
