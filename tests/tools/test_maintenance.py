@@ -28,11 +28,13 @@ def test_a_generated_table_is_current(path):
 
 @pytest.mark.parametrize(("build", "folder"), [(OFFICIAL, "official"), (VLLM_CPU, "engine")])
 def test_each_listed_type_has_an_engine_test(build, folder):
-    """Those with states share one that is parametrised from the list. The others differ too much."""
+    """Those with states share one that is parametrised from the list. The others have theirs."""
     files = [x for part in (folder, "eviction") for x in (ROOT / "tests/vllm" / part).glob("*.py")]
     code = "".join(file.read_text(encoding="utf-8") for file in files)
     shared = families.tested(build, DELTA, MAMBA2, CONVOLUTION) if build == OFFICIAL else []
-    assert [kind for kind in families.tested(build) if f'{kind}"' not in code and kind not in shared] == []
+    assert [
+        kind for kind in families.tested(build) if f'{kind}"' not in code and kind not in shared
+    ] == []
 
 
 @pytest.fixture

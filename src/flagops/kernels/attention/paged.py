@@ -182,7 +182,7 @@ def paged_attention(
         return
     yield from pages.checks()
     loads_ahead = target.gpu_tiles and query.dtype != torch.float32  # which would spill
-    most = 64 if target.gpu_tiles and pages.decoding else 8
+    most = (64 if pages.dims <= 256 else 16) if target.gpu_tiles and pages.decoding else 8
     splits = _splits(target, pages, most)
     row_tiles = tokens * pages.group // pages.rows + pages.seqs if pages.seqs else 0
     parts = splits * tokens * heads * (splits > 1)
