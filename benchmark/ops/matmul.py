@@ -104,8 +104,8 @@ def rows(options: Namespace) -> None:
 
 def experts(options: Namespace) -> None:
     qwen = cases.fused_moe.benchmark["Qwen3-30B-A3B, 32 tokens"]
-    gpt_oss = {"hidden": 2880, "width": 2880, "experts": 32, "top_k": 4, "bias": True}
-    gpt_oss |= {"gating": "interleaved", "limit": 7.0}
+    gpt_oss: dict[str, Any] = {"hidden": 2880, "width": 2880, "experts": 32, "top_k": 4}
+    gpt_oss |= {"bias": True, "gating": "interleaved", "limit": 7.0}
     for name, shape in {"Qwen3-30B-A3B": qwen, "gpt-oss": gpt_oss}.items():
         print(f"fused_moe on {name}: our speed over each peer's")
         few = {**shape, "tokens": 1024, "experts": shape["top_k"]}  # random ones take long to draw

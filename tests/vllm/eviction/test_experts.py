@@ -102,6 +102,10 @@ def check_kinds(config):
     for kind in KINDS:
         layer = Layer(config, *kind)
         assert layer.calls() == 1 and layer.experts.w13_weight.ndim == 6, kind
+    layer = Layer(config, *GPT_OSS)
+    traced = torch.compile(layer.experts.forward_modular, backend="aot_eager", fullgraph=True)
+    with mock.patch.object(layer.experts, "forward_modular", traced):
+        assert layer.calls() == 1
     layer.experts._expert_map = torch.tensor([-1, 3, 0, -1, 1, 2, -1, -1], dtype=torch.int32)
     assert layer.calls() == 1
 
