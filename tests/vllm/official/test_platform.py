@@ -120,6 +120,7 @@ def test_make_serve_gives_transformers_tokens_without_a_library_of_vllms(smollm,
         port = probe.getsockname()[1]
     # By default the server kills its workers at once, which races with their last line.
     more = f"--dtype=float32 --max-model-len=128 --max-num-seqs=8 --shutdown-timeout={PATIENCE}"
+    more += " --num-gpu-blocks-override=64"  # the default size is worked out, but not zeroed
     make = ["make", "--dry-run", "--assume-old=.venv-official/.ready", "--no-print-directory"]
     make += ["serve", f"MODEL={smollm}", f"PORT={port}", f"ARGS={more}"]
     line = subprocess.check_output(make, cwd=Path(__file__).parents[3], text=True)
