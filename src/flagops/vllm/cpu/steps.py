@@ -148,7 +148,7 @@ class Recorder:
         self._room = config.scheduler_config.max_num_batched_tokens if self._is_alone else 0
         self._layers = config.compilation_config.static_forward_context
         self._is_decoding, self._pool = False, graphs.Graph().pool()
-        self._changes, self._checks = 0, (0, 0)
+        self._changes, self._checks, self._is_warming = 0, (0, 0), False
         self._served = Served({}, ())
         self._attending: list[str] = []
         self._reported: set[str] = set()
@@ -164,6 +164,16 @@ class Recorder:
 
     def totals(self) -> tuple[int, ...]:
         return tuple(self.counts[x] for x in ("replayed", "recorded", "eager", "callbacks"))
+
+    def warm_up(self) -> None:
+        """Builds the kernels that replace torch's ops, unless vLLM's warm-up has decoded."""
+        if self._is_alone and not (self._obstacle or installed.has_our_platform()):
+            self._is_warming = True
+            try:
+                with suppress(UnsupportedError), verification.paused():
+                    self._runner._dummy_run(2)  # noqa: SLF001 (it has no other)
+            finally:
+                self._is_warming = False
 
     def _execute(self, original: Method, output: Any, *more: Any, **named: Any) -> Any:
         longest = max(output.num_scheduled_tokens.values(), default=0)
@@ -219,6 +229,9 @@ class Recorder:
         return step, form
 
     def _forward(self, shelf: _Shelf, forward: Method, *more: Any, **inputs: Any) -> Any:
+        if self._is_warming:
+            with graphs.graph(graphs.Graph()):
+                return forward(*more, **inputs)
         if self._is_decoding and _enabled:
             step = None
             try:
@@ -299,6 +312,11 @@ def _attach(worker: Any) -> None:
             worker.model_runner.flagops_recorder = Recorder(worker.model_runner, config)
 
 
+def _warm_up(worker: Any) -> None:
+    if recorder := getattr(worker.model_runner, "flagops_recorder", None):
+        recorder.warm_up()
+
+
 def _without_inductor(original: Method, arguments: Any, *more: Any, **named: Any) -> Any:
     """Our layers are fused already. A mode that the user has chosen stays."""
     chosen = arguments.compilation_config
@@ -315,6 +333,7 @@ def _without_inductor(original: Method, arguments: Any, *more: Any, **named: Any
 def hook(has_layers: bool, undo: ExitStack) -> None:
     """Engines that are built from now on record their steps."""
     lifecycle.after("load_model", _attach, undo)
+    lifecycle.after("compile_or_warm_up_model", _warm_up, undo)
     if has_layers:
         place = functions.find("vllm.engine.arg_utils:EngineArgs.create_engine_config")
         wrap(*place, _without_inductor, undo)
