@@ -14,6 +14,7 @@ import traceback
 from contextlib import contextmanager, suppress
 
 PATIENCE = 400  # seconds
+_reserved = []
 
 
 def stay_local(**more):
@@ -38,9 +39,11 @@ def download(model):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays bound, so no other test is given it. A server can still listen there."""
+    _reserved.append(probe := socket.socket())
+    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    probe.bind(("127.0.0.1", 0))
+    return probe.getsockname()[1]
 
 
 def wait_for(condition):

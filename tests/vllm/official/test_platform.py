@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
+from local_vllm import free_port
 from tiny_engines import Engine
 
 from flagops_triton import vllm_platform
@@ -115,9 +115,7 @@ def greedy_tokens(folder):
 def test_make_serve_gives_transformers_tokens_without_a_library_of_vllms(smollm, tmp_path):
     import psutil
 
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     # By default the server kills its workers at once, which races with their last line.
     more = f"--dtype=float32 --max-model-len=128 --max-num-seqs=8 --shutdown-timeout={PATIENCE}"
     more += " --num-gpu-blocks-override=64"  # the default size is worked out, but not zeroed
