@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagops.cases import Arguments, Cases, Inputs, Shape, tensors_in, with_sizes_of
+from flagops.cases import Arguments, Cases, Inputs, Shape, sized, tensors_in, with_sizes_of
 from flagops.kernels.recurrent.batch import Addressing, runs
 
 DRAFTS = 3
@@ -118,6 +118,11 @@ def _mamba(inputs: Inputs, **shape: Any) -> Arguments:
     return out, x, dt, A, B, C, D, bias.to(inputs.dtype), *rest, *limits
 
 
+def _fixed(shape: Shape) -> Shape:
+    """A `Model` knows no recurrent layers, so a user's has no shapes for these ops."""
+    return sized(shape, lambda model: {})
+
+
 def _stateful(
     make: Callable[..., Arguments],
     place: int,
@@ -151,7 +156,7 @@ def _stateful(
         make=make,
         accuracy=accuracy,
         benchmark={
-            f"{model}, {label}": {"tokens": tokens, **shape, **dict.fromkeys(several, 1)}
+            f"{model}, {label}": _fixed({"tokens": tokens, **shape, **dict.fromkeys(several, 1)})
             for model, shape in models.items()
             for label, tokens in sizes
         },
@@ -199,7 +204,9 @@ rms_norm_gated = Cases(
         {"tokens": 2, "hidden": 4102, "group_size": 2051, "weighted": False, "sigmoid": True},
     ],
     benchmark={
-        f"{model}, {tokens} {'token' if tokens == 1 else 'tokens'}": {"tokens": tokens, **shape}
+        f"{model}, {tokens} {'token' if tokens == 1 else 'tokens'}": _fixed(
+            {"tokens": tokens, **shape}
+        )
         for model, shape in {
             QWEN: {"heads": 32, "hidden": 128},
             GRANITE: {"hidden": 3072},
