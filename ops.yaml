@@ -287,6 +287,7 @@ ops:
         default: {gpu: false}
     peers:
       vllm-cpu: flagops.bench.peers.recurrent:causal_conv1d_update
+      vLLM Triton: flagops.bench.peers.recurrent:triton_update
 
   chunk_gated_delta_rule:
     family: recurrent
@@ -324,6 +325,7 @@ ops:
         default: {gpu: false}
     peers:
       vllm-cpu: flagops.bench.peers.recurrent:gated_delta_step
+      vLLM Triton: flagops.bench.peers.recurrent:triton_delta
 
   mamba_chunk_scan_combined_varlen:
     family: recurrent
@@ -361,6 +363,7 @@ ops:
         default: {gpu: false}
     peers:
       vllm-cpu: flagops.bench.peers.recurrent:mamba_step
+      vLLM Triton: flagops.bench.peers.recurrent:triton_mamba
 
   rms_norm_gated:
     family: recurrent
@@ -373,6 +376,8 @@ ops:
     cases: flagops.kernels.recurrent.cases:rms_norm_gated
     dtypes: [bfloat16, float32]
     default: {gpu: false}  # not measured on a GPU
+    peers:
+      vLLM Triton: flagops.bench.peers.recurrent:triton_norm
     batch_invariant: true
     targets:
       - layer: vllm.model_executor.layers.mamba.mamba_mixer2:Mixer2RMSNormGated

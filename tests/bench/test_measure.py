@@ -151,6 +151,11 @@ def test_every_gpu_peer_takes_its_ops_arguments():
                 if code.value.adapter:
                     arguments = op.cases.make(Inputs(op.dtypes[0]), **op.cases.accuracy[0])
                     calls = len(checked)
-                    code.value.adapter(lambda *x, **_: checked.append(x), *arguments)
+
+                    def peer(*x, first=arguments[0], **_):
+                        checked.append(x)
+                        return first[None] if isinstance(first, torch.Tensor) else None
+
+                    code.value.adapter(peer, *arguments)
                     assert len(checked) > calls, code.name
     assert checked

@@ -34,10 +34,10 @@ def _taps(weight_ptr, strides, channels, start, WIDTH: tl.constexpr, BLOCK: tl.c
         # The sums make a CPU shuffle once, and not for each token.
         taps = (first + 0.0, second + 0.0, third + 0.0, fourth + 0.0)
     else:
-        taps = ()
+        taps = ()  # type: ignore[assignment]
         for tap in tl.static_range(WIDTH):
             row = (weight_ptr + tl.cast(tap, tl.int64) * strides[1], strides[0], channels)
-            taps += (load_tile(row, start, BLOCK),)
+            taps += (load_tile(row, start, BLOCK),)  # type: ignore[assignment]
     return taps
 
 
@@ -93,7 +93,7 @@ def _convolution_kernel(
             for token in range(tl.maximum(begin, KEPT), end):
                 inputs = ()
                 for tap in tl.static_range(WIDTH):
-                    inputs += (load_tile(_row(x, token - KEPT + tap), start, BLOCK),)
+                    inputs += (load_tile(_row(x, token - KEPT + tap), start, BLOCK),)  # type: ignore[assignment]
                 _convolve(_row(out, token), inputs, taps, offset, start, SILU)
         if (source >= 0) & (tl.program_id(2) == 0):
             # A state without channels reads as zeros, and takes no writes.
@@ -104,9 +104,9 @@ def _convolution_kernel(
                     window = ()
                     for place in tl.static_range(early, early + WIDTH):
                         if place < KEPT:
-                            window += (load_tile(_row(past, place), start, BLOCK),)
+                            window += (load_tile(_row(past, place), start, BLOCK),)  # type: ignore[assignment]
                         else:
-                            window += (load_tile(_row(x, place - KEPT), start, BLOCK),)
+                            window += (load_tile(_row(x, place - KEPT), start, BLOCK),)  # type: ignore[assignment]
                     _convolve(_row(out, early), window, taps, offset, start, SILU)
             slot = destination(batch, seq, 0)
             at = slot * states_strides[0]
@@ -154,7 +154,9 @@ def causal_conv1d_fn(
     )
     batch = yield from plan_batch(target, given, tokens, slots, drafts=length - width + 2)
     seqs = batch.sources.size
-    block = min(target.tile("BLOCK", cpu=(1024, 512, 2048), gpu=(256, 512)), power_of_two(channels))
+    block = min(
+        target.tile("BLOCK", cpu=(1024, 512, 2048), gpu=(512, 1024)), power_of_two(channels)
+    )
     block = max(block, 32)
     shares = min(ceil_div(tokens, (16 if target.gpu_tiles else 256) * max(seqs, 1)), 64)
     yield Launch(

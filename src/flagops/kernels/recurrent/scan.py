@@ -140,14 +140,15 @@ def _step_kernel(
 ):
     """One program covers some tiles of one head's rows. Drafts pass their states through memory."""
     head, seq = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    key_head = (tl.program_id(0) // group).to(tl.int64)
     first, count, source, resumes = locate(batch, seq)
     dims = tl.arange(0, DIMS)[None, :]
     for place in range(tl.where(_is_stepped(batch, count), count, 0)):
         token, slot = first + place, tl.cast(-1, tl.int64)
         if source >= 0:
             slot = destination(batch, seq, place)
-        query = load_tile(_head_row(q, token, head // group, num_dims), 0, DIMS)
-        key = load_tile(_head_row(k, token, head // group, num_dims), 0, DIMS)
+        query = load_tile(_head_row(q, token, key_head, num_dims), 0, DIMS)
+        key = load_tile(_head_row(k, token, key_head, num_dims), 0, DIMS)
         if DELTA:
             query *= tl.rsqrt((tl.sum(query * query) + L2_EPSILON) * num_dims)
             key *= tl.rsqrt(tl.sum(key * key) + L2_EPSILON)
@@ -180,13 +181,14 @@ def _step_kernel(
 
 
 @triton.jit
-def _deep_dot(a, b, CPU: tl.constexpr):
+def _deep_dot(a, b, CPU: tl.constexpr, FORM: tl.constexpr):
     """A GPU's thread holds the whole depth of a float32 product, so it gets that in slices."""
     if CPU:
         product = _dot(a, b)
     else:
         slices = tl.permute(tl.reshape(a, (a.shape[0], a.shape[1] // 16, 16)), (1, 0, 2))
-        product = tl.sum(_dot(slices, tl.reshape(b, (b.shape[0] // 16, 16, b.shape[1]))), 0)
+        others = tl.reshape(b, (b.shape[0] // 16, 16, b.shape[1]))
+        product = tl.sum(tl.dot(slices, others, input_precision=FORM), 0)
     return product
 
 
@@ -231,12 +233,14 @@ def _chunk_kernel(
     num_dims,
     DELTA: tl.constexpr,
     CPU: tl.constexpr,
+    FORM: tl.constexpr,  # of the deep products, which keep float32's precision
     CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
 ):
     """One program covers ROWS rows of one head, and holds them transposed, CHUNK tokens a turn."""
     head, seq = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    key_head = (tl.program_id(0) // group).to(tl.int64)
     first, count, source, resumes = locate(batch, seq)
     rows, dims = tl.program_id(2) * ROWS + tl.arange(0, ROWS), tl.arange(0, DIMS)
     places = tl.arange(0, CHUNK)
@@ -246,11 +250,8 @@ def _chunk_kernel(
         return
     if source < 0:
         for start in range(0, count, CHUNK):
-            tl.store(
-                _chunk_of(out, first + start + places, head, rows),
-                0.0,
-                (i < count - start) & is_row,
-            )
+            zeroed = _chunk_of(out, first + start + places, head, rows)
+            tl.store(zeroed, 0.0, (i < count - start) & is_row)
         return
     tile = _state_tile(states, source, head, rows[None, :], dims[:, None])
     state = tl.load(tile, (dims[:, None] < num_dims * resumes) & is_row, 0.0).to(tl.float32)
@@ -258,9 +259,8 @@ def _chunk_kernel(
         tokens, real = first + start + places, places < count - start
         now, soon = i < count - start, i < count - start - CHUNK
         # A CPU copies a volatile load once, and would otherwise repeat it for each product.
-        query = tl.load(_chunk_of(q, tokens, head // group, dims), now & is_dim, 0.0, volatile=CPU)
-        key = tl.load(_chunk_of(k, tokens, head // group, dims), now & is_dim, 0.0, volatile=CPU)
-        value = tl.load(_chunk_of(v, tokens, head, rows), now & is_row, 0.0).to(tl.float32)
+        query = tl.load(_chunk_of(q, tokens, key_head, dims), now & is_dim, 0.0, volatile=CPU)
+        key = tl.load(_chunk_of(k, tokens, key_head, dims), now & is_dim, 0.0, volatile=CPU)
         wide_query, wide_key = query.to(tl.float32), key.to(tl.float32)
         log_decay, strength = _gated(gates, tokens, head, real, DELTA)
         _fetch(out, tokens, head, rows, now & is_row, CPU)
@@ -270,25 +270,26 @@ def _chunk_kernel(
         since = tl.where(i > j, log_decay[:, None], 0.0)
         between = tl.exp(_dot(tl.where(i >= j, 1.0, 0.0), since))
         before, after = tl.exp(tl.cumsum(log_decay)), tl.exp(tl.sum(since, 0))
-        scores = _deep_dot(query, tl.trans(key), CPU) * between
-        _fetch(q, tokens + CHUNK, head // group, dims, soon & is_dim, CPU)
+        scores = _deep_dot(query, tl.trans(key), CPU, FORM) * between
+        q_scale = tl.full((CHUNK,), 1.0, tl.float32)
         if DELTA:
             q_scale = tl.rsqrt((tl.sum(wide_query * wide_query, 1) + L2_EPSILON) * num_dims)
+        _fetch(q, tokens + CHUNK, key_head, dims, soon & is_dim, CPU)
+        result = _deep_dot(wide_query, state, CPU, FORM) * (before * q_scale)[:, None]
+        _fetch(k, tokens + CHUNK, key_head, dims, soon & is_dim, CPU)
+        value = tl.load(_chunk_of(v, tokens, head, rows), now & is_row, 0.0).to(tl.float32)
+        if DELTA:
             k_scale = tl.rsqrt(tl.sum(wide_key * wide_key, 1) + L2_EPSILON)
-            likeness = _deep_dot(key, tl.trans(key), CPU) * between * k_scale[None, :]
+            likeness = _deep_dot(key, tl.trans(key), CPU, FORM) * between * k_scale[None, :]
             lower = tl.where(i > j, likeness * (strength * k_scale)[:, None], 0.0)
-            missing = value - _deep_dot(wide_key, state, CPU) * (before * k_scale)[:, None]
+            missing = value - _deep_dot(wide_key, state, CPU, FORM) * (before * k_scale)[:, None]
             # With the keys' scales, so that the keys can stay as they came.
             mixing = _inverse(lower, CHUNK) * strength[None, :] * k_scale[:, None]
             update = _dot(mixing, missing)
-            before, scores = before * q_scale, scores * q_scale[:, None]
         else:
             update = value * strength[:, None]
-        _fetch(k, tokens + CHUNK, head // group, dims, soon & is_dim, CPU)
-        result = _deep_dot(wide_query, state, CPU) * before[:, None]
-        if not DELTA:
             result += _of_head(gates.skips, head) * value
-        result = _dot(tl.where(i >= j, scores, 0.0), update, result)
+        result = _dot(tl.where(i >= j, scores * q_scale[:, None], 0.0), update, result)
         _fetch(v, tokens + CHUNK, head, rows, soon & is_row, CPU)
         faded = state * tl.exp(tl.sum(log_decay))
         state = _dot(tl.trans(wide_key), update * after[:, None], faded)
@@ -357,6 +358,7 @@ def scan(
             uneven=True,
             num_warps=8,
             num_stages=1,
+            FORM="tf32x3" if target.arch.startswith("sm_") else "ieee",  # there, ieee spills
             CHUNK=16,
             ROWS=tile,
             **shared,
