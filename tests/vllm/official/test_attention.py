@@ -21,6 +21,7 @@ def check(engine, **each_step):
 
 def test_gpt_oss_whose_sinks_follow_a_reload(forked):
     each_step = {"paged_attention": 2, "reshape_and_cache_flash": 2, "rotary_embedding": 2}
+    each_step |= {"topk_softmax": 2, "fused_moe": 2}
 
     @forked
     def _():
@@ -36,7 +37,7 @@ def test_gemma4_with_heads_of_256_and_512_and_shared_caches(forked):
     @forked
     def _():
         engine = Engine("gemma4_text", {"head_dim": 256, "global_head_dim": 512})
-        check(engine, grouped_topk=4, **each_step)
+        check(engine, grouped_topk=4, fused_moe=4, **each_step)
 
 
 def test_only_a_query_inside_an_image_is_left_to_vllm():
