@@ -13,5 +13,5 @@ if __name__ == "__main__":
         if "torchvision::nms does not exist" not in str(error):
             raise
         package = importlib.metadata.distribution("torchvision")
-        with open(package.locate_file("torchvision/_meta_registrations.py"), "w") as module:
+        with open(str(package.locate_file("torchvision/_meta_registrations.py")), "w") as module:
             module.write("# Emptied by flagops' tools/mend_torchvision.py.\n")
