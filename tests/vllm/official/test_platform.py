@@ -24,6 +24,7 @@ PROMPTS = ["The capital of France is", "Bread is made from flour, water and"]
 
 
 def test_it_is_offered_only_on_request_and_to_the_gpu_wheel(monkeypatch):
+    importlib.import_module("vllm")  # which is who asks
     assert vllm_platform.find()
     with monkeypatch.context() as patch:
         patch.setenv("FLAGOPS_TRITON", "0")
