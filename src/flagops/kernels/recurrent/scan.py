@@ -27,6 +27,7 @@ class DeltaGates(NamedTuple):
     step_bias: Vector
     log_rates: Vector
     strengths: Strided
+    DELTA: tl.constexpr = tl.constexpr(True)
 
 
 class MambaGates(NamedTuple):
@@ -36,6 +37,7 @@ class MambaGates(NamedTuple):
     skips: Vector
     low: float
     high: float
+    DELTA: tl.constexpr = tl.constexpr(False)
 
 
 @triton.jit
@@ -60,10 +62,10 @@ def _softplus(x):
 
 
 @triton.jit
-def _gated(gates, tokens, head, real, DELTA: tl.constexpr):
+def _gated(gates, tokens, head, real):
     """The logarithm of the decay, and the strength."""
     step = _softplus(_of_tokens(gates.steps, tokens, head, real) + _of_head(gates.step_bias, head))
-    if DELTA:
+    if gates.DELTA:
         rate = -tl.exp(_of_head(gates.log_rates, head))
         strength = 1 / (1 + tl.exp(-_of_tokens(gates.strengths, tokens, head, real)))
     else:
@@ -133,7 +135,6 @@ def _step_kernel(
     group,
     num_rows,
     num_dims,
-    DELTA: tl.constexpr,
     CPU: tl.constexpr,
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
@@ -149,10 +150,10 @@ def _step_kernel(
             slot = destination(batch, seq, place)
         query = load_tile(_head_row(q, token, key_head, num_dims), 0, DIMS)
         key = load_tile(_head_row(k, token, key_head, num_dims), 0, DIMS)
-        if DELTA:
+        if gates.DELTA:
             query *= tl.rsqrt((tl.sum(query * query) + L2_EPSILON) * num_dims)
             key *= tl.rsqrt(tl.sum(key * key) + L2_EPSILON)
-        log_decay, strength = _gated(gates, token, head, True, DELTA)
+        log_decay, strength = _gated(gates, token, head, True)
         decay, overlap = tl.exp(log_decay), tl.sum(query * key)
         read, written = num_dims * (resumes & (source >= 0)), num_dims * (slot >= 0)
         for start in range(tl.program_id(2) * ROWS, num_rows, tl.num_programs(2) * ROWS):
@@ -162,11 +163,11 @@ def _step_kernel(
                 (rows < num_rows) & (dims < read),
             )
             state = tl.load(tile, old, 0.0).to(tl.float32)
-            of_query, of_key = _products(state, query, key if DELTA else None, CPU)
+            of_query, of_key = _products(state, query, key if gates.DELTA else None, CPU)
             value = load_tile(_head_row(v, token, head, num_rows), start, ROWS)
             update = strength * (value - decay * of_key)
             result = decay * of_query + update * overlap
-            if not DELTA:
+            if not gates.DELTA:
                 result += _of_head(gates.skips, head) * value
             result = tl.where(source >= 0, result, 0.0)
             new = (rows < num_rows) & (dims < written)
@@ -231,7 +232,6 @@ def _chunk_kernel(
     group,
     num_rows,
     num_dims,
-    DELTA: tl.constexpr,
     CPU: tl.constexpr,
     FORM: tl.constexpr,  # of the deep products, which keep float32's precision
     CHUNK: tl.constexpr,
@@ -262,7 +262,7 @@ def _chunk_kernel(
         query = tl.load(_chunk_of(q, tokens, key_head, dims), now & is_dim, 0.0, volatile=CPU)
         key = tl.load(_chunk_of(k, tokens, key_head, dims), now & is_dim, 0.0, volatile=CPU)
         wide_query, wide_key = query.to(tl.float32), key.to(tl.float32)
-        log_decay, strength = _gated(gates, tokens, head, real, DELTA)
+        log_decay, strength = _gated(gates, tokens, head, real)
         _fetch(out, tokens, head, rows, now & is_row, CPU)
         # -inf would be NaN in a product.
         log_decay = tl.where(real, tl.where(log_decay < -1e4, -1e4, log_decay), 0.0)
@@ -272,13 +272,13 @@ def _chunk_kernel(
         before, after = tl.exp(tl.cumsum(log_decay)), tl.exp(tl.sum(since, 0))
         scores = _deep_dot(query, tl.trans(key), CPU, FORM) * between
         q_scale = tl.full((CHUNK,), 1.0, tl.float32)
-        if DELTA:
+        if gates.DELTA:
             q_scale = tl.rsqrt((tl.sum(wide_query * wide_query, 1) + L2_EPSILON) * num_dims)
         _fetch(q, tokens + CHUNK, key_head, dims, soon & is_dim, CPU)
         result = _deep_dot(wide_query, state, CPU, FORM) * (before * q_scale)[:, None]
         _fetch(k, tokens + CHUNK, key_head, dims, soon & is_dim, CPU)
         value = tl.load(_chunk_of(v, tokens, head, rows), now & is_row, 0.0).to(tl.float32)
-        if DELTA:
+        if gates.DELTA:
             k_scale = tl.rsqrt(tl.sum(wide_key * wide_key, 1) + L2_EPSILON)
             likeness = _deep_dot(key, tl.trans(key), CPU, FORM) * between * k_scale[None, :]
             lower = tl.where(i > j, likeness * (strength * k_scale)[:, None], 0.0)
@@ -336,7 +336,6 @@ def scan(
         "group": heads // groups,
         "num_rows": rows,
         "num_dims": dims,
-        "DELTA": isinstance(gates, DeltaGates),
         "CPU": not target.gpu_tiles,
         "DIMS": max(power_of_two(dims), 16),
     }
