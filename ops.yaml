@@ -1064,10 +1064,11 @@ ops:
 
   weight_only_linear:
     family: matmul
-    summary: An input times a weight of 8 or 4 bits, with group scales and zero points.
+    summary: An input times a weight of 8 or 4 bits, integers or floats, with scales for its groups.
     schema: >-
       (Tensor(a!) out, Tensor input, Tensor codes, Tensor scales, Tensor? zeros, int group_size,
-      Tensor? bias=None, bool round_input=False) -> ()
+      Tensor? bias=None, bool round_input=False, Tensor? input_scales=None,
+      Tensor? output_scales=None) -> ()
     implementation: flagops.kernels.matmul.linear:weight_only_linear
     reference: flagops.kernels.matmul.linear:weight_only_linear_ref
     cases: flagops.kernels.matmul.cases:weight_only_linear
@@ -1106,7 +1107,7 @@ ops:
       Tensor? w13_zeros=None, Tensor? w2_zeros=None, int group_size=0, bool round_input=False,
       Tensor? w13_bias=None, Tensor? w2_bias=None, str activation="silu", str gating="halves",
       float limit=0.0, float alpha=1.0, float beta=0.0, bool weigh_input=False,
-      Tensor? expert_map=None) -> ()
+      Tensor? expert_map=None, Tensor? w13_output_scales=None, Tensor? w2_output_scales=None) -> ()
     implementation: flagops.kernels.matmul.experts:fused_moe
     reference: flagops.kernels.matmul.experts:fused_moe_ref
     cases: flagops.kernels.matmul.cases:fused_moe

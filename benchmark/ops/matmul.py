@@ -22,6 +22,9 @@ from flagops.vllm import installed
 
 LAYERS = {"qkv": (6144, 4096), "output": (4096, 4096), "up": (14336, 4096), "down": (4096, 14336)}
 PASS_BYTES = 200e6
+# Bits, the size of a group, and whether inputs are rounded
+INTEGER_FORMS = {"int8": (8, 32, True), "int4": (4, 32, True), "awq": (4, 128, False)}
+FLOAT_FORMS = "fp8", "mxfp4", "nvfp4"
 
 
 def race(calls: dict[Any, Any], seconds: float) -> dict[Any, float]:
@@ -56,19 +59,30 @@ def reading(x: torch.Tensor) -> timing.Call:
     return partial(read_kernel[sums.shape], sums, words, len(words) // 64)
 
 
+def narrow(form: str, outputs: int, inputs: int) -> list[Any]:
+    """The arguments of `weight_only_linear` after its input. Floats and AWQ take that as it is."""
+    if form in FLOAT_FORMS:
+        panel = cases.float_weight(Inputs(torch.bfloat16), form, 64, inputs)
+    else:
+        panel = weights.quantise(torch.randn(64, inputs), *INTEGER_FORMS[form][:2])
+    whole = [repeated(y, outputs) if isinstance(y, torch.Tensor) else y for y in panel]
+    return [*whole, None, form in INTEGER_FORMS and INTEGER_FORMS[form][2]]
+
+
 def one_row(options: Namespace) -> None:
     print("One row: the share of the speed of reading the weights (and GB/s)")
-    for name, (outputs, inputs) in LAYERS.items():
+    for name in options.layers:
+        outputs, inputs = LAYERS[name]
         plain, x = torch.randn(64, inputs).bfloat16(), torch.randn(1, inputs).bfloat16()
         out, figures = x.new_empty(1, outputs), []
-        for bits in (16, 8, 4):
-            panel = [weights.pack(plain)] if bits == 16 else weights.quantise(plain, bits)
-            layers = copies([repeated(y, outputs) if torch.is_tensor(y) else y for y in panel])
-            op, more = (ops.linear, ()) if bits == 16 else (ops.weight_only_linear, (None, True))
+        for form in "bfloat16", *options.forms:
+            op = ops.linear if form == "bfloat16" else ops.weight_only_linear
+            packed = [repeated(weights.pack(plain), outputs)]
+            layers = copies(packed if op is ops.linear else narrow(form, outputs, inputs))
             stored = [y.flatten() for layer in layers for y in layer if torch.is_tensor(y)]
             times = race(
                 {
-                    "ours": [partial(op, out, x, *layer, *more) for layer in layers],
+                    "ours": [partial(op, out, x, *layer) for layer in layers],
                     "sum": [y.view(torch.int64).sum for y in stored],
                     "max": [y.view(torch.int32).amax for y in stored],
                     "float sum": [y.view(torch.float32).sum for y in stored],
@@ -77,16 +91,44 @@ def one_row(options: Namespace) -> None:
                 options.seconds,
             )
             ours, size = times.pop("ours"), sum(y.nbytes for y in stored)
-            figures.append(
-                f"{bits} bits {min(times.values()) / ours:.2f} ({size / ours / 1e9:.1f})"
-            )
+            figures.append(f"{form} {min(times.values()) / ours:.2f} ({size / ours / 1e9:.1f})")
         print(f"  {name:7}", ", ".join(figures), flush=True)
+
+
+def narrow_rows(options: Namespace) -> None:
+    print(
+        "Our speed over `scaled_mm`'s for int8 and int4, or else `linear`'s (and 1e9 ops a second)"
+    )
+    for name in options.layers:
+        outputs, inputs = LAYERS[name]
+        plain, one = torch.randn(64, inputs), torch.ones(1)
+        layers = {form: copies(narrow(form, outputs, inputs)) for form in options.forms}
+        layers["linear"] = copies([repeated(weights.pack(plain.bfloat16()), outputs)])
+        layers["scaled_mm"] = copies([repeated(weights.pack(plain.char()), outputs), one, one])
+        for count in options.rows:
+            x, out = torch.randn(count, inputs).bfloat16(), torch.empty(count, outputs).bfloat16()
+            firsts = dict.fromkeys(options.forms, partial(ops.weight_only_linear, out, x))
+            firsts["linear"] = partial(ops.linear, out, x)
+            firsts["scaled_mm"] = partial(ops.scaled_mm, out, (x * 30).char())
+            used = {form: each if count < 128 else each[:1] for form, each in layers.items()}
+            calls = {form: [partial(firsts[form], *y) for y in used[form]] for form in used}
+            rates = {
+                form: 2 * count * outputs * inputs * len(used[form]) / seconds / 1e9
+                for form, seconds in race(calls, options.seconds).items()
+            }
+            figures = (
+                f"{form} {rate / rates['scaled_mm' if form in ('int8', 'int4') else 'linear']:.2f} "
+                f"({rate:.0f})"
+                for form, rate in rates.items()
+            )
+            print(f"  {name:7}{count:4} rows:", ", ".join(figures), flush=True)
 
 
 def rows(options: Namespace) -> None:
     print(f"{options.dtype}, by rows: our speed over vLLM's (and our GFLOP/s)")
     dtype = getattr(torch, options.dtype)
-    for name, (outputs, inputs) in LAYERS.items():
+    for name in options.layers:
+        outputs, inputs = LAYERS[name]
         packed = repeated(weights.pack(torch.randn(64, inputs).to(dtype)), outputs)
         layers, figures = copies([packed]), []
         for count in options.rows:
@@ -130,10 +172,13 @@ def experts(options: Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (one_row, rows, experts)}
+    parts = {part.__name__: part for part in (one_row, narrow_rows, rows, experts)}
     parser = scripts.parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 4, 8, 32, 128, 512])
+    forms = [*INTEGER_FORMS, *FLOAT_FORMS]
+    parser.add_argument("--forms", nargs="+", choices=forms, default=forms)
+    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=LAYERS)
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--seconds", type=float, default=0.3, help="for each contender and shape")
     options = parser.parse_args()

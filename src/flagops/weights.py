@@ -5,8 +5,9 @@ from flagops.kernels.matmul.packing import (
     dequantise,
     pack,
     pack_codes,
-    quantise,
+    pack_floats,
     unpack,
 )
+from flagops.kernels.matmul.rounding import quantise
 
-__all__ = ["Quantised", "dequantise", "pack", "pack_codes", "quantise", "unpack"]
+__all__ = ["Quantised", "dequantise", "pack", "pack_codes", "pack_floats", "quantise", "unpack"]

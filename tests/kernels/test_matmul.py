@@ -119,6 +119,73 @@ def test_codes_stand_for_their_weight_to_the_inputs_precision(bits, group, devic
     close(out, x.double() @ weight.T, 2**-13)
 
 
+def floats_of(form, *shape):
+    """A packed weight with every code, and its values by the format's definition."""
+    size = {"fp8": 128, "mxfp4": 32, "nvfp4": 16}[form]
+    groups = (*shape[:-1], -(-shape[-1] // size))
+    codes = torch.randint(0, 256 if form == "fp8" else 16, shape)
+    if form == "fp8":
+        codes = codes.masked_fill(codes & 127 == 127, 0).byte().view(torch.float8_e4m3fn)
+        values, scales = codes.double(), torch.rand(groups) / 1000
+    else:
+        exponents, halves = codes >> 1 & 3, (codes & 1) / 2
+        sizes = torch.where(exponents > 0, (1 + halves) * 2.0 ** (exponents - 1), halves)
+        values, codes = (
+            sizes.double() * (1 - codes // 8 * 2),
+            (codes[..., 0::2] + 16 * codes[..., 1::2]).byte(),
+        )
+        scales = torch.randint(119, 123, groups).byte()
+        scales = scales if form == "mxfp4" else (torch.rand(groups) / 20).to(torch.float8_e4m3fn)
+    factors = 2 ** (scales.double() - 127) if form == "mxfp4" else scales.double()
+    wanted = values * factors[..., torch.arange(shape[-1]) // size]
+    return weights.pack_floats(codes, scales, size), wanted
+
+
+def moved(given, device):
+    return [x.to(device) if torch.is_tensor(x) else x for x in given]
+
+
+@pytest.mark.parametrize("form", ["fp8", "mxfp4", "nvfp4"])
+def test_narrow_floats_stand_for_their_weight_in_any_batch(form, device):
+    packed, weight = floats_of(form, OUTPUTS, 600)
+    close(weights.dequantise(packed, OUTPUTS, 600), weight, 1e-7)
+    x, after, bias = torch.randn(37, 600).bfloat16(), torch.rand(OUTPUTS), torch.randn(OUTPUTS)
+    x[:, ::50] *= 300
+    whole = torch.empty(37, OUTPUTS, device=device)
+    given = moved((*packed, bias, False, None, after), device)
+    ops.weight_only_linear(whole, x.to(device), *given)
+    close(whole, x.double() @ weight.T * after + bias, 2**-13)
+    for rows in 1, 2, 3, 5, 9:
+        ops.weight_only_linear(out := torch.empty_like(whole[:rows]), x[-rows:].to(device), *given)
+        assert torch.equal(out, whole[-rows:]) or device.type != "cpu"
+
+
+@pytest.mark.parametrize("form", ["fp8", "nvfp4"])
+def test_experts_in_narrow_floats(form):
+    (up, w13), (down, w2) = floats_of(form, 5, 160, 144), floats_of(form, 5, 144, 80)
+    after = {"w13_output_scales": torch.rand(5, 160), "w2_output_scales": torch.rand(5, 144)}
+    w13, w2 = (w * scales[..., None] for w, scales in zip((w13, w2), after.values(), strict=True))
+    x, shares, ids = (
+        torch.randn(11, 144).bfloat16(),
+        torch.rand(11, 3),
+        torch.randint(-1, 5, (11, 3)),
+    )
+    gate, value = torch.einsum("tkoi,ti->tko", w13[ids], x.double()).chunk(2, 2)
+    hidden = gate.sigmoid() * gate * value * (shares * (ids >= 0))[..., None]
+    given = up.codes, down.codes, shares, ids, 80, up.scales, down.scales
+    for op in ops.fused_moe, experts.fused_moe_ref:
+        op(out := torch.empty_like(x), x, *given, group_size=up.group_size, **after)
+        close(out, torch.einsum("tkoi,tki->to", w2[ids], hidden), 2**-7)
+
+
+def test_inputs_are_scaled_before_they_are_rounded():
+    weight, x, before = torch.randn(OUTPUTS, INPUTS), torch.randn(3, INPUTS), torch.rand(INPUTS)
+    x[:, ::32], before[::32] = 1000, 0.001
+    packed, out = weights.quantise(weight, 8), torch.empty(3, OUTPUTS)
+    ops.weight_only_linear(out, x, *packed, None, True, before)
+    close(out, (x * before).double() @ weight.double().T, 0.015)
+
+
 @pytest.mark.parametrize(("bits", "error"), [(8, 0.01), (4, 0.1)])
 def test_quantising_stays_near_and_keeps_nan_visible(bits, error, device):
     weight, x = torch.randn(1100, INPUTS), torch.randn(3, INPUTS).bfloat16()
@@ -218,6 +285,8 @@ def test_experts_refuse_what_they_would_misread():
 def test_what_would_be_misread_is_refused():
     codes, scales = torch.zeros(4, 64, dtype=torch.int32), torch.ones(4, 2)
     out, x = torch.empty(1, 200), torch.ones(1, 64)
+    nan, pairs = (codes + torch.nan).to(torch.float8_e4m3fn), codes[:, :32].byte()
+    fp8 = weights.pack_floats(codes.to(nan.dtype), scales, 32)
     turned = torch.ones(4, 4, 16, 64, 1).transpose(2, 3)
     for call, words in [
         (lambda: weights.pack_codes(codes + 16, scales, None, 4, 32), "codes: expected 0 to 15"),
@@ -227,6 +296,13 @@ def test_what_would_be_misread_is_refused():
         ),
         (lambda: weights.pack_codes(codes, scales, None, 4, 16), "group_size: expected a multiple"),
         (lambda: weights.pack_codes(codes, scales, None, 4, -1), r"scales: expected shape \(4, 1"),
+        (lambda: weights.pack_floats(nan, scales, 32), "codes: expected numbers, got NaN"),
+        (lambda: weights.pack_floats(pairs, nan[:, :4], 16), "scales: expected finite"),
+        (lambda: weights.pack_floats(pairs, pairs[:, :2] + 255, 32), "scales: expected finite"),
+        (lambda: weights.pack_floats(pairs, scales, 32), "scales: expected uint8 or float8"),
+        (lambda: weights.pack_floats(pairs, pairs[:, :4], 16), "group_size: expected 32"),
+        (lambda: weights.pack_floats(pairs, pairs[:, :1], 32), r"scales: expected shape \(4, 2"),
+        (lambda: ops.weight_only_linear(out[:, :4], x, *fp8, None, True), "round_input: expected"),
         (lambda: weights.quantise(scales, 3), "bits: expected 4 or 8"),
         (lambda: weights.quantise(scales / 0, 4), "weight: expected finite"),
         (lambda: weights.pack(scales.double()), "pack: weight: expected float32"),

@@ -5,8 +5,6 @@ The factor lies in strips of STRIP columns, each [words, STRIP, PER_WORD].
 
 from __future__ import annotations
 
-from collections import Counter
-
 from flagops.lowering.ir import Op, Value, walk
 
 # How much of a column's depth lies side by side, as the dot instructions of c/packed.h take it.
@@ -15,26 +13,37 @@ STRIP = 16  # columns
 _MARK = " packed"
 
 
-def _source(value: Value | None, name: str) -> Value | None:
+def source(value: Value | None, name: str) -> Value | None:
     if value and value.op and value.op.name == name and "allow_reorder" not in value.op.text:
         return value.op.operands[0]
     return None
 
 
-def _unpacking(factor: Value) -> list[Value]:
-    """The tiles from `factor` back to its strips, if those are in this order."""
-    per_word, turned = PER_WORD.get(factor.type.element), _source(factor, "tt.reshape")
-    split = _source(turned, "tt.trans")
-    strips = _source(split, "tt.reshape")
+def _strips(factor: Value) -> Value | None:
+    """What `factor` was unpacked from, if that is in this order."""
+    per_word, turned = PER_WORD.get(factor.type.element), source(factor, "tt.reshape")
+    split = source(turned, "tt.trans")
+    strips = source(split, "tt.reshape")
     if not (per_word and turned and turned.op and split and strips and len(factor.type.shape) == 2):
-        return []
+        return None
     depth, count = factor.type.shape[0], factor.type.shape[1] // STRIP
     matches = (
         strips.type.shape == (count, depth * STRIP)
         and split.type.shape == (count, depth // per_word, STRIP, per_word)
         and "1, 3, 0, 2>" in turned.op.text
     )
-    return [factor, turned, split, strips] if matches else []
+    return strips if matches else None
+
+
+def _before_widening(factor: Value) -> Value:
+    """The e4m3 tile that `factor` stands for, or itself."""
+    wide = source(source(factor, "arith.truncf"), "arith.bitcast") or factor
+    narrow = source(wide, "arith.extf") if factor.type.element in ("f32", "f16", "bf16") else None
+    return (
+        narrow
+        if narrow and narrow.type.element == "f8E4M3FN" and factor.type.shape[0] > 1
+        else factor
+    )
 
 
 def is_packed(dot: Op) -> bool:
@@ -42,16 +51,9 @@ def is_packed(dot: Op) -> bool:
 
 
 def take_as_packed(kernel: Op) -> None:
-    """Such a dot gets the strips as its right factor, and the unpacking goes."""
-    uses = Counter(operand for op in walk(kernel) for operand in op.operands)
-    gone: set[Op | None] = set()
+    """Such a dot gets the strips as its right factor."""
     for op in walk(kernel):
         if op.name == "tt.dot" and op.operands[0].type.element == op.operands[1].type.element:
-            tiles = _unpacking(op.operands[1])
-            is_wide = op.result.type.element in ("f32", "i32")
-            if tiles and is_wide and all(uses[x] == 1 for x in tiles[:-1]):
-                op.operands[1], op.text = tiles[-1], op.text + _MARK
-                gone.update(tile.op for tile in tiles[:-1])
-    for op in (kernel, *walk(kernel)):
-        for block in op.blocks:
-            block.ops = [own for own in block.ops if own not in gone]
+            strips = _strips(_before_widening(op.operands[1]))
+            if strips and op.result.type.element in ("f32", "i32"):
+                op.operands[1], op.text = strips, op.text + _MARK

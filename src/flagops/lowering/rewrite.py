@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from flagops.lowering import addressing, combiners, layout
-from flagops.lowering.ir import NARROW_FLOATS, Op, Value
+from flagops.lowering import addressing, combiners, layout, runs
+from flagops.lowering.ir import NARROW_FLOATS, VIEWS, Op, Value, walk
 
 ODD = " odd"  # marks a float32 that is rounded to odd, so that rounding it again does no harm
 _FLOAT_CASTS = ("arith.extf", "arith.truncf", "tt.fp_to_fp")
@@ -15,6 +15,7 @@ _FLOAT_ARITHMETIC = (
     *("arith.sitofp", "arith.uitofp", "arith.fptosi", "arith.fptoui", "tt.clampf", "math."),
     *("tt.precise_divf", "tt.precise_sqrt"),
 )
+_PURE = (*VIEWS, "arith.", "tt.reshape", "tt.gather", "tt.dot")
 
 
 def _cast(name: str, source: Value, result: Value, beside: Op) -> Op:
@@ -85,7 +86,23 @@ def _rewritten(op: Op, same: dict[Value, Value]) -> list[Op]:
     return _through_float32(op) if op.name.startswith(_FLOAT_ARITHMETIC) else [op]
 
 
+def _drop_unused(kernel: Op) -> None:
+    """What the fused dots have taken over."""
+    used: set[Value] = set()
+    gone: set[Op] = set()
+    for op in reversed(list(walk(kernel))):
+        if op.name.startswith(_PURE) and used.isdisjoint(op.results):
+            gone.add(op)
+        else:
+            used.update(op.operands)
+    for op in (kernel, *walk(kernel)):
+        for block in op.blocks:
+            block.ops = [own for own in block.ops if own not in gone]
+
+
 def rewrite(kernel: Op) -> None:
     """Drop what changes nothing, do narrow-float arithmetic in float32, and improve addresses."""
     _rewritten(kernel, {})
     layout.take_as_packed(kernel)
+    runs.fuse(kernel)
+    _drop_unused(kernel)

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
+from flagops.lowering import runs
 from flagops.lowering.ir import VIEWS, Op, Value, walk
 from flagops.lowering.pointers import Origins, lane_steps
 
@@ -18,7 +19,7 @@ _WRITES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas", "tt.atomic_store")
 _SINKS = (
     *(*_WRITES, "tt.reduce", "tt.scan", "tt.dot", "tt.dot_scaled", "tt.reshape", "tt.split"),
     *("tt.join", "tt.cat", "tt.histogram", "tt.gather", "tt.call", "tt.map_elementwise"),
-    *("tt.atomic_load", "tt.atomic_poll"),
+    *("tt.atomic_load", "tt.atomic_poll", runs.NAME),
 )
 _FREE = (*VIEWS, "arith.constant", "arith.extf", "tt.bitcast", "tt.load")
 _LOOPS = ("scf.for", "scf.while")

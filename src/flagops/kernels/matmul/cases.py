@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from flagops.cases import MODELS, Arguments, Cases, Inputs, Model, Shape, at_sizes, each_tensor_once
-from flagops.kernels.matmul.packing import pack, pack_codes
+from flagops.kernels.matmul.packing import Quantised, pack, pack_codes, pack_floats
 from flagops.kernels.moe.cases import has_experts
 
 _AWKWARD = {"tokens": 3, "outputs": 150, "inputs": 603}
@@ -56,6 +56,18 @@ def _weight(given: Inputs, *shape: int, bits: int = 0, group: int = 32, zeros: b
     return pack_codes(codes, scales, points, bits, group)
 
 
+def float_weight(given: Inputs, form: str, outputs: int, inputs: int) -> Quantised:
+    """In "fp8" by blocks, "mxfp4" or "nvfp4"."""
+    dense, e4m3 = copy(given), torch.float8_e4m3fn
+    dense.layout, group = "contiguous", {"fp8": 128, "mxfp4": 32, "nvfp4": 16}[form]
+    scales = dense.uniform(0.5, 1, outputs, -(-inputs // group)) * inputs**-0.5
+    if form == "fp8":
+        return pack_floats(dense.normal(outputs, inputs, dtype=e4m3), scales, group)
+    pairs = dense.integers(0, 256, outputs, -(-inputs // 2), dtype=torch.uint8)
+    scales = scales.to(e4m3) if form == "nvfp4" else (scales.log2() + 126.5).byte()
+    return pack_floats(pairs, scales, group)
+
+
 def _linear(
     given: Inputs, tokens: int, outputs: int, inputs: int, packed: bool = True, bias: bool = False
 ) -> Arguments:
@@ -96,10 +108,16 @@ def _weight_only(
     bits: int = 8,
     group: int = 32,
     zeros: bool = False,
+    floats: str = "",
+    scaled: bool = False,
 ) -> Arguments:
     out, x = given.output(tokens, outputs), given.normal(tokens, inputs)
-    weight = _weight(given, outputs, inputs, bits=bits, group=group, zeros=zeros)
-    return out, x, *weight, given.normal(outputs) if bias else None, round_input
+    if floats:
+        weight = float_weight(given, floats, outputs, inputs)
+    else:
+        weight = _weight(given, outputs, inputs, bits=bits, group=group, zeros=zeros)
+    around = (given.uniform(0.5, 1, size) if scaled else None for size in (inputs, outputs))
+    return out, x, *weight, given.normal(outputs) if bias else None, round_input, *around
 
 
 weight_only_linear = replace(
@@ -108,6 +126,8 @@ weight_only_linear = replace(
     accuracy=[
         _AWKWARD | {"bits": 4, "group": 64, "zeros": True, "bias": True},
         _AWKWARD | {"tokens": 21, "bits": 8, "round_input": True},
+        _AWKWARD | {"floats": "nvfp4", "scaled": True},
+        _AWKWARD | {"floats": "fp8"},
     ],
     benchmark=_shapes((1, 32), "4 bits", bits=4, zeros=True, round_input=True)
     | _shapes((1, 32), "8 bits", bits=8, round_input=True),
@@ -167,7 +187,7 @@ def _experts(
     biases = (given.normal(experts, size) if bias else None for size in (wide, hidden))
     gate = activation, gating, *((limit, 1.702, 1.0) if limit else (0.0, 1.0, 0.0))
     places = given.place(experts - 1 - torch.arange(experts + 1)) if mapped else None
-    settings = run, False, *biases, *gate, weigh_input, places
+    settings = run, False, *biases, *gate, weigh_input, places, None, None
     return out, x, w13, w2, *routes, width, *scales, *points, *settings
 
 

@@ -1,4 +1,4 @@
-"""The product of an input and a weight of one dtype, and its scales if that is a narrow one."""
+"""The product with a weight that has the input's dtype or is widened to it, and its scales."""
 
 from typing import Any, NamedTuple
 
@@ -40,12 +40,12 @@ def _scaled(sums, scaling, places, end, columns, outputs):
 
 @triton.jit
 def _multiply(
-    product, tile, places, columns, x, weight, scaling,
+    product, tile, places, columns, x, weight, scaling, scales, group_size,
     PACKED: tl.constexpr, SUMS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     rows, inputs = listed(tile, places), product.inputs
     if PACKED:
-        start_ptr = layout.panel_start(weight, tile)
+        start_ptr = layout.strips_start(weight, tile, columns)
     else:
         start_ptr = weight.ptr + tile.expert * weight.strides[0]
     sums = tl.zeros((rows.shape[0], columns.shape[0]), SUMS)
@@ -59,7 +59,13 @@ def _multiply(
             own = tl.minimum(columns, product.outputs - 1).to(tl.int64)[:, None]
             at = own * weight.strides[1] + depth.to(tl.int64) * weight.strides[2]
             right = tl.trans(tl.load(start_ptr + at, depth < inputs, 0.0))
-        if SUMS == tl.int64:
+        if scales is not None:
+            factors = layout.load_group(
+                layout.groups_start(scales, tile, columns), start // group_size
+            )
+            part = tl.dot(left, right.to(left.dtype), input_precision="ieee")
+            sums += part * factors.to(tl.float32)[None, :]
+        elif SUMS == tl.int64:
             sums += tl.dot(left, right, out_dtype=tl.int32)
         else:
             sums = tl.dot(left, right, sums, input_precision="ieee", out_dtype=SUMS)
@@ -68,14 +74,16 @@ def _multiply(
     return sums
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["group_size"])
 def dense_product_kernel(
     product,
     x,  # Strided [tokens, inputs]
     weight,  # Strips if PACKED, or else Strided [experts, outputs, inputs]
     scaling,
+    scales,  # Panels, for fp8 weights under wider inputs, or None
+    group_size,  # with those: DEPTH never crosses the end of one
     PACKED: tl.constexpr,
     SUMS: tl.constexpr,  # their dtype
     DEPTH: tl.constexpr,
 ):
-    cover(product, _multiply, (x, weight, scaling, PACKED, SUMS, DEPTH))
+    cover(product, _multiply, (x, weight, scaling, scales, group_size, PACKED, SUMS, DEPTH))

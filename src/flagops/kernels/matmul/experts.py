@@ -215,6 +215,8 @@ def fused_moe(
     beta: float,
     weigh_input: bool,
     expert_map: TensorSpec | None,
+    w13_output_scales: TensorSpec | None,
+    w2_output_scales: TensorSpec | None,
 ) -> Launches:
     tokens, size = input.expect(FLOATS, "tokens", "hidden")
     out.expect(input.dtype, tokens, size)
@@ -227,8 +229,10 @@ def fused_moe(
     gate = gate_of(activation, gating, limit, alpha, beta)
     experts, choices, settings = w13.shape[0], tokens * top_k, (group_size, round_input)
     wide = width if gating == "none" else 2 * width
-    up = Weight(w13, input.dtype, wide, size, (experts,), w13_scales, w13_zeros, *settings)
-    down = Weight(w2, input.dtype, size, width, (experts,), w2_scales, w2_zeros, *settings)
+    given = w13_scales, w13_zeros, *settings, w13_output_scales
+    up = Weight(w13, input.dtype, wide, size, (experts,), *given)
+    given = w2_scales, w2_zeros, *settings, w2_output_scales
+    down = Weight(w2, input.dtype, size, width, (experts,), *given)
     for bias, weight in (w13_bias, up), (w2_bias, down):
         if bias:
             bias.expect(FLOATS, experts, weight.outputs)
@@ -292,14 +296,18 @@ def fused_moe_ref(
     beta: float = 0.0,
     weigh_input: bool = False,
     expert_map: Tensor | None = None,
+    w13_output_scales: Tensor | None = None,
+    w2_output_scales: Tensor | None = None,
 ) -> None:
     def times(x: Tensor, outputs: int, *parts: Tensor | None) -> Tensor:
-        weight, scales, zeros = (None if part is None else part[expert] for part in parts)
+        weight, scales, zeros, after = (None if part is None else part[expert] for part in parts)
         assert weight is not None
         if scales is None:
-            return x.float() @ plain_ref(weight, outputs, x.shape[1]).float().T
-        weight = dequantise(Quantised(weight, scales, zeros, group_size), outputs, x.shape[1])
-        return (rounded_ref(x) if round_input else x.float()) @ weight.T
+            weight = plain_ref(weight, outputs, x.shape[1])
+        else:
+            weight = dequantise(Quantised(weight, scales, zeros, group_size), outputs, x.shape[1])
+            x = rounded_ref(x, group_size) if round_input else x
+        return x.float() @ weight.float().T * (1 if after is None else after)
 
     def biased(x: Tensor, bias: Tensor | None) -> Tensor:
         return x if bias is None else x + bias[expert]
@@ -310,8 +318,9 @@ def fused_moe_ref(
         tokens, choices = torch.where(ids == expert)
         shares = topk_weights[tokens, choices, None].float()
         before, after = (shares, 1) if weigh_input else (1, shares)
-        first = biased(times(input[tokens], wide, w13, w13_scales, w13_zeros) * before, w13_bias)
+        first = times(input[tokens], wide, w13, w13_scales, w13_zeros, w13_output_scales)
+        first = biased(first * before, w13_bias)
         hidden = gated_ref(first, activation, gating, limit, alpha, beta).to(input.dtype)
-        result = biased(times(hidden, input.shape[1], w2, w2_scales, w2_zeros), w2_bias)
-        total.index_add_(0, tokens, result * after)
+        result = times(hidden, input.shape[1], w2, w2_scales, w2_zeros, w2_output_scales)
+        total.index_add_(0, tokens, biased(result, w2_bias) * after)
     out.copy_(total)

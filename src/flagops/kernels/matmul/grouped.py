@@ -6,91 +6,135 @@ import triton
 import triton.language as tl
 
 from flagops.kernels.matmul import layout
-from flagops.kernels.matmul.product import cover, listed
+from flagops.kernels.matmul.product import along, cover
 from flagops.lowering.tuples import varying
 
-PANEL, GROUP = tl.constexpr(layout.PANEL), tl.constexpr(layout.GROUP)
+# E2M1's magnitudes are whole numbers when doubled. A digit for each, from the last to the first.
+_DOUBLED, _LARGEST = tl.constexpr(0xC8643210), tl.constexpr(12)
 
 
-@varying("scales_ptr", "sums_ptr")
+@varying("scales_ptr", "sums_ptr", "rows")
 class Split(NamedTuple):
-    """An input in runs of GROUP, of which each token has an even number."""
+    """An input in an even number of runs. A tile's share of one run lies together."""
 
-    codes_ptr: Any  # [tokens, TERMS, runs, GROUP] int8
-    scales_ptr: Any  # [tokens, TERMS, runs] float32
-    sums_ptr: Any  # likewise: the sum of each run's codes
+    codes_ptr: Any  # [runs, rows, RUN] int8. Each row of the result has TERMS rows here.
+    scales_ptr: Any  # [runs, rows] float32
+    sums_ptr: Any  # likewise, int32: minus the sum of each run's codes
+    rows: int
     TERMS: tl.constexpr  # how many int8 stand for each input
+    RUN: tl.constexpr
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["start", "tokens"])
 def split_kernel(
     split,  # overwritten
     input_ptr,  # [tokens, inputs]
+    input_scales,  # Vector [inputs] or None
+    sources_ptr,  # None, or as `Product` has them. Those of unused places hold anything.
+    start,
+    tokens,
     inputs,
     input_strides,
     RUNS: tl.constexpr,
 ):
-    """One program rounds RUNS runs of one token to int8. Each further term takes what is left."""
-    token, runs = tl.program_id(0).to(tl.int64), tl.cdiv(inputs, 2 * GROUP) * 2
-    own = tl.program_id(1) * RUNS + tl.arange(0, RUNS)
-    columns = own[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    """One program rounds RUNS runs of one row to int8. Each further term takes what is left."""
+    RUN: tl.constexpr = split.RUN
+    place, runs = tl.program_id(0), tl.cdiv(inputs, 2 * RUN) * 2
+    token = place if sources_ptr is None else tl.load(sources_ptr + start + place)
+    token = tl.minimum(tl.maximum(token, 0), tokens - 1).to(tl.int64)
+    own, within = tl.program_id(1) * RUNS + tl.arange(0, RUNS), tl.arange(0, RUN)[None, :]
+    columns = own[:, None] * RUN + within
     at = token * input_strides[0] + columns.to(tl.int64) * input_strides[1]
     x = tl.load(input_ptr + at, columns < inputs, 0.0).to(tl.float32)
+    if input_scales is not None:
+        x *= along(input_scales, columns, inputs)
     # As integers, so that NaN is the largest, and reaches the result through the scale.
     largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
     x = tl.where(largest[:, None] > 0, tl.math.div_rn(x, largest[:, None]), 0.0) * 127.0
     scales = largest * (1 / 127)
     for term in tl.static_range(split.TERMS):
         codes = tl.floor(x + 0.5)
-        row = (token * split.TERMS + term) * runs
-        tl.store(split.codes_ptr + row * GROUP + columns, codes.to(tl.int8), columns < runs * GROUP)
-        tl.store(split.scales_ptr + row + own, scales, own < runs)
-        tl.store(split.sums_ptr + row + own, tl.sum(codes, 1), own < runs)
+        to = own.to(tl.int64) * split.rows + (place * split.TERMS + term)
+        tl.store(
+            split.codes_ptr + to[:, None] * RUN + within, codes.to(tl.int8), own[:, None] < runs
+        )
+        tl.store(split.scales_ptr + to, scales, own < runs)
+        tl.store(split.sums_ptr + to, -tl.sum(codes, 1).to(tl.int32), own < runs)
         x, scales = (x - codes) * 254.0, scales * (1 / 254)
 
 
 @triton.jit
+def _from_e2m1(nibbles):
+    """Twice their values, raised so that none is negative."""
+    every = tl.arange(0, 16)
+    sizes = (_DOUBLED >> 4 * (every & 7).to(tl.uint32) & 15).to(tl.int32)
+    table = tl.where(every < 8, _LARGEST + sizes, _LARGEST - sizes).to(tl.int8)
+    table = tl.broadcast_to(table[None, :], (nibbles.shape[0], 16))
+    return tl.gather(table, nibbles.to(tl.int32), 1) & 127  # a CPU's fast product wants no sign
+
+
+@triton.jit
+def _factors(stored):
+    """One-byte scales are those of E2M1, whose values were doubled."""
+    if stored.dtype == tl.uint8:
+        factors = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True) * 0.5
+    elif stored.dtype == tl.float8e4nv:
+        factors = stored.to(tl.float32) * 0.5
+    else:
+        factors = stored.to(tl.float32)
+    return factors
+
+
+@triton.jit
 def _multiply(
-    product, tile, places, columns, x, codes, scales, zeros, group_size, HALVES: tl.constexpr
+    product, tile, places, columns, x, codes, scales, zeros, group_size, DEPTH: tl.constexpr
 ):
     TERMS: tl.constexpr = x.TERMS
-    terms = tl.arange(0, places.shape[0] * TERMS)
-    rows = listed(tile, tile.first + terms // TERMS) * TERMS
-    rows += tl.where(tile.first + terms // TERMS < tile.end, terms % TERMS, TERMS - 1)
-    codes_ptr, scales_ptr = layout.panel_start(codes, tile), layout.panel_start(scales, tile)
-    zeros_ptr = None if zeros is None else layout.panel_start(zeros, tile)
-    total = tl.zeros((rows.shape[0], PANEL), tl.float32)
-    runs, last = tl.cdiv(product.inputs, 2 * GROUP) * 2, (product.inputs - 1) // group_size
-    group, used = 0, 0
-    for first in range(0, tl.cdiv(product.inputs, GROUP), HALVES):
-        stored = layout.load_codes(codes, codes_ptr, first, HALVES)
+    RUN: tl.constexpr = x.RUN
+    HALVES: tl.constexpr = 2 if codes.ptr.dtype.element_ty == tl.uint8 else 1
+    E2M1: tl.constexpr = scales.ptr.dtype.element_ty.primitive_bitwidth == 8
+    SHAPE: tl.constexpr = (places.shape[0] * TERMS, columns.shape[0])
+    rows, within = tl.arange(0, SHAPE[0]), tl.arange(0, DEPTH)[None, :]
+    is_real = rows < (tile.end - tile.first) * TERMS  # a CPU skips rows whose scale is zero
+    codes_ptrs = layout.strips_start(codes, tile, columns)
+    scales_ptrs = layout.groups_start(scales, tile, columns)
+    total = tl.zeros(SHAPE, tl.float32)
+    group, used, last = 0, 0, (product.inputs - 1) // group_size
+    for first in range(0, tl.cdiv(product.inputs, RUN), HALVES):
+        stored = layout.load_codes(codes_ptrs, first * (RUN // HALVES), RUN, DEPTH)
         for half in tl.static_range(HALVES):
-            at, own = rows * runs + first + half, tl.minimum(group, last)
-            left = tl.load(x.codes_ptr + at[:, None] * GROUP + tl.arange(0, GROUP)[None, :])
-            right = layout.run_of(codes, stored, half, HALVES)
-            sums = tl.dot(left, right, out_dtype=tl.int32).to(tl.float32)
+            at = tl.cast(first + half, tl.int64) * x.rows + tile.first * TERMS
+            left_ptrs = x.codes_ptr + at * RUN + (rows[:, None] * RUN + within)
+            left = tl.load(left_ptrs) if DEPTH == RUN else tl.load(left_ptrs, within < RUN, 0)
+            right = stored if HALVES == 1 else ((stored >> 4 * half) & 15).to(tl.int8)
+            own, sums = tl.minimum(group, last), tl.load(x.sums_ptr + at + rows)
             if zeros is not None:
-                offsets = layout.load_group(zeros_ptr, own)
-                sums -= tl.load(x.sums_ptr + at)[:, None] * offsets[None, :]
+                points = layout.load_group(layout.groups_start(zeros, tile, columns), own)
+                start = sums[:, None] * points.to(tl.int32)[None, :]
             elif HALVES == 2:
-                sums -= tl.load(x.sums_ptr + at)[:, None] * 8.0
-            factors = layout.load_group(scales_ptr, own)
-            total += sums * tl.load(x.scales_ptr + at)[:, None] * factors[None, :]
-            is_done = used + GROUP == group_size
-            group, used = group + is_done.to(tl.int32), tl.where(is_done, 0, used + GROUP)
+                start = tl.broadcast_to((sums * (_LARGEST if E2M1 else 8))[:, None], SHAPE)
+            else:
+                start = tl.zeros(SHAPE, tl.int32)
+            right = layout.unpacked(_from_e2m1(right) if E2M1 else right, codes.PER_WORD)
+            exact = tl.dot(left, right, start, out_dtype=tl.int32).to(tl.float32)
+            row_scales = tl.load(x.scales_ptr + at + rows, is_real, 0.0)
+            factors = _factors(layout.load_group(scales_ptrs, own))
+            total = tl.fma(exact * row_scales[:, None], factors[None, :], total)
+            is_done = used + RUN == group_size
+            group, used = group + is_done.to(tl.int32), tl.where(is_done, 0, used + RUN)
     if TERMS > 1:
-        total = tl.sum(tl.reshape(total, (places.shape[0], TERMS, PANEL)), 1)
+        total = tl.sum(tl.reshape(total, (places.shape[0], TERMS, SHAPE[1])), 1)
     return total
 
 
 @triton.jit(do_not_specialize=["group_size"])
 def grouped_product_kernel(
     product,
-    x,  # Split
+    x,  # Split, with room for a whole tile after its last row
     codes,  # Strips
     scales,  # Panels
     zeros,  # Panels or None
     group_size,
+    DEPTH: tl.constexpr,  # a run, or more if the device's products are deeper
 ):
-    HALVES: tl.constexpr = 2 if codes.ptr.dtype.element_ty == tl.uint8 else 1
-    cover(product, _multiply, (x, codes, scales, zeros, group_size, HALVES))
+    cover(product, _multiply, (x, codes, scales, zeros, group_size, DEPTH))

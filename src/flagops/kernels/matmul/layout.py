@@ -20,7 +20,7 @@ from flagops.runtime.spec import TensorSpec
 PANEL = 64  # outputs that are computed together
 STRIP = 16  # of those, how many lie together: a CPU core reads faster from several places at once
 GROUP = 32  # inputs that are multiplied as integers at once
-_PANEL, _STRIP, _GROUP = map(tl.constexpr, (PANEL, STRIP, GROUP))
+_PANEL, _STRIP = tl.constexpr(PANEL), tl.constexpr(STRIP)
 
 
 def per_word(dtype: torch.dtype) -> int:
@@ -64,14 +64,19 @@ def from_strips(strips: Tensor) -> Tensor:
     return strips.transpose(-3, -2).transpose(-5, -4).flatten(-2).flatten(-4, -2)
 
 
-def to_nibbles(codes: Tensor) -> Tensor:
-    """A byte's low half is of one run of GROUP inputs, and its high half of the next."""
-    halves = padded(codes.to(torch.uint8), 1, 2 * GROUP).unflatten(-1, (-1, 2, GROUP))
+def run_length(group_size: int) -> int:
+    """How many inputs are multiplied as integers at once. Only NVFP4's groups are shorter."""
+    return GROUP // 2 if group_size == GROUP // 2 else GROUP
+
+
+def to_nibbles(codes: Tensor, run: int) -> Tensor:
+    """A byte's low half is of one run of inputs, and its high half of the next."""
+    halves = padded(codes.to(torch.uint8), 1, 2 * run).unflatten(-1, (-1, 2, run))
     return (halves[..., 0, :] | halves[..., 1, :] << 4).flatten(-2)
 
 
-def from_nibbles(codes: Tensor) -> Tensor:
-    runs = codes.unflatten(-1, (-1, GROUP))
+def from_nibbles(codes: Tensor, run: int) -> Tensor:
+    runs = codes.unflatten(-1, (-1, run))
     return torch.stack([runs & 15, runs >> 4], -2).flatten(-3)
 
 
@@ -111,10 +116,12 @@ def strips(
     return Strips(x, expert_stride, x.strides[-4], x.strides[-5], tl.constexpr(count))
 
 
-def code_strips(x: TensorSpec, experts: tuple[int, ...], outputs: int, inputs: int) -> Strips:
+def code_strips(
+    x: TensorSpec, experts: tuple[int, ...], outputs: int, inputs: int, run: int
+) -> Strips:
     """Of codes, which come in whole runs: int8, or two of 4 bits in a uint8."""
-    runs = ceil_div(inputs, 2 * GROUP if x.dtype == torch.uint8 else GROUP)
-    return strips(x, (torch.int8, torch.uint8), experts, outputs, runs * GROUP)
+    runs = ceil_div(inputs, 2 * run if x.dtype == torch.uint8 else run)
+    return strips(x, (torch.int8, torch.uint8), experts, outputs, runs * run)
 
 
 def panels(
@@ -125,48 +132,50 @@ def panels(
 
 
 @triton.jit
-def panel_start(packed, tile):
-    """Of Strips or Panels."""
-    panel = tile.panel.to(tl.int64)
+def _panel_start(packed, tile):
+    panel = (tile.column // _PANEL).to(tl.int64)
     return packed.ptr + tile.expert * packed.expert_stride + panel * packed.panel_stride
 
 
 @triton.jit
-def _strip_pointers(weight, start_ptr, first, DEPTH: tl.constexpr):
-    rows = start_ptr + tl.arange(0, _PANEL // _STRIP).to(tl.int64)[:, None] * weight.strip_stride
-    return rows + first * _STRIP + tl.arange(0, DEPTH * _STRIP)[None, :]
+def strips_start(weight, tile, columns):
+    """Of each of the strips that hold a tile's columns, as [strips, 1]."""
+    strips = tile.column % _PANEL // _STRIP + tl.arange(0, columns.shape[0] // _STRIP)
+    return _panel_start(weight, tile) + strips.to(tl.int64)[:, None] * weight.strip_stride
 
 
 @triton.jit
-def _unpacked(stored, PER_WORD: tl.constexpr):
+def groups_start(by_group, tile, columns):
+    """Of the first group's scale or zero point, for each of a tile's columns."""
+    return _panel_start(by_group, tile) + tile.column % _PANEL + tl.arange(0, columns.shape[0])
+
+
+@triton.jit
+def unpacked(stored, PER_WORD: tl.constexpr):
+    """[depth, columns], from what lies in the strips."""
+    STRIPS: tl.constexpr = stored.shape[0]
     DEPTH: tl.constexpr = stored.shape[1] // _STRIP
-    split = tl.reshape(stored, (_PANEL // _STRIP, DEPTH // PER_WORD, _STRIP, PER_WORD))
-    return tl.reshape(tl.permute(split, (1, 3, 0, 2)), (DEPTH, _PANEL))
+    split = tl.reshape(stored, (STRIPS, DEPTH // PER_WORD, _STRIP, PER_WORD))
+    return tl.reshape(tl.permute(split, (1, 3, 0, 2)), (DEPTH, STRIPS * _STRIP))
 
 
 @triton.jit
-def load_weights(weight, start_ptr, first, inputs, DEPTH: tl.constexpr):
-    """[DEPTH, PANEL] from the input `first` on, with zeros beyond the last."""
+def load_weights(weight, start_ptrs, first, inputs, DEPTH: tl.constexpr):
+    """[DEPTH, columns] from the input `first` on, with zeros beyond the last."""
     places = tl.arange(0, DEPTH * _STRIP)[None, :]
     mask = places < (tl.cdiv(inputs, weight.PER_WORD) * weight.PER_WORD - first) * _STRIP
-    stored = tl.load(_strip_pointers(weight, start_ptr, first, DEPTH), mask, 0.0)
-    return _unpacked(stored, weight.PER_WORD)
+    return unpacked(tl.load(start_ptrs + first * _STRIP + places, mask, 0.0), weight.PER_WORD)
 
 
 @triton.jit
-def load_codes(weight, start_ptr, run, HALVES: tl.constexpr):
-    """The bytes that hold HALVES runs, from `run` on."""
-    return tl.load(_strip_pointers(weight, start_ptr, run * (_GROUP // HALVES), _GROUP))
+def load_codes(start_ptrs, first, RUN: tl.constexpr, DEPTH: tl.constexpr):
+    """Each column's RUN bytes from the byte `first` on, as they lie. They repeat up to DEPTH."""
+    places = tl.arange(0, DEPTH * _STRIP)
+    if DEPTH > RUN:
+        places %= RUN * _STRIP
+    return tl.load(start_ptrs + first * _STRIP + places[None, :])
 
 
 @triton.jit
-def run_of(weight, stored, HALF: tl.constexpr, HALVES: tl.constexpr):
-    """One run of such bytes, as [GROUP, PANEL] int8."""
-    codes = stored if HALVES == 1 else ((stored >> 4 * HALF) & 15).to(tl.int8)
-    return _unpacked(codes, weight.PER_WORD)
-
-
-@triton.jit
-def load_group(start_ptr, group):
-    """A panel's scales or zero points."""
-    return tl.load(start_ptr + (group * _PANEL + tl.arange(0, _PANEL))).to(tl.float32)
+def load_group(start_ptrs, group):
+    return tl.load(start_ptrs + group * _PANEL)

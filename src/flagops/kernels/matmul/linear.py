@@ -7,7 +7,7 @@ from torch import Tensor
 
 from flagops.kernels.common import Vector
 from flagops.kernels.matmul.dense import RowVector, Scaling
-from flagops.kernels.matmul.layout import GROUP
+from flagops.kernels.matmul.layout import run_length
 from flagops.kernels.matmul.packing import Quantised, dequantise, unpack
 from flagops.kernels.matmul.planning import Weight, product
 from flagops.runtime.plan import Launches, Target
@@ -49,16 +49,21 @@ def weight_only_linear(
     group_size: int,
     bias: TensorSpec | None,
     round_input: bool,
+    input_scales: TensorSpec | None,
+    output_scales: TensorSpec | None,
 ) -> Launches:
-    sizes = _sizes(out, input, bias)
-    target.allow_in_place(out, input)  # only the first launch reads it
-    weight = Weight(codes, input.dtype, *sizes, (), scales, zeros, group_size, round_input)
+    outputs, inputs = _sizes(out, input, bias)
+    given = scales, zeros, group_size, round_input, output_scales, input_scales
+    weight = Weight(codes, input.dtype, outputs, inputs, (), *given)
+    if weight.is_integer:
+        target.allow_in_place(out, input)  # only the first launch reads it
     yield from product(target, out, input, weight, bias)
 
 
-def rounded_ref(x: Tensor) -> Tensor:
-    """float32, with each run of 32 rounded to 127ths of its largest."""
-    runs = torch.nn.functional.pad(x.float(), (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+def rounded_ref(x: Tensor, group_size: int) -> Tensor:
+    """float32, with each run rounded to 127ths of its largest."""
+    run = run_length(group_size)
+    runs = torch.nn.functional.pad(x.float(), (0, -x.shape[1] % run)).unflatten(1, (-1, run))
     largest = runs.abs().amax(2, keepdim=True)
     codes = (torch.where(largest > 0, runs / largest, 0).double() * 127 + 0.5).floor().float()
     return (codes * (largest / 127)).flatten(1)[:, : x.shape[1]]
@@ -73,9 +78,13 @@ def weight_only_linear_ref(
     group_size: int,
     bias: Tensor | None = None,
     round_input: bool = False,
+    input_scales: Tensor | None = None,
+    output_scales: Tensor | None = None,
 ) -> None:
     weight = dequantise(Quantised(codes, scales, zeros, group_size), out.shape[1], input.shape[1])
-    linear_ref(out, rounded_ref(input) if round_input else input, weight, bias)
+    x = input if input_scales is None else input * input_scales
+    weight = weight if output_scales is None else weight * output_scales[:, None]
+    linear_ref(out, rounded_ref(x, group_size) if round_input else x, weight, bias)
 
 
 def _stride(x: TensorSpec, dtype: torch.dtype, count: int) -> int:

@@ -1,4 +1,4 @@
-"""Checks, rounds and packs weights for the products, and the reverse."""
+"""Checks and packs weights for the products, and the reverse."""
 
 from typing import NamedTuple
 
@@ -7,8 +7,12 @@ from torch import Tensor
 
 from flagops.checks import expected, whole
 from flagops.kernels.matmul import layout
-from flagops.kernels.matmul.layout import GROUP, PANEL, padded
+from flagops.kernels.matmul.layout import GROUP, padded
 from flagops.runtime.spec import FLOATS, FP8, dtype_name
+
+# Four bits under one-byte scales are E2M1 floats: MXFP4's with exponents, or NVFP4's.
+E2M1_GROUPS = {torch.uint8: 32, torch.float8_e4m3fn: 16}
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 class Quantised(NamedTuple):
@@ -20,7 +24,7 @@ class Quantised(NamedTuple):
     group_size: int
 
 
-def _check(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+def check_weight(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
     if not isinstance(x, Tensor) or x.ndim not in (2, 3) or not x.numel():
         got = f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
         raise expected(name, "a tensor [outputs, inputs], or one for each expert", got)
@@ -30,7 +34,7 @@ def _check(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
 
 def pack(weight: Tensor) -> Tensor:
     """[outputs, inputs] as `linear`, `scaled_mm` and `fused_moe` read it fastest. It is a copy."""
-    _check("pack: weight", weight, (*FLOATS, *FP8, torch.int8))
+    check_weight("pack: weight", weight, (*FLOATS, *FP8, torch.int8))
     return layout.to_strips(weight)
 
 
@@ -51,12 +55,12 @@ def pack_codes(
         group_size: A multiple of 32, or -1 for one group. The last group may be short.
     """
     integers = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
-    _check("pack_codes: codes", codes, integers)
-    _check("pack_codes: scales", scales, FLOATS)
-    group_size = _group_size("pack_codes", bits, group_size, codes.shape[-1])
+    check_weight("pack_codes: codes", codes, integers)
+    check_weight("pack_codes: scales", scales, FLOATS)
+    group_size = checked_group_size("pack_codes", bits, group_size, codes.shape[-1])
     shape = (*codes.shape[:-1], -(-codes.shape[-1] // group_size))
     if zeros is not None:
-        _check("pack_codes: zeros", zeros, integers)
+        check_weight("pack_codes: zeros", zeros, integers)
     low, high = (0, 15) if bits == 4 else (-128, 127)
     for name, x in (("scales", scales), ("zeros", zeros)):
         if x is not None and x.shape != shape:
@@ -66,12 +70,51 @@ def pack_codes(
             least, most = map(int, x.aminmax())
             if least < low or most > high:
                 raise expected(f"pack_codes: {name}", f"{low} to {high}", f"{least} to {most}")
-    codes = layout.to_nibbles(codes) if bits == 4 else padded(codes.to(torch.int8), 1, GROUP)
+    codes = layout.to_nibbles(codes, GROUP) if bits == 4 else padded(codes.to(torch.int8), 1, GROUP)
     zeros = None if zeros is None else layout.to_panels(zeros.to(torch.int8))
     return Quantised(layout.to_strips(codes), layout.to_panels(scales), zeros, group_size)
 
 
-def _group_size(call: str, bits: int, group_size: int, inputs: int) -> int:
+def _has_nan(x: Tensor) -> bool:
+    """Of e4m3 or of exponents, without a wide copy."""
+    bits = x.view(torch.uint8)
+    return int(bits.max()) == 255 or (
+        x.is_floating_point() and int(x.view(torch.int8).max()) == 127
+    )
+
+
+def pack_floats(codes: Tensor, scales: Tensor, group_size: int) -> Quantised:
+    """Packs the weight `codes * scales`, whose codes are floats of 8 or 4 bits.
+
+    Args:
+        codes: [outputs, inputs] in float8_e4m3fn, or [outputs, inputs / 2] in uint8 with two E2M1
+            codes in each, the first in its low half.
+        scales: [outputs, groups]. Floats for e4m3. For E2M1, MXFP4's exponents in uint8, or NVFP4's
+            float8_e4m3fn.
+        group_size: For e4m3 a multiple of 32, or -1 for one group. 32 for MXFP4, and 16 for NVFP4.
+    """
+    check_weight("pack_floats: codes", codes, (torch.float8_e4m3fn, torch.uint8))
+    is_e2m1 = codes.dtype == torch.uint8
+    check_weight("pack_floats: scales", scales, tuple(E2M1_GROUPS) if is_e2m1 else FLOATS)
+    inputs = codes.shape[-1] * (1 + is_e2m1)
+    if not is_e2m1:
+        group_size = checked_group_size("pack_floats", 8, group_size, inputs)
+    elif group_size != (wanted := E2M1_GROUPS[scales.dtype]):
+        raise expected("pack_floats: group_size", f"{wanted}, as these scales have", group_size)
+    if scales.shape != (shape := (*codes.shape[:-1], -(-inputs // group_size))):
+        raise expected("pack_floats: scales", f"shape {shape}", tuple(scales.shape))
+    if not codes.is_meta:
+        if not is_e2m1 and _has_nan(codes):
+            raise expected("pack_floats: codes", "numbers", "NaN")
+        if _has_nan(scales) if is_e2m1 else not scales.isfinite().all():
+            raise expected("pack_floats: scales", "finite numbers", "NaN or an infinity")
+    if is_e2m1:
+        nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+        codes = layout.to_nibbles(nibbles, group_size)
+    return Quantised(layout.to_strips(codes), layout.to_panels(scales), None, group_size)
+
+
+def checked_group_size(call: str, bits: int, group_size: int, inputs: int) -> int:
     if bits not in (4, 8):
         raise expected(f"{call}: bits", "4 or 8", repr(bits))
     if whole(f"{call}: group_size", group_size, None) == -1 or group_size >= inputs:
@@ -81,41 +124,20 @@ def _group_size(call: str, bits: int, group_size: int, inputs: int) -> int:
     return group_size
 
 
-def quantise(weight: Tensor, bits: int, group_size: int = GROUP) -> Quantised:
-    """Rounds each group to the nearest codes, which span it. Only 4 bits have zero points."""
-    _check("quantise: weight", weight, FLOATS)
-    inputs = weight.shape[-1]
-    size = _group_size("quantise", bits, group_size, inputs)
-    parts = []
-    for rows in weight.detach().split(16 * PANEL, -2):  # so that little is held as float32
-        groups = padded(rows, 1, size).unflatten(-1, (-1, size)).float()
-        low = groups.amin(-1, keepdim=True).clamp(max=0)
-        high = groups.amax(-1, keepdim=True).clamp(min=0)
-        scales = ((high - low) / 15 if bits == 4 else torch.maximum(high, -low) / 127).half()
-        if not weight.is_meta and not scales.isfinite().all():
-            raise expected("quantise: weight", "finite values whose scales fit float16", "others")
-        divisors = scales.float().clamp(min=2**-24)
-        zeros = (-low / divisors).round().clamp(0, 15) if bits == 4 else None
-        codes = groups.div(divisors).round_()
-        codes = codes.clamp_(-127, 127) if zeros is None else codes.add_(zeros).clamp_(0, 15)
-        codes = codes.flatten(-2)[..., :inputs].char()
-        zeros = None if zeros is None else zeros[..., 0].char()
-        parts.append(pack_codes(codes, scales[..., 0], zeros, bits, size))
-    every = list(zip(*parts, strict=True))
-    joined = None if bits == 8 else torch.cat(every[2], -3)
-    return Quantised(torch.cat(every[0], -4), torch.cat(every[1], -3), joined, size)
-
-
 def dequantise(weight: Quantised, outputs: int, inputs: int) -> Tensor:
     """The float32 [outputs, inputs] that a quantised weight stands for."""
     codes = unpack(weight.codes, outputs, inputs + 2 * GROUP)
-    middle = 0
+    scales, middle = weight.scales.float(), 0
     if codes.dtype == torch.uint8:
-        codes, middle = layout.from_nibbles(codes), 8
+        codes, middle = layout.from_nibbles(codes, layout.run_length(weight.group_size)), 8
+    if weight.scales.dtype in E2M1_GROUPS:
+        sizes = torch.tensor(_E2M1, device=codes.device)
+        codes, middle = torch.cat([sizes, -sizes])[codes.int()], 0
+        scales = (scales - 127).exp2() if weight.scales.dtype == torch.uint8 else scales
 
     def each(by_group: Tensor) -> Tensor:
         groups = torch.arange(inputs, device=codes.device) // weight.group_size
         return layout.from_panels(by_group)[..., :outputs, groups].float()
 
     zeros = middle if weight.zeros is None else each(weight.zeros)
-    return (codes[..., :inputs].float() - zeros) * each(weight.scales)
+    return (codes[..., :inputs].float() - zeros) * each(scales)

@@ -1,4 +1,4 @@
-"""What every matrix product does: it covers its result in tiles of some rows by a panel."""
+"""What every matrix product does: it covers its result in tiles of some rows by some strips."""
 
 from typing import Any, NamedTuple
 
@@ -6,15 +6,13 @@ import triton
 import triton.language as tl
 
 from flagops.kernels.common import Strided, Vector, element
-from flagops.kernels.matmul import layout
 from flagops.lowering.tuples import varying
 
-PANEL = tl.constexpr(layout.PANEL)
 
-
-@varying("start", "rows", "panels_each")
+@varying("start", "rows", "bands_each")
 class Product(NamedTuple):
     out: Strided  # [rows, outputs], overwritten
+    output_scales: Strided | None  # [experts, outputs]
     bias: Vector | None
     spans_ptr: Any  # None or [lists, 3]: an expert, and the first and the end of its places
     sources_ptr: Any  # with those, the input's row for each place
@@ -22,14 +20,15 @@ class Product(NamedTuple):
     rows: int
     outputs: int
     inputs: int
-    panels_each: int  # for a program
+    bands_each: int  # for a program
+    BAND: tl.constexpr  # the outputs of a tile: a panel, or some of its strips
     ROWS: tl.constexpr  # of the largest tile
     SIZES: tl.constexpr  # of tiles, each a quarter of the last: the smallest that fits serves
 
 
 class Tile(NamedTuple):
     expert: Any
-    panel: Any
+    column: Any  # the first
     sources_ptr: Any  # None, or the input's row for each of `out`
     first: Any  # row of `out`
     end: Any
@@ -50,8 +49,12 @@ def along(vector, places, end):
 @triton.jit
 def _fill(product, tile, multiply: tl.constexpr, factors, ROWS: tl.constexpr):
     places = tile.first + tl.arange(0, ROWS)
-    columns = tile.panel * PANEL + tl.arange(0, PANEL)
+    columns = tile.column + tl.arange(0, product.BAND)
     sums = multiply(product, tile, places, columns, *factors)
+    if product.output_scales is not None:
+        scales_ptr, steps = product.output_scales
+        scales = Vector(scales_ptr + tile.expert * steps[0], steps[1])
+        sums *= along(scales, columns, product.outputs)[None, :]
     if product.bias is not None:
         sums += along(product.bias, columns, product.outputs).to(tl.float32)[None, :]
     out_ptr, strides = product.out
@@ -62,7 +65,7 @@ def _fill(product, tile, multiply: tl.constexpr, factors, ROWS: tl.constexpr):
 
 @triton.jit
 def cover(product, multiply: tl.constexpr, factors):
-    """One program covers some panels of one expert, for every so many tiles of its rows.
+    """One program covers some bands of one expert, for every so many tiles of its rows.
 
     `multiply(product, tile, places, columns, *factors)` gives the sums of one tile.
     """
@@ -74,11 +77,11 @@ def cover(product, multiply: tl.constexpr, factors):
         expert = tl.load(span_ptr).to(tl.int64)
         begin += tl.maximum(tl.load(span_ptr + 1) - product.start, 0)
         end = tl.minimum(tl.load(span_ptr + 2) - product.start, end)
-    start, panels = tl.program_id(1) * product.panels_each, tl.cdiv(product.outputs, PANEL)
-    for panel in range(start, tl.minimum(start + product.panels_each, panels)):
+    start, bands = tl.program_id(1) * product.bands_each, tl.cdiv(product.outputs, product.BAND)
+    for band in range(start, tl.minimum(start + product.bands_each, bands)):
         for first in range(begin, end, tl.num_programs(0) * ROWS):
             left = tl.minimum(end - first, ROWS)
             for i in tl.static_range(product.SIZES):
                 if (left <= ROWS >> 2 * i) & (left > (ROWS >> 2 * i + 2) * (i + 1 < product.SIZES)):
-                    tile = Tile(expert, panel, sources_ptr, first, end)
+                    tile = Tile(expert, band * product.BAND, sources_ptr, first, end)
                     _fill(product, tile, multiply, factors, ROWS >> 2 * i)

@@ -2,7 +2,7 @@
  * of bfloat16 or four of int8, as the CPU's dot instructions take them. Other formats have one step
  * in each element. It lies in strips of STRIP columns, each [words, STRIP], `stride` bytes apart. */
 
-enum { FORMAT_i8 = FORMAT_f8E5M2 + 1, FORMAT_low_nibbles, FORMAT_high_nibbles };
+enum { FORMAT_i8 = FORMAT_f8E5M2 + 1, FORMAT_low_nibbles, FORMAT_high_nibbles }; /* runs.h takes the halves */
 enum { MOST_VECTORS = 8 }; /* STRIP comes from layout.py */
 enum { NEAR = 512, LEAST_FAR = 1024 }; /* how many bytes ahead weights are fetched: into L1, and into L2 */
 
@@ -47,7 +47,6 @@ INLINE int is_raised(int format) { return format == FORMAT_i8 && NATIVE_I8; }
 INLINE v_i32 right_words(int format, i64 address) {
     if (per_word(format) == 1) return (v_i32)row_vector(format, address, 0);
     v_i32 words = AT(i32, address);
-    if (format > FORMAT_i8) return (format == FORMAT_high_nibbles ? words >> 4 : words) & 0x0F0F0F0F;
     return is_raised(format) ? words ^ TOP_BITS : words;
 }
 
@@ -94,6 +93,22 @@ INLINE void pack_bytes(int K, int N, const i8 *from, i32 *to) {
         }
 }
 
+/* Strips of e4m3 as those of a wider format, which holds them exactly. What follows is fetched meanwhile. */
+INLINE void widen_strips(int format, int count, int depth, i64 from, i64 stride, i64 to, i64 wide_stride) {
+    for (int k = 0; k < depth; k += 2)
+        UNROLL for (int n = 0; n < count * STRIP; n += LANES) {
+            const i64 at = from + n / STRIP * stride + k * STRIP + n % STRIP, strip = to + n / STRIP * wide_stride;
+            if (n % STRIP == 0) __builtin_prefetch((void *)(at + depth * STRIP), 0, 2);
+            v_f32 both[2] = {from_f8E4M3FN(AT(i8, at)), F32(0)};
+            if (format == FORMAT_bf16 || k + 1 < depth) both[1] = from_f8E4M3FN(AT(i8, at + STRIP));
+            if (format == FORMAT_bf16)
+                AT(u32, strip + (k / 2 * STRIP + n % STRIP) * 4) = (v_u32)both[0] >> 16 | (v_u32)both[1] >> 16 << 16;
+            UNROLL for (int i = 0; format != FORMAT_bf16 && i < 2; i++)
+                if (format == FORMAT_f16) AT(i16, strip + ((k + i) * STRIP + n % STRIP) * 2) = to_f16(both[i]);
+                else AT(f32, strip + ((k + i) * STRIP + n % STRIP) * 4) = both[i];
+        }
+}
+
 INLINE int is_spread(int format) { return parts_in_word(format) > 1 || word_bytes(format) < 4; }
 
 /* A row's words from k on. Elements that are narrower than a word become float32. */
@@ -118,7 +133,7 @@ INLINE void spread_row(int format, int words, i64 row, int width, i32 *to) {
  * strip, or where b was packed from `rows`, the same part of the N rows that follow those. */
 typedef struct {
     int format, given; /* of b, and of the rows: they differ where packing widened them */
-    int M, N, words, width, row_bytes, in_halves, turn;
+    int M, N, words, width, row_bytes, turn;
     i64 b, stride, ahead, pace, leap;
     const i64 *a, *rows;
     const f32 *room, *start;
@@ -152,9 +167,9 @@ INLINE int block_vectors(const Product *p, int rows) {
     return MIN(p->N / LANES, X86 == 512 ? 4 : X86 && rows <= 2 ? 8 / rows : 2);
 }
 
-/* With AVX2, fetching just ahead is faster for two rows, and for the short depth of a quantised run. */
+/* With AVX2, fetching just ahead is faster for two rows. */
 INLINE int is_near(const Product *p, int rows) {
-    return X86 == 256 && ((rows <= 2 && p->M <= 32) || p->width < 32);
+    return X86 == 256 && rows <= 2 && p->M <= 32;
 }
 
 /* How many strips a block fetches for. Where there are many blocks, they take turns. */
@@ -182,7 +197,7 @@ INLINE i64 packed_step(const Product *p, int rows, const f32 **left, i64 k, i64 
         UNROLL for (int i = 0; i < rows; i++) {
             v_f32 word = splat_f32(left[i][part * p->width + k]);
             UNROLL for (int v = 0; v < vectors; v++)
-                sum[i][v] = add_products(format, p->in_halves, sum[i][v], word, right[v]);
+                sum[i][v] = add_products(format, 0, sum[i][v], word, right[v]);
             if (is_raised(format)) raised[i] = add_products(format, 0, raised[i], word, (v_f32)TOP_BITS);
         }
     }
@@ -211,7 +226,6 @@ INLINE void packed_block(Product *p, int rows, int m, int n, int end) {
         UNROLL for (int v = 0; v < vectors; v++) {
             int at = (m + i) * N + n + v * LANES;
             sum[i][v] = in_register(sum[i][v]);
-            if (p->in_halves) sum[i][v] = add_products(FORMAT_i8, 0, F32(0), ONES, sum[i][v]);
             if (is_raised(format)) sum[i][v] = (v_f32)((v_i32)sum[i][v] - (v_i32)raised[i]);
             AT(f32, p->c + at) = added(format, p->start, at, sum[i][v]);
         }
@@ -233,26 +247,23 @@ INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64
                        int turned, const i64 *b_rows, const void *start, void *c, i32 *room) {
     const int steps = per_word(format), width = K / steps + LANES, size = word_bytes(format);
     const int most = X86 && !is_integer(format) ? 6 : 4;
-    /* Sixteen products of a byte and a nibble fit 16 bits. */
-    const int in_halves = X86 && !NATIVE_I8 && format > FORMAT_i8 && K <= 32;
     Product p = {turned && size < 4 ? FORMAT_f32 : format, format, M, N, depth / steps, width,
-                 turned * K / steps * size, in_halves,
+                 turned * K / steps * size,
                  .b = b, .stride = stride, .a = a, .rows = b_rows, .room = (f32 *)room, .start = start, .c = c};
     if (is_spread(format))
         for (int i = 0; i < MIN(live + 1, M); i++)
             spread_row(format, p.words, a[i], width, room + i * width * parts_in_word(format));
-    /* Each half of a byte has a call of its own, and fetches half of what follows. */
-    const int bytes = p.words * STRIP * size, halves = format > FORMAT_i8 ? 2 : 1;
+    const int bytes = p.words * STRIP * size;
     const int blocks = (live + most - 1) / most * (N / LANES / block_vectors(&p, most));
     const int rounds = MAX(blocks * block_fetches(&p, most) / (N / STRIP), 1);
-    p.pace = (STRIP * size / halves + rounds - 1) / rounds;
+    p.pace = (STRIP * size + rounds - 1) / rounds;
     if (turned) {
         /* Packing takes about as long as multiplying eight rows, and fetches that share. */
         const int stretch = 256 * (K / steps) / MAX(p.words, 1), share = (live + 8) * 256;
         p.leap = N * (b_rows[1] - b_rows[0]), p.pace = (p.pace * stretch * live + share - 1) / share;
         pack_rows(&p, (LANES * size * stretch * 8 + share - 1) / share);
     } else {
-        p.ahead = b + MAX(bytes, LEAST_FAR) + (format == FORMAT_high_nibbles) * bytes / 2;
+        p.ahead = b + MAX(bytes, LEAST_FAR);
     }
     for (int m = 0, rows; m < live; m += rows) {
         const int left = live - m;

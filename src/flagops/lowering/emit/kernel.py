@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from flagops.lowering import LoweringError, ir, rewrite, schedule
-from flagops.lowering.emit import across, dots, memory, printing, weave
+from flagops.lowering import LoweringError, ir, rewrite, runs, schedule
+from flagops.lowering.emit import across, dots, memory, packed, printing, weave
 from flagops.lowering.emit.forms import ELEMENTS, Buffer, Scalar, c_string, c_type
 from flagops.lowering.emit.loops import Row, Writer
 from flagops.lowering.ir import Block, Op, Value
@@ -29,6 +29,7 @@ _TILE_STATEMENTS: dict[str, Callable[[Writer, Op], None]] = {
     "tt.histogram": across.histogram,
     "tt.dot": dots.dot,
     "tt.dot_scaled": dots.scaled_dot,
+    runs.NAME: packed.run_dot,
     "tt.gather": across.gather,
     "tt.cat": across.cat,
     "tt.print": printing.device_print,
@@ -44,6 +45,7 @@ _FILE = """\
 #include "floats.h"
 #include "tiles.h"
 #include "packed.h"
+#include "runs.h"
 #include "weave.h"
 #include "library.h"
 
@@ -165,6 +167,8 @@ class _Emitter:
         writer, updates = self.writer, []
         for variable, source in zip(variables, sources, strict=True):
             name, element, new = variable.value.name, c_type(source.type.element), writer.fresh()
+            if variable.spare and writer.homes.get(source) is writer.homes[variable.value]:
+                continue
             if variable.spare:
                 spare = Buffer.dense(variable.spare, source.type.shape)
                 if writer.homes.get(source) != spare:

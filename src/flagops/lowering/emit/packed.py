@@ -2,25 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from flagops.lowering import runs
 from flagops.lowering.emit.forms import LANE, Affine, Buffer, byte_size, c_type
 from flagops.lowering.emit.loops import Row, Writer
 from flagops.lowering.ir import Op, Type, Value
 from flagops.lowering.layout import PER_WORD, STRIP, is_packed
-
-
-def _nibbles(writer: Writer, tile: Value) -> tuple[Value, str]:
-    """The bytes that `tile` holds a half of, and which; or itself and its own format."""
-    masking = writer.pending(tile, "arith.andi")
-    if not (masking and tile.type.element == "i8" and _constant(masking.operands[1]) == 15):
-        return tile, tile.type.element
-    source = masking.operands[0]
-    if (shift := writer.pending(source, "arith.shrui")) and _constant(shift.operands[1]) == 4:
-        return shift.operands[0], "high_nibbles"
-    return source, "low_nibbles"
-
-
-def _constant(value: Value) -> int | None:
-    return value.op.constant() if value.op else None
 
 
 def _plain_load(writer: Writer, value: Value) -> tuple[Op | None, Value | None]:
@@ -126,9 +114,16 @@ def dot(writer: Writer, op: Op, start: str, result: Buffer) -> None:
     a, b, form, turned = writer.fresh("left"), writer.fresh("right"), left.type.element, "0, 0"
     words = Type("i32", (depth // PER_WORD[form], columns))
     if is_packed(op):
-        strips, form = _nibbles(writer, right)
         _depth(writer, f"{b}_depth", left)
-        _strips(writer, strips, b)
+        _strips(writer, right, b)
+        if right.type.element != form:
+            wide = writer.buffer(writer.fresh("wide"), replace(right.type, element=form)).address
+            stride = right.type.shape[1] * byte_size(form)
+            sizes = f"{columns // STRIP}, {b}_depth"
+            writer.line(
+                f"widen_strips(FORMAT_{form}, {sizes}, {b}, {b}_stride, (i64){wide}, {stride});"
+            )
+            writer.line(f"{b} = (i64){wide}, {b}_stride = {stride};")
     else:
         packed = writer.buffer(writer.fresh("packed"), words).address
         writer.line(f"i64 {b} = (i64){packed}, {b}_stride = {words.shape[0] * STRIP * 4};")
@@ -144,3 +139,37 @@ def dot(writer: Writer, op: Op, start: str, result: Buffer) -> None:
     sizes = f"{rows}, {columns}, {depth}, {a}_live, {b}_depth"
     places = f"{a}, {b}, {b}_stride, {turned}, {start}, {result.address}, {room.address}"
     writer.line(f"packed_dot(FORMAT_{form}, {sizes}, {places});")
+
+
+def _is_spent(writer: Writer, total: Value, op: Op) -> bool:
+    """Whether nothing else reads this buffer: a loop carries it, or the step before made it."""
+    loops = writer.schedule.loops[op]
+    if not loops or writer.schedule.sinks[total] != {op}:
+        return False
+    if total.op and total.op.name == runs.NAME:
+        return writer.schedule.loops[total.op] == loops
+    return loops[-1].name == "scf.for" and total in loops[-1].blocks[0].arguments
+
+
+def run_dot(writer: Writer, op: Op) -> None:
+    parts, (rows, columns) = runs.parts_of(op), op.result.type.shape
+    is_spent, depth = _is_spent(writer, parts["total"], op), parts["left"].type.shape[1]
+    result = (
+        writer.homes[parts["total"]] if is_spent else writer.buffer(op.result.name, op.result.type)
+    )
+    assert isinstance(result, Buffer)
+    with writer.braces():
+        codes = writer.fresh("codes")
+        writer.line(f"i64 {codes}_depth = {depth};")
+        _strips(writer, parts.pop("codes"), codes)
+        fields = {name: writer.dense(part).address for name, part in parts.items()}
+        room = Type("i32", (rows * depth + 64 + columns,))
+        fields |= {
+            "result": result.address,
+            "room": writer.buffer(writer.fresh("room"), room).address,
+        }
+        sizes = f"FORMAT_{op.keyword}, {rows}, {columns}, {depth}, {codes}, {codes}_stride"
+        writer.line(
+            f"run_dot(&(Run){{{sizes}, {', '.join(f'.{k} = {v}' for k, v in fields.items())}}});"
+        )
+    writer.homes[op.result] = result

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 from vllm.model_executor.parameter import ModelWeightParameter
 
-from flagops.kernels.matmul.packing import quantise
+from flagops.kernels.matmul.rounding import quantise
 from flagops.vllm.linear import quantised, reloading
 
 # Tiny layers, in which a small error changes a token's experts.

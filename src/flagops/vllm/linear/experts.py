@@ -15,7 +15,8 @@ from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 
 from flagops.kernels.matmul.layout import GROUP
-from flagops.kernels.matmul.packing import pack, quantise, unpack
+from flagops.kernels.matmul.packing import pack, unpack
+from flagops.kernels.matmul.rounding import quantise
 from flagops.runtime.spec import dtype_name
 from flagops.vllm import installed, logger
 from flagops.vllm.linear import plain, plain_experts, products, quantised, reloading
