@@ -70,7 +70,7 @@ def narrow(form: str, outputs: int, inputs: int) -> list[Any]:
 
 
 def one_row(options: Namespace) -> None:
-    print("One row: the share of the speed of reading the weights (and GB/s)")
+    print("One row: the share of the speed of reading the weights (and GB/s). The target is 0.8.")
     for name in options.layers:
         outputs, inputs = LAYERS[name]
         plain, x = torch.randn(64, inputs).bfloat16(), torch.randn(1, inputs).bfloat16()
@@ -96,9 +96,8 @@ def one_row(options: Namespace) -> None:
 
 
 def narrow_rows(options: Namespace) -> None:
-    print(
-        "Our speed over `scaled_mm`'s for int8 and int4, or else `linear`'s (and 1e9 ops a second)"
-    )
+    print("Our speed over `scaled_mm`'s for int8 and int4, or else `linear`'s (and 1e9 ops/s).")
+    print("From 32 rows, the targets are 0.75 for int8 and int4, and 0.9 for awq.")
     for name in options.layers:
         outputs, inputs = LAYERS[name]
         plain, one = torch.randn(64, inputs), torch.ones(1)

@@ -34,7 +34,7 @@ def _vector(tile: Value, axis: int) -> Value | None:
 def _codes(tile: Value) -> tuple[str, Value, Value | None]:
     """Their format, the bytes that hold them, and the table."""
     table, held = None, tile
-    if both := _operands(_with_constant(tile, "arith.andi", 127), "tt.gather"):
+    if both := _operands(_with_constant(tile, "arith.andi", 31), "tt.gather"):
         table, held = _vector(both[0], 0), source(both[1], "arith.extsi") or tile
     low = _with_constant(held, "arith.andi", 15)
     if not low or (both and not (table and table.type.shape == (16,))):

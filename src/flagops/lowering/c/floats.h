@@ -170,9 +170,26 @@ INLINE v_i16 sign_extend_bytes(v_i8 x) {
 #endif
 }
 INLINE v_f32 from_f8E5M2(v_i8 x) { return from_f16(sign_extend_bytes(x) << 8); }
+/* Of a byte that was moved to bits 7 to 14, with its sign in 15 too. Only NaN carries into bit 14. */
+#define E4M3_AS_HALF(x) ((x) ^ (((x) + 0x80) & 0x4000))
 INLINE v_f32 from_f8E4M3FN(v_i8 x) {
-    v_i16 half = sign_extend_bytes(x) << 7 & (i16)0xbfff;
-    return from_f16(half | ((half & 0x3f80) == 0x3f80)) * 256;
+    v_i16 moved = sign_extend_bytes(x) << 7;
+    return from_f16(E4M3_AS_HALF(moved)) * 256;
+}
+
+/* The two vectors that follow each other there. With AVX2, a `divisor` of 256 saves work. */
+INLINE void two_from_f8E4M3FN(i64 address, f32 divisor, v_f32 *both) {
+#if X86 == 256
+    i16 __attribute__((vector_size(32))) halves;
+    v_i16 upper;
+    __asm__("vpmovsxbw %1, %0" : "=v"(halves) : "m"(*(const i8(*)[16])address));
+    halves = E4M3_AS_HALF(halves << 7);
+    __asm__("vextracti128 $1, %1, %0" : "=v"(upper) : "v"(halves));
+    __asm__("vcvtph2ps %x1, %0" : "=v"(both[0]) : "v"(halves));
+    both[0] *= 256 / divisor, both[1] = from_f16(upper) * (256 / divisor);
+#else
+    UNROLL for (int i = 0; i < 2; i++) both[i] = from_f8E4M3FN(AT(i8, address + i * LANES)) / divisor;
+#endif
 }
 
 INLINE v_f32 sqrt_f32(v_f32 x) {

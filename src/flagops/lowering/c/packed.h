@@ -93,19 +93,25 @@ INLINE void pack_bytes(int K, int N, const i8 *from, i32 *to) {
         }
 }
 
+INLINE v_f32 bf16_pairs(v_f32 first, v_f32 second) {
+    return (v_f32)((v_u32)first >> 16 | ((v_u32)second & 0xFFFF0000));
+}
+
 /* Strips of e4m3 as those of a wider format, which holds them exactly. What follows is fetched meanwhile. */
 INLINE void widen_strips(int format, int count, int depth, i64 from, i64 stride, i64 to, i64 wide_stride) {
-    for (int k = 0; k < depth; k += 2)
-        UNROLL for (int n = 0; n < count * STRIP; n += LANES) {
-            const i64 at = from + n / STRIP * stride + k * STRIP + n % STRIP, strip = to + n / STRIP * wide_stride;
-            if (n % STRIP == 0) __builtin_prefetch((void *)(at + depth * STRIP), 0, 2);
-            v_f32 both[2] = {from_f8E4M3FN(AT(i8, at)), F32(0)};
-            if (format == FORMAT_bf16 || k + 1 < depth) both[1] = from_f8E4M3FN(AT(i8, at + STRIP));
-            if (format == FORMAT_bf16)
-                AT(u32, strip + (k / 2 * STRIP + n % STRIP) * 4) = (v_u32)both[0] >> 16 | (v_u32)both[1] >> 16 << 16;
-            UNROLL for (int i = 0; format != FORMAT_bf16 && i < 2; i++)
-                if (format == FORMAT_f16) AT(i16, strip + ((k + i) * STRIP + n % STRIP) * 2) = to_f16(both[i]);
-                else AT(f32, strip + ((k + i) * STRIP + n % STRIP) * 4) = both[i];
+    for (int k = 0; k < depth; k += per_word(format))
+        UNROLL for (int strip = 0; strip < count; strip++) {
+            const i64 at = from + strip * stride + k * STRIP, size = word_bytes(format);
+            v_f32 wide[2 * STRIP / LANES];
+            __builtin_prefetch((void *)(at + depth * STRIP), 0, 2);
+            UNROLL for (int n = 0; n < per_word(format) * STRIP; n += 2 * LANES)
+                if (LANES == STRIP && format != FORMAT_bf16) wide[0] = from_f8E4M3FN(AT(i8, at));
+                else two_from_f8E4M3FN(at + n, 1, wide + n / LANES);
+            UNROLL for (int v = 0; v < STRIP / LANES; v++) {
+                const i64 place = to + strip * wide_stride + (k / per_word(format) * STRIP + v * LANES) * size;
+                if (format == FORMAT_f16) AT(i16, place) = to_f16(wide[v]);
+                else AT(f32, place) = format == FORMAT_bf16 ? bf16_pairs(wide[v], wide[v + STRIP / LANES]) : wide[v];
+            }
         }
 }
 
@@ -138,10 +144,29 @@ typedef struct {
     const i64 *a, *rows;
     const f32 *room, *start;
     f32 *c;
+    int is_e4m3; /* b is, whatever the format: it is widened as it is read */
 } Product;
 
-INLINE i64 column_address(const Product *p, int n) {
-    return p->b + (u32)n / STRIP * p->stride + (u32)n % STRIP * word_bytes(p->format);
+/* From one word of the depth to the next, in a strip. */
+INLINE int step_bytes(const Product *p) { return STRIP * (p->is_e4m3 ? per_word(p->format) : word_bytes(p->format)); }
+
+INLINE i64 column_offset(const Product *p, int n) {
+    return (u32)n / STRIP * p->stride + (u32)n % STRIP * (p->is_e4m3 ? 1 : word_bytes(p->format));
+}
+
+INLINE i64 column_address(const Product *p, int n) { return p->b + column_offset(p, n); }
+
+/* What b's values are divided by, and the sums multiplied by. */
+INLINE f32 right_divisor(const Product *p) { return p->is_e4m3 && X86 == 256 ? 256 : 1; }
+
+/* Sets right[v] to a part of the words that start at b. An even v may set the next too. */
+INLINE void right_vector(const Product *p, i64 b, int part, int v, v_f32 *right) {
+    const i64 at = b + column_offset(p, v * LANES);
+    if (!p->is_e4m3) right[v] = (v_f32)part_of(p->format, right_words(p->format, at), part);
+    else if (p->format == FORMAT_bf16 && NATIVE_BF16)
+        right[v] = bf16_pairs(from_f8E4M3FN(AT(i8, at)), from_f8E4M3FN(AT(i8, at + STRIP)));
+    else if (LANES == STRIP) right[v] = from_f8E4M3FN(AT(i8, at + part * STRIP));
+    else if (v % 2 == 0) two_from_f8E4M3FN(at + part * STRIP, right_divisor(p), right + v);
 }
 
 INLINE void fetch_in_rows(const Product *p, u64 ahead) {
@@ -181,7 +206,7 @@ INLINE int block_fetches(const Product *p, int rows) {
 /* Adds word k of the depth to a block's sums, and gives what to fetch with the next. */
 INLINE i64 packed_step(const Product *p, int rows, const f32 **left, i64 k, i64 b, i64 ahead,
                        v_f32 sum[][MOST_VECTORS], v_f32 *raised) {
-    const int format = p->format, vectors = block_vectors(p, rows), size = word_bytes(format);
+    const int format = p->format, vectors = block_vectors(p, rows);
     UNROLL for (int i = 0; i < block_fetches(p, rows); i++)
         if (p->row_bytes) fetch_in_rows(p, ahead + i * p->pace);
         else if (is_near(p, rows)) __builtin_prefetch((void *)(b + i * p->stride + NEAR), 0, 3);
@@ -189,15 +214,18 @@ INLINE i64 packed_step(const Product *p, int rows, const f32 **left, i64 k, i64 
     UNROLL for (int part = 0; part < parts_in_word(format); part++) {
         v_f32 right[MOST_VECTORS];
         if (part && rows > 1) __asm__ volatile("" : "+r"(b)); /* read again, since no register is free */
-        UNROLL for (int v = 0; v < vectors; v++) {
-            v_i32 words = right_words(format, b + v * LANES / STRIP * p->stride + v * LANES % STRIP * size);
-            right[v] = (v_f32)part_of(format, words, part);
+        /* Where rows are few and registers too, each vector is used as soon as it is made. */
+        const int is_late = p->is_e4m3 && rows == 1;
+        UNROLL for (int v = 0; !is_late && v < vectors; v++) {
+            right_vector(p, b, part, v, right);
             if (rows > 1) right[v] = in_register(right[v]);
         }
         UNROLL for (int i = 0; i < rows; i++) {
             v_f32 word = splat_f32(left[i][part * p->width + k]);
-            UNROLL for (int v = 0; v < vectors; v++)
+            UNROLL for (int v = 0; v < vectors; v++) {
+                if (is_late) right_vector(p, b, part, v, right);
                 sum[i][v] = add_products(format, 0, sum[i][v], word, right[v]);
+            }
             if (is_raised(format)) raised[i] = add_products(format, 0, raised[i], word, (v_f32)TOP_BITS);
         }
     }
@@ -206,7 +234,7 @@ INLINE i64 packed_step(const Product *p, int rows, const f32 **left, i64 k, i64 
 
 /* A block of sums that fits the registers. Its last row's product also goes to the rows up to `end`. */
 INLINE void packed_block(Product *p, int rows, int m, int n, int end) {
-    const int format = p->format, vectors = block_vectors(p, rows), step = STRIP * word_bytes(format), N = p->N;
+    const int format = p->format, vectors = block_vectors(p, rows), step = step_bytes(p), N = p->N;
     v_f32 sum[6][MOST_VECTORS], raised[6];
     const f32 *left[6];
     UNROLL for (int i = 0; i < rows; i++) {
@@ -226,6 +254,7 @@ INLINE void packed_block(Product *p, int rows, int m, int n, int end) {
         UNROLL for (int v = 0; v < vectors; v++) {
             int at = (m + i) * N + n + v * LANES;
             sum[i][v] = in_register(sum[i][v]);
+            if (p->is_e4m3) sum[i][v] *= right_divisor(p);
             if (is_raised(format)) sum[i][v] = (v_f32)((v_i32)sum[i][v] - (v_i32)raised[i]);
             AT(f32, p->c + at) = added(format, p->start, at, sum[i][v]);
         }
@@ -243,20 +272,21 @@ INLINE void packed_blocks(Product *p, int rows, int m, int end) {
 /* c[M, N] = start[M, N] + a[M, depth] @ b[depth, N], where `a` lists the rows' addresses, and a null
  * `start` is zero. The rows from `live` on repeat the one before. `room` has M * (K + 4 * LANES) words.
  * If `turned`, b is filled here, from the N rows that `b_rows` lists. */
-INLINE void packed_dot(int format, int M, int N, int K, int live, int depth, i64 *a, i64 b, i64 stride,
+INLINE void packed_dot(int format, int is_e4m3, int M, int N, int K, int live, int depth, i64 *a, i64 b, i64 stride,
                        int turned, const i64 *b_rows, const void *start, void *c, i32 *room) {
     const int steps = per_word(format), width = K / steps + LANES, size = word_bytes(format);
     const int most = X86 && !is_integer(format) ? 6 : 4;
     Product p = {turned && size < 4 ? FORMAT_f32 : format, format, M, N, depth / steps, width,
                  turned * K / steps * size,
-                 .b = b, .stride = stride, .a = a, .rows = b_rows, .room = (f32 *)room, .start = start, .c = c};
+                 .b = b, .stride = stride, .a = a, .rows = b_rows, .room = (f32 *)room, .start = start, .c = c,
+                 .is_e4m3 = is_e4m3};
     if (is_spread(format))
         for (int i = 0; i < MIN(live + 1, M); i++)
             spread_row(format, p.words, a[i], width, room + i * width * parts_in_word(format));
-    const int bytes = p.words * STRIP * size;
+    const int bytes = p.words * (turned ? STRIP * size : step_bytes(&p));
     const int blocks = (live + most - 1) / most * (N / LANES / block_vectors(&p, most));
     const int rounds = MAX(blocks * block_fetches(&p, most) / (N / STRIP), 1);
-    p.pace = (STRIP * size + rounds - 1) / rounds;
+    p.pace = ((turned ? STRIP * size : step_bytes(&p)) + rounds - 1) / rounds;
     if (turned) {
         /* Packing takes about as long as multiplying eight rows, and fetches that share. */
         const int stretch = 256 * (K / steps) / MAX(p.words, 1), share = (live + 8) * 256;

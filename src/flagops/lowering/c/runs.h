@@ -16,7 +16,7 @@ typedef i8 v_bytes __attribute__((vector_size(LANES * 4)));
 
 INLINE v_i32 looked_up(const i8 *table, v_i32 nibbles) {
     v_i32 entries;
-    UNROLL for (int lane = 0; lane < LANES; lane++) entries[lane] = AT(i32, table)[lane % 4] & 0x7F7F7F7F;
+    UNROLL for (int lane = 0; lane < LANES; lane++) entries[lane] = AT(i32, table)[lane % 4] & 0x1F1F1F1F;
 #if X86
     __asm__("vpshufb %2, %1, %0" : "=v"(nibbles) : "v"(entries), "v"(nibbles));
     return nibbles;
@@ -53,7 +53,7 @@ INLINE void prepare_left(const Run *r, int live) {
     }
 }
 
-INLINE int run_vectors(const Run *r, int rows) { return MIN(r->N / LANES, X86 == 512 || rows <= 2 ? 4 : 2); }
+INLINE int run_vectors(const Run *r, int rows) { return MIN(r->N / LANES, X86 == 512 || rows <= 1 + !r->table ? 4 : 2); }
 
 INLINE v_i32 run_start(const Run *r, int m, int n) {
     v_i32 start = splat_i32(r->row_starts ? r->row_starts[m] : 0);
@@ -64,8 +64,8 @@ INLINE v_i32 run_start(const Run *r, int m, int n) {
 /* Each step of the depth fetches a line of `fetches` strips, from `ahead` on. */
 INLINE void run_block(const Run *r, int rows, int m, int n, i64 ahead, int fetches) {
     const int format = r->format, vectors = run_vectors(r, rows), words = r->K / 4;
-    /* Sixteen products of a byte and a nibble fit 16 bits. */
-    const int in_halves = X86 && !NATIVE_I8 && format != FORMAT_i8 && !r->table;
+    /* 16 bits hold sixteen products of a byte and a nibble, or eight with a table's five bits. */
+    const int in_halves = X86 && !NATIVE_I8 && format != FORMAT_i8 && (!r->table || words <= 4);
     const i32 *left = (is_left_spread(r) ? r->room : (const i32 *)r->left) + m * words;
     v_f32 sum[4][4];
     UNROLL for (int i = 0; i < rows; i++)
@@ -118,11 +118,10 @@ INLINE void run_dot(const Run *r) {
     for (; r->M >= 4 && live - m > 2; m += 4)
         for (int n = 0; n < r->N; n += run_vectors(r, 4) * LANES, turn += fetches)
             run_block(r, 4, m, n, ahead + turn % strips * r->stride, fetches);
-    for (int n = 0; m < live && n < r->N; n += run_vectors(r, 1) * LANES) {
-        const int own = run_vectors(r, 1) * LANES / STRIP;
-        if (live - m == 2) run_block(r, 2, m, n, ahead + n / STRIP * r->stride, own);
-        else run_block(r, 1, m, n, ahead + n / STRIP * r->stride, own);
-    }
+    for (int n = 0; live - m == 2 && n < r->N; n += run_vectors(r, 2) * LANES)
+        run_block(r, 2, m, n, ahead + n / STRIP * r->stride, run_vectors(r, 2) * LANES / STRIP);
+    for (int n = 0; live - m == 1 && n < r->N; n += run_vectors(r, 1) * LANES)
+        run_block(r, 1, m, n, ahead + n / STRIP * r->stride, run_vectors(r, 1) * LANES / STRIP);
     for (int at = live * r->N; r->result != r->total && at < r->M * r->N; at += LANES)
         AT(f32, r->result + at) = AT(f32, r->total + at);
 }

@@ -170,6 +170,14 @@ SELECT(i64, i64, CONVERT(mask, i64)) SELECT(f64, i64, CONVERT(mask, i64))
 #define MASKED_LOAD(suffix) (void)p
 #define MASKED_STORE(suffix) (void)p
 #endif
+#if X86 == 256 /* Its masked store is slow on AMD's CPUs. */
+#define MASKED_WORDS(suffix)                                                        \
+    v_i32 words, mask = (splat_i32(bits) & splat_i32(1) << IOTA(i32)) != 0;         \
+    __asm__("vpmaskmovd %2, %1, %0" : "=x"(words) : "x"(mask), "m"(*p));            \
+    return (__typeof__(x))(words | ((v_i32)x & ~mask))
+#else
+#define MASKED_WORDS MASKED_LOAD
+#endif
 #define NOT_MASKED(suffix) (void)p
 
 /* `step` is the distance between lanes in bytes; only lanes set in `bits` touch memory. */
@@ -206,8 +214,8 @@ SELECT(i64, i64, CONVERT(mask, i64)) SELECT(f64, i64, CONVERT(mask, i64))
     }
 MEMORY_ACCESS(i8, "8", MASKED_LOAD, MASKED_STORE)
 MEMORY_ACCESS(i16, "16", MASKED_LOAD, MASKED_STORE)
-MEMORY_ACCESS(i32, "32", MASKED_LOAD, MASKED_STORE)
-MEMORY_ACCESS(f32, "32", MASKED_LOAD, MASKED_STORE)
+MEMORY_ACCESS(i32, "32", MASKED_WORDS, MASKED_STORE)
+MEMORY_ACCESS(f32, "32", MASKED_WORDS, MASKED_STORE)
 MEMORY_ACCESS(i64, "", NOT_MASKED, NOT_MASKED)
 MEMORY_ACCESS(f64, "", NOT_MASKED, NOT_MASKED)
 

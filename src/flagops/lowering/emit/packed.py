@@ -10,6 +10,8 @@ from flagops.lowering.emit.loops import Row, Writer
 from flagops.lowering.ir import Op, Type, Value
 from flagops.lowering.layout import PER_WORD, STRIP, is_packed
 
+_FEW_ROWS = 8  # for more, narrow weights are widened beforehand
+
 
 def _plain_load(writer: Writer, value: Value) -> tuple[Op | None, Value | None]:
     """The load and mask of a tile whose rows are masked alike, and filled with zeros."""
@@ -113,10 +115,13 @@ def dot(writer: Writer, op: Op, start: str, result: Buffer) -> None:
     (rows, depth), columns = left.type.shape, op.result.type.shape[1]
     a, b, form, turned = writer.fresh("left"), writer.fresh("right"), left.type.element, "0, 0"
     words = Type("i32", (depth // PER_WORD[form], columns))
+    is_e4m3 = False
     if is_packed(op):
         _depth(writer, f"{b}_depth", left)
         _strips(writer, right, b)
-        if right.type.element != form:
+        is_e4m3 = right.type.element == "f8E4M3FN"
+        if right.type.element != form and rows > _FEW_ROWS:
+            is_e4m3 = False
             wide = writer.buffer(writer.fresh("wide"), replace(right.type, element=form)).address
             stride = right.type.shape[1] * byte_size(form)
             sizes = f"{columns // STRIP}, {b}_depth"
@@ -138,7 +143,7 @@ def dot(writer: Writer, op: Op, start: str, result: Buffer) -> None:
     room = writer.buffer(writer.fresh("room"), Type("i32", (rows, depth + 64)))
     sizes = f"{rows}, {columns}, {depth}, {a}_live, {b}_depth"
     places = f"{a}, {b}, {b}_stride, {turned}, {start}, {result.address}, {room.address}"
-    writer.line(f"packed_dot(FORMAT_{form}, {sizes}, {places});")
+    writer.line(f"packed_dot(FORMAT_{form}, {is_e4m3:d}, {sizes}, {places});")
 
 
 def _is_spent(writer: Writer, total: Value, op: Op) -> bool:
