@@ -1078,6 +1078,10 @@ ops:
         adapter: flagops.vllm.linear.formats:offer_weight_only
       - hook: vllm.model_executor.layers.quantization:register_quantization_config
         adapter: flagops.vllm.linear.formats:offer_gptq
+      - hook: vllm.model_executor.layers.quantization.inc.schemes.inc_wna16_scheme:INCWna16Scheme.get_linear_method
+        adapter: flagops.vllm.linear.formats:offer_auto_round
+      - hook: vllm.model_executor.layers.quantization.base_config:QuantizationConfig.get_quant_method
+        adapter: flagops.vllm.linear.formats:offer_floats
 
   scaled_mm:
     family: matmul
@@ -1095,6 +1099,8 @@ ops:
         adapter: flagops.vllm.linear.formats:offer_int8
       - hook: vllm.model_executor.kernels.linear:init_fp8_linear_kernel
         adapter: flagops.vllm.linear.formats:offer_fp8
+      - hook: vllm.model_executor.layers.linear:LinearMethodBase
+        adapter: flagops.vllm.linear.formats:offer_floats
     peers:
       vLLM: flagops.bench.peers.matmul:vllm_scaled_mm
 
@@ -1107,7 +1113,8 @@ ops:
       Tensor? w13_zeros=None, Tensor? w2_zeros=None, int group_size=0, bool round_input=False,
       Tensor? w13_bias=None, Tensor? w2_bias=None, str activation="silu", str gating="halves",
       float limit=0.0, float alpha=1.0, float beta=0.0, bool weigh_input=False,
-      Tensor? expert_map=None, Tensor? w13_output_scales=None, Tensor? w2_output_scales=None) -> ()
+      Tensor? expert_map=None, Tensor? w13_output_scales=None, Tensor? w2_output_scales=None,
+      Tensor? w13_input_scales=None, Tensor? w2_input_scales=None) -> ()
     implementation: flagops.kernels.matmul.experts:fused_moe
     reference: flagops.kernels.matmul.experts:fused_moe_ref
     cases: flagops.kernels.matmul.cases:fused_moe
@@ -1116,6 +1123,8 @@ ops:
     targets:
       - hook: vllm.model_executor.custom_op:op_registry_oot
         adapter: flagops.vllm.linear.plain_experts:offer
+      - hook: vllm.model_executor.layers.fused_moe:RoutedExperts._get_quant_method
+        adapter: flagops.vllm.linear.stored_experts:offer
     peers:
       vLLM: flagops.bench.peers.matmul:vllm_moe
       SGLang: flagops.bench.peers.matmul:sglang_moe

@@ -8,6 +8,15 @@ from flagops.kernels.matmul.packing import (
     pack_floats,
     unpack,
 )
-from flagops.kernels.matmul.rounding import quantise
+from flagops.kernels.matmul.rounding import input_scales, quantise
 
-__all__ = ["Quantised", "dequantise", "pack", "pack_codes", "pack_floats", "quantise", "unpack"]
+__all__ = [
+    "Quantised",
+    "dequantise",
+    "input_scales",
+    "pack",
+    "pack_codes",
+    "pack_floats",
+    "quantise",
+    "unpack",
+]

@@ -1,11 +1,15 @@
 """The products against float64 on the weights as they were before packing."""
 
+import math
+
 import pytest
 import torch
 
-from flagops import ops, weights
+from flagops import ops, registry, weights
+from flagops.cases import Inputs
 from flagops.errors import ArgumentError
 from flagops.kernels.matmul import experts
+from flagops.runtime.plan import Target
 
 OUTPUTS, INPUTS = 150, 603
 
@@ -311,3 +315,58 @@ def test_what_would_be_misread_is_refused():
     ]:
         with pytest.raises(ArgumentError, match=words):
             call()
+
+
+def heavy_tailed(*shape):
+    """A weight and inputs as a model has them: large inputs meet columns with a few outliers."""
+    weight, x = torch.randn(shape), torch.randn(64, shape[-1])
+    weight[..., ::50, 7::40] *= 8
+    x[:, 7::40] *= 10
+    return weight, x
+
+
+def test_input_scales_halve_the_error_where_columns_have_outliers(device):
+    weight, x = (y.to(device) for y in heavy_tailed(1100, INPUTS))
+    weight[5], weight[:, 3] = 0, 0
+    errors = []
+    for scales in None, weights.input_scales(weight):
+        packed, out = weights.quantise(weight, 4, input_scales=scales), x.new_empty(64, 1100)
+        ops.weight_only_linear(out, x, *packed, None, True, scales)
+        errors.append((out - x @ weight.T).square().sum())
+        assert not out[:, 5].any()
+    assert errors[1] < errors[0] / 2
+
+
+def test_rounding_is_the_same_for_any_threads_and_for_each_expert():
+    (weight, _), before, found = heavy_tailed(2, 700, 1000), torch.get_num_threads(), []
+    try:
+        for threads, given in (1, weight[1]), (3, weight):
+            torch.set_num_threads(threads)
+            scales = weights.input_scales(given)
+            found.append([scales, *weights.quantise(given, 4, input_scales=scales)[:3]])
+    finally:
+        torch.set_num_threads(before)
+    assert all(alone.equal(both[1]) for alone, both in zip(*found, strict=True))
+
+
+@pytest.mark.parametrize("scales", [torch.ones(63), torch.ones(64).half(), torch.zeros(64), 2.0])
+def test_bad_input_scales_are_refused(scales):
+    with pytest.raises(ArgumentError, match="quantise: input_scales: expected"):
+        weights.quantise(torch.ones(8, 64), 4, input_scales=scales)
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_a_decode_step_of_a_small_model_has_work_for_64_threads(bits):
+    """Qwen2.5-1.5B's layers. A thread's share is whole programs, so the last round may be short."""
+    op = registry.OPS["weight_only_linear" if bits else "linear"]
+    shape, done, spent = {"bits": bits, "round_input": True} if bits else {}, 0, 0
+    for outputs, inputs in (2048, 1536), (1536, 1536), (17920, 1536), (1536, 8960):
+        given = op.cases.make(Inputs(torch.bfloat16, "meta"), 1, outputs, inputs, **shape)
+        programs = math.prod(op.runner.launches(given, Target("cpu", False, 64))[0][-1].grid)
+        assert programs >= 64
+        done, spent = done + outputs * inputs, spent + outputs * inputs / busy_share(programs)
+    assert done / spent > 0.8
+
+
+def busy_share(programs):
+    return programs / (64 * math.ceil(programs / 64))

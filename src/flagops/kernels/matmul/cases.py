@@ -173,6 +173,7 @@ def _experts(
     limit: float = 0.0,
     weigh_input: bool = False,
     mapped: bool = False,
+    scaled: bool = False,
 ) -> Arguments:
     """With `limit`, the gate has gpt-oss's form. If `mapped`, the last expert is another rank's."""
     weight = partial(_weight, given, experts, bits=bits, group=group, zeros=zeros)
@@ -187,7 +188,9 @@ def _experts(
     biases = (given.normal(experts, size) if bias else None for size in (wide, hidden))
     gate = activation, gating, *((limit, 1.702, 1.0) if limit else (0.0, 1.0, 0.0))
     places = given.place(experts - 1 - torch.arange(experts + 1)) if mapped else None
-    settings = run, False, *biases, *gate, weigh_input, places, None, None
+    sizes = wide, hidden, hidden, width
+    around = (given.uniform(0.5, 1, experts, size) if scaled else None for size in sizes)
+    settings = run, False, *biases, *gate, weigh_input, places, *around
     return out, x, w13, w2, *routes, width, *scales, *points, *settings
 
 
@@ -216,7 +219,7 @@ fused_moe = Cases(
     make=_experts,
     accuracy=[
         _SMALL | {"padding": True},
-        _SMALL | {"bits": 4, "zeros": True},
+        _SMALL | {"bits": 4, "zeros": True, "scaled": True},
         _SMALL | {"bias": True, "gating": "interleaved", "limit": 1.5, "mapped": True},
     ],
     benchmark=at_sizes(_expert_sizes, {"Qwen3-30B-A3B": (1, 32)}, needs=has_experts),

@@ -62,10 +62,11 @@ def _share(routes, token, rank, of_input):
 
 @triton.jit(do_not_specialize=["tokens", "pass_rows"])
 def _sort_kernel(
-    spans_ptr,  # [programs, 3] int32, as `Product` has them. It and the next three are overwritten.
+    spans_ptr,  # [programs, 3] int32, as `Product` has them. It and the next four are overwritten.
     places_ptr,  # [tokens, top_k]
     sources_ptr,  # by place: its token
     rows_ptr,  # by place: its row in its pass
+    owners_ptr,  # by place: its expert
     routes,
     tokens,
     pass_rows,
@@ -100,6 +101,7 @@ def _sort_kernel(
     for start in range(first, end, BLOCK):
         rows = start + tl.arange(0, BLOCK)
         tl.store(rows_ptr + rows, rows % pass_rows, rows < end)
+        tl.store(owners_ptr + rows, expert, rows < end)
     tl.store(spans_ptr + 3 * own, expert)
     tl.store(spans_ptr + 3 * own + 1, first)
     tl.store(spans_ptr + 3 * own + 2, end)
@@ -217,6 +219,8 @@ def fused_moe(
     expert_map: TensorSpec | None,
     w13_output_scales: TensorSpec | None,
     w2_output_scales: TensorSpec | None,
+    w13_input_scales: TensorSpec | None,
+    w2_input_scales: TensorSpec | None,
 ) -> Launches:
     tokens, size = input.expect(FLOATS, "tokens", "hidden")
     out.expect(input.dtype, tokens, size)
@@ -229,9 +233,9 @@ def fused_moe(
     gate = gate_of(activation, gating, limit, alpha, beta)
     experts, choices, settings = w13.shape[0], tokens * top_k, (group_size, round_input)
     wide = width if gating == "none" else 2 * width
-    given = w13_scales, w13_zeros, *settings, w13_output_scales
+    given = w13_scales, w13_zeros, *settings, w13_output_scales, w13_input_scales
     up = Weight(w13, input.dtype, wide, size, (experts,), *given)
-    given = w2_scales, w2_zeros, *settings, w2_output_scales
+    given = w2_scales, w2_zeros, *settings, w2_output_scales, w2_input_scales
     down = Weight(w2, input.dtype, size, width, (experts,), *given)
     for bias, weight in (w13_bias, up), (w2_bias, down):
         if bias:
@@ -249,23 +253,24 @@ def fused_moe(
     passes = max(ceil_div(choices * row_bytes, _PASS_BYTES[target.gpu_tiles]), 1)
     rows = max(ceil_div(choices, passes), 1)
     spans = Scratch(torch.int32, (busy := min(experts, choices), 3))
-    places, by_token, by_row = (Scratch(torch.int32, (choices,)) for _ in range(3))
+    places, by_token, by_row, owners = (Scratch(torch.int32, (choices,)) for _ in range(4))
     first, results = (Scratch(torch.float32, (rows, columns)) for columns in (wide, size))
     hidden = Scratch(input.dtype, (rows, width))
     sums = Scratch(torch.float32, (tokens if passes > 1 else 1, size))
     yield Launch(
         _sort_kernel, (busy,), work=busy * choices, routes=routes, tokens=tokens, pass_rows=rows,
-        spans=spans, places=places, sources=by_token, rows=by_row, BLOCK=64,
+        spans=spans, places=places, sources=by_token, rows=by_row, owners=owners, BLOCK=64,
     )  # fmt: skip
     for start in range(0, max(choices, 1), rows):
         count = min(rows, choices - start) if busy else 0
         shared: dict[str, Any] = {"routes": routes, "part": _Pass(places, start, rows)}
-        yield from product(target, first, input, up, lists=Lists(spans, by_token, start, count))
+        lists = Lists(spans, by_token, start, count, owners)
+        yield from product(target, first, input, up, lists=lists)
         yield Launch(
             _gate_kernel, (choices,), work=count * width, BLOCK=_BLOCK,
             hidden=hidden, first=first, bias=w13_bias, gate=gate, width=width, **shared,
         )  # fmt: skip
-        yield from product(target, results, hidden, down, lists=Lists(spans, by_row, start, count))
+        yield from product(target, results, hidden, down, lists=lists._replace(sources=by_row))
         yield Launch(
             _mix_kernel, (tokens * ceil_div(size, _BLOCK),), work=count * size, BLOCK=_BLOCK,
             out=out, sums=sums, results=results, bias=w2_bias, choices=choices, width=size,
@@ -298,10 +303,13 @@ def fused_moe_ref(
     expert_map: Tensor | None = None,
     w13_output_scales: Tensor | None = None,
     w2_output_scales: Tensor | None = None,
+    w13_input_scales: Tensor | None = None,
+    w2_input_scales: Tensor | None = None,
 ) -> None:
     def times(x: Tensor, outputs: int, *parts: Tensor | None) -> Tensor:
-        weight, scales, zeros, after = (None if part is None else part[expert] for part in parts)
+        weight, scales, zeros, ahead, after = (y if y is None else y[expert] for y in parts)
         assert weight is not None
+        x = x if ahead is None else x * ahead
         if scales is None:
             weight = plain_ref(weight, outputs, x.shape[1])
         else:
@@ -314,13 +322,14 @@ def fused_moe_ref(
 
     total, ids = torch.zeros_like(input, dtype=torch.float32), local_ids_ref(topk_ids, expert_map)
     wide = intermediate_size * (1 if gating == "none" else 2)
+    up = w13, w13_scales, w13_zeros, w13_input_scales, w13_output_scales
+    down = w2, w2_scales, w2_zeros, w2_input_scales, w2_output_scales
     for expert in ids[ids >= 0].unique().tolist():
         tokens, choices = torch.where(ids == expert)
         shares = topk_weights[tokens, choices, None].float()
         before, after = (shares, 1) if weigh_input else (1, shares)
-        first = times(input[tokens], wide, w13, w13_scales, w13_zeros, w13_output_scales)
-        first = biased(first * before, w13_bias)
+        first = biased(times(input[tokens], wide, *up) * before, w13_bias)
         hidden = gated_ref(first, activation, gating, limit, alpha, beta).to(input.dtype)
-        result = times(hidden, input.shape[1], w2, w2_scales, w2_zeros, w2_output_scales)
+        result = times(hidden, input.shape[1], *down)
         total.index_add_(0, tokens, biased(result, w2_bias) * after)
     out.copy_(total)

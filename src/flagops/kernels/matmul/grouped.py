@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from flagops.kernels.matmul import layout
-from flagops.kernels.matmul.product import along, cover
+from flagops.kernels.matmul.product import along, cover, of_expert
 from flagops.lowering.tuples import varying
 
 # E2M1's magnitudes are whole numbers when doubled. A digit for each, from the last to the first.
@@ -25,14 +25,16 @@ class Split(NamedTuple):
     RUN: tl.constexpr
 
 
-@triton.jit(do_not_specialize=["start", "tokens"])
+@triton.jit(do_not_specialize=["start", "tokens", "experts"])
 def split_kernel(
     split,  # overwritten
     input_ptr,  # [tokens, inputs]
-    input_scales,  # Vector [inputs] or None
+    input_scales,  # Strided [experts, inputs] or None
     sources_ptr,  # None, or as `Product` has them. Those of unused places hold anything.
+    owners_ptr,  # None, or likewise each place's expert
     start,
     tokens,
+    experts,
     inputs,
     input_strides,
     RUNS: tl.constexpr,
@@ -47,7 +49,9 @@ def split_kernel(
     at = token * input_strides[0] + columns.to(tl.int64) * input_strides[1]
     x = tl.load(input_ptr + at, columns < inputs, 0.0).to(tl.float32)
     if input_scales is not None:
-        x *= along(input_scales, columns, inputs)
+        expert = 0 if owners_ptr is None else tl.load(owners_ptr + start + place)
+        expert = tl.minimum(tl.maximum(expert, 0), experts - 1).to(tl.int64)
+        x *= along(of_expert(input_scales, expert), columns, inputs)
     # As integers, so that NaN is the largest, and reaches the result through the scale.
     largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
     x = tl.where(largest[:, None] > 0, tl.math.div_rn(x, largest[:, None]), 0.0) * 127.0
@@ -70,16 +74,13 @@ def _from_e2m1(nibbles):
     sizes = (_DOUBLED >> 4 * (every & 7).to(tl.uint32) & 15).to(tl.int32)
     table = tl.where(every < 8, _LARGEST + sizes, _LARGEST - sizes).to(tl.int8)
     table = tl.broadcast_to(table[None, :], (nibbles.shape[0], 16))
-    return tl.gather(table, nibbles.to(tl.int32), 1) & 127  # a CPU's fast product wants no sign
+    return tl.gather(table, nibbles.to(tl.int32), 1) & 31  # tells a CPU how small they are
 
 
 @triton.jit
 def _factors(stored):
-    """One-byte scales are those of E2M1, whose values were doubled."""
-    if stored.dtype == tl.uint8:
-        factors = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True) * 0.5
-    elif stored.dtype == tl.float8e4nv:
-        factors = stored.to(tl.float32) * 0.5
+    if stored.dtype == tl.uint8:  # MXFP4's exponents
+        factors = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     else:
         factors = stored.to(tl.float32)
     return factors
@@ -118,6 +119,8 @@ def _multiply(
             right = layout.unpacked(_from_e2m1(right) if E2M1 else right, codes.PER_WORD)
             exact = tl.dot(left, right, start, out_dtype=tl.int32).to(tl.float32)
             row_scales = tl.load(x.scales_ptr + at + rows, is_real, 0.0)
+            if E2M1:
+                row_scales *= 0.5  # its values were doubled
             factors = _factors(layout.load_group(scales_ptrs, own))
             total = tl.fma(exact * row_scales[:, None], factors[None, :], total)
             is_done = used + RUN == group_size

@@ -75,7 +75,7 @@ def pack_codes(
     return Quantised(layout.to_strips(codes), layout.to_panels(scales), zeros, group_size)
 
 
-def _has_nan(x: Tensor) -> bool:
+def has_nan(x: Tensor) -> bool:
     """Of e4m3 or of exponents, without a wide copy."""
     bits = x.view(torch.uint8)
     return int(bits.max()) == 255 or (
@@ -104,9 +104,9 @@ def pack_floats(codes: Tensor, scales: Tensor, group_size: int) -> Quantised:
     if scales.shape != (shape := (*codes.shape[:-1], -(-inputs // group_size))):
         raise expected("pack_floats: scales", f"shape {shape}", tuple(scales.shape))
     if not codes.is_meta:
-        if not is_e2m1 and _has_nan(codes):
+        if not is_e2m1 and has_nan(codes):
             raise expected("pack_floats: codes", "numbers", "NaN")
-        if _has_nan(scales) if is_e2m1 else not scales.isfinite().all():
+        if has_nan(scales) if is_e2m1 else not scales.isfinite().all():
             raise expected("pack_floats: scales", "finite numbers", "NaN or an infinity")
     if is_e2m1:
         nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)

@@ -32,6 +32,7 @@ class Lists(NamedTuple):
     sources: Scratch
     start: int
     rows: int
+    owners: Scratch  # each place's expert
 
 
 @dataclass
@@ -59,16 +60,21 @@ class Weight:
         if self.output_scales:
             self.output_scales.expect(torch.float32, *self.experts, self.outputs)
         if self.input_scales:
-            self.input_scales.expect(torch.float32, self.inputs)
+            self.input_scales.expect(torch.float32, *self.experts, self.inputs)
+
+    def by_expert(self, x: TensorSpec | None) -> Strided | None:
+        return Strided(x, x.strides if self.experts else (0, *x.strides)) if x else None
 
     def _dense(self) -> dict[str, Any]:
         if self.zeros:
             raise self.zeros.error("None, since there are no scales", "a tensor")
+        if self.input_scales:
+            raise self.input_scales.error("None, since the weight is not quantised", "a tensor")
         x, experts, sizes = self.tensor, self.experts, (self.outputs, self.inputs)
         if x.ndim > 2 + len(experts):
             return {"weight": layout.strips(x, self.dtype, experts, *sizes), "PACKED": True}
         x.expect(self.dtype, *experts, *sizes)
-        return {"weight": Strided(x, x.strides if experts else (0, *x.strides)), "PACKED": False}
+        return {"weight": self.by_expert(x), "PACKED": False}
 
     def _grouped(self, scales: TensorSpec) -> dict[str, Any]:
         codes, size = self.tensor, self.group_size
@@ -146,8 +152,10 @@ def _splitting(x: Matrix, weight: Weight, rows: int, spare: int, lists: Lists | 
         work=rows * inputs,
         split=Split(codes, scales, sums, held, tl.constexpr(terms), tl.constexpr(run)),
         input=x,
-        input_scales=as_vector(weight.input_scales),
+        input_scales=weight.by_expert(weight.input_scales),
         sources=lists and lists.sources,
+        owners=lists.owners if lists and weight.input_scales else None,
+        experts=math.prod(weight.experts),
         start=lists.start if lists else 0,
         tokens=tokens,
         inputs=inputs,
@@ -185,11 +193,9 @@ def product(
     bands = ceil_div(outputs, band := _band(target, weight, row_programs * experts))
     # Yet one expert may have most of the rows, so all threads share each.
     bands_each = ceil_div(bands, 4 * target.workers) if is_stream else 1
-    if scales := weight.output_scales:
-        output_scales = Strided(scales, scales.strides if weight.experts else (0, *scales.strides))
     whole = Product(
         out=strided(out),
-        output_scales=output_scales if scales else None,
+        output_scales=weight.by_expert(weight.output_scales),
         bias=as_vector(bias),
         spans_ptr=lists and lists.spans,
         sources_ptr=lists and lists.sources,

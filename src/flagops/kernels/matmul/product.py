@@ -47,13 +47,17 @@ def along(vector, places, end):
 
 
 @triton.jit
+def of_expert(vectors, expert):
+    return Vector(vectors.ptr + expert * vectors.strides[0], vectors.strides[1])
+
+
+@triton.jit
 def _fill(product, tile, multiply: tl.constexpr, factors, ROWS: tl.constexpr):
     places = tile.first + tl.arange(0, ROWS)
     columns = tile.column + tl.arange(0, product.BAND)
     sums = multiply(product, tile, places, columns, *factors)
     if product.output_scales is not None:
-        scales_ptr, steps = product.output_scales
-        scales = Vector(scales_ptr + tile.expert * steps[0], steps[1])
+        scales = of_expert(product.output_scales, tile.expert)
         sums *= along(scales, columns, product.outputs)[None, :]
     if product.bias is not None:
         sums += along(product.bias, columns, product.outputs).to(tl.float32)[None, :]
