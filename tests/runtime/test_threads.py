@@ -13,7 +13,7 @@ from lowered import run
 import flagops
 from flagops.errors import KernelError, UnsupportedError
 from flagops.lowering import build
-from flagops.runtime import runner
+from flagops.runtime import hardware, runner
 from flagops.runtime.cpu import program
 from flagops.runtime.plan import Launch
 from flagops.runtime.schema import Schema
@@ -110,3 +110,29 @@ def test_preparing_builds_and_runs_nothing():
     assert (x.item(), op.calls, program.compiled_kernels()) == (0, 0, before + 1)
     op.call(x)
     assert (x.item(), op.calls, program.compiled_kernels()) == (1, 1, before + 1)
+
+
+@pytest.mark.parametrize(
+    ("files", "count"),
+    [
+        ({}, 16),
+        ({"cpu.max": "max 100000\n"}, 16),
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu.max": "6400000 100000\n"}, 16),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 16),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+    ],
+)
+def test_threads_fit_the_affinity_and_the_quota(files, count, tmp_path, monkeypatch):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(hardware, "_CGROUP", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(torch, "set_num_threads", (chosen := []).append)
+    monkeypatch.setenv("OMP_NUM_THREADS", "64")
+    hardware.fit_threads()
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    hardware.fit_threads()
+    assert chosen == [count]

@@ -1,10 +1,33 @@
-"""Names for the devices of this machine, as reports and tuned configs record them."""
+"""This machine's devices: their names in reports and tuned configs, and our share of the CPU."""
 
+import math
+import os
 import platform
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import torch
+
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # versions 2 and 1
+
+
+def usable_cpus() -> int:
+    """Within the process's affinity, and its container's quota."""
+    count = len(os.sched_getaffinity(0))
+    for names in _QUOTAS:
+        with suppress(OSError, ValueError):  # no such version, or "max"
+            quota, period = map(int, " ".join((_CGROUP / x).read_text() for x in names).split())
+            if quota > 0:
+                count = min(count, math.ceil(quota / period))
+    return count
+
+
+def fit_threads() -> None:
+    """torch ignores a quota, under which threads that wait for each other use up their time."""
+    if not os.environ.get("OMP_NUM_THREADS") and torch.get_num_threads() > (most := usable_cpus()):
+        torch.set_num_threads(most)
 
 
 def name(device: torch.device) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import inspect
-import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -16,7 +15,7 @@ import torch
 
 from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
-from flagops.runtime import driver, overlap, recording, settings, tensors
+from flagops.runtime import driver, hardware, overlap, recording, settings, tensors
 from flagops.runtime.functions import PlainFunction
 from flagops.runtime.launcher import Draft, drafted
 from flagops.runtime.plan import HostCall, Launch, Target
@@ -40,7 +39,7 @@ def preparing() -> Iterator[None]:
     the real call to report.
     """
     calls = {runner: runner.call for runner in _runners}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(hardware.usable_cpus()) as pool:
         try:
             for runner in calls:
                 runner.call = functools.partial(runner.prepare, pool)
