@@ -12,12 +12,18 @@ import argparse
 import functools
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+Read = Callable[[str, Tensors], Tensor]  # a layer's weight, from its name and tensors
 
 FOLDER = Path(__file__).parents[1] / "tests/data/quantised"
 VOCABULARY, WIDTH = 64, 128
@@ -25,7 +31,7 @@ PLAIN = ["lm_head", "model.layers.0.mlp.gate"]
 TEXTS = torch.randint(3, VOCABULARY, (4, 32), generator=torch.Generator().manual_seed(0))
 
 
-def write_source(folder):
+def write_source(folder: Path) -> None:
     torch.manual_seed(0)
     config = transformers.Qwen3MoeConfig(
         vocab_size=VOCABULARY, hidden_size=WIDTH, num_hidden_layers=1, num_attention_heads=4,
@@ -43,13 +49,13 @@ def write_source(folder):
     transformers.Qwen2Tokenizer(vocab=words, merges=[]).save_pretrained(folder)
 
 
-def load(folder, dtype=torch.bfloat16):
+def load(folder: Path, dtype: torch.dtype = torch.bfloat16) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
 
-def layers(folder):
+def layers(folder: Path) -> dict[str, Tensors]:
     """The tensors of each quantised layer."""
-    found = {}
+    found: dict[str, Tensors] = {}
     for key, tensor in load_file(folder / "model.safetensors").items():
         layer, _, name = key.rpartition(".")
         if layer.endswith("_proj"):
@@ -57,7 +63,7 @@ def layers(folder):
     return found
 
 
-def by_transformers(source, folder):
+def by_transformers(source: Path, folder: Path) -> Read:
     """Its quantiser wants a GPU for the layers, so only its converters are called."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
@@ -74,14 +80,14 @@ def by_transformers(source, folder):
     return lambda _, x: read({"weight$": x["weight"]} | x)["weight"]
 
 
-def by_llm_compressor(scheme, source, folder):
+def by_llm_compressor(scheme: str, source: Path, folder: Path) -> Read:
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationConfig
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
 
     recipe = QuantizationModifier(targets="Linear", scheme=scheme, ignore=PLAIN)
-    texts = torch.utils.data.DataLoader([{"input_ids": text} for text in TEXTS])
+    texts = torch.utils.data.DataLoader(torch.utils.data.StackDataset(input_ids=TEXTS))  # type: ignore[arg-type]
     oneshot(load(source), recipe=recipe, dataset=texts).save_pretrained(folder)
     written = transformers.AutoConfig.from_pretrained(folder).quantization_config
     (group,) = QuantizationConfig.model_validate(written).config_groups.values()
@@ -89,14 +95,14 @@ def by_llm_compressor(scheme, source, folder):
     return lambda _, tensors: reader.decompress(tensors, group)["weight"]
 
 
-def by_modelopt(source, folder):
+def by_modelopt(source: Path, folder: Path) -> Read:
     from modelopt.torch import export, quantization
 
     model = load(source)
     quantization.quantize(model, quantization.NVFP4_DEFAULT_CFG, lambda model: model(TEXTS))
     export.export_hf_checkpoint(model, export_dir=folder)
 
-    def read(_, x):
+    def read(_: str, x: Tensors) -> Tensor:
         shape = torch.Size([len(x["weight"]), WIDTH])
         codes = quantization.qtensor.NVFP4QTensor(shape, torch.float32, x["weight"])
         return codes.dequantize(
@@ -106,7 +112,7 @@ def by_modelopt(source, folder):
     return read
 
 
-def by_auto_round(source, folder):
+def by_auto_round(source: Path, folder: Path) -> Read:
     from auto_round import AutoRound
     from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
 
@@ -118,7 +124,7 @@ def by_auto_round(source, folder):
     if written != folder:
         shutil.copytree(written, folder, dirs_exist_ok=True)
 
-    def read(name, x):
+    def read(name: str, x: Tensors) -> Tensor:
         layer = QuantLinear(8 if name in wide else 4, 32, WIDTH, x["scales"].shape[1], False)
         layer.load_state_dict(x)
         return layer.float()(torch.eye(WIDTH)).T
@@ -126,7 +132,7 @@ def by_auto_round(source, folder):
     return read
 
 
-WRITERS = {
+WRITERS: dict[str, Callable[[Path, Path], Read]] = {
     "transformers-fp8-block": by_transformers,
     **{
         f"llm-compressor-{name}": functools.partial(by_llm_compressor, scheme)
@@ -143,7 +149,7 @@ WRITERS = {
 }
 
 
-def answer(source, weights):
+def answer(source: Path, weights: Tensors) -> Tensors:
     """Overwrites `source` with the dequantised weights."""
     state = load_file(source / "model.safetensors")
     assert {f"{name}.weight" for name in weights} == {key for key in state if "_proj" in key}
@@ -155,7 +161,7 @@ def answer(source, weights):
     return {"tokens": TEXTS[0].clone(), "logits": logits.clone(), "probe": probe} | products
 
 
-def write(name):
+def write(name: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         source, folder = Path(scratch, "source"), Path(scratch, "written")
         write_source(source)

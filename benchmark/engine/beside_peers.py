@@ -46,6 +46,7 @@ OVER_STOCK_WITHOUT_BFLOAT16 = dict.fromkeys([*OVER_STOCK, "prompt of 512"], 1.1)
 OVER_STOCK_IN_LAYERS = {"qwen3-30b-a3b": 1.2, "gpt-oss": 1.2, "qwen3.5": 1.3}  # by folder
 LAYERS = Path(__file__).with_name("layers").resolve()
 OVER_LLAMA = {"step of 1": 1.0}
+WHEN_NARROW = {"step of 8": 1.8, "step of 32": 1.5, "prompt of 512": 1.4}  # over stock and Q4_0
 AVX2 = {
     "FLAGOPS_CFLAGS": "-march=x86-64-v3",
     "TORCHINDUCTOR_CPP_MARCH": "x86-64-v3",
@@ -74,8 +75,16 @@ class Side(NamedTuple):
         if self.kind in ("stock", "llama"):
             return False
         if peer.kind == "llama":
-            return peer.weights == self.weights
-        return peer.kind == "stock" and "float" in self.weights
+            return peer.weights in (self.weights, "int4" if "int" in self.weights else None)
+        return peer.kind == "stock"
+
+    def targets(self, peer: "Side", over_stock: dict[str, float]) -> dict[str, float]:
+        if self.is_eager or self.weights == "float32":
+            return {}
+        narrow = WHEN_NARROW if "int" in self.weights and peer.weights != "int8" else {}
+        if peer.kind == "llama":
+            return narrow | (OVER_LLAMA if peer.weights == self.weights else {})
+        return narrow or over_stock
 
 
 class Sizes(NamedTuple):
@@ -263,12 +272,11 @@ def ratios(found: list[dict[str, Any]], over_stock: dict[str, float]) -> Iterato
         side, peer = Side.named(name), Side.named(other)
         if not side.is_measured_against(peer):
             continue
-        targets = OVER_LLAMA if peer.kind == "llama" else over_stock
+        targets = side.targets(peer, over_stock)
         for work, ours in each[name]["seconds"].items():
             rounds = [b / a for a, b in zip(ours, each[other]["seconds"][work], strict=True)]
             figures = {"ratio": statistics.median(rounds), "low": min(rounds), "high": max(rounds)}
-            target = None if side.is_eager or side.weights == "float32" else targets.get(work)
-            row = {"engine": name, "peer": other, "work": work, "target": target}
+            row = {"engine": name, "peer": other, "work": work, "target": targets.get(work)}
             yield row | {key: round(value, 3) for key, value in figures.items()}
 
 

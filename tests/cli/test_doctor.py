@@ -194,20 +194,14 @@ def said(tmp_path):
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        (quantised(MIXTURE, **FP8, weight_block_size=[128, 128]), "fp8 in blocks"),
-        (quantised({"model_type": "gpt_oss"}, quant_method="mxfp4"), "MXFP4"),
-        (quantised({"model_type": "llama"}, quantization={"quant_algo": "NVFP4"}), "NVFP4"),
-        (compressed({"model_type": "llama"}, type="float", num_bits=4, group_size=16), "NVFP4"),
-        (compressed(MIXTURE, ["re:.*mlp.gate$", "re:.*shared_experts"]), "quantised experts"),
-        (quantised({"model_type": "a", "text_config": MIXTURE}, **FP8), "quantised experts"),
+        (quantised({"model_type": "llama"}, quantization={"quant_algo": "MXFP8"}), "MXFP8"),
+        (compressed(MIXTURE, type="float", num_bits=8, group_size=32), "MXFP8"),
+        (quantised({"model_type": "a", "text_config": MIXTURE}, quant_method="mxfp8"), "MXFP8"),
         ({"model_type": "deepseek_v32", "index_topk": 2048}, "sparse attention"),
-        (compressed(MIXTURE, ["re:.*mlp.experts.*"]), ""),
-        (quantised(MIXTURE | {"mlp_only_layers": [0, 1]}, **FP8), ""),
-        (
-            quantised(MIXTURE | {"model_type": "nemotron_h", "layers_block_type": ["mlp"]}, **FP8),
-            "",
-        ),
-        (quantised({"model_type": "llama"}, quant_method="awq"), ""),
+        (quantised(MIXTURE, **FP8, weight_block_size=[128, 128]), ""),
+        (quantised({"model_type": "gpt_oss"}, quant_method="mxfp4"), ""),
+        (compressed(MIXTURE, type="float", num_bits=4, group_size=16), ""),
+        (quantised(MIXTURE, quant_method="awq"), ""),
     ],
 )
 def test_what_cannot_start_on_a_cpu_is_named(said, config, reason):

@@ -62,15 +62,53 @@ def eight_bits(outputs, inputs, weights, given):
     codes = torch.randint(-128, 128, (outputs, inputs))
     codes = codes.to(torch.int8 if weights["type"] == "int" else torch.float8_e4m3fn)
     shape = (outputs, 1) if weights["strategy"] == "channel" else (1,)
-    # vLLM requantises fp8 parts whose scales differ before any kernel sees them.
-    least = 127 if shape == (1,) and weights["type"] == "float" else 64
-    scales = torch.randint(least, 128, shape) / 2**17
+    scales = torch.randint(64, 128, shape) / 2**17
     tensors = {"weight": codes, "weight_scale": scales}
     if not given["dynamic"]:
         tensors["input_scale"] = torch.tensor([INPUT_SCALE])
         if not given["symmetric"]:
             tensors["input_zero_point"] = torch.tensor([INPUT_ZERO], dtype=torch.int8)
     return tensors, codes.float() * scales
+
+
+def fp8(outputs, inputs, block, name="weight_scale"):
+    """With a scale for each `block`, in which -1 is a whole axis. Every finite code occurs."""
+    bits = torch.randint(127, (outputs, inputs)) + 128 * torch.randint(2, (outputs, inputs))
+    codes = bits.byte().view(torch.float8_e4m3fn)
+    rows, columns = (
+        torch.arange(size) // (size if step == -1 else step)
+        for size, step in zip(codes.shape, block, strict=True)
+    )
+    scales = torch.randint(32, 128, (rows[-1] + 1, columns[-1] + 1)) / 2**17
+    stored = scales.reshape(()) if tuple(block) == (-1, -1) else scales
+    return {"weight": codes, name: stored}, codes.float() * scales[rows][:, columns]
+
+
+def _e2m1(outputs, inputs):
+    """A sign, two bits of exponent with a bias of 1, and one of mantissa."""
+    codes = torch.randint(16, (outputs, inputs))
+    exponent, half = codes >> 1 & 3, (codes & 1) / 2
+    sizes = torch.where(exponent > 0, (1 + half) * 2.0 ** (exponent - 1), half)
+    return (codes[:, ::2] + 16 * codes[:, 1::2]).byte(), torch.where(codes > 7, -sizes, sizes)
+
+
+def mxfp4(outputs, inputs):
+    codes, values = _e2m1(outputs, inputs)
+    exponents = torch.randint(120, 124, (outputs, inputs // 32))
+    scales = 2.0 ** (exponents - 127).repeat_interleave(32, 1)
+    return {"weight_packed": codes, "weight_scale": exponents.byte()}, values * scales
+
+
+def nvfp4(outputs, inputs, is_modelopt=False):
+    codes, values = _e2m1(outputs, inputs)
+    scales = torch.randint(64, 448, (outputs, inputs // 16)).to(torch.float8_e4m3fn)
+    divisor = torch.randint(6000, 12000, (1,)).float()
+    if is_modelopt:
+        tensors = {"weight": codes, "weight_scale_2": 1 / divisor[0]}
+    else:
+        tensors = {"weight_packed": codes, "weight_global_scale": divisor}
+    weight = values * scales.float().repeat_interleave(16, 1) / divisor
+    return tensors | {"weight_scale": scales}, weight
 
 
 INPUT_SCALE, INPUT_ZERO = 1 / 32, -20
@@ -109,10 +147,26 @@ def w8a8(kind, strategy, dynamic, symmetric):
     return {"weights": weights, "input_activations": weights | given, "format": f"{kind}-quantized"}
 
 
+def floats(strategy, size=None):
+    """A group without activations: of fp8, or of 4 bits if the `strategy` has groups."""
+    weights = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": strategy}
+    if "group" not in strategy:
+        return {"weights": weights | {"block_structure": size}, "format": "float-quantized"}
+    name = "mxfp4" if size == 32 else "nvfp4"
+    weights |= {"num_bits": 4, "group_size": size}
+    return {"weights": weights, "format": f"{name}-pack-quantized"}
+
+
 def compressed(outputs, inputs, group):
+    weights = group["weights"]
     if given := group.get("input_activations"):
-        return eight_bits(outputs, inputs, group["weights"], given)
-    return packed(outputs, inputs, **group["weights"])
+        return eight_bits(outputs, inputs, weights, given)
+    if weights["type"] == "int":
+        return packed(outputs, inputs, **weights)
+    if weights["num_bits"] == 4:
+        return (mxfp4 if weights["group_size"] == 32 else nvfp4)(outputs, inputs)
+    whole = 1 if weights["strategy"] == "channel" else -1, -1
+    return fp8(outputs, inputs, weights["block_structure"] or whole)
 
 
 def compressed_config(groups):

@@ -18,9 +18,13 @@ def _attach(status: Status, undo: ExitStack) -> None:
         requests.hook(own)
     if installed.runs_on_cpu():
         from flagops.vllm.cpu import processes, refusals, steps
+        from flagops.vllm.linear.formats import complete
 
         with alone("the recording of decode steps", undo) as own:
             steps.hook(bool(status()["rms_norm"].patched), own)
+        if status()["weight_only_linear"].patched or status()["scaled_mm"].patched:
+            with alone("the check for a quantised checkpoint's missing tensors", undo) as own:
+                complete.hook(own)
         if not installed.has_our_platform():
             with alone("keeping a lone worker in the engine's process", undo) as own:
                 processes.hook(own)

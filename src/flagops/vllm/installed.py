@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import platform
 import sys
 from typing import Any
 
@@ -72,6 +73,18 @@ def has_our_platform() -> bool:
 def has_amx_kernels() -> bool:
     """The official wheel has none, whatever the CPU."""
     return not has_our_platform() and torch.cpu._is_amx_tile_supported()  # noqa: SLF001 (as vLLM asks)
+
+
+def has_better_kernel(op: str) -> bool:
+    """Whether vLLM's C++ `op` multiplies integers with instructions that we do not use."""
+    is_foreign = torch.cpu.get_capabilities()["architecture"] != "x86_64"
+    return has_amx_kernels() or (is_foreign and hasattr(torch.ops._C, op))  # noqa: SLF001 (vLLM's)
+
+
+def has_more_kernels() -> bool:
+    """vLLM's CPU builds multiply more formats with AMX, with zentorch, and off x86."""
+    is_plain = platform.machine() == "x86_64" and not importlib.util.find_spec("zentorch")
+    return has_amx_kernels() or not (is_plain or has_our_platform())
 
 
 def is_eager(config: Any) -> bool:

@@ -5,138 +5,34 @@ import os
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import quantised_checkpoints as checkpoints
 import torch
 from local_vllm import forking
-from quantised_checkpoints import w8a8, weight_only
-from tiny_engines import _ENGINE, COMPILED, LAYERS, TOKENS, Engine, alone, random_model
+from quantised_checkpoints import floats, w8a8, weight_only
+from quantised_layers import (
+    AWQ,
+    GPTQ,
+    OPS,
+    Loaded,
+    build,
+    check_layers,
+    check_product,
+    in_a_child,
+    layer_of,
+    settings_of,
+    transfer,
+)
+from tiny_engines import COMPILED, LAYERS, alone, random_model
 
 import flagops
 from flagops import weights
 from flagops.errors import ArgumentError, FileFormatError, UnsupportedError
 from flagops.vllm.linear import names
-
-AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": False}
-OPS = ["weight_only_linear", "scaled_mm"]
-OUR_KERNELS = r"product|split|quant|per_token|(sort|gate|mix)_kernel"
-
-
-def in_a_child(test):
-    @functools.wraps(test)
-    def run(**arguments):
-        def without_amx():
-            torch.cpu._is_amx_tile_supported = lambda: False  # or vLLM keeps some schemes
-            test(**arguments)
-
-        forking()(without_amx)
-
-    return run
-
-
-class Loaded(Engine):
-    def __init__(self, model, folder, **settings):
-        from vllm import LLM
-
-        self.model, self.llm = model, LLM(str(folder), **_ENGINE | settings)
-
-    def check(self, close, **least):
-        """Each op ran at least so often in each step, and no kernel was built for a request."""
-        replies, calls = self.generate()
-        assert not [name for name in self.newly_loaded if re.search(OUR_KERNELS, name)]
-        assert self.error(replies) < close
-        assert all(calls[name] >= TOKENS * count for name, count in least.items()), calls
-
-    def reload_from(self, folder):
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
-
-
-def build(config, sizes, inputs, rank=0, ranks=1, prefix="proj"):
-    """A layer of these fused outputs, or one rank's share of one part's inputs."""
-    from vllm.model_executor.layers import linear
-    from vllm.model_executor.layers.quantization import get_quantization_config
-    from vllm.model_executor.model_loader import reload
-
-    kind = get_quantization_config(config["quant_method"])
-    settings = kind() if "flagops" in config["quant_method"] else kind.from_config(config)
-    settings.packed_modules_mapping = {"gate_up_proj": ["gate_proj", "up_proj"]}
-    named = {"quant_config": settings, "prefix": prefix, "params_dtype": torch.float16}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(linear, "get_tensor_model_parallel_rank", lambda: rank)
-        patch.setattr(linear, "get_tensor_model_parallel_world_size", lambda: ranks)
-        if len(sizes) > 1:
-            layer = linear.MergedColumnParallelLinear(inputs, sizes, bias=False, **named)
-        else:
-            layer = linear.RowParallelLinear(inputs, sizes[0], bias=False, **named)
-    reload.record_metadata_for_reloading(layer)
-    return layer
-
-
-def feed(layer, parts):
-    for index, (tensors, _) in enumerate(parts):
-        for name, tensor in tensors.items():
-            if (parameter := getattr(layer, name, None)) is not None:
-                parameter.weight_loader(parameter, tensor, *[index][: len(parts) - 1])
-
-
-def layer_of(config, parts, *place, **named):
-    sizes, inputs = [len(weight) for _, weight in parts], parts[0][1].shape[1]
-    layer = build(config, sizes, inputs, *place, **named)
-    feed(layer, parts)
-    layer.quant_method.process_weights_after_loading(layer)
-    return layer
-
-
-def transfer(layer, parts):
-    """Other weights, as a trainer sends them."""
-    from vllm.model_executor.model_loader import reload
-
-    reload.initialize_layerwise_reload(layer)
-    feed(layer, parts)
-    reload.finalize_layerwise_reload(layer, None)
-
-
-def check_product(layer, x, weight, given=None, op="weight_only_linear"):
-    before = flagops.status()[op].calls
-    wanted = (checkpoints.rounded_input(x, given) if given else x.float()) @ weight.T
-    result = layer.quant_method.apply(layer, x).float()
-    torch.testing.assert_close(result, wanted, atol=4e-3, rtol=2e-3)
-    assert (flagops.status()[op].calls, flagops.status()[op].fallbacks) == (before + 1, 0)
-    assert sum(p.nbytes for p in layer.parameters()) < weight.numel() / 8, "held twice"
-
-
-def check_dummy(config, inputs, op):
-    from vllm.config import LoadConfig, get_current_vllm_config
-    from vllm.model_executor.model_loader import get_model_loader
-
-    dummy = LoadConfig(load_format="dummy")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(get_current_vllm_config(), "load_config", dummy)
-        layer = build(config, [72, 32], inputs)
-    get_model_loader(dummy).load_weights(layer, None)
-    layer.quant_method.process_weights_after_loading(layer)
-    before = flagops.status()[op].calls
-    assert layer.quant_method.apply(layer, torch.randn(5, inputs).half()).isfinite().all()
-    assert (flagops.status()[op].calls, flagops.status()[op].fallbacks) == (before + 1, 0)
-
-
-def check_layers(config, make, inputs=192, ranks=2, given=None, op="weight_only_linear"):
-    """Fused outputs that no tile divides, and inputs that are shared out among ranks."""
-    print(config)  # shown on failure
-    old, new = ([make(size, inputs) for size in (72, 32)] for _ in range(2))
-    x, cases = torch.randn(5, inputs).half(), [(layer_of(config, old), 2, slice(None))]
-    for rank, share in enumerate(torch.arange(inputs).chunk(ranks)):
-        cases += [(layer_of(config, old[:1], rank, ranks), 1, share)]
-    for layer, count, share in cases:
-        for parts in old[:count], new[:count]:
-            if parts[0] is new[0]:
-                transfer(layer, parts)
-            weight = torch.cat([weight for _, weight in parts])
-            check_product(layer, x[:, share], weight[:, share], given, op)
-    check_dummy(config, inputs, op)
 
 
 def check_every_scheme():
@@ -288,14 +184,32 @@ def test_layers_of_every_scheme_and_those_that_are_refused():
 
 
 @in_a_child
-def test_only_the_cpu_build_keeps_a_scheme_for_amx():
-    from vllm.model_executor.kernels.linear import init_int8_linear_kernel
+def test_only_the_cpu_build_keeps_what_it_multiplies_better():
+    from vllm.model_executor.kernels import linear
+
+    def is_ours(config, dtype=torch.bfloat16):
+        from vllm.model_executor.layers.linear import LinearBase
+
+        engine.model_config.dtype = dtype
+        method = settings_of(config).get_quant_method(LinearBase.__new__(LinearBase), "proj")
+        return type(method).__name__.startswith("Flagops")
+
+    def int8_is_ours():
+        chosen = linear.init_int8_linear_kernel(True, False, True, "proj")
+        return type(chosen).__name__.startswith("Flagops")
 
     flagops.enable(OPS)
-    torch.cpu._is_amx_tile_supported = lambda: True
-    with alone():
-        chosen = type(init_int8_linear_kernel(True, False, True, "proj")).__name__
-    assert chosen.startswith("Flagops") == ("FLAGOPS_TRITON" in os.environ)
+    is_official = "FLAGOPS_TRITON" in os.environ
+    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    blocks = fp8 | {"weight_block_size": [128, 128]}
+    with alone() as engine:
+        assert int8_is_ours() and is_ours(fp8) and is_ours(blocks)
+        with mock.patch.object(torch.cpu, "get_capabilities", lambda: {"architecture": "arm64"}):
+            assert int8_is_ours() == is_official and is_ours(fp8) and is_ours(blocks)
+        torch.cpu._is_amx_tile_supported = lambda: True
+        assert int8_is_ours() == is_ours(fp8) == is_ours(blocks) == is_official
+        assert is_ours(blocks, torch.float16) and is_ours(fp8 | {"weight_block_size": [64, 64]})
+        assert is_ours({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16})
 
 
 @in_a_child
@@ -309,7 +223,7 @@ def test_a_name_that_has_moved_costs_one_format():
     flagops.enable(OPS)
     for op, moved in zip(OPS, ("MPLinearKernel", "Int8LinearKernel"), strict=True):
         status = flagops.status()[op]
-        assert len(status.patched) == 1 and moved in str(status.skipped), status
+        assert status.patched and len(status.skipped) == 1 and moved in str(status.skipped), status
 
 
 def awq_as_avx2(folder):
@@ -368,7 +282,8 @@ def test_gptq_with_desc_act_in_an_engine_that_outlives_disable(tmp_path):
 def test_compressed_tensors_of_several_schemes_compiled(tmp_path):
     groups = {
         r".*0\.self_attn.*_proj": weight_only(4, 32, False),
-        r".*0\.mlp.*_proj": weight_only(8, None, True),
+        r".*0\.mlp.(gate|up)_proj": floats("tensor_group", 16),
+        r".*0\.mlp.down_proj": weight_only(8, None, True),
         r".*1\.self_attn.*_proj": weight_only(4, 16, False),
         r".*1\.mlp.(gate|up)_proj": w8a8("int", "tensor", False, False),
         r".*1\.mlp.down_proj": w8a8("int", "channel", True, True),
@@ -395,10 +310,19 @@ def save_and_round(folder, model, bits, head_bits=8):
     """Leaves the model with the weights that an engine should make of the checkpoint."""
     model.save_pretrained(folder)
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone(), requires_grad=False)
+    fused = defaultdict(list)
     for name, weight in model.named_parameters():
-        own = head_bits if "lm_head" in name else bits
-        if own and weight.ndim > 1 and not name.endswith(("embed_tokens.weight", "gate.weight")):
-            weight.copy_(weights.dequantise(weights.quantise(weight, own), *weight.shape[-2:]))
+        if weight.ndim > 1 and not name.endswith(("embed_tokens.weight", "gate.weight")):
+            fused[re.sub(r"\.[qkv]_proj|\.(gate|up)_proj", "", name)].append(weight)
+    for name, parts in fused.items():
+        if own := head_bits if "lm_head" in name else bits:
+            whole = torch.cat(parts)
+            scales = weights.input_scales(whole) if own == 4 else None
+            codes = weights.quantise(whole, own, input_scales=scales)
+            whole = weights.dequantise(codes, *whole.shape[-2:])
+            whole *= 1 if scales is None else scales[..., None, :]
+            for part, rows in zip(parts, whole.split(list(map(len, parts))), strict=True):
+                part.copy_(rows)
     return model
 
 

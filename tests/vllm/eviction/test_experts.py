@@ -111,12 +111,14 @@ def check_kinds(config):
 
 
 def check_quantised_kinds(config):
-    for kind in GPT_OSS, UNGATED:
-        layer = Layer(config, *kind, torch.float16, quant_config=names.Int8Config())
+    for kind, narrow in (GPT_OSS, names.Int4Config()), (UNGATED, names.Int8Config()):
+        layer = Layer(config, *kind, torch.float16, quant_config=narrow)
         for name in "w13_weight", "w2_weight":
             given = layer.given[name]
-            rounded = weights.quantise(given.half(), 8)
+            scales = weights.input_scales(given.half()) if narrow.bits == 4 else None
+            rounded = weights.quantise(given.half(), narrow.bits, input_scales=scales)
             given.copy_(weights.dequantise(rounded, *given.shape[1:]))
+            given *= 1 if scales is None else scales[:, None]
         assert layer.calls(0.02) == 1 and not layer.experts.w13_weight.numel()  # inputs are rounded
 
 

@@ -13,14 +13,11 @@ from flagops.vllm.linear import plain
 
 QWEN = SIZES | {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
 QWEN |= {"num_experts": 8}
-BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 SPARSE = {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]}
 OWN_CODE = {"model_type": "novel", "auto_map": {"AutoConfig": "novel.Config"}}
 REFUSED = {
-    "Qwen3MoeForCausalLM cannot start on this CPU: its weights are fp8 in blocks": QWEN
-    | {"quantization_config": BLOCKS},
-    "it has quantised experts": QWEN
-    | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32}},
+    "Qwen3MoeForCausalLM cannot start on this CPU: its weights are MXFP8": QWEN
+    | {"quantization_config": {"quant_method": "modelopt", "quant_algo": "MXFP8"}},
     "it has sparse attention": SPARSE | {"index_topk": 64},
     "imports absent_package, which is not installed": QWEN | {"architectures": ["Needy"]},
     "model type `novel`": {"model_type": "novel", "architectures": ["NovelForCausalLM"]},

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 from vllm.model_executor.parameter import ModelWeightParameter
 
-from flagops.kernels.matmul.rounding import quantise
+from flagops.kernels.matmul.rounding import for_serving
 from flagops.vllm.linear import quantised, reloading
 
 # Tiny layers, in which a small error changes a token's experts.
@@ -43,7 +43,8 @@ class FlagopsLinearMethod(linear.LinearMethodBase):
             initialize_online_processing(layer)
 
     def _hold(self, layer: Any, weight: Tensor) -> None:
-        quantised.hold(layer, quantise(weight, self.bits), len(weight), rounds=True)
+        rounded, scales = for_serving(weight, self.bits)
+        quantised.hold(layer, rounded, len(weight), rounds=True, input_scales=scales)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         weight = layer.weight.data

@@ -5,6 +5,7 @@ vLLM chooses each token's experts, adds the shared ones, and sums over the ranks
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,9 +15,8 @@ from vllm.config import get_current_vllm_config, set_current_vllm_config
 from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 
-from flagops.kernels.matmul.layout import GROUP
-from flagops.kernels.matmul.packing import pack, unpack
-from flagops.kernels.matmul.rounding import quantise
+from flagops.kernels.matmul.packing import Quantised, pack, unpack
+from flagops.kernels.matmul.rounding import for_serving
 from flagops.runtime.spec import dtype_name
 from flagops.vllm import installed, logger
 from flagops.vllm.linear import plain, plain_experts, products, quantised, reloading
@@ -42,7 +42,7 @@ def _gate(name: str, limit: Any = None, alpha: Any = None, beta: Any = None) -> 
     }.get(name)
 
 
-def _obstacles(moe: Any) -> str:
+def obstacles(moe: Any) -> str:
     found = {
         f"the activation {moe.activation.value}": not _gate(moe.activation.value),
         "LoRA": moe.is_lora_enabled,
@@ -59,26 +59,28 @@ class _Experts(fused_moe.FusedMoEMethodBase):
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         return Original.get_fused_moe_quant_config(self, layer)
 
-    def _settle(self, layer: Any) -> None:
+    def _measure(self, layer: Any) -> None:
         """While the weights have their plain shapes, which may be padded."""
         _, self.size, self.width = layer.w2_weight.shape
         self.wide = layer.w13_weight.shape[1]
+
+    def _settle(self, layer: Any) -> None:
         given = layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
         self.gate = _gate(self.moe.activation.value, *given)
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)  # or a trace would set it
 
     def _weights(self, layer: Any) -> tuple[Any, ...]:
-        """The two, and the op's six arguments for quantised ones."""
+        """The two, the op's six arguments for quantised ones, and any output and input scales."""
         raise NotImplementedError
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any
     ) -> Tensor:
-        w13, w2, *codes = self._weights(layer)
+        w13, w2, *others = self._weights(layer)
         biases = (layer.w13_bias, layer.w2_bias) if self.moe.has_bias else (None, None)
         return _experts(
-            x, x.shape[1], w13, w2, topk_weights, topk_ids, self.width, *codes, *biases, *self.gate,
-            layer.apply_router_weight_on_input, layer.expert_map,
+            x, x.shape[1], w13, w2, topk_weights, topk_ids, self.width, *others[:6], *biases,
+            *self.gate, layer.apply_router_weight_on_input, layer.expert_map, *others[6:],
         )  # fmt: skip
 
 
@@ -113,7 +115,7 @@ class PlainExpertsMethod(_Experts, Original):  # type: ignore[misc, valid-type]
     def _is_left(self, moe: Any) -> bool:
         """If so, this has become vLLM's own method."""
         shape = plain.Shape(moe.intermediate_size, moe.hidden_dim, dtype_name(moe.in_dtype), True)
-        reason = _obstacles(moe) or (moe.moe_backend != "auto" and "a chosen --moe-backend")
+        reason = obstacles(moe) or (moe.moe_backend != "auto" and "a chosen --moe-backend")
         if not reason and (moe.use_ep or not plain_experts.prefers_original(shape)):
             return False
         self.__class__ = Original
@@ -132,6 +134,7 @@ class PlainExpertsMethod(_Experts, Original):  # type: ignore[misc, valid-type]
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if layer.w2_weight.ndim == 3:  # again after a reload, which refills the old tensors
+            self._measure(layer)
             self._settle(layer)
             for name in _PARTS:
                 _hold(layer, f"{name}_weight", _packed(getattr(layer, f"{name}_weight").data))
@@ -166,8 +169,45 @@ class PlainExpertsMethod(_Experts, Original):  # type: ignore[misc, valid-type]
         return super().apply(layer, *arguments, **named)
 
 
-class QuantisedExpertsMethod(_Experts):
-    uses_meta_device = True
+class NarrowExperts(_Experts):
+    """Quantised ones, whoever rounded them."""
+
+    rounds = False  # its inputs
+
+    def hold(
+        self,
+        layer: Any,
+        part: str,
+        each: Sequence[Quantised],
+        factors: Tensor | None = None,
+        input_scales: Tensor | None = None,
+    ) -> None:
+        *kinds, sizes = zip(*each, strict=True)
+        for kind, tensors in zip(("", "_scales", "_zeros"), kinds, strict=True):
+            stacked = None if tensors[0] is None else torch.stack(tensors)
+            quantised.keep(layer, **{part + kind: stacked})
+        quantised.keep(layer, **{f"{part}_factors": factors, f"{part}_inputs": input_scales})
+        # They differ only if the smaller covers a whole row, as the larger then does too.
+        self.group_size: int = sizes[0] if part == "w13" else max(sizes[0], self.group_size)
+
+    def finish(self, layer: Any) -> None:
+        self._settle(layer)
+        for rows in 1, 2:  # so that no request waits for a compiler
+            shares = torch.zeros(rows, self.moe.experts_per_token, dtype=torch.float32)
+            x = torch.zeros(rows, self.size, dtype=layer.params_dtype)
+            self.apply(layer, x, shares, shares.int())
+
+    def _weights(self, layer: Any) -> tuple[Any, ...]:
+        return (
+            layer.flagops_w13, layer.flagops_w2, layer.flagops_w13_scales, layer.flagops_w2_scales,
+            layer.flagops_w13_zeros, layer.flagops_w2_zeros, self.group_size, self.rounds,
+            layer.flagops_w13_factors, layer.flagops_w2_factors,
+            layer.flagops_w13_inputs, layer.flagops_w2_inputs,
+        )  # fmt: skip
+
+
+class QuantisedExpertsMethod(NarrowExperts):
+    uses_meta_device = rounds = True
 
     def __init__(self, moe: Any, bits: int) -> None:
         super().__init__(moe)
@@ -182,28 +222,19 @@ class QuantisedExpertsMethod(_Experts):
     def process_weights_after_loading(self, layer: Any) -> None:
         if layer.w2_weight.ndim == 1:
             return
-        self._settle(layer)
+        self._measure(layer)
         for name in _PARTS:
-            each = [quantise(one, self.bits)[:3] for one in getattr(layer, f"{name}_weight").data]
+            rounded = (for_serving(x, self.bits) for x in getattr(layer, f"{name}_weight").data)
+            each, scales = zip(*rounded, strict=True)
             quantised.release(layer, f"{name}_weight")
-            for kind, parts in zip(("", "_scales", "_zeros"), zip(*each, strict=True), strict=True):
-                stacked = None if parts[0] is None else torch.stack(parts)
-                quantised.keep(layer, **{name + kind: stacked})
-        for rows in 1, 2:  # so that no request waits for a compiler
-            shares = torch.zeros(rows, self.moe.experts_per_token, dtype=torch.float32)
-            self.apply(layer, layer.w2_weight.new_zeros(rows, self.size), shares, shares.int())
-
-    def _weights(self, layer: Any) -> tuple[Any, ...]:
-        return (
-            layer.flagops_w13, layer.flagops_w2, layer.flagops_w13_scales, layer.flagops_w2_scales,
-            layer.flagops_w13_zeros, layer.flagops_w2_zeros, GROUP, True,
-        )  # fmt: skip
+            self.hold(layer, name, each, None, None if scales[0] is None else torch.stack(scales))
+        self.finish(layer)
 
 
 def method_for(layer: Any, bits: int) -> Any:
     if not isinstance(layer, fused_moe.RoutedExperts):
         return None
-    if reasons := _obstacles(layer.moe_config):
+    if reasons := obstacles(layer.moe_config):
         logger.warning("flagops: experts with %s stay unquantised", reasons)
         return None
     return QuantisedExpertsMethod(layer.moe_config, bits)

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from flagops.kernels.matmul.packing import Quantised, pack
+from flagops.kernels.matmul.packing import Quantised, pack, pack_codes, pack_floats
 from flagops.vllm import installed
 from flagops.vllm.linear import products, reloading
 
 Answer = tuple[bool, str | None]  # to vLLM, on whether a kernel of ours serves a layer
 OURS: Answer = True, None
-THEIRS: Answer = False, "vLLM has AMX kernels for it"
+THEIRS: Answer = False, "vLLM has a better kernel for this CPU"
 
 _QUANTISERS = {  # of activations: with a scale for each token, and with a given one
     torch.int8: ("dynamic_scaled_int8_quant", "static_scaled_int8_quant"),
@@ -60,11 +60,23 @@ def compile_for(layer: Any, apply: Callable[..., Tensor], inputs: int, dtype: to
             apply(layer, torch.zeros(rows, inputs, dtype=dtype), given)
 
 
+def each_output(layer: Any, by_part: Tensor) -> Tensor:
+    """From one value for each part of a fused layer."""
+    return by_part.repeat_interleave(torch.tensor(layer.logical_widths))
+
+
 def hold(
-    layer: Any, weight: Quantised, outputs: int, order: Tensor | None = None, rounds: bool = False
+    layer: Any,
+    weight: Quantised,
+    outputs: int,
+    order: Tensor | None = None,
+    rounds: bool = False,
+    input_scales: Tensor | None = None,
+    output_scales: Tensor | None = None,
 ) -> None:
     """For `multiply`. With `order`, the weight wants those columns of the input."""
     keep(layer, codes=weight.codes, scales=weight.scales, zeros=weight.zeros, order=order)
+    keep(layer, input_scales=input_scales, output_scales=output_scales)
     layer.flagops_settings = outputs, weight.group_size, rounds
 
 
@@ -83,7 +95,8 @@ def multiply(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
     outputs, group_size, rounds = layer.flagops_settings
     weight = layer.flagops_codes, layer.flagops_scales, layer.flagops_zeros, group_size
     if (order := layer.flagops_order) is None:
-        return _weight_only(x, outputs, *weight, bias, rounds)
+        scales = layer.flagops_input_scales, layer.flagops_output_scales
+        return _weight_only(x, outputs, *weight, bias, rounds, *scales)
     return (_reordered_in_graph if is_compiling() else _reordered)(x, outputs, order, *weight, bias)
 
 
@@ -98,7 +111,17 @@ def hold_scaled(
     """For `multiply_scaled`. Without `input_scale`, each token gets a scale of its own."""
     scales = scales.float().flatten()
     if 1 < len(scales) < len(weight):  # one for each part of a fused layer
-        scales = scales.repeat_interleave(torch.tensor(layer.logical_widths))
+        scales = each_output(layer, scales)
+    # Latent attention finds this layer's weight by multiplying ones, which must not be rounded.
+    layer.flagops_is_exact = getattr(layer, "_cpu_skip_gemm_dispatch", False)
+    if layer.flagops_is_exact:
+        parts = weight, scales.expand(len(weight))[:, None]
+        whole = (
+            pack_floats(*parts, -1)
+            if weight.is_floating_point()
+            else pack_codes(*parts, None, 8, -1)
+        )
+        return hold(layer, whole, len(weight))
     sums = None if is_symmetric else weight.sum(1, dtype=torch.int32)
     keep(layer, codes=pack(weight), scales=scales, sums=sums)
     keep(layer, input_scale=input_scale, input_zero=input_zero)
@@ -136,6 +159,8 @@ _scaled_in_graph = products.in_graph(
 
 
 def multiply_scaled(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    if layer.flagops_is_exact:
+        return multiply(layer, x, bias)
     weight = layer.flagops_codes, layer.flagops_scales, layer.flagops_sums
     given = layer.flagops_input_scale, layer.flagops_input_zero, bias
     run = _scaled_in_graph if is_compiling() else _scaled

@@ -1,4 +1,4 @@
-"""W8A8 in fp8: our entry in vLLM's list of its kernels."""
+"""W8A8 in fp8 for vLLM's other readers, as Quark's and FBGEMM's: our entry in its list."""
 
 from __future__ import annotations
 

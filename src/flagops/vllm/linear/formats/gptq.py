@@ -15,7 +15,7 @@ from vllm.model_executor import parameter
 from vllm.model_executor.layers import linear, quantization
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig, AutoGPTQLinearMethod
-from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_quant_method
+from vllm.model_executor.layers.quantization.utils import gptq_utils
 from vllm.scalar_type import scalar_types
 
 from flagops.errors import FileFormatError, UnsupportedError
@@ -120,15 +120,27 @@ class GptqConfig(AutoGPTQConfig):
         own.stored_names = {}  # vLLM copies it deeply for each layer
         return own
 
+    def for_experts(self, layer: Any, prefix: str) -> dict[str, Any] | None:
+        """Their bits, group_size and sym. None is unquantised."""
+        is_listed = getattr(gptq_utils, "is_moe_layer_gptq_quantized", lambda *_: True)  # in 0.36
+        if not is_listed(prefix, self.modules_in_block_to_quantize):
+            return None
+        settings = self._for_layer(layer, prefix).dynamic.get("+:")
+        if settings and self.is_shuffled:
+            raise UnsupportedError("desc_act: expected False for experts, got True")
+        return settings
+
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         own = self._for_layer(layer, prefix)
         if not isinstance(layer, RoutedExperts):
-            is_theirs = self.is_plain and installed.has_amx_kernels()
+            is_theirs = self.is_plain and installed.has_better_kernel("cpu_gemm_wna16")
             method = AutoGPTQLinearMethod if is_theirs else FlagopsGptqMethod
-            return get_linear_quant_method(own, layer, prefix, method)
-        if not self.is_plain:
+            return gptq_utils.get_linear_quant_method(own, layer, prefix, method)
+        if not self.for_experts(layer, prefix):
+            return None
+        if not self.is_plain:  # vLLM's own kernels would ignore the zero points
             raise UnsupportedError(
-                f"GPTQ: {prefix}: expected experts with sym and without desc_act, got others"
+                f"GPTQ: {prefix}: expected experts with sym, or fused_moe enabled, got neither"
             )
         return AutoGPTQConfig.get_quant_method(own, layer, prefix)
 
@@ -169,6 +181,7 @@ class FlagopsGptqMethod(linear.LinearMethodBase):
             data=codes, input_dim=0, packed_dim=0, **packed
         )
         layer.qzeros = parameter.PackedColumnParameter(data=zeros, packed_dim=1, **packed)
+        layer.qzeros.flagops_is_unused = self.config.is_sym
         layer.scales = parameter.ChannelQuantScaleParameter(data=scales, **columns)
         if self.config.is_shuffled:
             # A row for each part, since a reload counts what is copied to know when all has come.

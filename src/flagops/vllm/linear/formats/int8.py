@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm.model_executor.kernels import linear
 
 from flagops.patch.calls import Request
+from flagops.vllm import installed
 from flagops.vllm.linear import formats, quantised
 
 # The first is its name before 0.36.
@@ -27,7 +28,8 @@ def _one_range(scales: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
 class FlagopsInt8Kernel(quantised.ScaledKernel, _Base):
     @classmethod
     def can_implement(cls, c: Any) -> quantised.Answer:
-        return quantised.OURS
+        is_theirs = installed.has_better_kernel("onednn_scaled_mm")
+        return quantised.THEIRS if is_theirs else quantised.OURS
 
     def process_weights_after_loading(self, layer: Any) -> None:
         config = self.config

@@ -37,8 +37,8 @@ class FlagopsWeightOnlyKernel(linear.MPLinearKernel):
     def can_implement(cls, c: Any) -> quantised.Answer:
         if c.weight_type not in _CODES or c.act_type not in FLOATS:
             return False, f"it takes no {c.weight_type} weights with {c.act_type} activations"
-        has_amx = installed.has_amx_kernels() and c.act_type == torch.bfloat16
-        is_theirs = has_amx and linear.CPUWNA16LinearKernel.can_implement(c)[0]
+        is_better = installed.has_better_kernel("cpu_gemm_wna16") and c.act_type == torch.bfloat16
+        is_theirs = is_better and linear.CPUWNA16LinearKernel.can_implement(c)[0]
         return quantised.THEIRS if is_theirs else quantised.OURS
 
     def __init__(self, c: Any, *names: Any, **named: Any) -> None:
