@@ -9,6 +9,7 @@ import torch
 from tiny_models import attention_calls, tiny
 from word_model import VOCABULARY, save_word_model, words
 
+import flagops.hf
 from flagops.cli import main
 
 CONTEXT = [7 * i % 80 for i in range(48)]
@@ -172,9 +173,13 @@ def test_results_of_other_settings_are_never_mixed_in(run, folder, tmp_path):
         ("--task long.jsonl --samples 3", "--samples applies only to the built-in tasks"),
         ("--task long.jsonl --html long.jsonl", "--html: expected a file of its own"),
         ("--chat", "--chat applies only to task files"),
+        ("--weights int3", "invalid choice: 'int3'"),
+        ("--weights int4 --budget 25%", "--budget applies to eviction, not to --weights"),
+        ("--weights int4", "--scored-tokens: expected fewer than the model's 256, got 256"),
+        ("--weights int4 --scored-tokens 40 --text text", "lower --scored-tokens or --samples"),
         ("--tokens 5", "--tokens: expected at least"),
         ("--json text --again", "text: expected the results of `flagops evaluate`"),
-        ("--json newer.json", "expected a format version up to 1"),
+        ("--json newer.json", "expected a format version up to 2"),
         ("--json cut.json", "cut.json: not valid JSON: Expecting ',' delimiter: line 1"),
         ("--json nowhere/x.json", "does not exist"),
         ("--again snapvk", "did you mean 'snapkv'"),
@@ -184,11 +189,40 @@ def test_bad_input_is_refused_and_writes_nothing(run, tmp_path, flags, message):
     lines = ({"context": words([1] * n), "question": "w1", "answer": "w2"} for n in (5, 250))
     (tmp_path / "long.jsonl").write_text("\n".join(map(json.dumps, lines)))
     (tmp_path / "cut.json").write_text('{"format": "flagops evaluate"')
-    (tmp_path / "newer.json").write_text('{"format": "flagops evaluate", "version": 2}')
+    (tmp_path / "newer.json").write_text('{"format": "flagops evaluate", "version": 3}')
     before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
     status, _, err = run(*flags.split())
     assert status == 2 and message in err
     assert {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
+
+
+def test_weights_are_compared_with_stock_and_a_wider_run_goes_on(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("flagops.evaluate.quantising._STEP", 16)
+    flags = "--text=text", "--samples=2", "--scored-tokens=40", "--weights", "int4"
+    assert run(*flags)[0] == 0
+    status, out, err = run(*flags, "int8")
+    assert status == 0 and "has 8 of the runs already" in err
+    found = {(x["task"], x["policy"]): x for x in saved()["summary"]}
+    assert found.keys() == {(x, y) for x in ("prose", "code") for y in ("plain", "int8", "int4")}
+    stock, rounded, ids = tiny("llama"), tiny("llama"), torch.tensor(TEXT[:82]).view(2, 41)
+    flagops.hf.enable(rounded, weights="int4")
+    with torch.no_grad():
+        exact, moved = (
+            x(ids[:, :-1]).logits.flatten(0, 1).log_softmax(1) for x in (stock, rounded)
+        )
+    kl = torch.nn.functional.kl_div(moved, exact, reduction="batchmean", log_target=True)
+    plain, int8, int4 = (found["prose", name] for name in ("plain", "int8", "int4"))
+    assert int4["kl"]["value"] == pytest.approx(kl.item(), rel=0.02)
+    assert 0 == plain["kl"]["value"] < int8["kl"]["value"] < int4["kl"]["value"]
+    for row, logits in ((plain, exact), (int4, moved)):
+        loss = torch.nn.functional.nll_loss(logits, ids[:, 1:].flatten())
+        assert row["perplexity"] == pytest.approx(loss.exp().item(), rel=1e-3)
+    linears = [x.weight for x in stock.modules() if isinstance(x, torch.nn.Linear)]
+    assert plain["weight_bytes"] == sum(x.nbytes for x in linears)
+    assert plain["weight_bytes"] / 3 > int8["weight_bytes"] > int4["weight_bytes"]
+    assert all(
+        f"{int4['kl']['value']:.4f}" in x for x in (out, (tmp_path / "evaluation.html").read_text())
+    )
 
 
 def test_a_policy_that_fails_is_named_and_costs_no_results(run, tmp_path):

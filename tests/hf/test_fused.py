@@ -169,15 +169,22 @@ def test_caches_and_forks_take_turns(stock, device):
 class Rounding(torch.overrides.TorchFunctionMode):
     """Stock's products get dequantised weights, and inputs that are rounded to 8 bits."""
 
-    def __init__(self, head, bits):
-        self.head, self.bits = head, bits
+    def __init__(self, model, bits):
+        self.head, self.bits, self.wholes = model.lm_head, bits, {}
+        for module in model.modules():
+            for names in "q_proj k_proj v_proj", "gate_proj up_proj", "in_proj_qkv in_proj_z":
+                own = [x.weight for name, x in module.named_children() if name in names.split()]
+                self.wholes |= {id(weight): torch.cat(own) for weight in own}
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is not torch.nn.functional.linear or len(args[1]) <= 8:  # a router, or a gate
             return function(*args, **kwargs or {})
-        runs, weight = args[0].unflatten(-1, (-1, 32)), args[1]
+        x, weight = args[:2]
+        bits = 8 if weight is self.head.weight else self.bits
+        scales = weights.input_scales(self.wholes.get(id(weight), weight)) if bits == 4 else None
+        runs = (x if scales is None else x * scales).unflatten(-1, (-1, 32))
         step = runs.abs().amax(-1, keepdim=True) / 127
-        codes = weights.quantise(weight, 8 if weight is self.head.weight else self.bits)
+        codes = weights.quantise(weight, bits, input_scales=scales)
         rounded = ((runs / step).round() * step).flatten(-2)
         return function(rounded, weights.dequantise(codes, *weight.shape), *args[2:])
 
@@ -188,7 +195,7 @@ def test_quantised_weights_and_undoing_them(kind, name, bits, device):
     stock, ids = tiny(kind, device), batch([9], device)["input_ids"]
     stock.set_experts_implementation("eager")
     model, before = fused(stock, weights=name), calls("weight_only_linear")
-    with Rounding(stock.lm_head, bits):
+    with Rounding(stock, bits):
         wanted = stock(ids, output_hidden_states=True).logits
     start = model(ids[:, :-1])
     actual = torch.cat(

@@ -15,6 +15,9 @@ class Estimate(NamedTuple):
     low: float | None = None
     high: float | None = None
 
+    def exp(self) -> Estimate:
+        return Estimate._make(x if x is None else math.exp(min(x, 700)) for x in self)
+
 
 def wilson(scores: Sequence[float]) -> Estimate:
     """Wilson's interval. It errs on the wide side for scores that lie between 0 and 1.

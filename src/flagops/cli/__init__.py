@@ -10,6 +10,7 @@ import flagops
 from flagops.checks import shortened
 from flagops.cli import bench, check_ops, compare, doctor, evaluate, generate, listing, tune
 from flagops.errors import FlagopsError
+from flagops.runtime import hardware
 
 # Each module has `add_options(parser)` and `run(options)`.
 _COMMANDS = {
@@ -20,7 +21,7 @@ _COMMANDS = {
     "compare": (compare, "flag regressions between two results of bench --json"),
     "tune": (tune, "write or update a config with the best tiles and the ops that win here"),
     "generate": (generate, "generate text with a transformers model on the paged cache"),
-    "evaluate": (evaluate, "measure what eviction policies cost a transformers model in quality"),
+    "evaluate": (evaluate, "measure what eviction or quantising costs a transformers model"),
 }
 
 
@@ -37,6 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     has_model = own[:1] in (["bench"], ["doctor"]) and any(x.startswith("--model") for x in own)
     end = len(own if has_model else words)
     options = parser.parse_args(words[:end], argparse.Namespace(passed_on=words[end + 1 :]))
+    hardware.fit_threads()
     try:
         return options.run(options)
     except (FlagopsError, OSError) as error:

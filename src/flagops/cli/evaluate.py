@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from flagops.cli import options as shared
 from flagops.cli.checkpoint import Checkpoint
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.evaluate import built_in, contenders, judging, report, task_file
+from flagops.evaluate.costs import Costs
 from flagops.evaluate.findings import Findings
 from flagops.evaluate.results import MOST_REPLIES, Results
 from flagops.evaluate.tasks import Task
@@ -25,6 +27,7 @@ _BUDGETS = ("25%", "50%")
 # Options that only one kind of task reads, and their defaults.
 _BUILT_IN = {"tokens": 2048, "samples": 10, "scored_tokens": 256, "text": None}
 _OF_FILES = {"question": "after", "chat": False, "max_new_tokens": 32}
+_OF_EVICTION = ("policy", "budget", "task", "evict_prompt_only", "tokens", *_OF_FILES)
 _ABOUT = 100  # tokens by which a passkey's prompt may fall short of --tokens
 _Files = dict[str, task_file.Contexts]
 
@@ -32,7 +35,11 @@ _Files = dict[str, task_file.Contexts]
 def _task_files(options: argparse.Namespace) -> _Files:
     """Also fills in the defaults of the tasks' options."""
     files = {}
-    for name in (name for name in options.task if name not in built_in.NAMES):
+    if options.weights:
+        for name in (name for name in _OF_EVICTION if getattr(options, name)):
+            raise ArgumentError(f"--{name.replace('_', '-')} applies to eviction, not to --weights")
+    options.task = built_in.TEXTS if options.weights else [*dict.fromkeys(options.task or _TASKS)]
+    for name in () if options.weights else (x for x in options.task if x not in built_in.NAMES):
         if not Path(name).suffix and not expanded(name).exists():
             hint = suggestion(name, built_in.NAMES)
             raise expected("--task", "a built-in task or a file", f"{quoted(name)}; {hint}")
@@ -67,10 +74,21 @@ def _page_path(options: argparse.Namespace, inputs: list[Any]) -> Path:
 
 
 def _tasks(
-    options: argparse.Namespace, files: _Files, text: str, checkpoint: Checkpoint, release: str
+    options: argparse.Namespace,
+    files: _Files,
+    text: str | None,
+    checkpoint: Checkpoint,
+    release: str,
 ) -> list[Task]:
     """Refuses those that the model's positions cannot hold; if it can, before tokenising them."""
     tokenizer, most = checkpoint.tokenizer, checkpoint.config.max_position_embeddings
+    if options.weights:
+        if options.scored_tokens >= most:
+            raise expected(
+                "--scored-tokens", f"fewer than the model's {most:,}", options.scored_tokens
+            )
+        return built_in.texts(tokenizer, text, options.samples, options.scored_tokens)
+    text = built_in.default_text() if text is None else text
     for name in (name for name in options.task if name not in files):
         needed = options.tokens + (options.scored_tokens if name == "perplexity" else 0)
         if needed > most + _ABOUT:
@@ -91,24 +109,24 @@ def _tasks(
     return tasks
 
 
-def _closed(results: Results, tasks: list[Task], chosen: list[contenders.Contender]) -> Findings:
-    """Reports what another release measured. The file stays as it is."""
-    changed = results.judge_again(tasks, chosen)
-    if not (found := Findings(tasks, chosen, results)).done:
+def _closed(results: Results, found: Findings | Costs, changed: int) -> None:
+    """Says that another release measured what is reported. The file stays as it is."""
+    if not found.done:
         results.refuse_to_add("none of them is what this command asks for")
     note = f"{results.name} is from flagops {results.release}, so nothing is measured or added"
     if changed:
         note += f"; today's rules judge {changed:,} of its replies otherwise"
     print(printable(note), file=sys.stderr)
-    return found
 
 
 def run(options: argparse.Namespace) -> int:
-    options.task = list(dict.fromkeys(options.task or _TASKS))
     files = _task_files(options)
-    text = read_text(options.text) if options.text else built_in.default_text()
-    policies, budgets = options.policy or _POLICIES, options.budget or _BUDGETS
-    chosen = contenders.chosen(policies, budgets, options.evict_prompt_only)
+    text = read_text(options.text) if options.text else None
+    if options.weights:
+        chosen = [contenders.PLAIN, *map(contenders.Contender, dict.fromkeys(options.weights))]
+    else:
+        policies, budgets = options.policy or _POLICIES, options.budget or _BUDGETS
+        chosen = contenders.chosen(policies, budgets, options.evict_prompt_only)
     results = Results(options.json)
     page = _page_path(options, [*files, options.text, *(path for x in chosen for path in x.files)])
     if options.again is not None:
@@ -121,8 +139,11 @@ def run(options: argparse.Namespace) -> int:
     shared.require_device(options)
     checkpoint = Checkpoint(options.model)
     from flagops import hf
-    from flagops.evaluate import suite
+    from flagops.evaluate import quantising, suite
+    from flagops.hf.fused.weights import obstacle
 
+    if options.weights and (what := obstacle(checkpoint.config)):
+        raise UnsupportedError(f"--weights cannot serve {what}")
     if not checkpoint.tokenizer.is_fast:
         raise UnsupportedError(f"{options.model}: its tokenizer cannot say where a token stands")
     questions = sum(len(asked) for contexts in files.values() for asked in contexts.values())
@@ -136,22 +157,29 @@ def run(options: argparse.Namespace) -> int:
     hf.enable(model, fused=False)
     results.expect_setup(suite.setup(options.model, model))
 
-    def write_page(found: Findings) -> None:
+    kind = Costs if options.weights else Findings
+    evicting = partial(suite.evicting, model, checkpoint.tokenizer)
+
+    def write_page(found: Findings | Costs) -> None:
         write_text(page, report.page(found, options.json.name).encode(errors="replace").decode())
 
     if results.is_closed:
-        write_page(found := _closed(results, tasks, chosen))
+        changed = results.judge_again(tasks, chosen)
+        _closed(results, found := kind(tasks, chosen, results), changed)
+        write_page(found)
         print(f"{report.terminal(found)}\n\nWrote {page}")
         if found.done < found.planned:
             results.refuse_to_add("not completed")
         return 0
     status = 0
     try:
-        suite.run(model, checkpoint.tokenizer, tasks, chosen, results)
+        suite.run(
+            quantising.Comparison(model) if options.weights else evicting, tasks, chosen, results
+        )
     except KeyboardInterrupt:
         status = 130
     finally:  # a user's policy may raise anything
-        found = Findings(tasks, chosen, results)
+        found = kind(tasks, chosen, results)
         results.save(found.summary())
         write_page(found)
     print(f"{report.terminal(found)}\n\nWrote {options.json} and {page}")
@@ -173,6 +201,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     several("--budget", "N", "tokens to keep, or a share of the prompt", _BUDGETS)
     several("--task", "NAME", f"{', '.join(built_in.NAMES)}, or a JSON-lines file", _TASKS)
     add("--evict-prompt-only", action="store_true", help="let the cache grow during a reply")
+    about = "measure quantised weights on prose and code, in place of eviction"
+    add("--weights", nargs="+", action="extend", choices=contenders.WEIGHTS, help=about)
     add("--dtype", type=shared.dtype, help="(default: float32 on a CPU, else the model's own)")
     shared.add_device(parser)
     about = "the results; a run goes on from those that it holds (default: %(default)s)"

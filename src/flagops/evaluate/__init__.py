@@ -1,1 +1,1 @@
-"""What eviction policies cost a model in quality: the work behind `flagops evaluate`."""
+"""What eviction policies and quantised weights cost in quality."""

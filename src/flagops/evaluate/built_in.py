@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import argparse
+import inspect
+import logging
 import random
-from dataclasses import dataclass, field
+import tarfile
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from flagops.bench import lengths
+from flagops.bench import lengths, scripts
 from flagops.checks import expected
 from flagops.evaluate.judging import mentions
 from flagops.evaluate.tasks import Question, Sample, Task, encoded
@@ -24,12 +28,22 @@ _TOPICS = (
     *("typesseq", "typesmapping", "execmodel", "comparisons", "assignment", "calls", "strings"),
 )
 NAMES = ("passkey", "late-passkey", "prose-passkey", "late-prose-passkey", "perplexity")
+TEXTS = ("prose", "code")  # on which quantised weights are compared
+_CODE = (argparse.HelpFormatter, tarfile.TarFile, logging.Logger, argparse.ArgumentParser)
 
 
 def default_text() -> str:
     from pydoc_data.topics import topics
 
     return "\n\n".join(topics[name] for name in _TOPICS if name in topics)
+
+
+def texts(tokenizer: Any, prose: str | None, samples: int, scored_tokens: int) -> list[Task]:
+    """Passages with no prompt before them."""
+    sources = scripts.prose() if prose is None else prose, "\n".join(map(inspect.getsource, _CODE))
+    about = f"Passages of {scored_tokens:,} tokens."
+    tasks = (BuiltIn(tokenizer, x, 0, samples, scored_tokens).task("perplexity") for x in sources)
+    return [replace(task, name=name, about=about) for task, name in zip(tasks, TEXTS, strict=True)]
 
 
 @dataclass
@@ -72,7 +86,8 @@ class BuiltIn:
             self._read = ids[:sure], pieces[:sure]
             got = f"{len(self._read[0]):,}"
         if len(self._read[0]) < needed:
-            got += "; lower --tokens or --samples, or give a longer --text"
+            option = "--tokens" if self.tokens else "--scored-tokens"
+            got += f"; lower {option} or --samples, or give a longer --text"
             raise expected("the text", f"at least {needed:,} tokens", got)
 
     def stretch(self, start: int, count: int) -> tuple[list[int], list[str]]:

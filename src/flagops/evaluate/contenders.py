@@ -24,6 +24,7 @@ from flagops.registry import finding
 
 FULL = "full"
 BASELINES = ("recent", "random")
+WEIGHTS = ("int8", "int4")
 Budget = int | str  # a count of tokens, or a share of the prompt such as "50%"
 _Maker = Callable[..., Eviction]  # takes `budget=` or `ratio=`
 
@@ -52,6 +53,9 @@ class Contender:
         plain = (str, int, float, type(None))
         values = {name: x if isinstance(x, plain) else repr(x) for name, x in values.items()}
         return values | ({"code": self.code} if self.code else {})
+
+
+PLAIN = Contender("plain")  # what quantised weights are compared with
 
 
 def budget(text: str) -> Budget:

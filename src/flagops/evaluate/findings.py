@@ -106,8 +106,7 @@ class Standings:
         if self.task.reply_tokens:
             score.estimate, sign = stats.wilson(score.merits), stats.sign_by_count
         else:
-            rise, sign = stats.student(_gains(self.full, score)), stats.sign_by_mean
-            score.estimate = Estimate._make(x if x is None else math.exp(min(x, 700)) for x in rise)
+            score.estimate, sign = stats.student(_gains(self.full, score)).exp(), stats.sign_by_mean
         for other in self.scores if score.contender.policy not in BASELINES else ():
             baseline = other.contender
             if baseline.policy in BASELINES and baseline.budget == score.contender.budget:

@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,8 @@ from flagops.bench.reports import text
 from flagops.bench.reports.pages import TEMPLATES
 from flagops.checks import counted, printable
 from flagops.evaluate import findings
-from flagops.evaluate.contenders import BASELINES
+from flagops.evaluate.contenders import BASELINES, PLAIN
+from flagops.evaluate.costs import Costs
 from flagops.evaluate.findings import VERDICTS, Findings, Score, Standings
 from flagops.evaluate.tasks import Sample
 
@@ -23,32 +24,53 @@ LEGEND = (
     "worse are paired tests at that level against a baseline with the same budget, with no "
     "allowance for their number. Answers need at least six contexts on which the two differ."
 )
+_COSTS_LEGEND = (
+    "KL is the divergence from the plain model's predictions, in nats a token. Megabytes are those "
+    "of the linear layers, experts and head. Intervals hold 95%, and count each passage once."
+)
 _STRIP_CELLS = 256
 _MOST_WORDS = 400_000  # tokens of text that one task shows, over all its policies
 
 
+def _rise(ratio: float) -> str:
+    return f"{ratio - 1:+.1%}"
+
+
+def _spread(
+    show: Callable[[float], str], value: float, low: float | None, high: float | None
+) -> str:
+    return show(value) + ("" if low is None or high is None else f" ({show(low)} to {show(high)})")
+
+
 def interval(standings: Standings, score: Score) -> str:
-    value, low, high = score.estimate
     if standings.task.reply_tokens:
-        return f"{low:.0%} to {high:.0%}"
-    if score is standings.full:
-        return ""
-    ends = "" if low is None or high is None else f" ({low - 1:+.1%} to {high - 1:+.1%})"
-    return f"{value - 1:+.1%}{ends}"
+        return f"{score.estimate.low:.0%} to {score.estimate.high:.0%}"
+    return "" if score is standings.full else _spread(_rise, *score.estimate)
 
 
 def _headings(standings: Standings) -> tuple[str, str]:
     return ("Right", "Interval") if standings.task.reply_tokens else ("Perplexity", "Over full")
 
 
-def _unfinished(found: Findings) -> str:
+def _unfinished(found: Findings | Costs) -> str:
     if found.done == found.planned:
         return ""
     done = f"{found.done:,} of {found.planned:,} samples"
     return f"Incomplete: {done}. The same command, less any --again, measures the rest."
 
 
-def terminal(found: Findings) -> str:
+def _cost_table(found: Costs) -> list[list[str]]:
+    rows = [["Text", "Weights", "Megabytes", "Perplexity", "Over plain", "KL"]]
+    for x in found.summary():
+        row = [x["task"], x["policy"], f"{x['weight_bytes'] / 1e6:,.1f}", f"{x['perplexity']:.2f}"]
+        costs = [_spread(_rise, **x["over_plain"]), _spread("{:.4f}".format, **x["kl"])]
+        rows.append(row + (["", ""] if x["policy"] == PLAIN.policy else costs))
+    return rows
+
+
+def terminal(found: Findings | Costs) -> str:
+    if isinstance(found, Costs):
+        return "\n\n".join(filter(None, (_unfinished(found), text.aligned(_cost_table(found)))))
     parts = [" ".join(filter(None, (_unfinished(found), found.verdict())))]
     for standings in found.standings:
         rows = [["Policy", "Budget", "Kept", *_headings(standings)]]
@@ -134,12 +156,17 @@ def is_page_of(page: Path, results: Path) -> bool:
     return results.exists() and head.lstrip().startswith(opening)
 
 
-def page(found: Findings, source: str = "") -> str:
+def page(found: Findings | Costs, source: str = "") -> str:
     """`source` is the name of the results file."""
+    source = urllib.parse.quote(source, errors="surrogateescape")
+    shared = {"source": source, "unfinished": _unfinished(found)}
+    if isinstance(found, Costs):
+        return TEMPLATES.get_template("quantising.html").render(
+            shared, setup=found.setup, rows=_cost_table(found), legend=_COSTS_LEGEND
+        )
     return TEMPLATES.get_template("evaluation.html").render(
+        shared,
         found=found,
-        source=urllib.parse.quote(source, errors="surrogateescape"),
-        unfinished=_unfinished(found),
         legend=LEGEND,
         baselines=BASELINES,
         verdicts=VERDICTS,

@@ -13,11 +13,11 @@ from typing import Any, NoReturn
 import flagops
 from flagops.checks import quoted
 from flagops.errors import ArgumentError
-from flagops.evaluate.contenders import Budget, Contender
+from flagops.evaluate.contenders import PLAIN, WEIGHTS, Budget, Contender
 from flagops.evaluate.tasks import Task, is_right
 from flagops.files import Field, read_text, writable, write_text
 
-FORMAT, VERSION = "flagops evaluate", 1
+FORMAT, VERSION = "flagops evaluate", 2
 MOST_REPLIES = 200_000  # in one run, so that its file stays below the next limit
 _MOST_BYTES = 512 << 20
 _HEAD_BYTES = 1 << 20
@@ -33,12 +33,14 @@ def _number(field: Field, least: float, most: float = 2.0**62) -> None:
 
 def _row(entry: Field) -> ResultRow:
     sizes = ("prompt_tokens", "kept_tokens", "prompt_bytes", "most_bytes")
-    row = entry.record((*_PLACE, *sizes, "loss", "replies", "kept_percent"))
+    figures = ("loss", "replies", "kept_percent", "kl", "weight_bytes")
+    row = entry.record((*_PLACE, *sizes, *figures))
     for name in _PLACE:
         row.field(name).of(*((int, str, type(None)) if name == "budget" else (str,)))
-    _number(row.field("prompt_tokens"), 1)
-    _number(row.field("kept_tokens"), 0)
-    if "replies" not in row:
+    is_of_weights = row["policy"].value in (PLAIN.policy, *WEIGHTS)
+    _number(row.field("weight_bytes" if is_of_weights else "prompt_tokens"), 1)
+    _number(row.field("kl" if is_of_weights else "kept_tokens"), 0)
+    if is_of_weights or "replies" not in row:
         _number(row.field("loss"), 0, 700)
     elif not row["replies"].of(list):
         row["replies"].fail("expected at least one reply, got none")

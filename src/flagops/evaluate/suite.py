@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ _STEP = 32  # tokens of a continuation between two evictions
 _SAMPLED = 4096  # values of each weight that identify a model
 _QUIET_SECONDS = 10  # between two updates in a log
 _PROGRESS = "{n:,} of {total:,} runs, {remaining} left{postfix}"
+Outcomes = Iterator[tuple[Contender, ResultRow]]
 
 
 def setup(name: str, model: Any) -> dict[str, Any]:
@@ -58,6 +59,12 @@ def _reply(model: Any, tokenizer: Any, cache: PagedCache, logits: torch.Tensor, 
     return tokenizer.decode([x for x in ids if x not in ends], skip_special_tokens=True)
 
 
+def checked(loss: float) -> float:
+    if not loss < 700:  # NaN too
+        raise UnsupportedError(f"the model's loss is {loss}; try --dtype float32")
+    return loss
+
+
 def _predicted(model: Any, cache: PagedCache, ids: list[int], step: int) -> ResultRow:
     """Teacher forcing. A policy evicts after each step."""
     sizes, loss, scored = [cache.kv.bytes_in_use], 0.0, len(ids) - 1
@@ -67,9 +74,7 @@ def _predicted(model: Any, cache: PagedCache, ids: list[int], step: int) -> Resu
         following = torch.tensor(ids[start + 1 : end + 1], device=logits.device)
         loss += float(torch.nn.functional.cross_entropy(logits, following, reduction="sum"))
         sizes.append(cache.kv.bytes_in_use)
-    if not loss / scored < 700:  # NaN too
-        raise UnsupportedError(f"the model's loss is {loss / scored}; try --dtype float32")
-    return {"loss": loss / scored} | ({"most_bytes": max(sizes)} if step < scored else {})
+    return {"loss": checked(loss / scored)} | ({"most_bytes": max(sizes)} if step < scored else {})
 
 
 def _shares(kept: list[torch.Tensor], tokens: int) -> torch.Tensor:
@@ -78,9 +83,9 @@ def _shares(kept: list[torch.Tensor], tokens: int) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _outcomes(
+def evicting(
     model: Any, tokenizer: Any, task: Task, sample: Sample, contenders: Iterable[Contender]
-) -> Iterator[tuple[Contender, ResultRow]]:
+) -> Outcomes:
     prompt = Prompt(model, sample.prompt)
     for contender in contenders:
         eviction = contender.seeded(sample.seed)
@@ -110,7 +115,10 @@ def _outcomes(
 
 
 def run(
-    model: Any, tokenizer: Any, tasks: Sequence[Task], contenders: list[Contender], results: Results
+    measure: Callable[[Task, Sample, list[Contender]], Outcomes],
+    tasks: Sequence[Task],
+    contenders: list[Contender],
+    results: Results,
 ) -> None:
     work = [
         (task, sample, [x for x in contenders if not results.row(task.name, sample.name, x)])
@@ -125,7 +133,7 @@ def run(
         total=total, bar_format=_PROGRESS, mininterval=pause, miniters=1, disable=not total
     ) as progress:
         for task, sample, missing in work:
-            for contender, figures in _outcomes(model, tokenizer, task, sample, missing):
+            for contender, figures in measure(task, sample, missing) if missing else ():
                 results.add(task.name, sample.name, contender, figures)
                 progress.set_postfix_str(printable(f"{task.name}, {sample.name}"), refresh=False)
                 progress.update()

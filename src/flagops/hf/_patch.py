@@ -26,15 +26,15 @@ from flagops.hf.cache.feeder import Feeder
 from flagops.hf.cache.paged import OPTIONS_ATTRIBUTE, PagedCache
 from flagops.hf.cache.turn import Reporting, Turn
 from flagops.hf.fingerprint.following import FINGERPRINTER, Fingerprinter
-from flagops.hf.fused.decoder import Fused, bits_asked
+from flagops.hf.fused.decoder import FUSED, Fused, bits_asked
 from flagops.hf.options import Options
 from flagops.hf.probe.running import lock
 from flagops.kv.guard import finishing
+from flagops.runtime import hardware
 
 # transformers renamed the argument, and accepts both for a while.
 _CACHE_NAMES = ("cache", "past_key_values")
 _SHADOWS = "_flagops_shadows"  # an attribute of an enabled model
-_FUSED = "_flagops_fused"  # an attribute of a fused model's decoder
 _MAKE_CACHE = "_prepare_cache_for_generation"
 _MAKE_INPUTS = "prepare_inputs_for_generation"
 _IN_TURN: ContextVar[list[PagedCache]] = ContextVar("in_turn")  # the caches of this generate()
@@ -73,6 +73,7 @@ def enable(
     checked = Options().updated(model.config, options)
     Feeder(model, replace(checked, num_blocks=1))  # refuses now what every cache would
     fingerprinter = Fingerprinter(model, bits := bits_asked(fused, weights))
+    hardware.fit_threads()
     stand_in = Fused(model, fingerprinter, bits) if fused or weights else None
     disable(model)
     replacements: list[tuple[Shadow, Callable[..., Any]]] = [
@@ -90,7 +91,7 @@ def enable(
     setattr(model, OPTIONS_ATTRIBUTE, checked)
     setattr(model.base_model, FINGERPRINTER, fingerprinter)
     if stand_in:
-        setattr(model.base_model, _FUSED, stand_in)
+        setattr(model.base_model, FUSED, stand_in)
         _shadow_head(model)
 
 
@@ -109,7 +110,7 @@ def disable(model: Any) -> None:
     model = models.uncompiled(model)
     for shadow in vars(model).pop(_SHADOWS, ()):
         shadow.remove()
-        for name in (_FUSED, FINGERPRINTER):
+        for name in (FUSED, FINGERPRINTER):
             vars(shadow.owner).pop(name, None)
     vars(model).pop(OPTIONS_ATTRIBUTE, None)
 
@@ -221,7 +222,7 @@ def _options(model: Any) -> Options:
 
 
 def _is_quantised(model: Any) -> bool:
-    return bool(getattr(getattr(model.base_model, _FUSED, None), "bits", None))
+    return bool(getattr(getattr(model.base_model, FUSED, None), "bits", None))
 
 
 def _has_options(model: Any) -> bool:
@@ -280,7 +281,7 @@ def _decoder_forward(shadow: _Forward, *args: Any, **kwargs: Any) -> Any:
 def _layers(shadow: _Forward, cache: PagedCache, named: dict[str, Any]) -> Callable[..., Any]:
     """What computes this call, with the model as it is now. A generate() looks at that once."""
     decoder, feeder, looked = shadow.owner, cache._feeder, _LOOKED.get(None)
-    fingerprinter, fused = getattr(decoder, FINGERPRINTER), getattr(decoder, _FUSED, None)
+    fingerprinter, fused = getattr(decoder, FINGERPRINTER), getattr(decoder, FUSED, None)
     look = (looked is None or decoder not in looked) and bool(fused or not feeder.is_private)
     if look and looked is None and feeder.batch.columns:
         inputs = (named.get(name) for name in ("input_ids", "inputs_embeds"))

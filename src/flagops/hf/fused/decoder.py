@@ -19,7 +19,14 @@ from flagops.hf._decoder import current_ubatch
 from flagops.hf.fingerprint.following import Fingerprinter
 from flagops.hf.fingerprint.values import is_plain
 from flagops.hf.fused import comparing, weights
-from flagops.hf.fused.products import Product, Products, Substituting, other_experts, with_experts
+from flagops.hf.fused.products import (
+    Product,
+    Products,
+    Substituting,
+    Wanted,
+    other_experts,
+    with_experts,
+)
 from flagops.hf.fused.snapshot import Functions, Snapshot, is_hooked
 from flagops.hf.fused.step import Recorded
 from flagops.hf.fused.twin import Twin, UnknownModuleError, angles
@@ -28,6 +35,7 @@ from flagops.kv import KVCache, pinned
 from flagops.runtime import settings
 from flagops.runtime.spec import FLOATS
 
+FUSED = "_flagops_fused"  # an attribute of a fused model's decoder
 _RECORDINGS = 32  # batches differ, rows end, and tables widen
 _COLLECTED = ("output_hidden_states", "output_router_logits")
 
@@ -75,13 +83,17 @@ class Fused:
         empty = {name: Products() for name in ("_joined", "_single", "_heads")}
         return vars(self) | empty | {"_verdict": None}
 
+    @property
+    def nbytes(self) -> int:
+        return self._joined.nbytes + self._heads.nbytes
+
     def _pack_head(self) -> Substituting:
         """At 4 bits the head would cost most quality."""
         return self._alone([Group(self.model, ("lm_head",), True)], self._heads, self.bits and 8)
 
     def _pack(self) -> Twin:
         groups = weights.groups(self.model)
-        wanted = [(x.linears, self.bits if x.is_large else None) for x in groups]
+        wanted = [(x.linears, self.bits if x.is_large else None, ()) for x in groups]
         products = dict(
             zip(groups, self._joined.of(wanted, self._fingerprinter.digests), strict=True)
         )
@@ -89,12 +101,17 @@ class Fused:
 
     def _alone(self, groups: list[Group], products: Products, bits: int | None) -> Substituting:
         """For the layers that the model's own code calls."""
-        each = ((weights.main_weight(x), group.is_large) for group in groups for x in group.members)
-        found = [(x, bits if is_large else None) for x, is_large in each if x is not None]
-        plain = [(x, own) for x, own in found if is_plain(x) and x.dtype in FLOATS]
-        packed = products.of([([(x, None)], own) for x, own in plain], self._fingerprinter.digests)
-        by_weight = {id(x): product for (x, _), product in zip(plain, packed, strict=True)}
-        return Substituting(by_weight, {x.shape[-2:] for x, own in found if own})
+        wanted, shapes = list[Wanted](), set()
+        for group in groups:
+            own = bits if group.is_large else None
+            found = [x for x in map(weights.main_weight, group.members) if x is not None]
+            shapes |= {x.shape[-2:] for x in found if own}
+            plain = [(x, None) for x in found if is_plain(x) and x.dtype in FLOATS]
+            is_part = len(plain) > 1 and len({(x.shape[1:], x.dtype) for x, _ in plain}) == 1
+            wanted += [([x], own, plain if is_part else ()) for x in plain]
+        ids = (id(weight) for ((weight, _),), *_ in wanted)
+        packed = products.of(wanted, self._fingerprinter.digests)
+        return Substituting(dict(zip(ids, packed, strict=True)), shapes)
 
     def _judge(self, forward: Callable[..., Any]) -> _Verdict:
         model, functions = self.model, Functions()
@@ -167,6 +184,14 @@ class Fused:
         """The head runs inside this, after `layers`."""
         assert self._verdict
         return self._verdict.head
+
+
+def product_bytes(model: Any) -> int:
+    """Of the linear layers, experts and head that the model's products read."""
+    if fused := getattr(model.base_model, FUSED, None):
+        return fused.nbytes
+    layers = [*weights.groups(model), Group(model, ("lm_head",), True)]
+    return sum(weight.nbytes for group in layers for weight, _ in group.linears)
 
 
 def bits_asked(fused: object, weights: object) -> int | None:

@@ -15,29 +15,50 @@ from flagops import ops
 from flagops.errors import UnsupportedError
 from flagops.hf.fingerprint.values import is_plain
 from flagops.hf.fused.weights import Linear
+from flagops.kernels.matmul.rounding import for_serving
 from flagops.kv.guard import finishing
-from flagops.weights import Quantised, pack, quantise
+from flagops.weights import Quantised, pack
 
 _IMPLEMENTATION = "flagops"
+Wanted = tuple[Sequence[Linear], int | None, Sequence[Linear]]  # the arguments of a Product
+
+
+def _joined(linears: Sequence[Linear]) -> Tensor:
+    weights = [weight.detach() for weight, _ in linears]
+    return torch.cat(weights) if len(weights) > 1 else weights[0]
 
 
 class Product:
-    """Linear layers with one input, side by side; or one matrix of each expert."""
+    """Linear layers with one input, side by side; or one matrix of each expert.
+
+    If they are a part of `whole`, they are rounded as they would be in that.
+    """
 
     @torch.inference_mode(False)
-    def __init__(self, linears: Sequence[Linear], bits: int | None) -> None:
-        weights = [weight.detach() for weight, _ in linears]
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+    def __init__(
+        self, linears: Sequence[Linear], bits: int | None, whole: Sequence[Linear]
+    ) -> None:
+        weight = _joined(linears)
         self.outputs, self.dtype = weight.shape[-2], weight.dtype
-        self.weight = quantise(weight, bits) if bits else pack(weight)
+        self.weight: Quantised | Tensor
+        if bits:
+            source = _joined(whole) if whole else None
+            self.weight, self.input_scales = for_serving(weight, bits, source)
+        else:
+            self.weight, self.input_scales = pack(weight), None
         self.bias = None
         if any(bias is not None for _, bias in linears):
             biases = [x.new_zeros(len(x)) if bias is None else bias for x, bias in linears]
             self.bias = torch.cat(biases).detach()
 
+    @property
+    def nbytes(self) -> int:
+        parts = self.weight if isinstance(self.weight, Quantised) else [self.weight]
+        return sum(x.nbytes for x in (*parts, self.input_scales) if isinstance(x, Tensor))
+
     def __call__(self, out: Tensor, x: Tensor) -> None:
         if isinstance(self.weight, Quantised):
-            ops.weight_only_linear(out, x, *self.weight, self.bias, True)
+            ops.weight_only_linear(out, x, *self.weight, self.bias, True, self.input_scales)
         else:
             ops.linear(out, x, self.weight, self.bias)
 
@@ -47,7 +68,10 @@ class Product:
         routes = shares, ids, self.outputs // 2
         if isinstance(first, Quantised) and isinstance(second, Quantised):
             parts = first.scales, second.scales, first.zeros, second.zeros
-            ops.fused_moe(out, x, first.codes, second.codes, *routes, *parts, first[3], True)
+            ops.fused_moe(
+                out, x, first.codes, second.codes, *routes, *parts, first.group_size, True,
+                w13_input_scales=self.input_scales, w2_input_scales=down.input_scales,
+            )  # fmt: skip
         else:
             ops.fused_moe(out, x, first, second, *routes)
         return out
@@ -55,8 +79,8 @@ class Product:
     def of_expert(self, expert: int, x: Tensor) -> Tensor:
         assert isinstance(self.weight, Quantised)
         out, (*stacks, group_size) = x.new_empty(len(x), self.outputs), self.weight
-        own = (part if part is None else part[expert] for part in stacks)
-        ops.weight_only_linear(out, x, *own, group_size, None, True)
+        *own, scales = (y if y is None else y[expert] for y in (*stacks, self.input_scales))
+        ops.weight_only_linear(out, x, *own, group_size, None, True, scales)
         return out
 
 
@@ -66,14 +90,18 @@ class Products:
     def __init__(self) -> None:
         self._known: dict[Hashable, Product] = {}
 
-    def of(
-        self, wanted: Sequence[tuple[Sequence[Linear], int | None]], digests: dict[int, int]
-    ) -> list[Product]:
-        """For these layers and bits. All others are dropped first, to make room."""
-        keys = [
-            (bits, *((digests[id(x)], x.device) for pair in linears for x in pair if x is not None))
-            for linears, bits in wanted
-        ]
+    @property
+    def nbytes(self) -> int:
+        return sum(product.nbytes for product in self._known.values())
+
+    def of(self, wanted: Sequence[Wanted], digests: dict[int, int]) -> list[Product]:
+        """All others are dropped first, to make room."""
+
+        def known_by(linears: Sequence[Linear]) -> Hashable:
+            tensors = (x for pair in linears for x in pair if x is not None)
+            return tuple((digests[id(x)], x.device) for x in tensors)
+
+        keys = [(known_by(linears), bits, known_by(whole)) for linears, bits, whole in wanted]
         self._known = {key: self._known[key] for key in keys if key in self._known}
         for key, arguments in zip(keys, wanted, strict=True):
             if key not in self._known:
