@@ -946,9 +946,9 @@ ops:
       - function: vllm.model_executor.layers.fused_moe.router.cpu_router:_grouped_topk
         adapter: flagops.vllm.adapters:cpu_grouped_topk
       - function: vllm.model_executor.layers.fused_moe.router.cpu_router:CPURouter._compute_routing
-        adapter: flagops.vllm.adapters:softmax_router
+        adapter: flagops.vllm.adapters:cpu_router
       - function: vllm.model_executor.layers.fused_moe.router.custom_routing_router:CustomRoutingRouter._compute_routing
-        adapter: flagops.vllm.adapters:softmax_router
+        adapter: flagops.vllm.adapters:gemma_router
       - function: vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router:vllm_topk_softmax
         adapter: flagops.vllm.adapters:biased_softmax_routing
     peers:

@@ -95,7 +95,7 @@ class Run:
     def __call__(self) -> None:
         threads = torch.get_num_threads()
         if failure := self._run(self._calls, len(self._steps), self._scratch, threads):
-            encoded, views, _ = self._steps[failure >> 32]
-            raise encoded.failure(failure % 2**32, [view.tensor() for view in views])
+            step = self._steps[failure >> 32]
+            raise step.encoded.failure(failure % 2**32, [view.tensor() for view in step.views])
         for runner, count in self._runners.items():
             runner.calls += count

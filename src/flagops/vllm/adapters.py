@@ -215,7 +215,7 @@ def cpu_grouped_topk(
     return grouped_topk(run, gating_output, gating_output, topk, *settings, e_score_correction_bias)
 
 
-def softmax_router(
+def gemma_router(
     run: Run,
     self: Any,
     hidden_states: Tensor,
@@ -223,17 +223,34 @@ def softmax_router(
     indices_type: torch.dtype | None,
     input_ids: Tensor | None = None,
 ) -> Any:
-    """The plain one of vLLM's CPU build, and Gemma 4's, which then scales each expert."""
+    """Gemma 4's: a softmax, and then a scale for each expert."""
     custom = self.custom_routing_function
-    is_gemma = getattr(custom, "__qualname__", "") == "Gemma4Router.routing_function"
-    is_plain = custom is None and self.scoring_func == "softmax"
-    if getattr(self, "use_grouped_topk", False) or not (is_gemma or is_plain):
+    if getattr(custom, "__qualname__", "") != "Gemma4Router.routing_function":
         return NotImplemented
-    settings = self.top_k, is_gemma or self.renormalize, 1, 1
+    weights, ids = grouped_topk(run, hidden_states, router_logits, self.top_k, True, 1, 1)
+    # By rows, which a recorded step copies without torch.
+    scales = custom.__self__.per_expert_scale.detach()[:, None]
+    weights *= scales.index_select(0, ids.view(-1)).view(ids.shape)
+    return weights, ids.to(indices_type or ids.dtype)
+
+
+def cpu_router(
+    run: Run,
+    self: Any,
+    hidden_states: Tensor,
+    router_logits: Tensor,
+    indices_type: torch.dtype | None,
+    input_ids: Tensor | None = None,
+) -> Any:
+    """The one of vLLM's CPU build, if it is a plain softmax or Gemma 4's."""
+    if self.use_grouped_topk:
+        return NotImplemented
+    if self.custom_routing_function:
+        return gemma_router(run, self, hidden_states, router_logits, indices_type)
+    if self.scoring_func != "softmax":
+        return NotImplemented
+    settings = self.top_k, self.renormalize, 1, 1
     weights, ids = grouped_topk(run, hidden_states, router_logits, *settings)
-    if is_gemma:  # by rows, which a recorded step copies without torch
-        scales = custom.__self__.per_expert_scale.detach()[:, None]
-        weights *= scales.index_select(0, ids.view(-1)).view(ids.shape)
     return weights, ids.to(indices_type or ids.dtype)
 
 

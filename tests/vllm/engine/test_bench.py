@@ -1,5 +1,6 @@
 """`flagops bench --model` on real engines."""
 
+import functools
 import os
 import re
 import signal
@@ -39,7 +40,8 @@ def test_a_failed_start_names_its_log(tmp_path, capsys):
 
 def test_ctrl_c_leaves_no_process(smollm):
     command = [sys.executable, "-m", "flagops", "bench", "--model", smollm]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as bench:
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's job may not
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as bench:
         assert any("flagops: starting" in line for line in bench.stderr)
         children = Path(f"/proc/{bench.pid}/task/{bench.pid}/children").read_text().split()
         bench.send_signal(signal.SIGINT)

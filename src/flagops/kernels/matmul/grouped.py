@@ -29,7 +29,7 @@ class Split(NamedTuple):
 def split_kernel(
     split,  # overwritten
     input_ptr,  # [tokens, inputs]
-    input_scales,  # Strided [experts, inputs] or None
+    input_scales,  # ByExpert or None
     sources_ptr,  # None, or as `Product` has them. Those of unused places hold anything.
     owners_ptr,  # None, or likewise each place's expert
     start,

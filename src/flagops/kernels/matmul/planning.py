@@ -15,7 +15,7 @@ from flagops.kernels.matmul.dense import Scaling, dense_product_kernel
 from flagops.kernels.matmul.grouped import Split, grouped_product_kernel, split_kernel
 from flagops.kernels.matmul.layout import GROUP, PANEL, STRIP
 from flagops.kernels.matmul.packing import E2M1_GROUPS
-from flagops.kernels.matmul.product import Product
+from flagops.kernels.matmul.product import ByExpert, Product
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div
 from flagops.runtime.spec import FLOATS, TensorSpec
 
@@ -62,8 +62,8 @@ class Weight:
         if self.input_scales:
             self.input_scales.expect(torch.float32, *self.experts, self.inputs)
 
-    def by_expert(self, x: TensorSpec | None) -> Strided | None:
-        return Strided(x, x.strides if self.experts else (0, *x.strides)) if x else None
+    def by_expert(self, x: TensorSpec | None) -> ByExpert | None:
+        return ByExpert(x, x.strides[0] if self.experts else 0, x.strides[-1]) if x else None
 
     def _dense(self) -> dict[str, Any]:
         if self.zeros:
@@ -74,7 +74,7 @@ class Weight:
         if x.ndim > 2 + len(experts):
             return {"weight": layout.strips(x, self.dtype, experts, *sizes), "PACKED": True}
         x.expect(self.dtype, *experts, *sizes)
-        return {"weight": self.by_expert(x), "PACKED": False}
+        return {"weight": Strided(x, x.strides if experts else (0, *x.strides)), "PACKED": False}
 
     def _grouped(self, scales: TensorSpec) -> dict[str, Any]:
         codes, size = self.tensor, self.group_size

@@ -9,10 +9,19 @@ from flagops.kernels.common import Strided, Vector, element
 from flagops.lowering.tuples import varying
 
 
+@varying("ptr")
+class ByExpert(NamedTuple):
+    """A `Vector` for each expert."""
+
+    ptr: Any
+    expert_stride: int
+    stride: int
+
+
 @varying("start", "rows", "bands_each")
 class Product(NamedTuple):
     out: Strided  # [rows, outputs], overwritten
-    output_scales: Strided | None  # [experts, outputs]
+    output_scales: ByExpert | None
     bias: Vector | None
     spans_ptr: Any  # None or [lists, 3]: an expert, and the first and the end of its places
     sources_ptr: Any  # with those, the input's row for each place
@@ -48,7 +57,7 @@ def along(vector, places, end):
 
 @triton.jit
 def of_expert(vectors, expert):
-    return Vector(vectors.ptr + expert * vectors.strides[0], vectors.strides[1])
+    return Vector(vectors.ptr + expert * vectors.expert_stride, vectors.stride)
 
 
 @triton.jit
