@@ -85,19 +85,22 @@ def test_engines_take_turns_with_the_users_settings(bench, tmp_path):
     started = {name: given for name, method, given in log if method == "start"}
     assert started["stock"] == ("m", ["--dtype=float32", "--enforce-eager"], None, ["One", "Two"])
     assert started["flagops -q x"][1][-2:] == ["-q", "x"]
-    timed = [name for name, method, given in log if given == (2, 32, {"top_k": 5})]
+    timed = [name for name, method, given in log if given == (2, 16, {"top_k": 5})]
     assert timed[:6] == [*seconds, *reversed(seconds)] and len(timed) == 15
 
 
 def test_stock_counts_in_its_faster_dtype_on_each_batch(bench, tmp_path):
-    seconds = {"stock": {1: 1, 8: 9}, "stock in float32": {1: 1.5, 8: 3}, "flagops": {1: 1, 8: 1}}
+    seconds = {"stock": {1: 1, 8: 8}, "stock in float32": {1: 1.5, 8: 3}, "flagops": {1: 1, 8: 1}}
     arguments = "--model m --batch 1 --batch 8 --temperature 0 --json".split()
     out, log = bench(seconds, *arguments, tmp_path / "out", has_bfloat16=False)
     report = results.load(tmp_path / "out")
     assert [x.speedup for x in report.results] == pytest.approx([1, 3], rel=0.1)
     assert list(report.engine["stock_dtypes"].values()) == ["bfloat16", "float32"]
     assert "It ran in bfloat16, and stock in bfloat16 or float32" in out
-    assert log.count(("stock", "time", (8, 32, {"temperature": 0}))) == 1
+    slow = "stock", "time", (8, 16, {"temperature": 0})
+    assert log.count(slow) == 1
+    seconds["stock"][8], log[:] = 20, []
+    assert slow not in bench(seconds, *arguments[:-1], has_bfloat16=False)[1]
 
 
 def test_float32_yields_to_the_users_dtype_and_may_fail(bench):

@@ -29,7 +29,7 @@ _SAMPLING |= dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency
 _USUAL = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
 _OF_MODES = ("-O", "-cc", "--compil", "--optimization", "--enforce", "--no-enforce")
 _NOT_COMPILED = '--compilation-config={"mode": 0}'
-_QUICK_SECONDS = 210  # a last round and the comparison of replies follow
+_QUICK_SECONDS = 200  # a last round and the comparison of replies follow
 _MOST_REQUESTS = 1 << 16
 _OF_MODEL = ("config", "also", "prompts", "batch", "tokens", "rounds", "one_at_a_time", *_SAMPLING)
 
@@ -81,7 +81,7 @@ def _without_compiling(found: Comparison) -> None:
 
 
 def _run_model(options: argparse.Namespace, outputs: Mapping[str, Path]) -> int:
-    tokens, rounds = (32, 5) if options.quick else (64, 9)
+    tokens, rounds = (16, 5) if options.quick else (64, 9)
     found = Comparison(
         options.model,
         whole("--tokens", tokens if options.tokens is None else options.tokens, 2),
@@ -132,7 +132,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--prompts", type=Path, metavar="FILE", help="one on each line, as text or JSON")
     about = "may be repeated (default: 1, 8 and 32)"
     add("--batch", type=int, action="append", metavar="N", help=about)
-    add("--tokens", type=int, metavar="N", help="in each reply (default: 64; with --quick, 32)")
+    add("--tokens", type=int, metavar="N", help="in each reply (default: 64; with --quick, 16)")
     add("--rounds", type=int, metavar="N", help="default: 9; with --quick, 3 to 5")
     about = "if the engines do not fit in memory together"
     add("--one-at-a-time", action="store_true", default=None, help=about)

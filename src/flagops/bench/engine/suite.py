@@ -20,7 +20,7 @@ from flagops.files import write_text
 _COMPARED = 16  # replies
 _PAUSE = 0.3  # seconds
 _SHOWN_OPS = 7
-_FAR_BEHIND = 2
+_FAR_BEHIND = {"later_token": 3, "whole": 2}  # in the warm-up, which is noisy, and in a round
 _Engines = Sequence[tuple[Setting, child.Call]]
 
 
@@ -42,21 +42,24 @@ def _start(found: Comparison, setting: Setting, call: child.Call, prompts: Seque
     return True
 
 
-def _drop_slow_stock(engines: _Engines) -> None:
-    """A dtype that is this far behind would only take up the time."""
-    stocks = [setting for setting, _ in engines if setting.enabling is None]
-    for label in list(stocks[0].runs) if stocks else ():
-        best = min(stock.median(label) for stock in stocks)
-        for stock in stocks:
-            if stock.median(label) > _FAR_BEHIND * best:
-                del stock.runs[label]
+def _drop_slow_stock(engines: _Engines, figure: str) -> None:
+    """A dtype that is far behind would only take up the time."""
+    stocks = [setting.runs for setting, _ in engines if setting.enabling is None]
+    for label in {label for runs in stocks for label in runs}:
+        timed = [(getattr(runs[label][0], figure), runs) for runs in stocks if label in runs]
+        for seconds, runs in timed:
+            if seconds > _FAR_BEHIND[figure] * min(each for each, _ in timed):
+                del runs[label]
 
 
 def _time(found: Comparison, engines: _Engines, is_late: Callable[[], bool]) -> None:
-    for _, call in engines:
-        for _, batch, sampling in found.workloads:
-            call("time", batch, 4, sampling)
+    for setting, call in engines:
+        for label, batch, sampling in found.workloads:
+            setting.runs[label] = [Latency(*call("time", batch, 4, sampling))]
         call("replayed")
+    _drop_slow_stock(engines, "later_token")
+    for setting, _ in engines:
+        setting.runs = {label: [] for label in setting.runs}
     for number in range(found.rounds):
         if number >= LEAST_ROUNDS and is_late():
             found.rounds = number
@@ -64,11 +67,11 @@ def _time(found: Comparison, engines: _Engines, is_late: Callable[[], bool]) -> 
         say(f"round {number + 1} of {found.rounds}")
         for label, batch, sampling in found.workloads:
             for setting, call in timing.turns(engines, number, _PAUSE):
-                if not number or label in setting.runs:
+                if label in setting.runs:
                     run = Latency(*call("time", batch, found.tokens, sampling))
-                    setting.runs.setdefault(label, []).append(run)
+                    setting.runs[label].append(run)
         if not number:
-            _drop_slow_stock(engines)
+            _drop_slow_stock(engines, "whole")
     for setting, call in engines:
         setting.replayed = call("replayed")
 
