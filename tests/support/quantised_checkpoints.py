@@ -111,6 +111,11 @@ def nvfp4(outputs, inputs, is_modelopt=False):
     return tensors | {"weight_scale": scales}, weight
 
 
+def with_byte(byte):
+    """What puts this byte into a column of codes or scales."""
+    return lambda x: x.view(torch.uint8).index_fill(1, torch.tensor(1), byte).view(x.dtype)
+
+
 INPUT_SCALE, INPUT_ZERO = 1 / 32, -20
 
 

@@ -15,6 +15,8 @@ import flagops
 WRITTEN = Path(__file__).parents[1] / "data/quantised"
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": False}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
 OPS = ["weight_only_linear", "scaled_mm"]
 OUR_KERNELS = r"product|split|quant|per_token|(sort|gate|mix)_kernel"
 

@@ -7,8 +7,10 @@ import re
 import pytest
 import quantised_checkpoints as checkpoints
 import torch
-from quantised_checkpoints import INPUT_SCALE, floats, fp8, mxfp4, nvfp4
+from quantised_checkpoints import INPUT_SCALE, floats, fp8, mxfp4, nvfp4, with_byte
 from quantised_layers import (
+    FP8,
+    MODELOPT,
     OPS,
     WRITTEN,
     Loaded,
@@ -25,9 +27,7 @@ from tiny_engines import alone, random_model
 import flagops
 from flagops.errors import FileFormatError, UnsupportedError
 
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 BLOCKS = FP8 | {"weight_block_size": [128, 128]}
-MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32}
 BY_TOKEN = {"type": "float", "dynamic": True, "symmetric": True}
 in_blocks = functools.partial(fp8, block=(128, 128), name="weight_scale_inv")
@@ -137,9 +137,6 @@ def check_refusals():
         tensors = tensors | {name: change(tensors[name]) for name, change in changes.items()}
         with pytest.raises(error, match=words):
             layer_of(config, [(tensors, weight)], *place)
-
-    def with_byte(byte):
-        return lambda x: x.view(torch.uint8).index_fill(1, torch.tensor(1), byte).view(x.dtype)
 
     blocks, mx, nv = in_blocks(256, 256), mxfp4(8, 64), nvfp4(8, 96)
     as_mx, as_nv = compressed("group", 32), compressed("tensor_group", 16)

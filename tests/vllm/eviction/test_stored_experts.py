@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import quantised_checkpoints as checkpoints
 import torch
-from quantised_checkpoints import floats, fp8, nvfp4, w8a8, weight_only
-from quantised_layers import AWQ, GPTQ, WRITTEN, in_a_child, settings_of
+from quantised_checkpoints import floats, fp8, nvfp4, w8a8, weight_only, with_byte
+from quantised_layers import AWQ, FP8, GPTQ, MODELOPT, WRITTEN, in_a_child, settings_of
 from safetensors.torch import load_file
 from tiny_engines import alone
 from torch.nn import functional
@@ -17,9 +17,7 @@ import flagops
 from flagops.errors import FileFormatError, UnsupportedError
 
 EXPERTS, HIDDEN, NAME = 3, 160, "model.layers.0.mlp.experts"
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 BLOCKS = FP8 | {"weight_block_size": [64, 64]}
-MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": True}
 UNGATED = {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)}
 in_blocks = functools.partial(fp8, block=(64, 64), name="weight_scale_inv")
@@ -189,9 +187,6 @@ def check_bad_tensors():
         tensors |= {name: change(tensors[name])} if change else {}
         with pytest.raises(FileFormatError, match=f"{NAME}.{name}: expected {words}"):
             load(build(config), {k: x for k, x in tensors.items() if change or k != name})
-
-    def with_byte(byte):
-        return lambda x: x.view(torch.uint8).index_fill(1, torch.tensor(1), byte).view(x.dtype)
 
     blocks, mx = (BLOCKS, in_blocks), compressed(floats("group", 32))
     nv = compressed(floats("tensor_group", 16))
