@@ -106,7 +106,7 @@ def _tile_rows(target: Target, weight: Weight) -> tuple[int, int]:
         is_heavy = weight.dtype.itemsize == 4 or weight.scales  # on registers
         return (16, 1) if is_heavy else (64, 2)
     if weight.is_integer:
-        return target.tile("QUANTISED_ROWS", cpu=(32, 64), gpu=()), 3
+        return target.tile("QUANTISED_ROWS", cpu=(32, 64), gpu=()), 4
     return target.tile("ROWS", cpu=(128, 64), gpu=()), 3
 
 

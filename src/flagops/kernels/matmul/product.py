@@ -32,7 +32,7 @@ class Product(NamedTuple):
     bands_each: int  # for a program
     BAND: tl.constexpr  # the outputs of a tile: a panel, or some of its strips
     ROWS: tl.constexpr  # of the largest tile
-    SIZES: tl.constexpr  # of tiles, each a quarter of the last: the smallest that fits serves
+    SIZES: tl.constexpr  # of tiles, each a quarter of the last, or one row. The least serves.
 
 
 class Tile(NamedTuple):
@@ -76,6 +76,11 @@ def _fill(product, tile, multiply: tl.constexpr, factors, ROWS: tl.constexpr):
     tl.store(out_ptr + at, sums, mask)
 
 
+@triton.constexpr_function
+def _size(largest, index):
+    return max(largest >> 2 * index, 1)
+
+
 @triton.jit
 def cover(product, multiply: tl.constexpr, factors):
     """One program covers some bands of one expert, for every so many tiles of its rows.
@@ -95,6 +100,7 @@ def cover(product, multiply: tl.constexpr, factors):
         for first in range(begin, end, tl.num_programs(0) * ROWS):
             left = tl.minimum(end - first, ROWS)
             for i in tl.static_range(product.SIZES):
-                if (left <= ROWS >> 2 * i) & (left > (ROWS >> 2 * i + 2) * (i + 1 < product.SIZES)):
+                smaller = _size(ROWS, i + 1) * (i + 1 < product.SIZES)
+                if (left <= _size(ROWS, i)) & (left > smaller):
                     tile = Tile(expert, band * product.BAND, sources_ptr, first, end)
-                    _fill(product, tile, multiply, factors, ROWS >> 2 * i)
+                    _fill(product, tile, multiply, factors, _size(ROWS, i))

@@ -45,7 +45,7 @@ INLINE void prepare_left(const Run *r, int live) {
             v_i32 words = part_of(r->format, AT(i32, r->left + 4 * k), part);
             AT(i32, r->room + part * left_words(r) + k) = is_raised(r->format) ? words ^ TOP_BITS : words;
         }
-    UNROLL for (int n = 0; is_raised(r->format) && n < r->N; n += LANES) {
+    UNROLL for (int n = 0; n < is_raised(r->format) * r->N; n += LANES) {
         v_f32 sum = F32(0);
         UNROLL for (int k = 0; k < r->K / 4; k++)
             sum = add_products(FORMAT_i8, 0, sum, (v_f32)code_words(r, n, k), (v_f32)TOP_BITS);
@@ -53,7 +53,9 @@ INLINE void prepare_left(const Run *r, int live) {
     }
 }
 
-INLINE int run_vectors(const Run *r, int rows) { return MIN(r->N / LANES, X86 == 512 || rows <= 1 + !r->table ? 4 : 2); }
+INLINE int run_vectors(const Run *r, int rows) {
+    return MIN(r->N / LANES, X86 && r->M == 1 ? MOST_VECTORS : X86 == 512 || rows <= 1 + !r->table ? 4 : 2);
+}
 
 INLINE v_i32 run_start(const Run *r, int m, int n) {
     v_i32 start = splat_i32(r->row_starts ? r->row_starts[m] : 0);
@@ -61,31 +63,40 @@ INLINE v_i32 run_start(const Run *r, int m, int n) {
     return is_raised(r->format) ? start + AT(i32, raised_sums(r) + n) : start;
 }
 
-/* Each step of the depth fetches a line of `fetches` strips, from `ahead` on. */
+/* 16 bits hold sixteen products of a byte and a nibble, or eight with a table's five bits. */
+INLINE int sums_in_halves(const Run *r) { return X86 && !NATIVE_I8 && r->format != FORMAT_i8 && (!r->table || r->K <= 16); }
+
+/* Adds word k of the depth to a block's sums, and fetches a line of `fetches` strips, from `ahead` on. */
+INLINE void run_step(const Run *r, int rows, const i32 *left, int n, int k, i64 ahead, int fetches,
+                     v_f32 sum[][MOST_VECTORS]) {
+    const int format = r->format, vectors = run_vectors(r, rows), words = r->K / 4, in_halves = sums_in_halves(r);
+    if (r->M <= 2 && !r->table) __asm__ volatile("" ::: "memory"); /* or GCC loads early, and spills */
+    UNROLL for (int i = 0; i < fetches; i++)
+        __builtin_prefetch((void *)(ahead + i * r->stride + k * (format == FORMAT_i8 ? 64 : 32)), 0, 2);
+    UNROLL for (int part = 0; part < parts_in_word(format); part++) {
+        v_f32 right[MOST_VECTORS];
+        UNROLL for (int v = 0; v < vectors; v++) {
+            right[v] = (v_f32)part_of(format, code_words(r, n + v * LANES, k), part);
+            if (rows > 1) right[v] = in_register(right[v]);
+        }
+        UNROLL for (int i = 0; i < rows; i++) {
+            v_f32 word = (v_f32)splat_i32(left[part * left_words(r) + i * words + k]);
+            UNROLL for (int v = 0; v < vectors; v++)
+                sum[i][v] = is_raised(format) ? add_products(format, 0, sum[i][v], right[v], word)
+                                              : add_products(format, in_halves, sum[i][v], word, right[v]);
+        }
+    }
+}
+
 INLINE void run_block(const Run *r, int rows, int m, int n, i64 ahead, int fetches) {
-    const int format = r->format, vectors = run_vectors(r, rows), words = r->K / 4;
-    /* 16 bits hold sixteen products of a byte and a nibble, or eight with a table's five bits. */
-    const int in_halves = X86 && !NATIVE_I8 && format != FORMAT_i8 && (!r->table || words <= 4);
+    const int vectors = run_vectors(r, rows), words = r->K / 4, in_halves = sums_in_halves(r);
     const i32 *left = (is_left_spread(r) ? r->room : (const i32 *)r->left) + m * words;
-    v_f32 sum[4][4];
+    v_f32 sum[4][MOST_VECTORS];
     UNROLL for (int i = 0; i < rows; i++)
         UNROLL for (int v = 0; v < vectors; v++)
             sum[i][v] = in_halves ? F32(0) : (v_f32)run_start(r, m + i, n + v * LANES);
-    _Pragma("GCC unroll 2") for (int k = 0; k < words; k++) {
-        UNROLL for (int i = 0; i < fetches; i++)
-            __builtin_prefetch((void *)(ahead + i * r->stride + k * (format == FORMAT_i8 ? 64 : 32)), 0, 2);
-        UNROLL for (int part = 0; part < parts_in_word(format); part++) {
-            v_f32 right[4];
-            UNROLL for (int v = 0; v < vectors; v++)
-                right[v] = in_register((v_f32)part_of(format, code_words(r, n + v * LANES, k), part));
-            UNROLL for (int i = 0; i < rows; i++) {
-                v_f32 word = (v_f32)splat_i32(left[part * left_words(r) + i * words + k]);
-                UNROLL for (int v = 0; v < vectors; v++)
-                    sum[i][v] = is_raised(format) ? add_products(format, 0, sum[i][v], right[v], word)
-                                                  : add_products(format, in_halves, sum[i][v], word, right[v]);
-            }
-        }
-    }
+    if (r->M == 1) UNROLL for (int k = 0; k < words; k++) run_step(r, rows, left, n, k, ahead, fetches, sum);
+    else _Pragma("GCC unroll 2") for (int k = 0; k < words; k++) run_step(r, rows, left, n, k, ahead, fetches, sum);
     UNROLL for (int i = 0; i < rows; i++)
         UNROLL for (int v = 0; v < vectors; v++) {
             const int column = n + v * LANES, at = (m + i) * r->N + column;
@@ -96,6 +107,10 @@ INLINE void run_block(const Run *r, int rows, int m, int n, i64 ahead, int fetch
         }
 }
 
+INLINE void few_rows(const Run *r, int rows, int m, int n, i64 ahead) {
+    run_block(r, rows, m, n, ahead + n / STRIP * r->stride, run_vectors(r, rows) * LANES / STRIP);
+}
+
 /* The rows after these have scales of zero, and add nothing. */
 INLINE int live_rows(const Run *r) {
     int live = r->M;
@@ -103,25 +118,29 @@ INLINE int live_rows(const Run *r) {
         u32 lanes = lane_bits(AT(f32, r->row_scales + m) != 0) & first_lanes(r->M);
         if ((live = lanes ? m + 32 - __builtin_clz(lanes) : 0)) break;
     }
-    v_f32 spoilt = F32(0);
-    UNROLL for (int n = 0; live < r->M && n < r->N; n += LANES) spoilt += AT(f32, r->column_scales + n) * 0;
-    return lane_bits(spoilt != 0) ? r->M : live;
+    if (live == r->M) return live;
+    v_i32 spoilt = {0};
+    UNROLL for (int n = 0; n < r->N; n += LANES) spoilt |= (v_i32)(AT(f32, r->column_scales + n) * 0);
+    return lane_bits((v_f32)spoilt != 0) ? r->M : live;
 }
 
 INLINE void run_dot(const Run *r) {
-    const int live = live_rows(r), strips = r->N / STRIP, bytes = r->K * STRIP;
+    const int live = r->M <= 2 ? r->M : live_rows(r), strips = r->N / STRIP, bytes = r->K * STRIP;
     /* Each half of a byte has a call of its own, and fetches half of what follows. */
     const i64 ahead = r->codes + LEAST_FAR + (r->format == FORMAT_high_nibbles) * bytes / 2;
     const int fetches = MIN(strips, r->M > 16 ? 2 : 4);
     int m = 0, turn = 0;
     prepare_left(r, live);
-    for (; r->M >= 4 && live - m > 2; m += 4)
+    if (r->M <= 2) {
+        _Pragma("GCC unroll 1") for (int n = 0; n < r->N; n += run_vectors(r, r->M) * LANES)
+            few_rows(r, r->M, 0, n, ahead);
+        return;
+    }
+    for (; live - m > 2; m += 4)
         for (int n = 0; n < r->N; n += run_vectors(r, 4) * LANES, turn += fetches)
             run_block(r, 4, m, n, ahead + turn % strips * r->stride, fetches);
-    for (int n = 0; live - m == 2 && n < r->N; n += run_vectors(r, 2) * LANES)
-        run_block(r, 2, m, n, ahead + n / STRIP * r->stride, run_vectors(r, 2) * LANES / STRIP);
-    for (int n = 0; live - m == 1 && n < r->N; n += run_vectors(r, 1) * LANES)
-        run_block(r, 1, m, n, ahead + n / STRIP * r->stride, run_vectors(r, 1) * LANES / STRIP);
+    for (int n = 0; live - m == 2 && n < r->N; n += run_vectors(r, 2) * LANES) few_rows(r, 2, m, n, ahead);
+    for (int n = 0; live - m == 1 && n < r->N; n += run_vectors(r, 1) * LANES) few_rows(r, 1, m, n, ahead);
     for (int at = live * r->N; r->result != r->total && at < r->M * r->N; at += LANES)
         AT(f32, r->result + at) = AT(f32, r->total + at);
 }

@@ -63,13 +63,14 @@ class Writer:
         return Buffer.dense(name, type_.shape)
 
     @contextmanager
-    def each_index(self, shape: tuple[int, ...]) -> Iterator[Index]:
+    def each_index(self, shape: tuple[int, ...], unrolled: bool = False) -> Iterator[Index]:
         with ExitStack() as stack:
             stack.enter_context(self.braces())
             index = tuple("0" if size == 1 else self.fresh("index") for size in shape)
             for i, size in zip(index, shape, strict=True):
                 if size > 1:
-                    stack.enter_context(self.braces(f"for (i32 {i} = 0; {i} < {size}; {i}++)"))
+                    loop = f"for (i32 {i} = 0; {i} < {size}; {i}++)"
+                    stack.enter_context(self.braces("UNROLL " * unrolled + loop))
             yield index
 
     @contextmanager
@@ -77,12 +78,12 @@ class Writer:
         with self.each_index(shape) as index:
             yield Row(self, index)
 
-    def each_row(self, shape: tuple[int, ...]) -> Iterator[Row]:
+    def each_row(self, shape: tuple[int, ...], unrolled: bool = False) -> Iterator[Row]:
         """Loop over all axes but the last. The caller fills the row's body and calls `sweep`.
 
         If that row's indices might wrap, a second one follows, which runs instead when they do.
         """
-        with self.each_index(shape[:-1]) as index:
+        with self.each_index(shape[:-1], unrolled) as index:
             detour = Detour(self.fresh("wrapped"))
             with self.braces():
                 yield Row(self, (*index, LANE), shape[-1], detour)

@@ -60,7 +60,7 @@ def _strips(writer: Writer, strips: Value, name: str) -> None:
     length, size = strips.type.shape[1], byte_size(strips.type.element)
     copy = writer.buffer(writer.fresh("copy"), strips.type)
     writer.line(f"i64 {name} = 0, {name}_stride = 0, {name}_fits = 1;")
-    for row in writer.each_row(strips.type.shape):
+    for row in writer.each_row(strips.type.shape, unrolled=True):
         if span := _span(row, *_plain_load(writer, strips)):
             index, place = row.index[0], f"{name} + {row.index[0]} * {name}_stride"
             writer.line(f"if ({index} == 0) {name} = {span[0]};")
