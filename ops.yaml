@@ -209,7 +209,7 @@ ops:
       (Tensor(a!) mass, Tensor query, Tensor key_cache, Tensor block_tables, Tensor seq_lens,
       Tensor query_starts, float scale, Tensor? query_positions=None, Tensor? key_positions=None,
       int window=0, float soft_cap=0.0, Tensor? k_scale=None, Tensor? lse=None,
-      bool shared=False, Tensor? sinks=None) -> ()
+      bool shared=False, Tensor? sinks=None, bool largest=False) -> ()
     implementation: flagops.kernels.scoring.mass:attention_mass
     reference: flagops.kernels.scoring.mass:attention_mass_ref
     cases: flagops.kernels.scoring.cases:attention_mass

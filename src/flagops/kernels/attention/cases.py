@@ -6,6 +6,16 @@ import torch
 
 from flagops.cases import Arguments, Cases, Inputs, Model, Shape, at_sizes
 from flagops.kernels.common import cache_dtype
+from flagops.kernels.pages.codes import TAIL, encoded
+from flagops.runtime.spec import FP8_FORMATS
+
+
+def random_cache(inputs: Inputs, cache: str, *shape: int) -> torch.Tensor:
+    if cache != "int8":
+        return inputs.normal(*shape, dtype=cache_dtype(cache))
+    if inputs.device.type == "meta":
+        return torch.empty(*shape[:-1], shape[-1] + TAIL, dtype=torch.int8, device="meta")
+    return encoded(inputs.normal(*shape))
 
 
 def paged_batch(
@@ -23,10 +33,12 @@ def paged_batch(
     window: int = 0,
     soft_cap: float = 0.0,
     sinks: bool = False,
+    uneven: bool = False,
 ) -> Arguments:
     """Each token has a sequence to itself, as in decoding, unless `seqs` share them.
 
     With `ragged` the contexts differ, and with `holes` positions repeat and come in any order.
+    With `uneven`, heads have from few to nearly all of twice the context, in pages of one pool.
     """
     seqs = seqs or tokens
     starts = [tokens * seq * seq // max(seqs, 1) ** 2 if ragged else tokens * seq // max(seqs, 1)
@@ -35,26 +47,32 @@ def paged_batch(
         max(context // (seq + 1) if ragged else context, starts[seq + 1] - starts[seq])
         for seq in range(seqs)
     ]
-    width = -(-max(lengths, default=1) // block_size)
-    blocks, dtype = seqs * width + 1, cache_dtype(cache)
+    counts = torch.tensor(lengths, dtype=torch.int32)
+    if uneven:
+        shares = (2 * torch.arange(kv_heads) + 1) / kv_heads
+        counts = (
+            (counts[:, None] * shares).int().maximum(torch.tensor(starts).diff()[:, None].int())
+        )
+    width = -(-max(counts.flatten().tolist(), default=1) // block_size)
+    blocks = counts.numel() * width + 1
     # A head's page is contiguous, as in flagops.kv.
-    caches = [
-        inputs.normal(blocks, kv_heads, block_size, head_size, dtype=dtype).transpose(1, 2)
-        for _ in range(2)
-    ]
+    shape = blocks, 1 if uneven else kv_heads, block_size, head_size
+    caches = [random_cache(inputs, cache, *shape).transpose(1, 2) for _ in range(2)]
     positions: Arguments = None, None
     if holes:
+        slots = *counts.shape, width * block_size
         positions = (
             inputs.integers(0, context, tokens, dtype=torch.int32),
-            inputs.integers(-context // 4, context, seqs, width * block_size, dtype=torch.int32),
+            inputs.integers(-context // 4, context, *slots, dtype=torch.int32),
         )
-    scales = (inputs.scalar(0.7), inputs.scalar(1.3)) if dtype else (None, None)
+    scales = (inputs.scalar(0.7), inputs.scalar(1.3)) if cache in FP8_FORMATS else (None, None)
     return (
         inputs.output(tokens, heads, head_size),
         inputs.normal(tokens, heads, head_size),
         *caches,
-        inputs.place(inputs.distinct(blocks, seqs * width).view(seqs, width).int()),
-        *(inputs.place(torch.tensor(numbers, dtype=torch.int32)) for numbers in (lengths, starts)),
+        inputs.place(inputs.distinct(blocks, blocks - 1).view(*counts.shape, width).int()),
+        counts.to(inputs.device) if uneven else inputs.place(counts),
+        inputs.place(torch.tensor(starts, dtype=torch.int32)),
         head_size**-0.5,
         *positions,
         window,
@@ -87,10 +105,14 @@ paged_attention = Cases(
         {"tokens": 9, "seqs": 2, "heads": 7, "kv_heads": 7, "head_size": 80, "context": 290}
         | {"block_size": 48, "holes": True, "soft_cap": 2.0, "cache": "fp8_e5m2"},
         {"tokens": 2, **SMALL, "context": 17, "cache": "fp8_e4m3", "holes": True, "sinks": True},
+        {"tokens": 2, **SMALL, "head_size": 64, "context": 300, "cache": "int8", "uneven": True},
+        {"tokens": 9, "seqs": 2, **SMALL, "head_size": 40, "context": 70, "cache": "int8"}
+        | {"uneven": True, "holes": True},
     ],
     benchmark=at_heads("decode at 8,192", {"SmolLM2-135M": (1,), "Llama-3-8B": (1,)}, context=8192)
     | at_heads("decode at 1,024", {"Llama-3-8B": (32,)}, context=1024)
     | at_heads("fp8 decode at 8,192", {"Llama-3-8B": (1,)}, context=8192, cache="fp8")
+    | at_heads("int8 decode at 8,192", {"Llama-3-8B": (1,)}, context=8192, cache="int8")
     | at_heads("prefill to 4,096", {"SmolLM2-135M": (512,)}, context=4096, seqs=1)
     | at_heads("prefill to 1,024", {"Llama-3-8B": (1024,)}, context=1024, seqs=1),
     ranges={

@@ -11,8 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
-from flagops.kernels.common import INF, as_vector, element, strided, warps_for
-from flagops.kernels.pages import tiles
+from flagops.kernels.common import INF, as_vector, element, warps_for
+from flagops.kernels.pages import codes, tiles
 from flagops.kernels.pages.planning import Pages, score_type
 from flagops.kernels.pages.reference import read_ref, sequences_ref
 from flagops.kernels.pages.tiles import Rows
@@ -49,28 +49,29 @@ def _paged_attention_kernel(
         heads = kv_head * GROUP + places % GROUP
         rows = Rows(tokens, heads, real)
         query = tiles.load_queries(queries, rows, keys).to(DOT)
-        length = tiles.slots_in_use(keys, seq)
+        row = tiles.table_row(keys, seq, kv_head)
+        length = tiles.slots_in_use(keys, row)
         positions, lowest, highest = tiles.row_positions(queries, rows, length - count - first)
         begin = split * keys.TILE
         if keys.positions_ptr is None:
             length = tl.minimum(length, highest + 1)
             if SKIP:
                 begin += tl.maximum(lowest - queries.window + 1, 0)
-        scale = tiles.logit_scale(queries, keys) * LOG2_E  # logits are to base 2 from here
+        scale = tiles.logit_scale(queries, keys, seq) * LOG2_E  # logits are to base 2 from here
         soft_cap = None if queries.soft_cap is None else queries.soft_cap * LOG2_E
 
         best = tl.full((queries.ROWS,), -INF, tl.float32)
         total = tl.zeros((queries.ROWS,), tl.float32)
         if queries.sinks is not None:  # one more key, whose value is zero, for the first split
-            sinks = tl.load(element(queries.sinks, heads)).to(tl.float32)
-            best = tl.where(split == 0, sinks * LOG2_E, best)
+            best = tl.where(split == 0, tiles.load_sinks(queries, seq, heads) * LOG2_E, best)
             total = tl.where(best == -INF, total, 1.0)
         result = tl.zeros(query.shape, tl.float32)
         for start in range(begin, length, splits * keys.TILE):
-            tile = tiles.key_tile(keys, seq, start, length, lowest - queries.window, highest)
+            tile = tiles.key_tile(keys, row, start, length, lowest - queries.window, highest)
             if not SKIP or tl.max(tile.positions) >= 0:
                 stored = tiles.load_tile(keys.cache, keys, tile, kv_head)
-                logits = tl.dot(query, tl.trans(stored.to(DOT)), input_precision="ieee") * scale
+                logits = tl.dot(query, tl.trans(stored.to(DOT)), input_precision="ieee")
+                logits *= tiles.scaled(scale, keys.cache, keys, tile, kv_head)
                 logits = tiles.soft_capped(logits, soft_cap)
                 seen = tiles.visible(positions, tile.positions, queries.window)
                 logits = tl.where(seen, logits, -INF)
@@ -78,6 +79,7 @@ def _paged_attention_kernel(
                 anchor = tl.where(new_best == -INF, 0.0, new_best)  # a row may have seen nothing
                 weights, decay = tl.exp2(logits - anchor[:, None]), tl.exp2(best - anchor)
                 best, total = new_best, total * decay + tl.sum(weights, 1)
+                weights = tiles.scaled(weights, value_cache, keys, tile, kv_head)
                 values = tiles.load_tile(value_cache, keys, tile, kv_head)
                 result = tl.dot(
                     weights.to(DOT), values.to(DOT), result * decay[:, None], input_precision="ieee"
@@ -89,6 +91,8 @@ def _paged_attention_kernel(
         if v_scale_ptr is not None:
             factor *= tl.load(v_scale_ptr)
         result, lse = result * factor[:, None], best / LOG2_E + tl.log(total)
+        if value_cache.ptr.dtype.element_ty == tl.int8:
+            result = codes.hadamard(result, keys.HEAD_SIZE)
         if splits > 1:
             part = (split * queries.num_tokens + tokens) * (tl.num_programs(1) * GROUP) + heads
             tl.store(parts_ptr + part[:, None] * keys.HEAD_SIZE + dims, result, mask)
@@ -174,6 +178,7 @@ def paged_attention(
     )  # fmt: skip
     tokens, heads, head_size = out.expect(query.dtype, *query.shape)
     value_cache.expect(key_cache.dtype, *key_cache.shape)
+    codes.check_rows(value_cache)
     if v_scale:
         v_scale.expect_scalar()
     if lse:
@@ -199,7 +204,7 @@ def paged_attention(
     yield Launch(
         _paged_attention_kernel,
         (row_tiles, pages.kv_heads, splits),
-        value_cache=strided(value_cache),
+        value_cache=pages.by_head(value_cache),
         v_scale=v_scale if key_cache.dtype in FP8 else None,
         SKIP=not loads_ahead or bool(window or (key_positions and not pages.decoding)),
         **outputs,
@@ -243,8 +248,9 @@ def paged_attention_ref(
         query_positions, key_positions, window, soft_cap, k_scale, sinks,
     ):  # fmt: skip
         weights = torch.where(part.seen.any(-1, keepdim=True), part.logits.softmax(-1)[..., :-1], 0)
-        values = read_ref(value_cache, part.places, v_scale)
-        results = torch.einsum("hgtn,nhd->thgd", weights, values)
-        out[part.tokens] = results.flatten(1, 2).to(out.dtype)
+        results = torch.einsum(
+            "hgtn,nhd->thgd", weights, read_ref(value_cache, part.places, v_scale)
+        )
+        out[part.tokens, part.heads] = results.flatten(1, 2).to(out.dtype)
         if lse is not None:
-            lse[part.tokens] = part.logits.logsumexp(-1).flatten(0, 1).T
+            lse[part.tokens, part.heads] = part.logits.logsumexp(-1).flatten(0, 1).T

@@ -11,6 +11,7 @@ import torch
 
 from flagops.cases import Arguments, Cases, Inputs, Model, Shape, at_sizes, slot_index
 from flagops.kernels.common import cache_dtype
+from flagops.kernels.pages.codes import TAIL
 
 _ExactCases = partial(Cases, exact=True)  # these ops move values, and at most round them once
 
@@ -39,6 +40,9 @@ def _write(
     )
     new = [inputs.normal(tokens + 2 * padding, kv_heads, head_size, std=std) for std in (1, 100)]
     caches = [inputs.output(blocks, *shape, dtype=dtype) for shape in shapes]
+    if cache == "int8":
+        shape = blocks, block_size, kv_heads, head_size + TAIL
+        caches = [torch.ones(shape, dtype=torch.int8, device=inputs.device) for _ in "kv"]
     return *new, *caches, inputs.slots(tokens, blocks, block_size, padding), cache, *scales
 
 
@@ -75,7 +79,14 @@ reshape_and_cache = _ExactCases(
     traffic=lambda key, value, keys, *_: 2 * key.numel() * (key.itemsize + keys.itemsize),
     touched=_written,
 )
-reshape_and_cache_flash = replace(reshape_and_cache, make=partial(_write, False))
+reshape_and_cache_flash = replace(
+    reshape_and_cache,
+    make=partial(_write, False),
+    accuracy=[
+        *reshape_and_cache.accuracy,
+        {"tokens": 20, "kv_heads": 3, "head_size": 80, "cache": "int8", "padding": True},
+    ],
+)
 
 
 def _copy(

@@ -63,7 +63,7 @@ def copy_slots(
     dst_slots: TensorSpec,
 ) -> Launches:
     blocks, block_size, heads, key_size = key_cache.expect(
-        (*FLOATS, *FP8, torch.uint8), "blocks", "block_size", "kv_heads", "head_size"
+        (*FLOATS, *FP8, torch.uint8, torch.int8), "blocks", "block_size", "kv_heads", "head_size"
     )
     *_, value_size = value_cache.expect(key_cache.dtype, blocks, block_size, heads, "head_size")
     (pairs,) = src_slots.expect(INDICES, "pairs")

@@ -8,7 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
+from flagops.kernels.cache.int8 import write_int8
 from flagops.kernels.common import rounded, rows_for_wide_loads, stored_as, to_fp8_ref, warps_for
+from flagops.kernels.pages.codes import encoded
 from flagops.kernels.slots import last_writers
 from flagops.runtime.plan import Launch, Launches, Target, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, FP8_FORMATS, INDICES, TensorSpec
@@ -192,6 +194,8 @@ def _write(
     rows, heads, key_size = key.expect(FLOATS, "tokens", "heads", "head_size")
     *_, value_size = value.expect(key.dtype, rows, heads, key_size if packed else "head_size")
     tokens = check_slots(slot_mapping, key)
+    if kv_cache_dtype == "int8" and not packed:
+        return (yield from write_int8(target, key, value, (key_cache, value_cache), slot_mapping))
     key_cache = stored_as(target, key_cache, kv_cache_dtype, key.dtype)
     value_cache = stored_as(target, value_cache, kv_cache_dtype, key.dtype)
     if packed:
@@ -254,6 +258,8 @@ def write_slots_ref(
     if kv_cache_dtype in FP8_FORMATS:
         scale = scale.reshape(-1, *[1] * (x.ndim - 2))  # perhaps one for each head
         x = to_fp8_ref(x.float() / scale, FP8_FORMATS[kv_cache_dtype]).view(cache.dtype)
+    elif kv_cache_dtype == "int8":
+        x = encoded(x)
     cache[slots // cache.shape[1], slots % cache.shape[1]] = x
 
 

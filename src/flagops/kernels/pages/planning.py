@@ -10,8 +10,16 @@ import triton.language as tl
 
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
-from flagops.kernels.common import Vector, as_table, as_vector, element, require_below, strided
-from flagops.kernels.pages import LARGEST_HEAD, LARGEST_HEAD_ANYWHERE
+from flagops.kernels.common import (
+    Strided,
+    Vector,
+    as_table,
+    as_vector,
+    element,
+    require_below,
+    strided,
+)
+from flagops.kernels.pages import LARGEST_HEAD, LARGEST_HEAD_ANYWHERE, codes
 from flagops.kernels.pages.tiles import PagedKeys, Queries
 from flagops.runtime.plan import Launch, Launches, Target, ceil_div, power_of_two
 from flagops.runtime.spec import FLOATS, FP8, INDICES, TensorSpec
@@ -62,28 +70,44 @@ class Pages:
     def __post_init__(self) -> None:
         self.query.expect(FLOATS, "tokens", "heads", "head_size")
         self.tokens, heads, self.head_size = self.query.shape
-        self.num_blocks, self.block_size, self.kv_heads, _ = self.key_cache.expect(
-            (self.query.dtype, *FP8), "blocks", "block_size", "kv_heads", self.head_size
+        cache, row = self.key_cache, codes.row_size(self.head_size, self.key_cache.dtype)
+        self.num_blocks, self.block_size, self.kv_heads, _ = cache.expect(
+            (self.query.dtype, *FP8, torch.int8), "blocks", "block_size", "kv_heads", row
         )
+        codes.check_rows(cache)
+        # With a table for each head, one head's pages may be a pool for all.
+        each = self.block_tables.shape[1:2] if self.block_tables.ndim == 3 else ()
+        if each and self.kv_heads == 1:
+            (self.kv_heads,) = each
         if not self.kv_heads or not self.block_size or heads % self.kv_heads:
             wanted = f"non-empty blocks, and KV heads that divide the {heads} query heads"
-            raise self.key_cache.error(wanted, f"shape {self.key_cache.shape}")
-        self.group = max(heads // self.kv_heads, 1)
-        (self.seqs,) = self.seq_lens.expect(INDICES, "sequences")
-        self.slots = self.block_tables.expect(INDICES, self.seqs, "blocks")[1] * self.block_size
+            raise cache.error(wanted, f"shape {cache.shape}" + f" for {self.kv_heads}" * len(each))
+        self.group, each = max(heads // self.kv_heads, 1), (self.kv_heads,) * len(each)
+        self.seqs, self.rows_each = (
+            self.seq_lens.expect(INDICES, "sequences", *each)[0],
+            sum(each) or 1,
+        )
+        width = self.block_tables.expect(INDICES, self.seqs, *each, "blocks")[-1]
+        self.slots, rows = width * self.block_size, self.seq_lens.numel
         self.query_starts.expect(INDICES, self.seqs + 1)
         if self.query_positions and self.key_positions:
             self.query_positions.expect(INDICES, self.tokens)
-            self.key_positions.expect(INDICES, self.seqs, self.slots)
+            self.key_positions.expect(INDICES, self.seqs, *each, self.slots)
+            self.key_positions = self.key_positions.view(rows, self.slots)
         elif given := self.query_positions or self.key_positions:
             raise given.error("query_positions and key_positions together", "only this one")
+        self.block_tables = self.block_tables.view(rows, width)
+        self.seq_lens = self.seq_lens.view(rows)
         for name in ("window", "soft_cap"):
             if not 0 <= getattr(self, name) < float("inf"):
                 raise expected(name, "a positive value, or 0 for none", getattr(self, name))
         if self.k_scale:
-            self.k_scale.expect_scalar()
+            self.k_scale.expect(torch.float32)
+            if self.k_scale.numel != 1 and self.k_scale.shape != (self.seqs,):
+                wanted = f"one element, or one for each of {self.seqs} sequences"
+                raise self.k_scale.error(wanted, f"shape {self.k_scale.shape}")
         if self.sinks:
-            self.sinks.expect(FLOATS, heads)
+            self.sinks.expect(FLOATS, *(self.seqs,) * (self.sinks.ndim == 2), heads)
         self.target.require(self.key_cache.dtype)
         fits = self.target.is_host or self.query.dtype != torch.float32
         if self.head_size > (largest := LARGEST_HEAD if fits else LARGEST_HEAD_ANYWHERE):
@@ -126,6 +150,10 @@ class Pages:
         name = "DECODE_STAGES" if self.decoding else "STAGES"
         return self.target.tile(name, cpu=(), gpu=(3, 5)) if self._is_hopper else 2
 
+    def by_head(self, cache: TensorSpec) -> Strided:
+        blocks, slots, head, step = cache.strides
+        return Strided(cache, (blocks, slots, head if cache.shape[2] == self.kv_heads else 0, step))
+
     def checks(self) -> Launches:
         def explain(tensors: Sequence[torch.Tensor]) -> Exception:
             starts = tensors[self.query_starts.slot].tolist()
@@ -140,7 +168,7 @@ class Pages:
 
     def arguments(self, heads: int, rows: int, slots: int) -> dict[str, Any]:
         """For a launch whose tiles have so many rows for each token, rows in all, and slots."""
-        stored = self.key_positions
+        stored, sinks, scale = self.key_positions, self.sinks, self.k_scale
         queries = Queries(
             vectors=strided(self.query),
             starts=Vector(self.query_starts, *self.query_starts.strides),
@@ -150,20 +178,23 @@ class Pages:
             window=min(self.window or NO_WINDOW, NO_WINDOW),
             scale=self.scale,
             soft_cap=self.soft_cap or None,
-            sinks=as_vector(self.sinks),
+            sinks=Vector(sinks, sinks.strides[-1]) if sinks else None,
+            sinks_row=sinks.strides[0] if sinks and sinks.ndim == 2 else 0,
             GROUP=tl.constexpr(self.group),
             HEADS=tl.constexpr(heads),
             ROWS=tl.constexpr(rows),
         )
         keys = PagedKeys(
-            cache=strided(self.key_cache),
-            scale_ptr=self.k_scale if self.key_cache.dtype in FP8 else None,
+            cache=self.by_head(self.key_cache),
+            scale_ptr=scale if self.key_cache.dtype in FP8 else None,
+            scale_step=scale.strides[0] if scale and scale.numel > 1 else 0,
             num_blocks=self.num_blocks,
             table=as_table(self.block_tables),
             lengths=Vector(self.seq_lens, *self.seq_lens.strides),
             positions_ptr=stored,
             positions_row=stored.strides[0] if stored else 0,
             positions_step=stored.strides[1] if stored else 0,
+            ROWS_EACH=tl.constexpr(self.rows_each),
             BLOCK_SIZE=tl.constexpr(self.block_size),
             HEAD_SIZE=tl.constexpr(self.head_size),
             DIMS=tl.constexpr(self.dims),

@@ -1,6 +1,9 @@
 """Cases for the rotary ops."""
 
+from typing import Any
+
 import torch
+from torch.nn.functional import pad
 
 from flagops.cases import (
     Arguments,
@@ -12,7 +15,9 @@ from flagops.cases import (
     each_tensor_once,
     slot_index,
 )
-from flagops.kernels.common import cache_dtype
+from flagops.kernels.attention.cases import random_cache
+from flagops.kernels.pages.codes import TAIL, decoded, hadamard_ref
+from flagops.kernels.rotary.shift import rotary_shift_ref
 from flagops.runtime.spec import FP8_FORMATS
 
 
@@ -86,7 +91,7 @@ def _shift(
 ) -> Arguments:
     """Every slot moves alike, as in a context shift, unless `mixed`."""
     blocks = tokens // block_size + 2
-    keys = inputs.normal(blocks, block_size, kv_heads, head_size, dtype=cache_dtype(cache))
+    keys = random_cache(inputs, cache, blocks, block_size, kv_heads, head_size)
     slots = inputs.slots(tokens, blocks, block_size, padding=mixed)
     if mixed:
         deltas = inputs.integers(-2, 2, tokens).mul_(1999)
@@ -94,6 +99,16 @@ def _shift(
         deltas = inputs.integers(-2048, -2047, tokens)
     inv_freq = inputs.place(inverse_frequencies(rotary_dim or head_size))
     return keys, slots, deltas, inv_freq, neox, inputs.scalar(0.5) if cache in FP8_FORMATS else None
+
+
+def _open_codes(keys: torch.Tensor, slots: torch.Tensor, *rest: Any, ties: bool) -> Any:
+    """Of int8 rows: codes that lie halfway between two, and the low half of their scale."""
+    if keys.dtype != torch.int8:
+        return {}
+    rotary_shift_ref(exact := decoded(keys), slots, *rest)
+    rotated = hadamard_ref(exact[slot_index(slots, keys.shape[1])])
+    halfway = ((127 * rotated / rotated.abs().amax(2, keepdim=True)) % 1 - 0.5).abs() < 0.02
+    return {"key_cache": pad(pad(halfway, (0, TAIL // 2), value=True), (0, TAIL // 2))}
 
 
 rotary_shift = Cases(
@@ -104,6 +119,8 @@ rotary_shift = Cases(
         | {"block_size": 48},
         {"tokens": 20, "kv_heads": 2, "head_size": 64, "cache": "fp8_e4m3", "mixed": True},
         {"tokens": 20, "kv_heads": 2, "head_size": 64, "cache": "fp8_e5m2", "neox": False},
+        {"tokens": 20, "kv_heads": 3, "head_size": 64, "rotary_dim": 40, "cache": "int8"}
+        | {"mixed": True},
     ],
     benchmark=at_sizes(_keys, {"Llama-3-8B": (2048, 32, 32768), "SmolLM2-135M": (196608,)})
     | at_sizes(lambda model: {**_keys(model), "cache": "fp8"}, {"Llama-3-8B": (65536,)}, "fp8"),
@@ -116,6 +133,7 @@ rotary_shift = Cases(
     },
     traffic=lambda keys, slots, *_: 2 * len(slots) * keys[0, 0].nbytes,
     touched=lambda keys, slots, *_: {"key_cache": slot_index(slots, keys.shape[1])},
+    undecided=_open_codes,
 )
 
 

@@ -37,20 +37,57 @@ def load_pairs(
 
 
 @triton.jit
+def _by_lot(x, lots, is_slow, dtype: tl.constexpr):
+    """Rounds to a neighbour in `dtype`. The nearer one is likelier, so that the mean is right."""
+    DROPPED: tl.constexpr = 23 - dtype.fp_mantissa_width
+    bits = (x.to(tl.uint32, bitcast=True) + (lots >> 32 - DROPPED)) >> DROPPED << DROPPED
+    return tl.where(is_slow & (x == x), bits.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def _turned(x, y, cos, sin, dtype: tl.constexpr, REPEATED: tl.constexpr):
+    """Rounding to the nearest would undo a small turn, or err alike at each of many.
+
+    So where turns are REPEATED, slow pairs draw lots. Those follow from the whole head, which its
+    fast pairs change at every turn.
+    """
+    first, second = x * cos - y * sin, y * cos + x * sin
+    if REPEATED and dtype != tl.float32:
+        both = (x.to(tl.uint32, bitcast=True) >> 13) + (y.to(tl.uint32, bitcast=True) >> 2)
+        lots = (
+            tl.sum(both, 1)[:, None] + tl.arange(0, x.shape[1]).to(tl.uint32)[None, :] * 0x3C6EF372
+        )
+        lots = (lots ^ lots >> 15) * 0x2C1B3C6D
+        lots, is_slow = (lots ^ lots >> 12) * 0x297A2D39, tl.abs(sin) < 0.125
+        first = _by_lot(first, lots, is_slow, dtype)
+        second = _by_lot(second, lots * 0x2C1B3C6D, is_slow, dtype)
+    return first, second
+
+
+@triton.jit
 def store_turned(
-    head_ptrs, stride, real, x, y, cos, sin, NUM_PAIRS: tl.constexpr, IS_NEOX: tl.constexpr
+    head_ptrs,
+    stride,
+    real,
+    x,
+    y,
+    cos,
+    sin,
+    NUM_PAIRS: tl.constexpr,
+    IS_NEOX: tl.constexpr,
+    REPEATED: tl.constexpr = False,
 ):
     """Puts back what `load_pairs` gave, turned by [pairs] angles."""
     dtype: tl.constexpr = head_ptrs.dtype.element_ty
-    cos, sin = cos[None, :], sin[None, :]
+    x, y = _turned(x, y, cos[None, :], sin[None, :], dtype, REPEATED)
     if IS_NEOX:
         pairs = tl.arange(0, x.shape[1]).to(tl.int64)[None, :]
         mask = real & (pairs < NUM_PAIRS)
-        tl.store(head_ptrs + pairs * stride, rounded(x * cos - y * sin, dtype), mask)
-        tl.store(head_ptrs + (pairs + NUM_PAIRS) * stride, rounded(y * cos + x * sin, dtype), mask)
+        tl.store(head_ptrs + pairs * stride, rounded(x, dtype), mask)
+        tl.store(head_ptrs + (pairs + NUM_PAIRS) * stride, rounded(y, dtype), mask)
     else:
         dims = tl.arange(0, 2 * x.shape[1]).to(tl.int64)[None, :]
-        turned = tl.interleave(x * cos - y * sin, y * cos + x * sin)
+        turned = tl.interleave(x, y)
         tl.store(head_ptrs + dims * stride, rounded(turned, dtype), real & (dims < 2 * NUM_PAIRS))
 
 
@@ -66,6 +103,7 @@ def rotate_heads(
     IS_NEOX: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     later_ptr=None,  # a token whose turn comes soon
+    REPEATED: tl.constexpr = False,
 ):
     for first in range(share[0] * BLOCK_HEADS, num_heads, share[1] * BLOCK_HEADS):
         heads = (first + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
@@ -77,7 +115,7 @@ def rotate_heads(
             later_ptrs = later_ptr + heads * strides[-2] + dims * strides[-1]
             tl.load(later_ptrs, real & (dims < 2 * NUM_PAIRS), volatile=True)
         x, y = load_pairs(head_ptrs, strides[-1], real, NUM_PAIRS, cos.shape[0], IS_NEOX)
-        store_turned(head_ptrs, strides[-1], real, x, y, cos, sin, NUM_PAIRS, IS_NEOX)
+        store_turned(head_ptrs, strides[-1], real, x, y, cos, sin, NUM_PAIRS, IS_NEOX, REPEATED)
 
 
 @triton.jit

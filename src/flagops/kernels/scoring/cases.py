@@ -9,19 +9,29 @@ import torch
 from flagops.cases import MODELS, Arguments, Cases, Inputs, Model, Shape, sized, with_sizes_of
 from flagops.kernels.attention.cases import SMALL, at_heads, paged_batch
 from flagops.kernels.common import cache_dtype
+from flagops.kernels.pages.codes import encoded
 from flagops.kernels.scoring.similarity import cosines_ref
 
 _COSINE_ROUNDING = 2e-6
 
 
 @with_sizes_of(paged_batch)
-def _mass(inputs: Inputs, shared: bool = False, given_lse: bool = False, **shape: Any) -> Arguments:
-    _, query, keys, _, tables, *rest, _, _, sinks = paged_batch(inputs, **shape)
-    (tokens, heads, _), (_, block_size, kv_heads, _) = query.shape, keys.shape
-    slots = block_size * tables.shape[1]
-    mass = inputs.uniform(0, 0.01, len(tables), kv_heads if shared else heads, slots)
+def _mass(
+    inputs: Inputs,
+    shared: bool = False,
+    given_lse: bool = False,
+    largest: bool = False,
+    **shape: Any,
+) -> Arguments:
+    """Each sequence has sinks and a scale of its own, as layers that are scored together have."""
+    _, query, keys, _, tables, *rest, scale, _, _, sinks = paged_batch(inputs, **shape)
+    (tokens, heads, _), seqs = query.shape, len(tables)
+    slots = keys.shape[1] * tables.shape[-1]
+    mass = inputs.uniform(0, 0.01, seqs, shape["kv_heads"] if shared else heads, slots)
     lse = inputs.uniform(5, 7, tokens, heads) if given_lse else None
-    return mass, query, keys, tables, *rest, lse, shared, sinks
+    scale = None if scale is None else inputs.uniform(0.5, 1, seqs)
+    sinks = None if sinks is None else inputs.uniform(0, 6, seqs, heads)
+    return mass, query, keys, tables, *rest, scale, lse, shared, sinks, largest
 
 
 attention_mass = Cases(
@@ -32,6 +42,9 @@ attention_mass = Cases(
         | {"given_lse": True},
         {"tokens": 9, "seqs": 2, "heads": 6, "kv_heads": 2, "head_size": 80, "context": 90}
         | {"holes": True, "soft_cap": 2.0, "cache": "fp8_e5m2", "shared": True, "sinks": True},
+        {"tokens": 3, **SMALL, "context": 150, "cache": "int8", "sinks": True},
+        {"tokens": 70, "seqs": 1, **SMALL, "context": 150, "cache": "int8", "uneven": True}
+        | {"holes": True, "largest": True},
     ],
     benchmark=at_heads("decode at 672", {"SmolLM2-135M": (1,), "Llama-3-8B": (32,)}, context=672)
     | at_heads("window at 8,192", {"Llama-3-8B": (8,)}, context=8192, seqs=1)
@@ -112,8 +125,12 @@ def _keys(
     blocks = context // 16 + 2
     keys = inputs.normal(blocks, kv_heads, 16, head_size, dtype=torch.float32) + 0.7
     keys[1, :, 3] = 0
-    keys = inputs.place(keys.to(cache_dtype(cache) or inputs.dtype)).transpose(1, 2)
-    return keys, _slots(inputs, tokens, context, 16 * blocks, padding)
+    keys = (
+        encoded(keys)
+        if cache == "int8"
+        else inputs.place(keys.to(cache_dtype(cache) or inputs.dtype))
+    )
+    return keys.transpose(1, 2), _slots(inputs, tokens, context, 16 * blocks, padding)
 
 
 @with_sizes_of(_keys)
@@ -171,6 +188,7 @@ def _key_cases(make: Any, contexts: tuple[int, int], undecided: Any = None, **mo
         accuracy=[
             {"tokens": 3, "kv_heads": 2, "head_size": 32, "context": 150, "padding": True},
             {"tokens": 1, "kv_heads": 3, "head_size": 80, "context": 70, "cache": "fp8_e5m2"},
+            {"tokens": 1, "kv_heads": 2, "head_size": 32, "context": 70, "cache": "int8"},
         ],
         benchmark=_cached("SmolLM2-135M", f"{contexts[0]} cached", partial(shape, contexts[0]))
         | _cached("Llama-3-8B", f"{contexts[1]:,} cached", partial(shape, contexts[1])),

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from flagops.kernels.common import INF, element
-from flagops.kernels.pages.tiles import Rows, soft_capped, visible
+from flagops.kernels.common import INF
+from flagops.kernels.pages.tiles import Rows, load_sinks, soft_capped, visible
 from flagops.lowering.tuples import varying
 
 
@@ -33,16 +33,15 @@ def query_rows(queries, first, end, kv_head):
 
 
 @triton.jit
-def sink_of(queries, heads, kv_head, SHARED: tl.constexpr):
+def sink_of(queries, seq, heads, kv_head, SHARED: tl.constexpr):
     """The logit of each head's sink, or -inf. Shared heads take their highest, as of any key."""
     sinks = tl.zeros_like(heads).to(tl.float32) - INF
     if queries.sinks is not None:
         if SHARED:
             for head in range(queries.GROUP):
-                own = tl.load(element(queries.sinks, kv_head * queries.GROUP + head))
-                sinks = tl.maximum(sinks, own.to(tl.float32))
+                sinks = tl.maximum(sinks, load_sinks(queries, seq, kv_head * queries.GROUP + head))
         else:
-            sinks = tl.load(element(queries.sinks, heads)).to(tl.float32)
+            sinks = load_sinks(queries, seq, heads)
     return sinks
 
 

@@ -7,6 +7,7 @@ a few queries go to `window_mass` instead.
 import torch
 import triton
 import triton.language as tl
+from torch.nn.functional import pad
 
 from flagops.kernels.common import INF
 from flagops.kernels.pages import tiles
@@ -34,15 +35,17 @@ def _normalisers_kernel(
     if row < count * queries.HEADS:
         rows = query_rows(queries, first + row // queries.HEADS, first + count, kv_head)
         query = tiles.load_queries(queries, rows, keys).to(DOT)
-        length = tiles.slots_in_use(keys, seq)
+        listed = tiles.table_row(keys, seq, kv_head)
+        length = tiles.slots_in_use(keys, listed)
         positions, lowest, highest = tiles.row_positions(queries, rows, length - count - first)
-        scale = tiles.logit_scale(queries, keys)
-        best = sink_of(queries, rows.heads, kv_head, SHARED)
+        factor = tiles.logit_scale(queries, keys, seq)
+        best = sink_of(queries, seq, rows.heads, kv_head, SHARED)
         total = tl.where(best == -INF, 0.0, 1.0)
         for start in range(0, length, keys.TILE):
-            tile = tiles.key_tile(keys, seq, start, length, lowest - queries.window, highest)
+            tile = tiles.key_tile(keys, listed, start, length, lowest - queries.window, highest)
             if tl.max(tile.positions) >= 0:
                 columns = tl.trans(tiles.load_tile(keys.cache, keys, tile, kv_head).to(DOT))
+                scale = tiles.scaled(factor, keys.cache, keys, tile, kv_head)
                 logits = masked_logits(queries, query, positions, columns, tile, scale, SHARED)
                 new_best = tl.maximum(best, tl.max(logits, 1))
                 anchor = tl.where(new_best == -INF, 0.0, new_best)
@@ -55,19 +58,27 @@ def _normalisers_kernel(
 
 @triton.jit
 def _attention_mass_kernel(
-    mass, lse_ptr, queries, keys, lse_strides, SHARED: tl.constexpr, DOT: tl.constexpr
+    mass,
+    lse_ptr,
+    queries,
+    keys,
+    lse_strides,
+    SHARED: tl.constexpr,
+    LARGEST: tl.constexpr,
+    DOT: tl.constexpr,
 ):
     """One program covers one tile of keys of one KV head, against all of its sequence's queries."""
     HEADS: tl.constexpr = queries.HEADS
     seq = (tl.program_id(0) % queries.num_seqs).to(tl.int64)
     start, kv_head = tl.program_id(0) // queries.num_seqs * keys.TILE, tl.program_id(1).to(tl.int64)
     first, count = tiles.sequence_span(queries, seq)
-    length = tiles.slots_in_use(keys, seq)
+    listed = tiles.table_row(keys, seq, kv_head)
+    length = tiles.slots_in_use(keys, listed)
     if start < length:
-        tile = tiles.key_tile(keys, seq, start, length, -1, 2**31 - 1)
+        tile = tiles.key_tile(keys, listed, start, length, -1, 2**31 - 1)
         stored = tiles.load_tile(keys.cache, keys, tile, kv_head).to(DOT)
         oldest = tl.min(tl.where(tile.positions >= 0, tile.positions, 2**31 - 1))
-        scale = tiles.logit_scale(queries, keys)
+        scale = tiles.scaled(tiles.logit_scale(queries, keys, seq), keys.cache, keys, tile, kv_head)
         added = tl.zeros((HEADS, keys.TILE), tl.float32)
         for token in range(first, first + count, queries.ROWS // HEADS):
             rows = query_rows(queries, token, first + count, kv_head)
@@ -78,13 +89,17 @@ def _attention_mass_kernel(
                 at = rows.tokens * lse_strides[0] + rows.heads * lse_strides[1]
                 lse = tl.load(lse_ptr + at, rows.real, 0.0)
                 weights = tl.exp(logits - tl.where(lse == -INF, 0.0, lse)[:, None])
-                added += tl.sum(tl.reshape(weights, (queries.ROWS // HEADS, HEADS, keys.TILE)), 0)
+                weights = tl.reshape(weights, (queries.ROWS // HEADS, HEADS, keys.TILE))
+                added = (
+                    tl.maximum(added, tl.max(weights, 0)) if LARGEST else added + tl.sum(weights, 0)
+                )
         OUTPUTS: tl.constexpr = 1 if SHARED else queries.GROUP
         heads, places = tl.arange(0, HEADS)[:, None], start + tl.arange(0, keys.TILE)[None, :]
         mass_ptrs = head_start(mass, seq, kv_head * OUTPUTS + heads)
         mass_ptrs += places.to(tl.int64) * mass.slot_stride
         mask = (heads < OUTPUTS) & (places < length)
-        tl.store(mass_ptrs, tl.load(mass_ptrs, mask) + added, mask)
+        before = tl.load(mass_ptrs, mask)
+        tl.store(mass_ptrs, tl.maximum(before, added) if LARGEST else before + added, mask)
 
 
 def attention_mass(
@@ -104,6 +119,7 @@ def attention_mass(
     lse: TensorSpec | None,
     shared: bool,
     sinks: TensorSpec | None,
+    largest: bool,
 ) -> Launches:
     pages = Pages(
         target, query, key_cache, block_tables, seq_lens, query_starts, scale,
@@ -123,7 +139,7 @@ def attention_mass(
     is_window = tokens <= 32 * pages.seqs
     rows = max(padded, min(pages.rows, 32 if target.gpu_tiles or is_window else 128))
     added = Scores(mass, *mass.strides)
-    if is_window and not (lse or target.gpu_tiles) and rows * pages.slots <= MOST_LOGITS:
+    if is_window and not (lse or largest or target.gpu_tiles) and rows * pages.slots <= MOST_LOGITS:
         yield window_mass(pages, added, padded, rows, shared)
         return
     arguments = pages.arguments(padded, rows, pages.keys)
@@ -133,7 +149,7 @@ def attention_mass(
         grid = (tokens * padded // rows + pages.seqs, pages.kv_heads)
         yield Launch(_normalisers_kernel, grid, **arguments)
     grid = (pages.seqs * pages.key_tiles, pages.kv_heads)
-    yield Launch(_attention_mass_kernel, grid, mass=added, **arguments)
+    yield Launch(_attention_mass_kernel, grid, mass=added, LARGEST=largest, **arguments)
 
 
 def attention_mass_ref(
@@ -152,12 +168,17 @@ def attention_mass_ref(
     lse: torch.Tensor | None = None,
     shared: bool = False,
     sinks: torch.Tensor | None = None,
+    largest: bool = False,
 ) -> None:
     for part in sequences_ref(
         query, key_cache, block_tables, seq_lens, query_starts, scale,
         query_positions, key_positions, window, soft_cap, k_scale, sinks,
     ):  # fmt: skip
         logits = (part.logits.amax(1, keepdim=True) if shared else part.logits).flatten(0, 1)
-        given = None if lse is None else lse[part.tokens].T[..., None]
+        given = None if lse is None else lse[part.tokens, part.heads].T[..., None]
         weights = logits.softmax(-1) if given is None else (logits - given).exp()
-        mass[part.seq][:, part.slots] += torch.where(part.seen, weights[..., :-1], 0).sum(1)
+        weights = pad(torch.where(part.seen, weights[..., :-1], 0), (0, 0, 0, 1))  # if no query
+        first = (part.heads.start or 0) * mass.shape[1] // query.shape[1]
+        own = mass[part.seq, first : first + len(weights)]
+        before = own[:, part.slots]
+        own[:, part.slots] = before.maximum(weights.amax(1)) if largest else before + weights.sum(1)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from flagops.errors import UnsupportedError
 from flagops.kernels.common import Strided, as_table, load_indices, require_below, warps_for
-from flagops.kernels.pages import LARGEST_HEAD, LARGEST_HEAD_ANYWHERE
+from flagops.kernels.pages import LARGEST_HEAD, LARGEST_HEAD_ANYWHERE, codes
 from flagops.kernels.pages.planning import is_turned, score_type
 from flagops.kernels.pages.tiles import KeyTile, load_tile
 from flagops.kernels.rows import own_place
@@ -162,7 +162,9 @@ def _spare_last_kernel(
 
 def _shrink(target: Target, cache: TensorSpec) -> int:
     """Wide keys need smaller tiles to stay in a GPU's registers."""
-    return 1 + (target.gpu_tiles and (cache.dtype == torch.float32 or cache.shape[3] > 128))
+    return 1 + (
+        target.gpu_tiles and (cache.dtype == torch.float32 or codes.head_size_of(cache) > 128)
+    )
 
 
 def _tile_keys(target: Target, cache: TensorSpec) -> int:
@@ -170,9 +172,11 @@ def _tile_keys(target: Target, cache: TensorSpec) -> int:
 
 
 def _checked_keys(target: Target, cache: TensorSpec, slots: TensorSpec) -> _Keys:
-    blocks, block_size, _, head_size = cache.expect(
-        (*FLOATS, *FP8), "blocks", "block_size", "kv_heads", "head_size"
+    blocks, block_size, *_ = cache.expect(
+        (*FLOATS, *FP8, torch.int8), "blocks", "block_size", "kv_heads", "head_size"
     )
+    codes.check_rows(cache)
+    head_size = codes.head_size_of(cache)  # a cosine needs neither their scales nor their rotation
     slots.expect(INDICES, "sequences", "keys")
     target.require(cache.dtype)
     largest = LARGEST_HEAD if target.is_host else LARGEST_HEAD_ANYWHERE
@@ -202,7 +206,7 @@ def _pairs(
         keys=keys,
         listed=as_table(slots),
         listed_others=as_table(others),
-        DOT=score_type(target, torch.float16 if cache.dtype in FP8 else cache.dtype, cache),
+        DOT=score_type(target, torch.float16 if cache.dtype.itemsize == 1 else cache.dtype, cache),
         ROWS=rows,
         KEYS=_tile_keys(target, cache),
         **mode,
@@ -268,7 +272,8 @@ def cosines_ref(cache: Tensor, slots: Tensor, others: Tensor) -> Tensor:
 
     def unit(listed: Tensor) -> Tensor:
         safe = listed.clamp(min=0).long()
-        keys = cache[safe // cache.shape[1], safe % cache.shape[1]].float()
+        keys = cache[safe // cache.shape[1], safe % cache.shape[1]]
+        keys = codes.decoded(keys) if cache.dtype == torch.int8 else keys.float()
         keys = torch.where((listed >= 0)[..., None, None], keys, 0).transpose(1, 2)
         return keys / (keys.norm(dim=-1, keepdim=True) + EPSILON.value)
 

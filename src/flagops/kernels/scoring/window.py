@@ -56,20 +56,21 @@ def _window_mass_kernel(
     OUTPUTS: tl.constexpr = 1 if SHARED else queries.GROUP
     logits_ptr += tl.program_id(0).to(tl.int64) * ROWS * width
     tile_ptrs = logits_ptr + tl.arange(0, ROWS)[:, None] * width + tl.arange(0, keys.TILE)[None, :]
-    scale = tiles.logit_scale(queries, keys)
     for unit in range(tl.program_id(0), queries.num_seqs * kv_heads, tl.num_programs(0)):
         seq, kv_head = tl.cast(unit // kv_heads, tl.int64), tl.cast(unit % kv_heads, tl.int64)
         first, count = tiles.sequence_span(queries, seq)
-        length = tiles.slots_in_use(keys, seq)
+        listed, factor = tiles.table_row(keys, seq, kv_head), tiles.logit_scale(queries, keys, seq)
+        length = tiles.slots_in_use(keys, listed)
         for token in range(first, first + count, ROWS // HEADS):
             rows = query_rows(queries, token, first + count, kv_head)
             query = tiles.load_queries(queries, rows, keys).to(DOT)
             positions, lowest, highest = tiles.row_positions(queries, rows, length - count - first)
             for start in range(0, length, keys.TILE):
-                tile = tiles.key_tile(keys, seq, start, length, lowest - queries.window, highest)
+                tile = tiles.key_tile(keys, listed, start, length, lowest - queries.window, highest)
                 if tl.max(tile.positions) >= 0:
                     stored = tiles.load_tile(keys.cache, keys, tile, kv_head, TURNED).to(DOT)
                     columns = stored if TURNED else tl.trans(stored)
+                    scale = tiles.scaled(factor, keys.cache, keys, tile, kv_head)
                     logits = masked_logits(queries, query, positions, columns, tile, scale, SHARED)
                     tl.store(tile_ptrs + start, logits)
                 else:
@@ -79,7 +80,7 @@ def _window_mass_kernel(
                 for head in range(OUTPUTS):
                     mass_ptr = head_start(mass, seq, kv_head * OUTPUTS + head)
                     own_ptr = logits_ptr + (row + head) * width
-                    sink = sink_of(queries, kv_head * queries.GROUP + head, kv_head, SHARED)
+                    sink = sink_of(queries, seq, kv_head * queries.GROUP + head, kv_head, SHARED)
                     _add_softmax(mass_ptr, mass.slot_stride, own_ptr, length, sink)
 
 

@@ -2,7 +2,7 @@
  * of bfloat16 or four of int8, as the CPU's dot instructions take them. Other formats have one step
  * in each element. It lies in strips of STRIP columns, each [words, STRIP], `stride` bytes apart. */
 
-enum { FORMAT_i8 = FORMAT_f8E5M2 + 1, FORMAT_low_nibbles, FORMAT_high_nibbles }; /* runs.h takes the halves */
+enum { FORMAT_low_nibbles = FORMAT_i8 + 1, FORMAT_high_nibbles }; /* runs.h takes the halves */
 enum { MOST_VECTORS = 8 }; /* STRIP comes from layout.py */
 enum { NEAR = 512, LEAST_FAR = 1024 }; /* how many bytes ahead weights are fetched: into L1, and into L2 */
 

@@ -63,40 +63,43 @@ INLINE v_i32 run_start(const Run *r, int m, int n) {
     return is_raised(r->format) ? start + AT(i32, raised_sums(r) + n) : start;
 }
 
-/* 16 bits hold sixteen products of a byte and a nibble, or eight with a table's five bits. */
-INLINE int sums_in_halves(const Run *r) { return X86 && !NATIVE_I8 && r->format != FORMAT_i8 && (!r->table || r->K <= 16); }
-
-/* Adds word k of the depth to a block's sums, and fetches a line of `fetches` strips, from `ahead` on. */
-INLINE void run_step(const Run *r, int rows, const i32 *left, int n, int k, i64 ahead, int fetches,
-                     v_f32 sum[][MOST_VECTORS]) {
-    const int format = r->format, vectors = run_vectors(r, rows), words = r->K / 4, in_halves = sums_in_halves(r);
-    if (r->M <= 2 && !r->table) __asm__ volatile("" ::: "memory"); /* or GCC loads early, and spills */
-    UNROLL for (int i = 0; i < fetches; i++)
-        __builtin_prefetch((void *)(ahead + i * r->stride + k * (format == FORMAT_i8 ? 64 : 32)), 0, 2);
-    UNROLL for (int part = 0; part < parts_in_word(format); part++) {
-        v_f32 right[MOST_VECTORS];
-        UNROLL for (int v = 0; v < vectors; v++) {
-            right[v] = (v_f32)part_of(format, code_words(r, n + v * LANES, k), part);
-            if (rows > 1) right[v] = in_register(right[v]);
-        }
-        UNROLL for (int i = 0; i < rows; i++) {
-            v_f32 word = (v_f32)splat_i32(left[part * left_words(r) + i * words + k]);
-            UNROLL for (int v = 0; v < vectors; v++)
-                sum[i][v] = is_raised(format) ? add_products(format, 0, sum[i][v], right[v], word)
-                                              : add_products(format, in_halves, sum[i][v], word, right[v]);
-        }
-    }
-}
-
+/* Each step of the depth fetches a line of `fetches` strips, from `ahead` on. */
 INLINE void run_block(const Run *r, int rows, int m, int n, i64 ahead, int fetches) {
-    const int vectors = run_vectors(r, rows), words = r->K / 4, in_halves = sums_in_halves(r);
+    const int format = r->format, vectors = run_vectors(r, rows), words = r->K / 4;
+    /* 16 bits hold sixteen products of a byte and a nibble, or eight with a table's five bits. */
+    const int in_halves = X86 && !NATIVE_I8 && format != FORMAT_i8 && (!r->table || words <= 4);
+    const int is_lone = X86 && r->M == 1 && format != FORMAT_i8;
     const i32 *left = (is_left_spread(r) ? r->room : (const i32 *)r->left) + m * words;
     v_f32 sum[4][MOST_VECTORS];
     UNROLL for (int i = 0; i < rows; i++)
         UNROLL for (int v = 0; v < vectors; v++)
             sum[i][v] = in_halves ? F32(0) : (v_f32)run_start(r, m + i, n + v * LANES);
-    if (r->M == 1) UNROLL for (int k = 0; k < words; k++) run_step(r, rows, left, n, k, ahead, fetches, sum);
-    else _Pragma("GCC unroll 2") for (int k = 0; k < words; k++) run_step(r, rows, left, n, k, ahead, fetches, sum);
+    /* One row takes a loop of its own, unrolled whole: sharing the other costs that a sixth of its speed. */
+    _Pragma("GCC unroll 64") for (int at = 0; at < is_lone * words * vectors; at++) {
+        const int k = at / vectors, v = at % vectors;
+        if (v == 0) __asm__ volatile("" ::: "memory");
+        if (v < fetches) __builtin_prefetch((void *)(ahead + v * r->stride + k * 32), 0, 2);
+        v_f32 right = (v_f32)code_words(r, n + v * LANES, k);
+        sum[0][v] = add_products(format, in_halves, sum[0][v], (v_f32)splat_i32(left[k]), right);
+    }
+    _Pragma("GCC unroll 2") for (int k = 0; k < !is_lone * words; k++) {
+        if (r->M <= 2 && !r->table) __asm__ volatile("" ::: "memory"); /* or GCC loads early, and spills */
+        UNROLL for (int i = 0; i < fetches; i++)
+            __builtin_prefetch((void *)(ahead + i * r->stride + k * (format == FORMAT_i8 ? 64 : 32)), 0, 2);
+        UNROLL for (int part = 0; part < parts_in_word(format); part++) {
+            v_f32 right[MOST_VECTORS];
+            UNROLL for (int v = 0; v < vectors; v++) {
+                right[v] = (v_f32)part_of(format, code_words(r, n + v * LANES, k), part);
+                if (rows > 1) right[v] = in_register(right[v]);
+            }
+            UNROLL for (int i = 0; i < rows; i++) {
+                v_f32 word = (v_f32)splat_i32(left[part * left_words(r) + i * words + k]);
+                UNROLL for (int v = 0; v < vectors; v++)
+                    sum[i][v] = is_raised(format) ? add_products(format, 0, sum[i][v], right[v], word)
+                                                  : add_products(format, in_halves, sum[i][v], word, right[v]);
+            }
+        }
+    }
     UNROLL for (int i = 0; i < rows; i++)
         UNROLL for (int v = 0; v < vectors; v++) {
             const int column = n + v * LANES, at = (m + i) * r->N + column;

@@ -153,13 +153,14 @@ INLINE v_f32 sum_each(v_f32 *x) {
 
 /* Thin dots, as in decoding, use each value of b once. So they read b's rows where they lie, in
  * their own format, and fetch the rows AHEAD while they multiply. */
-enum { FORMAT_f32, FORMAT_bf16, FORMAT_f16, FORMAT_f8E4M3FN, FORMAT_f8E5M2, AHEAD = 16 };
+enum { FORMAT_f32, FORMAT_bf16, FORMAT_f16, FORMAT_f8E4M3FN, FORMAT_f8E5M2, FORMAT_i8, AHEAD = 16 };
 INLINE int format_bytes(int format) { return format == FORMAT_f32 ? 4 : format <= FORMAT_f16 ? 2 : 1; }
 INLINE v_f32 row_vector(int format, i64 row, int i) {
     i64 at = row + i * format_bytes(format);
     return format == FORMAT_f32        ? AT(f32, at)
            : format == FORMAT_bf16     ? from_bf16(AT(i16, at))
            : format == FORMAT_f16      ? from_f16(AT(i16, at))
+           : format == FORMAT_i8       ? CONVERT(widen_i8(AT(i8, at)), f32)
            : format == FORMAT_f8E4M3FN ? from_f8E4M3FN(AT(i8, at))
                                        : from_f8E5M2(AT(i8, at));
 }

@@ -43,8 +43,10 @@ def _row_addresses(writer: Writer, matrix: Value) -> tuple[str, str]:
     """Each row's address, and their format. A row that is whole in memory is not copied."""
     if widening := writer.pending(matrix, "arith.extf"):
         matrix = widening.operands[0]
+    elif (widening := writer.pending(matrix, "arith.sitofp")) and matrix.type.element == "f32":
+        matrix = widening.operands[0] if widening.operands[0].type.element == "i8" else matrix
     (count, length), element = matrix.type.shape, matrix.type.element
-    if element not in ("f32", *NARROW_FLOATS):
+    if element not in ("f32", "i8", *NARROW_FLOATS):
         raise LoweringError(f"the CPU lowering does not support tt.dot on {element}")
     name, copies = writer.fresh("rows"), writer.buffer(writer.fresh("copies"), matrix.type)
     writer.line(f"i64 {name}[{count} + AHEAD];")
