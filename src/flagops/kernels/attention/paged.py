@@ -37,6 +37,7 @@ def _paged_attention_kernel(
     lse_strides,
     SKIP: tl.constexpr,  # look out for tiles that no row sees; a GPU then cannot load ahead
     DOT: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):
     """One program covers ROWS rows of one sequence and KV head, and every `splits`th key tile."""
     GROUP: tl.constexpr = queries.GROUP
@@ -56,7 +57,7 @@ def _paged_attention_kernel(
         if keys.positions_ptr is None:
             length = tl.minimum(length, highest + 1)
             if SKIP:
-                begin += tl.maximum(lowest - queries.window + 1, 0)
+                begin += tl.maximum(lowest - queries.window + 1, 0) // 16 * 16  # for `scaled`
         scale = tiles.logit_scale(queries, keys, seq) * LOG2_E  # logits are to base 2 from here
         soft_cap = None if queries.soft_cap is None else queries.soft_cap * LOG2_E
 
@@ -70,7 +71,7 @@ def _paged_attention_kernel(
             tile = tiles.key_tile(keys, row, start, length, lowest - queries.window, highest)
             if not SKIP or tl.max(tile.positions) >= 0:
                 stored = tiles.load_tile(keys.cache, keys, tile, kv_head)
-                logits = tl.dot(query, tl.trans(stored.to(DOT)), input_precision="ieee")
+                logits = tl.dot(query, tl.trans(stored.to(DOT)), input_precision=PRECISION)
                 logits *= tiles.scaled(scale, keys.cache, keys, tile, kv_head)
                 logits = tiles.soft_capped(logits, soft_cap)
                 seen = tiles.visible(positions, tile.positions, queries.window)
@@ -82,7 +83,10 @@ def _paged_attention_kernel(
                 weights = tiles.scaled(weights, value_cache, keys, tile, kv_head)
                 values = tiles.load_tile(value_cache, keys, tile, kv_head)
                 result = tl.dot(
-                    weights.to(DOT), values.to(DOT), result * decay[:, None], input_precision="ieee"
+                    weights.to(DOT),
+                    values.to(DOT),
+                    result * decay[:, None],
+                    input_precision=PRECISION,
                 )
 
         dims = tl.arange(0, keys.DIMS).to(tl.int64)[None, :]
@@ -207,6 +211,8 @@ def paged_attention(
         value_cache=pages.by_head(value_cache),
         v_scale=v_scale if key_cache.dtype in FP8 else None,
         SKIP=not loads_ahead or bool(window or (key_positions and not pages.decoding)),
+        # Beside int8, a CPU then takes its other factors in 16 bits, as a GPU does.
+        PRECISION="tf32" if (key_cache.dtype, query.dtype.itemsize) == (torch.int8, 2) else "ieee",
         **outputs,
         **arguments,
     )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from flagops.kernels.common import Strided, Table, Vector, element
+from flagops.kernels.common import Strided, Table, Vector, element, load_indices
 from flagops.kernels.pages import codes
 from flagops.lowering.tuples import varying
 
@@ -59,6 +59,8 @@ class KeyTile(NamedTuple):
     blocks: Any
     offsets: Any
     positions: Any  # -1 for holes, and for keys that no row sees
+    row: Any  # of the tables, or None for listed slots
+    start: Any  # its first slot there
 
 
 @triton.jit
@@ -147,21 +149,32 @@ def key_tile(keys, row, start, length, too_old, newest):
         positions = tl.load(keys.positions_ptr + at, used, -1).to(tl.int32)
     is_stored = (blocks >= 0) & (blocks < keys.num_blocks)
     wanted = is_stored & (positions > too_old) & (positions <= newest)
-    return KeyTile(blocks, slots % keys.BLOCK_SIZE, tl.where(wanted, positions, -1))
+    return KeyTile(blocks, slots % keys.BLOCK_SIZE, tl.where(wanted, positions, -1), row, start)
 
 
-@triton.jit
-def _row_offsets(cache, tile, kv_head):
-    blocks, offsets = tile.blocks.to(tl.int64), tile.offsets.to(tl.int64)
-    return blocks * cache.strides[0] + offsets * cache.strides[1] + kv_head * cache.strides[2]
+@triton.constexpr_function
+def _run(block_size):
+    return min(block_size & -block_size, 16)
 
 
 @triton.jit
 def scaled(factor, cache, keys, tile, kv_head):
-    """A number or [rows, TILE], times each token's own scale if the cache is int8."""
+    """A number or [rows, TILE], times each token's own scale if the cache is int8.
+
+    The tile starts at a multiple of 16. So it is runs of slots within a page, which need no gather.
+    """
     if cache.ptr.dtype.element_ty == tl.int8:
-        own = codes.scale_ptrs(cache.ptr + _row_offsets(cache, tile, kv_head), keys.HEAD_SIZE)
-        factor = factor * tl.load(own, tile.positions >= 0, 0.0)[None, :]
+        RUN: tl.constexpr = _run(keys.BLOCK_SIZE)
+        SHAPE: tl.constexpr = (keys.TILE // RUN, RUN)
+        firsts = tile.start + tl.arange(0, SHAPE[0]) * RUN
+        pages = firsts // keys.BLOCK_SIZE
+        blocks = load_indices(keys.table, tile.row, pages).to(tl.int64)
+        at = blocks * cache.strides[0] + kv_head * cache.strides[2]
+        at += (firsts % keys.BLOCK_SIZE).to(tl.int64) * cache.strides[1]
+        at = at[:, None] + tl.arange(0, RUN).to(tl.int64)[None, :] * cache.strides[1]
+        present = tl.reshape(tile.positions >= 0, SHAPE)
+        own = tl.load(codes.scale_ptrs(cache.ptr + at, keys.HEAD_SIZE), present, 0.0)
+        factor = factor * tl.reshape(own, (1, keys.TILE))
     return factor
 
 
@@ -174,7 +187,8 @@ def load_tile(cache, keys, tile, kv_head, TURNED: tl.constexpr = False):
     if TURNED:
         return _load_columns(cache, tile, kv_head, keys.HEAD_SIZE, keys.DIMS)
     else:
-        at = _row_offsets(cache, tile, kv_head)
+        blocks, offsets = tile.blocks.to(tl.int64), tile.offsets.to(tl.int64)
+        at = blocks * cache.strides[0] + offsets * cache.strides[1] + kv_head * cache.strides[2]
         dims = tl.arange(0, keys.DIMS).to(tl.int64)[None, :]
         mask = (tile.positions >= 0)[:, None] & (dims < keys.HEAD_SIZE)
         return tl.load(cache.ptr + at[:, None] + dims * cache.strides[3], mask, 0.0)

@@ -43,7 +43,7 @@ def _slot_tile(keys, listed, seq, start, COUNT: tl.constexpr):
 @triton.jit
 def _load(keys, slots, head, DOT: tl.constexpr):
     """The keys, and the reciprocals of their norms."""
-    tile = KeyTile(slots // keys.BLOCK_SIZE, slots % keys.BLOCK_SIZE, slots)
+    tile = KeyTile(slots // keys.BLOCK_SIZE, slots % keys.BLOCK_SIZE, slots, None, None)
     stored = load_tile(keys.cache, keys, tile, head, keys.TURNED)
     wide = stored.to(tl.float32)
     norms = tl.sqrt_rn(tl.sum(wide * wide, 0 if keys.TURNED else 1))

@@ -197,6 +197,10 @@ SELECT(i64, i64, CONVERT(mask, i64)) SELECT(f64, i64, CONVERT(mask, i64))
         if (!bits) return x;                                                                \
         if (step == sizeof(T)) { masked_load(suffix); }                                     \
         if (handled) return x;                                                              \
+        if (sizeof(T) == 4 && bits == ALL_LANES) {                                          \
+            UNROLL for (int i = 0; i < LANES; i++) x[i] = *(T *)(address + i * step);       \
+            return x;                                                                       \
+        }                                                                                   \
         v_##T lanes = x;                                                                    \
         load_lanes_##T((T *)&lanes, address, step, bits);                                   \
         return lanes;                                                                       \

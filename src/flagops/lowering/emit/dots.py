@@ -169,6 +169,8 @@ def _thin_dot(writer: Writer, op: Op, result: str) -> None:
     (rows, depth), columns, turned = a.type.shape, b.type.shape[1], _untransposed(b)
     left, (addresses, form) = _float32(writer, op, a), _row_addresses(writer, turned or b)
     name = "thin_dot_transposed" if turned else "thin_dot"
+    if form == "FORMAT_i8" and re.search(r"= tf32\b", op.text):
+        name = f"fixed_{name}"
     writer.line(f"{name}({rows}, {columns}, {depth}, {form}, {left}, {addresses}, {result});")
 
 

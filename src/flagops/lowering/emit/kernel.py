@@ -46,6 +46,7 @@ _FILE = """\
 #include "tiles.h"
 #include "packed.h"
 #include "runs.h"
+#include "fixed.h"
 #include "weave.h"
 #include "library.h"
 
