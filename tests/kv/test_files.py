@@ -73,7 +73,7 @@ def test_damaged_files(tmp_path):
     with safetensors.safe_open(VERSION_1, "pt") as opened:
         header = opened.metadata()
     for tensors, changes, message in [
-        ({}, {"version": "3"}, "version up to 2"),
+        ({}, {"version": "4"}, "version up to 3"),
         ({}, {"format": "pt"}, "KVCache.save"),
         ({"1.keys": torch.zeros(4, 2, 8)}, {}, "layer 1: keys"),
         ({"0.positions": torch.full((5,), -2)}, {}, "layer 0: positions"),
@@ -92,7 +92,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     cache, path = make(), tmp_path / "state"
     fill(cache, 0, 3)
     path.write_bytes(b"old")
-    monkeypatch.setattr("flagops.kv._files.save_file", fail)
+    monkeypatch.setattr("flagops.kv.files.sequence.save_file", fail)
     with pytest.raises(OSError, match="no space"):
         cache.save(0, path)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"

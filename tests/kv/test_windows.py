@@ -10,7 +10,8 @@ from kv_model import attention, books, fill, make
 from safetensors.torch import load_file, save_file
 
 from flagops.errors import UnsupportedError
-from flagops.kv import Batch, SelfExtend, context_shift, headers
+from flagops.kv import Batch, SelfExtend, context_shift
+from flagops.kv.files import headers
 
 WINDOW = 6
 

@@ -27,7 +27,15 @@ _BUDGETS = ("25%", "50%")
 # Options that only one kind of task reads, and their defaults.
 _BUILT_IN = {"tokens": 2048, "samples": 10, "scored_tokens": 256, "text": None}
 _OF_FILES = {"question": "after", "chat": False, "max_new_tokens": 32}
-_OF_EVICTION = ("policy", "budget", "task", "evict_prompt_only", "tokens", *_OF_FILES)
+_OF_EVICTION = (
+    "policy",
+    "budget",
+    "task",
+    "evict_prompt_only",
+    "cache_dtype",
+    "tokens",
+    *_OF_FILES,
+)
 _ABOUT = 100  # tokens by which a passkey's prompt may fall short of --tokens
 _Files = dict[str, task_file.Contexts]
 
@@ -154,8 +162,10 @@ def run(options: argparse.Namespace) -> int:
     tasks = _tasks(options, files, text, checkpoint, results.release)
     results.expect(tasks, chosen)
     model = checkpoint.model(options.dtype, options.device)
-    hf.enable(model, fused=False)
-    results.expect_setup(suite.setup(options.model, model))
+    hf.enable(model, fused=False, dtype=options.cache_dtype)
+    for contender in chosen:  # which refuses now what the model cannot support
+        hf.PagedCache(model, eviction=contender.eviction)
+    results.expect_setup(suite.setup(options.model, model, options.cache_dtype))
 
     kind = Costs if options.weights else Findings
     evicting = partial(suite.evicting, model, checkpoint.tokenizer)
@@ -204,6 +214,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     about = "measure quantised weights on prose and code, in place of eviction"
     add("--weights", nargs="+", action="extend", choices=contenders.WEIGHTS, help=about)
     add("--dtype", type=shared.dtype, help="(default: float32 on a CPU, else the model's own)")
+    shared.add_cache_dtype(parser)
     shared.add_device(parser)
     about = "the results; a run goes on from those that it holds (default: %(default)s)"
     add("--json", type=Path, default="evaluation.json", metavar="FILE", help=about)

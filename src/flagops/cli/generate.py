@@ -93,7 +93,8 @@ def _eviction(options: argparse.Namespace) -> Eviction | None:
             f"--overflow {options.overflow} cannot be combined with eviction; use --rerotate"
         )
     given = {"name": options.evict, **(options.budget or {})}
-    switches["during_decode"] = not options.evict_prompt_only
+    if options.evict_prompt_only:
+        switches["during_decode"] = False
     if options.evict == "random":
         given["seed"] = options.seed
     return Eviction.preset(**{k: v for k, v in given.items() if v is not None}, **switches)
@@ -161,7 +162,7 @@ def run(options: argparse.Namespace) -> int:
     cache_options, limit = fit(wanted, config, len(prompt), options.max_new_tokens, _note)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # `fit` has told them
         model = _enabled(options, checkpoint, cache_options)
-    cache = hf.PagedCache(model)
+    cache = hf.PagedCache(model, dtype=options.cache_dtype)
     printer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     stream = _Stream(None if options.json else printer)
     cache._feeder.progress = stream.show_prefill
@@ -206,6 +207,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=count, default=256, metavar="N", help="(default: 256)")
     add("--dtype", type=shared.dtype, help="(default: the model's own; unfused on a CPU, float32)")
     add("--weights", choices=("int8", "int4"), help="quantise the weights as they load")
+    shared.add_cache_dtype(parser)
     shared.add_device(parser)
     add("--context", type=count, metavar="N", help="positions to use (default: the model's own)")
     about = "beyond the context: stop (default), forget the older half, or group positions"

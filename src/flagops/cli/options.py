@@ -46,6 +46,16 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_cache_dtype(parser: argparse.ArgumentParser) -> None:
+    def cache_dtype(name: str) -> torch.dtype:
+        if name.lower() not in (known := _DTYPE_NAMES | {"int8": torch.int8}):
+            raise argparse.ArgumentTypeError(f"expected int8, {', '.join(DTYPES)}, got {name!r}")
+        return known[name.lower()]
+
+    about = "of keys and values; int8 takes half the memory of 16 bits (default: the model's)"
+    parser.add_argument("--cache-dtype", type=cache_dtype, metavar="DTYPE", help=about)
+
+
 def add_ops(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ops", nargs="*", metavar="OP", help="ops or families (default: all)")
     add_device(parser)

@@ -1,4 +1,4 @@
-"""The tasks that need no file: passkeys, and the perplexity of a text."""
+"""The tasks that need no file: passkeys, facts, and the perplexity of a text."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 import inspect
 import logging
 import random
+import re
 import tarfile
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,6 +21,10 @@ _FILLER = "The river is wide. The hills are green. The road goes on. Day follows
 _KEY = "The pass key is {key}. Remember it. {key} is the pass key. "
 _QUESTION = "What is the pass key? The pass key is"
 _ENDING = "\n\n" + _QUESTION
+_FACTS = (
+    *("code of the red locker", "number of the night train", "population of the old town"),
+    *("password of the garden gate", "price of the grand piano", "postcode of the harbour office"),
+)
 REPLY_TOKENS = 8
 _MARGIN = 1000  # tokens before the text is cut, so that the cut changes none that is used
 # Chapters of Python's documentation, (c) Python Software Foundation, that do not overlap.
@@ -27,7 +32,7 @@ _TOPICS = (
     *("specialnames", "types", "compound", "string-methods", "formatstrings", "debugger"),
     *("typesseq", "typesmapping", "execmodel", "comparisons", "assignment", "calls", "strings"),
 )
-NAMES = ("passkey", "late-passkey", "prose-passkey", "late-prose-passkey", "perplexity")
+NAMES = ("passkey", "late-passkey", "prose-passkey", "late-prose-passkey", "facts", "perplexity")
 TEXTS = ("prose", "code")  # on which quantised weights are compared
 _CODE = (argparse.HelpFormatter, tarfile.TarFile, logging.Logger, argparse.ArgumentParser)
 
@@ -63,6 +68,13 @@ class BuiltIn:
             )
             self._read_up_to(self.samples * (self.tokens + self.scored_tokens + 1))
             return Task(name, about, [self._passage(i) for i in range(self.samples)])
+        if name == "facts":
+            about = (
+                f"{len(_FACTS)} facts, which nothing announces, lie in about {self.tokens:,} "
+                "tokens of prose. Each is asked for after the compression."
+            )
+            self._read_up_to(self.samples * self.tokens)
+            return Task(name, about, [self._facts(i) for i in range(self.samples)], REPLY_TOKENS)
         in_prose, late = "prose" in name, name.startswith("late")
         about = (
             f"A five-digit key is hidden in about {self.tokens:,} tokens of "
@@ -106,6 +118,30 @@ class BuiltIn:
 
     def _count(self, text: str) -> int:
         return len(encoded(self.tokenizer, text, first=False).ids)
+
+    def _facts(self, index: int) -> Sample:
+        """Each is a sentence among the others, in a stretch of its own."""
+        draw, name = random.Random(index), f"text {index + 1}"
+        subjects = draw.sample(_FACTS, len(_FACTS))
+        numbers = dict(
+            zip(subjects, map(str, draw.sample(range(10000, 100000), len(_FACTS))), strict=True)
+        )
+        sentences = [f" The {subject} is {number}." for subject, number in numbers.items()]
+        if (room := self.tokens - self._count("".join(sentences))) < 0:
+            raise expected("--tokens", f"at least {self.tokens - room} for facts", self.tokens)
+        prose, text, done = "".join(self.stretch(index * self.tokens, room)[1]), "", 0
+        for number, sentence in enumerate(sentences):
+            start, end = (int(0.9 * len(prose) * (number + i) / len(sentences)) for i in (0, 1))
+            ends = [start + found.end() for found in re.finditer(r"\.(?=\s)", prose[start:end])]
+            text, done = text + prose[done : (cut := draw.choice(ends or [end]))] + sentence, cut
+        whole, questions = encoded(self.tokenizer, text := text + prose[done:]), []
+        for subject, answer in numbers.items():
+            asking = f"What is the {subject}? The {subject} is"
+            ids = encoded(self.tokenizer, f"\n\n{asking}", first=False).ids
+            questions.append(
+                Question(asking, ids, [answer], whole.covering(mentions(text, [answer])))
+            )
+        return Sample(name, name, whole.ids, whole.pieces, questions, seed=index)
 
     def _hidden(self, in_prose: bool, depth: float, key: str) -> str:
         needle = "\n\n" + _KEY.format(key=key).strip() if in_prose else _KEY.format(key=key)

@@ -16,6 +16,7 @@ import torch
 
 from flagops import ops
 from flagops.eviction import Eviction
+from flagops.eviction.settings import policy_of
 from flagops.hf import PagedCache
 from flagops.hf.models import cache_argument, layout
 from flagops.kv import UBatch
@@ -62,7 +63,7 @@ class Prompt:
             compute(ubatch, spans)
             del ubatch.attend  # or the cache would stay until a garbage collection
 
-        feeder.extend = lambda *args: add_chunks(*args[:-1], partial(listening, args[-1]))
+        feeder.extend = lambda *args, **_: add_chunks(*args[:-1], partial(listening, args[-1]))
         logits = extend(self.model, cache, self.ids)
         del feeder.extend
         return logits
@@ -87,7 +88,10 @@ class Prompt:
     def compressed(self, eviction: Eviction | None) -> tuple[PagedCache, torch.Tensor]:
         """A cache that has read the prompt and evicted, and the logits of the next token."""
         cache = PagedCache(self.model, eviction=eviction)
-        if (eviction and eviction.during_prefill) or not self._fits():
+        runs_model = eviction and (
+            eviction.during_prefill or policy_of(eviction).why_model_is_needed
+        )
+        if runs_model or not self._fits():
             return cache, extend(self.model, cache, self.ids)
         if self._logits is None:
             self._logits = self._record()

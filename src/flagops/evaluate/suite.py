@@ -28,7 +28,7 @@ _PROGRESS = "{n:,} of {total:,} runs, {remaining} left{postfix}"
 Outcomes = Iterator[tuple[Contender, ResultRow]]
 
 
-def setup(name: str, model: Any) -> dict[str, Any]:
+def setup(name: str, model: Any, cache_dtype: torch.dtype | None = None) -> dict[str, Any]:
     """What all results in a file have in common. A folder's weights can change under its name."""
     config = {k: v for k, v in model.config.to_dict().items() if not k.startswith("_")}
     parts = [json.dumps([config, model.generation_config.eos_token_id], default=str).encode()]
@@ -39,6 +39,7 @@ def setup(name: str, model: Any) -> dict[str, Any]:
     return {
         "model": name,
         "dtype": dtype_name(model.dtype),
+        **({"cache_dtype": dtype_name(cache_dtype)} if cache_dtype else {}),
         "device": model.device.type,
         "flagops": flagops.__version__,
         **{package: importlib.metadata.version(package) for package in packages},
@@ -79,7 +80,7 @@ def _predicted(model: Any, cache: PagedCache, ids: list[int], step: int) -> Resu
 
 def _shares(kept: list[torch.Tensor], tokens: int) -> torch.Tensor:
     """Of the layers and heads that kept each token. A layer's `kept` is [1 or kv_heads, tokens]."""
-    return torch.stack([x.flatten().bincount(minlength=tokens) / len(x) for x in kept]).mean(0)
+    return torch.stack([x[x >= 0].bincount(minlength=tokens) / len(x) for x in kept]).mean(0)
 
 
 @torch.no_grad()
@@ -94,7 +95,7 @@ def evicting(
         shares = _shares(kept, len(sample.prompt))
         figures: ResultRow = {
             "prompt_tokens": len(sample.prompt),
-            "kept_tokens": round(sum(x.shape[1] for x in kept) / len(kept), 2),
+            "kept_tokens": round(sum(int((x >= 0).sum()) / len(x) for x in kept) / len(kept), 2),
             "prompt_bytes": cache.kv.bytes_in_use,
         }
         if sample.continuation:

@@ -7,10 +7,12 @@ from flagops.eviction.policies.baselines import Random, Recent
 from flagops.eviction.policies.expected_attention import ExpectedAttention
 from flagops.eviction.policies.h2o import H2O, SnapKV
 from flagops.eviction.policies.keys import KeyDiff, KNorm
+from flagops.eviction.policies.kvzip import KVzip
 from flagops.eviction.policies.pyramidkv import PyramidKV
 from flagops.eviction.policies.rkv import RKV
 from flagops.eviction.policies.rkv_paper import RKVPaper
 from flagops.eviction.policies.tova import TOVA
+from flagops.eviction.policies.triattention import TriAttention
 from flagops.eviction.settings import Eviction
 from flagops.eviction.tokens import Tokens
 
@@ -23,6 +25,7 @@ __all__ = [
     "Evictor",
     "ExpectedAttention",
     "KNorm",
+    "KVzip",
     "KeyDiff",
     "Policy",
     "PyramidKV",
@@ -32,5 +35,6 @@ __all__ = [
     "SnapKV",
     "Tokens",
     "Traits",
+    "TriAttention",
     "choose_survivors",
 ]

@@ -71,7 +71,8 @@ def advance(
     length = seen if prompt else min(history.length, seen - added)
     spared = protected(eviction, prompted)
     due = not waits if prompt else eviction.during_decode
-    due &= not traits.per_head or steps % eviction.buffer == 0
+    if traits.per_head or "buffer" in policy.eviction_fields:
+        due &= steps % eviction.buffer == 0
     budget = budget_at(Due(length, spared, not prompt)) if due else held
     due &= held > budget + spared
 

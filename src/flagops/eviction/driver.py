@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from flagops.checks import listed, whole
 from flagops.errors import UnsupportedError
@@ -23,7 +24,7 @@ from flagops.eviction.settings import Eviction, by_layer, policy_of
 from flagops.eviction.tokens import TokenPages, Tokens
 from flagops.files import Field
 from flagops.kv import KVCache, UBatch
-from flagops.kv.layers import Layers
+from flagops.kv.layers import Asked, Layers
 from flagops.kv.tables.view import POSITIONS, View, matrix
 
 _VERSION = 1
@@ -36,6 +37,8 @@ class _Kind(NamedTuple):
     """Layers that agree in this are scored together."""
 
     heads: int
+    stored: tuple[int, int]  # the KV heads, and their size
+    has_sinks: bool
     scale: float
     soft_cap: float
     cache_scales: tuple[float, ...]
@@ -63,6 +66,8 @@ class EvictionDriver:
         self.context = context  # the positions that a sequence may use, if that is known
         self.cache, self.eviction, self._kv = cache, eviction, Layers(cache)
         self._layers = self._kv.unbounded
+        self.calibration: dict[int, Any] = {}  # by layer, for a policy that needs one
+        self._sinks: dict[int, Any] = {}  # of each layer's last attention
         _check_layout(self._kv, eviction)
         check_layers("CacheEvictor", eviction, cache.num_layers)
         if not self._kv.knows_ropes:
@@ -89,6 +94,7 @@ class EvictionDriver:
         record = ubatch._record if isinstance(ubatch, UBatch) else None
         if not record or record is not store.open_ubatch or record.on_attend or record.on_keep:
             raise RuntimeError("watch: expected this cache's open micro-batch, and only once")
+        check_even(self._kv, self.eviction)
         unfinished = record.unfinished() | {whole("watch: more", x) for x in listed("more", more)}
         rows, window = record.rows(), queries_needed(self.eviction)
         needed = {
@@ -97,10 +103,11 @@ class EvictionDriver:
         }
         wanted = [row for own in needed.values() for row in own]
         index = None if wanted == list(range(len(ubatch))) else store.storage.indices(wanted)
-        seen: dict[int, tuple[Tensor, float, float]] = {}
+        seen: dict[int, Asked] = {}
 
-        def observe(layer: int, query: Tensor, scale: float, soft_cap: float) -> None:
-            seen[layer] = (query.clone() if index is None else query[index], scale, soft_cap)
+        def observe(layer: int, asked: Asked) -> None:
+            query, self._sinks[layer] = asked.query, asked.sinks
+            seen[layer] = asked._replace(query=query.clone() if index is None else query[index])
 
         decisions: list[Decision] = []
         record.on_attend = observe
@@ -115,8 +122,9 @@ class EvictionDriver:
         for layer in self._layers:
             if layer not in seen:
                 raise RuntimeError(f"watch: attend was not called for layer {layer}")
-            query, scale, soft_cap = seen[layer]
-            kind = _Kind(query.shape[1], scale, soft_cap, scales[layer], labels[layer])
+            query, scale, soft_cap, sinks = seen[layer]
+            shape = query.shape[1], store.layout.heads[layer], sinks is not None
+            kind = _Kind(*shape, scale, soft_cap, scales[layer], labels[layer])
             kinds.setdefault(kind, []).append(layer)
         for kind, layers in kinds.items():
             stacked = torch.stack([seen.pop(layer)[0] for layer in layers]).detach()
@@ -164,8 +172,18 @@ class EvictionDriver:
             order = positions.argsort(dim=1, stable=True)[:, -count:].contiguous()  # holes first
         data = storage.views()
         (keys, values), (*_, k_scale, v_scale) = data.pages, data.layers[layers[0]]
+        sinks = torch.stack([self._sinks[i] for i in layers]).detach() if kind.has_sinks else None
         return TokenPages(
-            keys, blocks, positions, order, kind.scale, kind.soft_cap, k_scale, values, v_scale
+            keys,
+            blocks,
+            positions,
+            order,
+            kind.scale,
+            kind.soft_cap,
+            k_scale,
+            values,
+            v_scale,
+            sinks,
         )
 
     def _tokens(self, seq: int, layers: list[int], kind: _Kind, queries: Tensor) -> Tokens:
@@ -180,6 +198,7 @@ class EvictionDriver:
         tokens = Tokens(tuple(layers), queries, pages, self.eviction)
         tokens.memory = _memory.recall(views, order, self.eviction.per_head)
         tokens.rotations = tuple(self._kv.ropes[layer] for layer in layers)
+        tokens.calibration = [self.calibration.get(layer) for layer in layers]
         if all(_TOTALS in view.columns for view in views):
             totals = pages.floats(pages.positions.shape[1], 2).zero_()
             for row, view in zip(totals, views, strict=True):
@@ -256,6 +275,14 @@ class EvictionDriver:
             self._kv.keep_per_head(seq, layer, own).columns[_ORIGINS] = origins + 1
 
 
+def check_even(kv: Layers, eviction: Eviction) -> None:
+    if kv.by_head:
+        raise UnsupportedError(
+            f"{type(policy_of(eviction)).__name__} cannot evict from a cache whose heads have been"
+            " thinned one by one, as by kvzip; use kvzip or no eviction, or empty the cache"
+        )
+
+
 def _check_layout(kv: Layers, eviction: Eviction) -> None:
     layout = kv.layout
     if eviction.rerotate and layout.states:
@@ -268,11 +295,6 @@ def _check_layout(kv: Layers, eviction: Eviction) -> None:
                 f"eviction is not supported where layers share keys: layer {layer} reads those of"
                 f" layer {source}, and would have no say in which are kept"
             )
-    if len(shapes := {tuple(layout.heads[layer]) for layer in kv.unbounded}) > 1:
-        raise UnsupportedError(
-            "eviction is not supported where the layers without a window differ in their KV heads"
-            f" or head size, as these do: {sorted(shapes)}"
-        )
 
 
 def _history(view: View, like: Tensor, added: int) -> History:
@@ -317,5 +339,8 @@ def _origins(kv: Layers, view: View) -> Tensor:
 
 def kept_positions(kv: Layers, seq: int, layer: int) -> Tensor:
     kv.check("kept_positions")
-    view = kv.held(whole("kept_positions: seq", seq), layer, "kept_positions")
-    return _origins(kv, view)[kv.indices(view.order())].T.squeeze(0)
+    views = [kv.held(seq := whole("kept_positions: seq", seq), layer, "kept_positions")]
+    if not kv.by_head or layer not in kv.layout.sources:
+        return _origins(kv, views[0])[kv.indices(views[0].order())].T.squeeze(0)
+    heads = [_origins(kv, view)[kv.indices(view.order())] for view in kv.heads(seq, layer)]
+    return pad_sequence([x[:, i % x.shape[1]] for i, x in enumerate(heads)], True, -1)

@@ -13,6 +13,7 @@ from flagops.eviction.policies.base import overrides
 from flagops.eviction.selection import survivors
 from flagops.eviction.settings import Eviction, by_layer, check_eviction, leaving, policy_of
 from flagops.eviction.tokens import TokenPages, Tokens, add_to_totals
+from flagops.kernels.pages.codes import head_size_of
 
 _CALL = "choose_survivors"
 _INDICES = (torch.int32, torch.int64)
@@ -62,9 +63,10 @@ def choose_survivors(
     if keep is None and by_layer(eviction):
         raise expected(f"{_CALL}: keep", "a count, since the budget differs by layer", None)
     rows, count = _shape("positions", positions, _INDICES, "rows", "entries")
-    _, size, kv_heads, head_size = _shape(
+    _, size, kv_heads, _ = _shape(
         "key_cache", key_cache, None, "blocks", "block_size", "kv_heads", "head_size"
     )
+    head_size = head_size_of(key_cache)
     _, asked, _, _ = _shape("queries", queries, None, rows, "count", "heads", head_size)
     _, width = _shape("block_tables", block_tables, _INDICES, rows, "width")
     if width * size < count:

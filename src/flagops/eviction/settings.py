@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from numbers import Real
 from typing import Any
 
 from flagops.checks import expected, one_of, quoted, whole
-from flagops.errors import ArgumentError
+from flagops.errors import ArgumentError, UnsupportedError
 from flagops.eviction.policies.base import ALGORITHMS, PRESETS, Policy, overrides
 
 _MOST_TOKENS = 2**31 - 1  # positions are int32
@@ -111,13 +112,17 @@ class Eviction:
     def preset(
         cls, name: str = "adaptive-rkv", budget: int | Sequence[int] = _BUDGET, **changes: Any
     ) -> Eviction:
-        """A named policy, with a `budget` or a `ratio=`.
+        """A named policy, with a `budget` or a `ratio=`, and any arguments of its class.
 
-        What the start and recent tokens leave of it is intermediate.
+        What the start and recent tokens leave of the budget is intermediate.
         """
         one_of("Eviction: preset", name, list(PRESETS))
         settings = PRESETS[name] | changes
-        per_head = _policy(settings["algorithm"]).traits.per_head
+        kind = type(policy := _policy(settings["algorithm"]))
+        own = changes.keys() & inspect.signature(kind).parameters.keys()
+        if own and "algorithm" not in changes:
+            settings["algorithm"] = kind(**{key: settings.pop(key) for key in own})
+        per_head = policy.traits.per_head
         if "intermediate_tokens" in changes and not per_head:
             raise ArgumentError(
                 "Eviction.preset: intermediate_tokens follows from budget; set that"
@@ -165,6 +170,7 @@ class Eviction:
                 raise expected("Eviction: window_size", wanted, self.window_size)
             self._count("window_size", 1, 1)
         self._check_budget()
+        policy_of(self).check(self)
         if traits.per_head:
             self._check_per_head()
         elif not self.max_tokens:
@@ -281,6 +287,9 @@ def leaving(eviction: Eviction, keep: int) -> Eviction:
 
 
 def check_eviction(call: str, eviction: Any) -> Eviction:
+    """For a caller that has no model."""
     if not isinstance(eviction, Eviction):
         raise expected(f"{call}: eviction", "a flagops.eviction.Eviction", repr(eviction))
+    if reason := policy_of(eviction).why_model_is_needed:
+        raise UnsupportedError(f"{call}: {reason}")
     return eviction

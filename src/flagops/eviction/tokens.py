@@ -10,6 +10,7 @@ import torch
 
 from flagops import ops
 from flagops.errors import UnsupportedError
+from flagops.kernels.pages.codes import decoded
 from flagops.kv import Rope
 
 _T = TypeVar("_T")
@@ -24,9 +25,10 @@ class TokenPages(NamedTuple):
     order: torch.Tensor  # [layers, tokens]: each token's entry, oldest first
     scale: float
     soft_cap: float = 0.0
-    k_scale: torch.Tensor | None = None
+    k_scale: torch.Tensor | None = None  # one, or one for each layer
     values: torch.Tensor | None = None  # like the keys
     v_scale: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None  # [layers, heads]
 
     def slots(self) -> torch.Tensor:
         size = self.keys.shape[1]
@@ -34,8 +36,16 @@ class TokenPages(NamedTuple):
 
     def read(self, pages: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
         slots, size = self.slots(), self.keys.shape[1]
-        rows = pages[slots // size, slots % size].float().transpose(1, 2)
-        return rows if scale is None else rows * scale
+        rows = pages[slots // size, slots % size]
+        if pages.dtype == torch.int8:
+            return decoded(rows).transpose(1, 2)
+        rows = rows.float().transpose(1, 2)
+        return rows if scale is None else rows * scale.view(-1, 1, 1, 1)
+
+    def of_layer(self, i: int) -> TokenPages:
+        names = "blocks", "positions", "order", "k_scale", "v_scale", "sinks"
+        by_layer = {name: x for name in names if (x := getattr(self, name)) is not None and x.ndim}
+        return self._replace(**{name: x[i % len(x), None] for name, x in by_layer.items()})
 
     def floats(self, *shape: int) -> torch.Tensor:
         """Uninitialised, [layers, *shape]."""
@@ -68,7 +78,7 @@ class TokenPages(NamedTuple):
             mass, queries.flatten(0, 1), self.keys, self.blocks,
             positions.new_full((layers,), entries),
             torch.arange(layers + 1, dtype=torch.int32, device=mass.device) * window,
-            self.scale, asking, positions, 0, self.soft_cap, self.k_scale, None, shared,
+            self.scale, asking, positions, 0, self.soft_cap, self.k_scale, None, shared, self.sinks,
         )  # fmt: skip
         return mass
 
@@ -95,6 +105,7 @@ class Tokens:
     # Only caches that flagops follows from step to step have these.
     memory: Memory | None = None
     rotations: tuple[Rope | None, ...] | None = None
+    calibration: Sequence[Any] = ()  # each layer's, for a policy that `calibrates`
     # Where other processes hold other heads: the mean of a tensor over all of them.
     mean_over_ranks: Callable[[torch.Tensor], torch.Tensor] | None = None
     # Whether a policy's values may be checked, which waits for a GPU. If not, they are mended.
@@ -113,11 +124,8 @@ class Tokens:
 
     def of_layer(self, i: int) -> Tokens:
         """For reading keys and values: a float32 copy of all layers would outweigh the cache."""
-        pages, own = self.pages, slice(i, i + 1)
-        pages = pages._replace(
-            blocks=pages.blocks[own], positions=pages.positions[own], order=pages.order[own]
-        )
-        return Tokens(self.layers[own], self.queries[own], pages, self.eviction)
+        own = slice(i, i + 1)
+        return Tokens(self.layers[own], self.queries[own], self.pages.of_layer(i), self.eviction)
 
     def of_all_heads(self, values: torch.Tensor) -> torch.Tensor:
         return self.mean_over_ranks(values.contiguous()) if self.mean_over_ranks else values

@@ -16,10 +16,10 @@ from transformers import AttentionInterface
 from flagops.checks import expected
 from flagops.errors import ArgumentError, UnsupportedError
 from flagops.hf import mixers, models
+from flagops.hf.cache.calibrating import calibration
 from flagops.hf.cache.paged import PagedCache
 from flagops.hf.probe.running import STATE, with_attention
 from flagops.kv import UBatch
-from flagops.runtime.spec import FP8
 
 # No mask function is registered under this name, so transformers builds no mask.
 _IMPLEMENTATION = "flagops"
@@ -43,9 +43,9 @@ def _attention(
 ) -> tuple[torch.Tensor, None]:
     if dropout:
         raise UnsupportedError("the paged attention has no dropout: call model.eval()")
-    # Attention runs in the cache's dtype, or for fp8 in the values'. Autocast mixes dtypes too.
+    # Attention runs in the cache's dtype, or for 8 bits in the values'. Autocast mixes dtypes too.
     ubatch, stored = STATE.get()
-    dtype = value.dtype if stored in FP8 else stored
+    dtype = value.dtype if stored.itemsize == 1 else stored
     query, key, rows = (x.select(0, 0).transpose(0, 1).to(dtype) for x in (query, key, value))
     output = ubatch.attend(module.layer_idx, query, key, rows, scaling, softcap or 0.0, s_aux)
     return output.unsqueeze(0).to(value.dtype), None
@@ -109,7 +109,16 @@ def forward(
         outputs.append(attending(decoder, ubatch, stored, call))
         places.extend(chunk)
 
-    extend = partial(feeder.extend, columns, width, twins, compute)
+    def run(ubatch: UBatch, ids: list[int]) -> None:
+        given = {"input_ids": torch.tensor([ids], device=inputs.device), "use_cache": False}
+        call = partial(stock_forward, **given, position_ids=ubatch.positions[None])
+        attending(decoder, ubatch, ubatch._store.storage.dtype, call)
+
+    def extend() -> None:
+        if feeder.watcher and feeder.policy and feeder.policy.calibrates:
+            feeder.watcher.calibration = calibration(decoder, feeder.batch, run)
+        feeder.extend(columns, width, twins, compute, ids=input_ids, run=run)
+
     mixers.replacing(models.recurrent_layers(decoder), extend)
 
     def unpack(parts: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -282,7 +282,8 @@ def _layers(shadow: _Forward, cache: PagedCache, named: dict[str, Any]) -> Calla
     """What computes this call, with the model as it is now. A generate() looks at that once."""
     decoder, feeder, looked = shadow.owner, cache._feeder, _LOOKED.get(None)
     fingerprinter, fused = getattr(decoder, FINGERPRINTER), getattr(decoder, FUSED, None)
-    look = (looked is None or decoder not in looked) and bool(fused or not feeder.is_private)
+    derives = fused or (feeder.policy and feeder.policy.calibrates)  # something from the weights
+    look = (looked is None or decoder not in looked) and bool(derives or not feeder.is_private)
     if look and looked is None and feeder.batch.columns:
         inputs = (named.get(name) for name in ("input_ids", "inputs_embeds"))
         fingerprinter.look(sum(x.shape[:2].numel() for x in inputs if isinstance(x, torch.Tensor)))

@@ -9,7 +9,7 @@ from typing import Any
 
 from flagops.checks import expected, listed, one_of, whole
 from flagops.errors import CacheFullError
-from flagops.kv.tables.ledger import Ledger, next_position
+from flagops.kv.tables.ledger import Ledger, copies, next_position
 from flagops.kv.tables.placement import TokenRun, most_pages
 from flagops.kv.tables.spans import END
 from flagops.kv.tables.states import MOST_STATES, StateLedger, StatesFullError, place
@@ -159,7 +159,7 @@ def rehearse(
                 if size == 1 or not halve:
                     if isinstance(error, StatesFullError):
                         raise
-                    total = len(scratch[0].pool)
+                    total = len(scratch[0].pool) // scratch[0].pool.heads
                     raise CacheFullError(
                         f"{call}: the KV cache is full: its {total} blocks have no room for"
                         f" {len(batch.owners)} more tokens; remove tokens or raise num_blocks"
@@ -180,14 +180,13 @@ def fits(batch: Batch, ubatches: list[list[int]], ledgers: list[Ledger], call: s
     for owners, positions in runs_of(batch, range(len(batch.owners)), ledgers, call):
         for seq in owners:
             counts[seq] += len(positions)
-    states = len(counts) * min(len(ubatches), MOST_STATES)
-    if counts.total() == len(batch.owners) and all(
-        (states if type(x) is StateLedger else most_pages(x, counts)) <= x.pool.free
-        for x in ledgers
-    ):
+    needs = most_pages(ledgers, counts)
+    if type(ledgers[-1]) is StateLedger:
+        needs[ledgers[-1].pool] = len(counts) * min(len(ubatches), MOST_STATES)
+    if counts.total() == len(batch.owners) and all(n <= pool.free for pool, n in needs.items()):
         return True
     try:
-        rehearse(batch, ubatches, [ledger.copy(counts) for ledger in ledgers], call)
+        rehearse(batch, ubatches, copies(ledgers, counts), call)
     except CacheFullError:
         return False
     return True

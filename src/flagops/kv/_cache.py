@@ -9,21 +9,23 @@ from typing import Any, TypeVar, cast
 import torch
 
 from flagops.checks import expected, per_layer, positive, whole
-from flagops.errors import ArgumentError, UnsupportedError
+from flagops.errors import UnsupportedError
 from flagops.files import PathLike
-from flagops.kv import _files, _state
+from flagops.kv import _evicting, _reading, _state
 from flagops.kv._batch import Batch, fits, single_runs, split_batch
 from flagops.kv._pages import FORMATS
 from flagops.kv._rope import Rope
 from flagops.kv._state import BatchState
 from flagops.kv._storage import Storage, state_rows
 from flagops.kv._store import Store, UBatchRecord
-from flagops.kv._ubatch import UBatch
+from flagops.kv._ubatch import UBatch, by_token
+from flagops.kv.files import sequence
 from flagops.kv.tables.layout import Layout, States
 from flagops.kv.tables.ledger import Edit
 from flagops.kv.tables.placement import Placement, TokenRun, most_pages
 from flagops.kv.tables.spans import END, Span
 from flagops.kv.tables.view import View
+from flagops.runtime.spec import FP8
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -83,6 +85,8 @@ class KVCache:
         self.block_size = whole("KVCache: block_size", block_size, 1)
         if dtype not in FORMATS:
             raise expected("KVCache: dtype", " or ".join(map(str, FORMATS)), repr(dtype))
+        if dtype == torch.int8 and (odd := [x.size for x in layout.heads.values() if x.size % 4]):
+            raise expected("KVCache: head_size", "a multiple of 4, for int8", odd[0])
         self.dtype = dtype
         threshold = defrag_threshold and positive("KVCache: defrag_threshold", defrag_threshold)
         ropes: list[Rope | None] = per_layer("KVCache: rope", rope, num_layers)
@@ -106,7 +110,7 @@ class KVCache:
             for name, scale in (("KVCache: k_scale", k_scale), ("KVCache: v_scale", v_scale))
         )
         scales = list(zip(k_scales, v_scales, strict=True))
-        if FORMATS[dtype] == "auto":
+        if dtype not in FP8:
             scales = [(1.0, 1.0)] * num_layers
         storage = Storage(layout, num_blocks, self.block_size, num_states, dtype, device, scales)
         self.device = storage.device
@@ -136,9 +140,8 @@ class KVCache:
     @in_turn
     def bytes_in_use(self) -> int:
         store = self._store.usable("bytes_in_use")
-        pages, total = store.storage.pages, 0
-        for ledger in store.paged:
-            total += ledger.pool.used * len(ledger.layers) * pages[ledger.layers[0]].page_bytes
+        pages, pools = store.storage.pages, {x.pool: x.layers for x in store.paged}
+        total = sum(pool.used * len(x) * pages[x[0]].page_bytes for pool, x in pools.items())
         return total + (
             states.pool.used * store.layout.state_bytes if (states := store.states) else 0
         )
@@ -174,11 +177,15 @@ class KVCache:
         if not count:
             store.known.add(seq)
             return
-        for ledger in store.ledgers:
-            ledger.pool.require(most_pages(ledger, {seq: count}), "append")
+        for pool, needed in most_pages(store.ledgers, {seq: count}).items():
+            pool.require(needed, "append")
 
         def write(placements: list[Placement]) -> None:
-            store.storage.pages[0].write([placements[i].slots for i in store.served], keys, values)
+            slots = [placements[i].slots for i in store.served]
+            if store.storage.by_head:
+                layers = (placements[i : i + keys.shape[2]] for i in store.served)
+                slots = [by_token(x.slots for x in heads) for heads in layers]
+            store.storage.pages[0].write(slots, keys, values)
 
         runs = [TokenRun((seq,), range(start, start + count))]
         record = UBatchRecord(runs, written=set(layout.parts))
@@ -191,38 +198,10 @@ class KVCache:
 
     @in_turn
     def read(
-        self, seq: int, layer: int | None = None
+        self, seq: int, layer: int | None = None, head: int | None = None
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Positions, keys and values, oldest first. Given `layer`, they have no axis of layers."""
-        seq = self._existing("read", seq)
-        ledgers, layout = self._store.paged, self._store.layout
-        if layer is not None:
-            ledgers = [self._store.ledger(layer, "read")]
-            if (layer := int(layer)) not in layout.sources:
-                raise expected("read: layer", "a layer with pages", layer)
-            layer = layout.sources[layer]
-        elif not layout.is_uniform:
-            raise ArgumentError("read: the layers differ in their pages; pass layer=")
-        views = [ledger.view(seq) for ledger in ledgers]
-        orders = [view.order() for view in views]
-        tokens = [
-            [(view.positions[entry], view.ages[entry]) for entry in order]
-            for view, order in zip(views, orders, strict=True)
-        ]
-        if any(other != tokens[0] for other in tokens):
-            raise ArgumentError(f"read: the layers hold different tokens of {seq}; pass layer=")
-        self._store.shift()
-        storage, parts = self._store.storage, {}
-        for ledger, view, order in zip(ledgers, views, orders, strict=True):
-            layers = ledger.layers if layer is None else [layer]
-            pages = storage.pages[layers[0]]
-            keys, values = pages.decoded(layers, pages.gather(layers, view.slots(order)))
-            parts.update({number: (keys[i], values[i]) for i, number in enumerate(layers)})
-        if layer is not None:
-            keys, values = parts[layer]
-        elif len(ledgers) > 1:
-            keys, values = (torch.stack([parts[n][i] for n in sorted(parts)]) for i in (0, 1))
-        return storage.indices(position for position, _ in tokens[0]), keys, values
+        """Positions, keys and values, oldest first. A `layer` or `head` takes its axis away."""
+        return _reading.read(self._store, self._existing("read", seq), layer, head)
 
     @in_turn
     def read_state(self, seq: int, layer: int) -> dict[str, torch.Tensor]:
@@ -272,6 +251,15 @@ class KVCache:
             store.known &= {seq}
 
     @in_turn
+    def seq_thin(self, seq: int, keep: torch.Tensor | Sequence[torch.Tensor | None]) -> None:
+        """Each head keeps its first and newest token, and those that `keep` marks.
+
+        That is bool [layers, kv_heads, positions], or a list with None for a layer to leave alone.
+        """
+        seq, store = whole("seq_thin: seq", seq), self._settled("seq_thin")
+        _evicting.thin(store, seq, _evicting.unwanted(store, seq, keep), "seq_thin")
+
+    @in_turn
     def seq_add(self, seq: int, p0: int, p1: int, delta: int) -> None:
         """Add `delta` to a range of positions. Tokens that fall below 0 are removed."""
         (p0, p1), delta = _range("seq_add", p0, p1), whole("seq_add: delta", delta, None)
@@ -314,12 +302,12 @@ class KVCache:
     @in_turn
     def save(self, seq: int, path: PathLike) -> None:
         """Write one sequence as safetensors. The file appears whole or not at all."""
-        _files.save(self._store, self._existing("save", seq), path)
+        sequence.save(self._store, self._existing("save", seq), path)
 
     @in_turn
     def load(self, seq: int, path: PathLike) -> None:
         """Replace a sequence with a saved one. On any error it stays as it was."""
-        _files.load(self._store.usable("load"), whole("load: seq", seq), path)
+        sequence.load(self._store.usable("load"), whole("load: seq", seq), path)
 
     @in_turn
     def init_batch(self, batch: Batch, n_ubatch: int = 512, split: str = "simple") -> BatchState:

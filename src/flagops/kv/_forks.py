@@ -94,8 +94,9 @@ class Forks:
     def recount(self, caller: Member) -> None:
         known, members = len(self._gone), [caller, *self.others(caller)]
         assignments: list[_Assignment] = [(self, "has_freed", True)]
+        pools = self.storage.pools(ledger.layers for ledger in caller.ledgers)
         for index, ledgers in enumerate(zip(*(x.ledgers for x in members), strict=True)):
-            pool = BlockPool(self.size_of(type(ledgers[0]) is StateLedger))
+            pool = pools[index]
             for ledger in ledgers:
                 for view in ledger.views.values():
                     pool.hold(view.blocks)
@@ -120,22 +121,42 @@ class Forks:
             assignments += [(member, "ledgers", ledgers), (member, "served", served)]
         self._assign(assignments)
 
-    def size_of(self, states: bool) -> int:
-        """Here and below, `states` chooses their pool in place of the pages'."""
-        return self.storage.num_states if states else self.storage.num_blocks
+    def split_heads(self, caller: Member) -> None:
+        """Gives each head a ledger of its own. No data moves, and no micro-batch may be open."""
+        old, storage = self.storage, self.storage.arranged(by_head=True)
+        layout = storage.layout
+        pools = dict(zip(layout.heads, storage.pools([x] for x in layout.heads), strict=True))
+        assignments: list[_Assignment] = [(self, "storage", storage)]
+        for member in (caller, *self.others(caller)):
+            ledgers, served = [], serving(member.ledgers, layout)
+            for layer, (heads, _) in layout.heads.items():
+                whole, first = member.ledgers[served[layer]], old.pages[layer].index[layer]
+                for head in range(heads):
+                    own = first * old.num_blocks * heads + head
+                    ledgers.append(whole.of_head(layer, head, pools[layer], own, heads))
+            ledgers += member.ledgers[-1:] if layout.states else []
+            assignments += [
+                (member, "ledgers", ledgers),
+                (member, "served", serving(ledgers, layout)),
+            ]
+        self._assign(assignments)
 
     def grow(self, caller: Member, added: int, states: bool) -> None:
-        """Pages keep their numbers, so a micro-batch stays open."""
-        places = {i: {b: b for b in used} for i, used in _in_use(caller, states)}
-        self._assign(self._moved(caller, self.size_of(states) + added, places, states))
+        """Pages keep their numbers, so a micro-batch stays open.
+
+        Here and below, `states` chooses their pool in place of the pages'.
+        """
+        places = {pool: {b: b for b in pool.in_use()} for pool in _pools(caller, states)}
+        size = self.storage.num_states if states else self.storage.num_blocks
+        self._assign(self._moved(caller, size + added, places, states))
 
     def shrink(self, caller: Member, size: int, states: bool) -> None:
         """Numbers the pages in use from 0. No micro-batch may be open."""
-        places = {i: {b: n for n, b in enumerate(used)} for i, used in _in_use(caller, states)}
+        places = {x: {b: n for n, b in enumerate(x.in_use())} for x in _pools(caller, states)}
         assignments = self._moved(caller, size, places, states)
         for member in (caller, *self.others(caller)):
-            for index, new in places.items():
-                ledger = member.ledgers[index]
+            for ledger in (x for x in member.ledgers if x.pool in places):
+                new = places[ledger.pool]
                 shifts = {new[b]: x for b, x in ledger.shifts.items()}
                 assignments.append((ledger, "shifts", shifts))
                 for view in ledger.views.values():
@@ -143,21 +164,20 @@ class Forks:
         self._assign(assignments)
 
     def _moved(
-        self, caller: Member, size: int, places: dict[int, Places], states: bool
+        self, caller: Member, size: int, places: dict[BlockPool, Places], states: bool
     ) -> list[_Assignment]:
-        """`places` is by the index of the ledger."""
-        pools = {i: caller.ledgers[i].pool.resized(size, new) for i, new in places.items()}
-        used = [(caller.ledgers[i].layers, new) for i, new in places.items()]
+        pools = {pool: pool.resized(size * pool.heads, new) for pool, new in places.items()}
+        used = [(layers, places[pool]) for pool, layers in _pools(caller, states).items()]
         if states:
             storage = self.storage.with_states(size, used[0][1])
         else:
             storage = self.storage.with_blocks(size, used)
         assignments: list[_Assignment] = [(self, "storage", storage)]
         for member in (caller, *self.others(caller)):
-            assignments += [(member.ledgers[i], "pool", pool) for i, pool in pools.items()]
+            assignments += [(x, "pool", pools[x.pool]) for x in member.ledgers if x.pool in pools]
         return assignments
 
 
-def _in_use(member: Member, states: bool) -> list[tuple[int, list[int]]]:
-    ledgers = enumerate(member.ledgers)
-    return [(i, x.pool.in_use()) for i, x in ledgers if (type(x) is StateLedger) == states]
+def _pools(member: Member, states: bool) -> dict[BlockPool, list[int]]:
+    """With the layers of a ledger that draws on each."""
+    return {x.pool: x.layers for x in member.ledgers if (type(x) is StateLedger) == states}

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from flagops import ops
+from flagops.kernels.pages import codes
 from flagops.kv._rope import Rope
-from flagops.kv.tables.layout import Heads
 from flagops.kv.tables.view import upload
 
 FORMATS = {
@@ -22,6 +22,7 @@ FORMATS = {
     torch.bfloat16: "auto",
     torch.float8_e4m3fn: "fp8_e4m3",
     torch.float8_e5m2: "fp8_e5m2",
+    torch.int8: "int8",
 }
 _HUGE_POOL_BYTES = 32 << 20
 
@@ -45,32 +46,27 @@ class _Views(NamedTuple):
 
 
 class Pages:
-    """Physically [layers, blocks, heads, block_size, head_size]: a head's page is contiguous.
+    """Physically [layers, blocks, heads, block_size, row]: a head's page is contiguous.
 
-    Its methods take layers by their numbers in the cache.
+    Its methods take layers by their numbers in the cache. A row is a head, with its scale if int8.
     """
 
     @torch.inference_mode(False)  # the cache outlives the mode that it was made in
     def __init__(
         self,
         scales: dict[int, tuple[float, float]],  # of each of its layers
-        num_blocks: int,
-        size: int,
-        heads: Heads,
-        dtype: torch.dtype,
-        device: torch.device,
+        tensors: list[Tensor],  # keys and values. If they have one layer, all layers share that.
     ) -> None:
-        self.scales, self.layers = scales, list(scales)
-        self.index = {layer: i for i, layer in enumerate(scales)}
-        self.num_blocks, self.size, (self.heads, self.head_size) = num_blocks, size, heads
-        self.device, self.format = device, FORMATS[dtype]
-        shape = (len(scales), num_blocks, self.heads, size, self.head_size)
-        self.tensors = [allocate(shape, dtype, device) for _ in "kv"]
-        self.page_bytes = 2 * self.heads * size * self.head_size * dtype.itemsize
+        self.scales, self.layers, self.tensors = scales, list(scales), tensors
+        planes, self.num_blocks, self.heads, self.size, self.row = tensors[0].shape
+        self.index = {layer: i % planes for i, layer in enumerate(scales)}
+        self.head_size, self.format = codes.head_size_of(tensors[0]), FORMATS[tensors[0].dtype]
+        self.device = device = tensors[0].device
+        self.page_bytes = 2 * self.heads * self.size * self.row * tensors[0].itemsize
         self._blanks: dict[tuple[int, ...], set[int]] = {}
         self._views = _Views(
             [x.flatten(0, 1).transpose(1, 2) for x in self.tensors],
-            [x.view(-1, self.head_size) for x in self.tensors],
+            [x.view(-1, self.row) for x in self.tensors],
             {
                 layer: (
                     *(x[i].transpose(1, 2) for x in self.tensors),
@@ -79,6 +75,12 @@ class Pages:
                 for layer, i in self.index.items()
             },
         )
+
+    @torch.inference_mode(False)
+    def by_head(self) -> Pages:
+        """The same memory as one pool, whose pages each hold one head of any layer."""
+        self.views()
+        return Pages(self.scales, [x.view(1, -1, 1, self.size, self.row) for x in self.tensors])
 
     def blank(self, layers: tuple[int, ...], slots: Iterable[int]) -> None:
         """Zero these slots before any data is next used. Mere bookkeeping so touches no page."""
@@ -121,14 +123,14 @@ class Pages:
         ops.copy_blocks([keys], [values], mapping)
 
     def gather(self, layers: Sequence[int], slots: Any) -> list[Tensor]:
-        """Keys and values as stored, [layers, slots, heads, head_size]."""
-        shape = (len(layers), len(slots), self.heads, self.head_size)
+        """Keys and values as stored, [layers, slots, heads, row]."""
+        shape = (len(layers), len(slots), self.heads, self.row)
         results = [x.new_empty(shape) for x in self.tensors]
         if len(slots):
             rows = self._rows(layers, slots)
             mapping = torch.stack([rows, torch.arange(len(rows), device=self.device)], 1)
             for stored, result in zip(self.views().rows, results, strict=True):
-                ops.swap_blocks(stored, result.view(-1, self.head_size), mapping)
+                ops.swap_blocks(stored, result.view(-1, self.row), mapping)
         return results
 
     def scatter(self, layers: Sequence[int], slots: Sequence[int], data: list[Tensor]) -> None:
@@ -137,12 +139,12 @@ class Pages:
             rows = self._rows(layers, slots)
             mapping = torch.stack([torch.arange(len(rows), device=self.device), rows], 1)
             for stored, new in zip(self.views().rows, data, strict=True):
-                ops.swap_blocks(new.to(self.device).reshape(-1, self.head_size), stored, mapping)
+                ops.swap_blocks(new.to(self.device).reshape(-1, self.row), stored, mapping)
 
     def decoded(self, layers: Sequence[int], data: list[Tensor]) -> list[Tensor]:
-        """What `gather` gave, with fp8 scaled back to float32."""
-        if self.format == "auto":
-            return data
+        """What `gather` gave, with 8 bits turned back into float32."""
+        if self.format in ("auto", "int8"):
+            return data if self.format == "auto" else list(map(codes.decoded, data))
         scales = torch.tensor([self.scales[i] for i in layers], dtype=torch.float32).to(self.device)
         return [x.float() * scales[:, i, None, None, None] for i, x in enumerate(data)]
 
@@ -150,6 +152,7 @@ class Pages:
         """Store [layers, tokens, heads, head_size] in each layer's slots. It has all the layers."""
         uploaded = {id(numbers): numbers for numbers in slots}
         tensors = {key: self.indices(numbers) for key, numbers in uploaded.items()}
+        keys, values = (x.reshape(len(x), -1, self.heads, self.head_size) for x in (keys, values))
         if len(set(self.scales.values())) > 1:
             for layer, numbers in enumerate(slots):
                 key_cache, value_cache, *scales = self.views().layers[layer]
@@ -159,7 +162,7 @@ class Pages:
                 )  # fmt: skip
             return
         mapping = torch.stack([tensors[id(numbers)] for numbers in slots])
-        mapping += self.indices(self.layers)[:, None] * (self.num_blocks * self.size)
+        mapping += self.indices(self.index.values())[:, None] * (self.num_blocks * self.size)
         ops.reshape_and_cache_flash(
             keys.flatten(0, 1), values.flatten(0, 1), *self.views().pages,
             mapping.flatten(), self.format, *self.views().layers[0][2:],

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+import functools
+import math
 from array import array
 from collections.abc import Callable
-from functools import partial
 
 import torch
 
@@ -15,9 +16,10 @@ from flagops.kv._batch import Batch, fits, rehearse, runs_of
 from flagops.kv._storage import state_rows
 from flagops.kv._store import StateTables, Store, Tables, UBatchRecord
 from flagops.kv._ubatch import UBatch, make_tables, positions_of
+from flagops.kv.tables.ledger import copies
 from flagops.kv.tables.packing import defragmented
 from flagops.kv.tables.placement import TokenRun
-from flagops.kv.tables.view import HOLE, matrix, upload
+from flagops.kv.tables.view import upload
 
 
 class Status(enum.IntEnum):
@@ -83,18 +85,23 @@ class FullState(BatchState):
         tokens = min(n_ubatch, capacity)
         runs = [TokenRun((0,), range(capacity - tokens, capacity))]
         self._ubatch = UBatch(store, list(range(tokens)), UBatchRecord(runs))
-        tables = Tables(
-            upload(array("q", [-1] * tokens), device),
-            matrix([HOLE], storage.num_blocks, device),
-            upload(array("i", [capacity]), device),
-            upload(array("i", [0, tokens]), device),
-            self._ubatch.positions,
-            matrix([HOLE], capacity, device),
-            0,
-        )
-        self._ubatch._record.tables = [tables] * store.layout.num_layers
+        starts = upload(array("i", [0, tokens]), device)
+
+        def tables(*heads: int) -> Tables:
+            def full(value: int, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+                return torch.full(shape, value, dtype=dtype, device=device)
+
+            slots = full(-1, tokens * math.prod(heads), dtype=torch.int64)
+            blocks, stored = (full(-1, 1, *heads, x) for x in (storage.num_blocks, capacity))
+            return Tables(slots, blocks, full(capacity, 1, *heads), starts, positions, stored, 0)
+
+        positions, made = self._ubatch.positions, functools.cache(tables)
+        self._ubatch._record.tables = {
+            store.served[layer]: made(heads.number) if storage.by_head else made()
+            for layer, heads in store.layout.heads.items()
+        }
         zeros, spare = upload(array("i", state_rows([-1, storage.num_states])), device).split(1)
-        states = StateTables(zeros, tables.query_starts, zeros.bool(), spare)
+        states = StateTables(zeros, starts, zeros.bool(), spare)
         self._ubatch._record.state_tables = states
 
     @property
@@ -128,7 +135,7 @@ class TokensState(BatchState):
         if self.status == Status.FAILED_PREPARE or self._done == len(self._ubatches):
             return super().ubatch
         if self._ubatch is None:
-            later = partial(_owners, self._batch, self._ubatches[self._done + 1 :])
+            later = functools.partial(_owners, self._batch, self._ubatches[self._done + 1 :])
             record = UBatchRecord(self._runs(), later)
             self._ubatch = UBatch(self._store, self._ubatches[self._done], record)
         return self._ubatch
@@ -152,7 +159,9 @@ class TokensState(BatchState):
         record, positions = self.ubatch._record, self.ubatch.positions
         self.status = Status.FAILED_COMPUTE
         try:
-            store.open(record, "apply", partial(make_tables, record, positions, store.storage))
+            store.open(
+                record, "apply", functools.partial(make_tables, record, positions, store.storage)
+            )
             self.status = Status.SUCCESS
         except BaseException:
             store.take_back(record)
@@ -199,7 +208,7 @@ def _make_room(store: Store, batch: Batch, ubatches: list[list[int]]) -> list[li
     roomy = fits(batch, ubatches, ledgers, "decode")
     if roomy and not any(map(store.is_due, ledgers)):
         return ubatches
-    scratch = [ledger.copy() for ledger in ledgers]
+    scratch = copies(ledgers)
     for ledger in scratch:
         defragmented(ledger)[0].enter()
     try:

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flagops.kernels.pages.codes import row_size
 from flagops.kv._pages import FORMATS, Pages, allocate
 from flagops.kv.tables.layout import Layout, StateName
+from flagops.kv.tables.pool import BlockPool
 from flagops.kv.tables.view import upload
 
 Places = dict[int, int]  # the new number of each page or slot in use
@@ -47,22 +49,57 @@ class Storage:
         dtype: torch.dtype,
         device: torch.device | str,
         scales: list[tuple[float, float]],
+        by_head: bool = False,  # a page holds one head, and serves any layer of its shape
     ) -> None:
+        self.by_head = by_head
         self.layout, self.size, self.dtype, self.scales = layout, size, dtype, scales
         self.format, self.device = FORMATS[dtype], torch.empty(0, device=device).device
         self.allocate_pages(num_blocks)
         self.allocate_states(num_states)
 
+    @torch.inference_mode(False)  # the cache outlives the mode that it was made in
     def allocate_pages(self, num_blocks: int) -> None:
-        self.num_blocks, own = num_blocks, self.layout.heads
-        self.pages: dict[int, Pages] = {}  # by layer; those of one shape are one object
+        self.num_blocks, own, shapes = num_blocks, self.layout.heads, []
         for heads in dict.fromkeys(own.values()):
             scales = {layer: self.scales[layer] for layer in own if own[layer] == heads}
-            pages = Pages(scales, num_blocks, self.size, heads, self.dtype, self.device)
-            self.pages |= dict.fromkeys(scales, pages)
-        self.shapes = list(dict.fromkeys(self.pages.values()))
+            shape = (
+                len(scales),
+                num_blocks,
+                heads.number,
+                self.size,
+                row_size(heads.size, self.dtype),
+            )
+            shapes.append(Pages(scales, [allocate(shape, self.dtype, self.device) for _ in "kv"]))
+        self.arrange(shapes)
 
-    @torch.inference_mode(False)  # the cache outlives the mode that it was made in
+    def arrange(self, whole: list[Pages]) -> None:
+        self._whole = whole
+        self.shapes = [pages.by_head() for pages in whole] if self.by_head else whole
+        self.pages = {layer: pages for pages in self.shapes for layer in pages.layers}
+
+    def arranged(self, by_head: bool) -> Storage:
+        """One with the very same memory."""
+        if by_head == self.by_head:
+            return self
+        for pages in self.shapes:
+            pages.views()  # blanks what is due
+        other = copy.copy(self)
+        other.by_head = by_head
+        other.arrange(self._whole)
+        return other
+
+    def pools(self, groups: Iterable[Sequence[int]]) -> list[BlockPool]:
+        """An empty one for the ledger of each of these groups of layers. States have no layers."""
+        count = self.num_blocks
+        shared = {x: BlockPool(x.num_blocks, x.num_blocks // count) for x in self.shapes}
+        return [
+            shared[self.pages[x[0]]]
+            if x and self.by_head
+            else BlockPool(count if x else self.num_states)
+            for x in groups
+        ]
+
+    @torch.inference_mode(False)
     def allocate_states(self, num_states: int) -> None:
         self.num_states = num_states
         self.states = {
@@ -120,15 +157,15 @@ class Storage:
         ]
         raw = {name: x.flatten().view(torch.uint8) for name, x in states.items()} if slots else {}
         like = torch.empty(0, device=self.device)  # which torch.load may move
-        form = self.layout, self.num_blocks, self.size, self.num_states, self.dtype
+        form = self.layout, self.num_blocks, self.size, self.num_states, self.dtype, self.by_head
         return Remade(self._filled, form, like, self.scales, parts, slots, raw)
 
     @classmethod
     def _filled(
         cls, form: Any, like: Tensor, scales: Any, parts: Any, slots: list[int], raw: Any
     ) -> Storage:
-        layout, num_blocks, size, num_states, dtype = form
-        storage = cls(layout, num_blocks, size, num_states, dtype, like.device, scales)
+        layout, num_blocks, size, num_states, dtype, by_head = form
+        storage = cls(layout, num_blocks, size, num_states, dtype, like.device, scales, by_head)
         for layers, own, data in parts:
             storage.pages[layers[0]].scatter(layers, own, [x.view(dtype) for x in data if own])
         forms = layout.states

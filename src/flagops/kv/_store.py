@@ -21,12 +21,16 @@ from flagops.kv.tables.layout import StateName
 from flagops.kv.tables.ledger import Edit, Ledger, next_position, serving
 from flagops.kv.tables.packing import defragmented, is_fragmented
 from flagops.kv.tables.placement import Placement, TokenRun
+from flagops.kv.tables.pool import Promised
 from flagops.kv.tables.spans import Span, including
 from flagops.kv.tables.states import StateLedger, place
 
 
 class Tables(NamedTuple):
-    """One ledger's arguments for the ops. Each run of the micro-batch is one sequence there."""
+    """One ledger's arguments for the ops. Each run of the micro-batch is one sequence there.
+
+    The ledgers of a layer's heads make one of these, with an axis of heads after the first.
+    """
 
     slots: torch.Tensor
     block_tables: torch.Tensor
@@ -46,20 +50,29 @@ class StateTables(NamedTuple):
     dst_indices: torch.Tensor
 
 
+class Asked(NamedTuple):
+    """A layer's arguments for attention."""
+
+    query: torch.Tensor
+    scale: float
+    soft_cap: float
+    sinks: torch.Tensor | None
+
+
 @dataclass(eq=False)
 class UBatchRecord:
     """What a cache knows of a micro-batch."""
 
     runs: list[TokenRun]
     unfinished: Callable[[], set[int]] = set  # the sequences with later tokens in the batch
-    tables: list[Tables] = field(default_factory=list)  # for each ledger of pages, while it is open
+    tables: dict[int, Tables] = field(default_factory=dict)  # by `Store.served`, while it is open
     state_tables: StateTables | None = None
     written: set[int | StateName] = field(default_factory=set)  # of the layout's parts
     refusal: str | None = None  # why it must not attend
     applied: bool = False  # it is open or final
     calls: Any = None  # if set, `attend` calls this in place of `flagops.ops`
-    # For eviction: it sees each layer, query, scale and soft cap, and acts once these are final.
-    on_attend: Callable[[int, torch.Tensor, float, float], None] | None = None
+    # For eviction: it sees what each layer asks, and acts once the tokens are final.
+    on_attend: Callable[[int, Asked], None] | None = None
     on_keep: Callable[[], None] | None = None
 
     def rows(self) -> dict[int, list[int]]:
@@ -158,19 +171,20 @@ class Store:
         """A store with the same sequences, in the same pages."""
         self.settle()
         self.shift()  # what is pending is known to one ledger only
-        fork, guard, ledgers = Store.__new__(Store), Guard(), [x.copy() for x in self.ledgers]
+        fork, guard, ledgers = Store.__new__(Store), Guard(), [x.copy(x.pool) for x in self.ledgers]
         own = {"guard": guard, "ledgers": ledgers, "ropes": [*self.ropes], "known": {*self.known}}
         with guard:
             fork.__setstate__(vars(self) | own)
-            for ledger, original in zip(ledgers, self.ledgers, strict=True):
-                ledger.pool = original.pool
+            for ledger in ledgers:
                 for view in ledger.views.values():
                     ledger.pool.hold(view.blocks)
         return fork
 
     @property
     def free_blocks(self) -> int:
-        return min((ledger.pool.free for ledger in self.paged), default=self.storage.num_blocks)
+        return min(
+            (x.pool.free // x.pool.heads for x in self.paged), default=self.storage.num_blocks
+        )
 
     def clear(self, data: bool = False) -> None:
         """It relies on nothing that an interrupted change can have left."""
@@ -181,17 +195,23 @@ class Store:
         alike: dict[object, list[int]] = {}
         for layer, heads in self.layout.heads.items():
             alike.setdefault((heads, self.windows[layer], self.ropes[layer]), []).append(layer)
-        sizes = self.storage.num_blocks, self.storage.size
-        forks = self.forks.others(self)
-        groups = [x.layers for x in forks[0].ledgers if x.layers] if forks else alike.values()
-        self.ledgers = [Ledger(layers, *sizes, self.windows[layers[0]]) for layers in groups]
+        groups: list[tuple[list[int], int | None]] = [(x, None) for x in alike.values()]
+        if forks := self.forks.others(self):
+            groups = [(x.layers, x.head) for x in forks[0].ledgers if x.layers]
+        else:
+            self.forks.storage = self.storage.arranged(by_head=False)
+        *pools, for_states = self.storage.pools([*(layers for layers, _ in groups), ()])
+        self.ledgers = [
+            Ledger(layers, pool, self.storage.size, self.windows[layers[0]], head)
+            for (layers, head), pool in zip(groups, pools, strict=True)
+        ]
         if self.layout.states:
-            self.ledgers.append(StateLedger(self.storage.num_states))
+            self.ledgers.append(StateLedger(for_states))
         self.served = serving(self.ledgers, self.layout)
         self.known: set[int] = set()
         if forks:
             self.forks.recount(self)
-        for ledger in self.ledgers if data else ():
+        for ledger in {x.pool: x for x in self.ledgers}.values() if data else ():
             free = (block for block, taken in enumerate(ledger.pool.taken) if not taken)
             if ledger is self.states:
                 self.storage.zero_states(free)
@@ -204,6 +224,12 @@ class Store:
             raise expected(f"{call}: layer", f"a layer in [0, {len(self.served)})", layer)
         return self.ledgers[self.served[layer]]
 
+    def ledgers_of(self, layer: int) -> list[Ledger]:
+        """A layer's one, or those of its heads."""
+        first, source = self.served[layer], self.layout.sources[layer]
+        count = self.layout.heads[source].number if self.storage.by_head else 1
+        return self.ledgers[first : first + count]
+
     def next_position(self, seq: int) -> int:
         """`seq_pos_max + 1`, unless an eviction took the newest tokens."""
         return next_position(self.ledgers, seq)
@@ -214,14 +240,20 @@ class Store:
         if len(self.paged) < len(self.layout.heads):
             self.forks.split(self)
 
+    def split_heads(self) -> None:
+        """Give each head a ledger of its own, and all of one shape one pool, until `clear`."""
+        self.settle()
+        if not self.storage.by_head:
+            self.forks.split_heads(self)
+
     def remap(self, call: str, seq: int, spans: Sequence[Span], grouped: int | None = None) -> None:
         """Move and remove positions in one step, or change nothing."""
         seq = whole(f"{call}: seq", seq)
         self.settle()
-        edits = []
+        edits, promised = [], Promised()
         for ledger in reversed(self.ledgers):  # a state's refusal comes before any lack of room
             if seq in ledger.views:
-                edits.append(ledger.remapped(seq, spans, call))
+                edits.append(ledger.remapped(seq, spans, call, promised))
                 if grouped is not None:
                     edits[-1].views[seq].grouped = grouped
         self.enter(edits[::-1], call)
@@ -372,5 +404,5 @@ class Store:
 
     def _detach(self) -> None:
         if record := self.open_ubatch:
-            record.tables, record.state_tables, record.on_keep = [], None, None
+            record.tables, record.state_tables, record.on_keep = {}, None, None
         self.open_ubatch, self.placements = None, []

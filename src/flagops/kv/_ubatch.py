@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,16 +12,12 @@ import torch
 
 from flagops import ops
 from flagops.checks import expected
-from flagops.errors import ArgumentError, UnsupportedError
+from flagops.errors import ArgumentError
 from flagops.kv._storage import Storage, state_rows
-from flagops.kv._store import StateTables, Store, Tables, UBatchRecord
+from flagops.kv._store import Asked, StateTables, Store, Tables, UBatchRecord
 from flagops.kv.tables.placement import Placement, TokenRun
 from flagops.kv.tables.states import StatePlacement
 from flagops.kv.tables.view import matrix, upload
-
-SINKS_REFUSAL = (
-    "eviction is not supported with attention sinks: its scores would leave out their share"
-)
 
 
 class State(NamedTuple):
@@ -44,42 +40,50 @@ def positions_of(runs: list[TokenRun], device: torch.device) -> torch.Tensor:
 def make_tables(
     record: UBatchRecord, positions: torch.Tensor, storage: Storage, placements: list[Placement]
 ) -> None:
-    runs, device, tables = record.runs, positions.device, []
+    runs, device, tables = record.runs, positions.device, {}
     counts = (len(run.positions) for run in runs)
     starts = upload(array("i", itertools.accumulate(counts, initial=0)), device)
     rising = all(type(run.positions) is range for run in runs)
     seqs = [run.owners[0] for run in runs]
     uploaded: dict[tuple[int, ...], torch.Tensor] = {}  # layers mostly agree in their lengths
-    for placement in placements:
+    for index, placement in enumerate(placements):
         if type(placement) is StatePlacement:
             record.state_tables = _state_tables(placement, starts, storage)
             continue
-        ledger = placement.ledger
-        views = [ledger.views[seq] for seq in seqs]
+        if (ledger := placement.ledger).head:
+            continue
+        own, shape, slots, lengths = [placement], [len(seqs)], placement.slots, placement.lengths
+        if storage.by_head:
+            shape.append(storage.layout.heads[ledger.layers[0]].number)
+            own = placements[index : index + shape[1]]
+            slots, lengths = by_token(x.slots for x in own), by_token(x.lengths for x in own)
+        views = [x.ledger.views[seq] for seq in seqs for x in own]
         # Attention only compares positions, so entries' numbers do if they compare alike: in
         # dense views, and without a window wherever there are no holes, as after an eviction.
         width, numbered, causal = 0, True, rising and not ledger.window
         for view in views:
             width = max(width, len(view.blocks))
             numbered &= view.dense or (causal and view.count == len(view.positions))
-        lengths, asking, stored = tuple(placement.lengths), None, None
+        asking, stored = None, None
         if not numbered:
-            lengths, asking = tuple(len(view.positions) for view in views), positions
-            stored = matrix([view.positions for view in views], width * ledger.size, device)
-        if lengths not in uploaded:
-            uploaded[lengths] = upload(array("i", lengths), device)
-        tables.append(
-            Tables(
-                upload(array("q", placement.slots), device),
-                matrix([view.blocks for view in views], width, device),
-                uploaded[lengths],
-                starts,
-                asking,
-                stored,
-                ledger.window,
-            )
+            lengths, asking = [len(view.positions) for view in views], positions
+            stored = matrix([x.positions for x in views], width * ledger.size, device, shape)
+        if (key := tuple(lengths)) not in uploaded:
+            uploaded[key] = upload(array("i", lengths), device).view(shape)
+        tables[index] = Tables(
+            upload(array("q", slots), device),
+            matrix([view.blocks for view in views], width, device, shape),
+            uploaded[key],
+            starts,
+            asking,
+            stored,
+            ledger.window,
         )
     record.tables = tables
+
+
+def by_token(by_head: Iterable[list[int]]) -> list[int]:
+    return [number for numbers in zip(*by_head, strict=True) for number in numbers]
 
 
 def _state_tables(placement: StatePlacement, starts: torch.Tensor, storage: Storage) -> StateTables:
@@ -102,16 +106,16 @@ def store_and_attend(
     layer: int,
     tables: Tables,
     out: torch.Tensor,
-    heads: Sequence[Any],
-    scale: float,
-    soft_cap: float,
-    sinks: torch.Tensor | None,
+    new: Sequence[Any],  # keys and values
+    asked: Asked,
 ) -> None:
-    query, key, value = heads
+    (key, value), (query, scale, soft_cap, sinks) = new, asked
     slots, blocks, lengths, starts, asking, stored, window = tables
     source, form = storage.layout.sources[layer], storage.format
     keys, values, k_scale, v_scale = storage.pages[source].views().layers[source]
     if source == layer:
+        if storage.by_head:  # each head of each token has a slot
+            key, value = (x.reshape(len(slots), 1, -1) for x in new)
         calls.reshape_and_cache_flash(key, value, keys, values, slots, form, k_scale, v_scale)
     calls.paged_attention(
         out, query, keys, values, blocks, lengths, starts, scale,
@@ -174,15 +178,16 @@ class UBatch:
         if len(shape) != 3 or not shape[0] == key.shape[0] == len(self.indices):
             wanted = f"shapes ({len(self.indices)}, heads, {storage.pages[source].head_size})"
             raise expected("attend: query and key", wanted, (tuple(shape), tuple(key.shape)))
-        if sinks is not None and record.on_attend and not tables.window:
-            raise UnsupportedError(SINKS_REFUSAL)
+        if storage.by_head and source == layer:  # where the op could not tell
+            own = len(key), *storage.layout.heads[layer]
+            if (got := (tuple(key.shape), tuple(getattr(value, "shape", ())))) != (own, own):
+                raise expected("attend: key and value", f"shape {own}", got)
         out = torch.empty_like(query, memory_format=torch.contiguous_format)
-        scale = shape[2] ** -0.5 if scale is None else scale
-        calls, heads = record.calls or ops, (query, key, value)
-        store_and_attend(calls, storage, layer, tables, out, heads, scale, soft_cap, sinks)
+        asked = Asked(query, shape[2] ** -0.5 if scale is None else scale, soft_cap, sinks)
+        store_and_attend(record.calls or ops, storage, layer, tables, out, (key, value), asked)
         record.written.add(source)
         if record.on_attend:
-            record.on_attend(layer, query, scale, soft_cap)
+            record.on_attend(layer, asked)
         return out
 
     @contextmanager

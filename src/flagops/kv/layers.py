@@ -9,9 +9,12 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 
 from flagops.kv._cache import KVCache
-from flagops.kv.tables.packing import without
+from flagops.kv._evicting import evict, thin
+from flagops.kv._store import Asked
 from flagops.kv.tables.spans import Span
 from flagops.kv.tables.view import View
+
+__all__ = ["Asked", "Layers", "fork"]
 
 
 def fork(cache: KVCache) -> KVCache:
@@ -112,28 +115,24 @@ class Layers:
         self._store.split()
 
     def evict(self, seq: int, entries: Mapping[int, list[int]]) -> None:
-        """Evict these entries from these layers, which have one shape, and pack the rest."""
-        store, pages = self._store, self._store.storage.pages[next(iter(entries))]
-        store.split()
-        store.shift()
-        edits = [without(store.ledger(layer), seq, gone) for layer, gone in entries.items()]
-        # Numbered across the pool, all layers' data moves in one call.
-        copies: list[tuple[int, int]] = []
-        moves: list[tuple[int, int]] = []
-        for layer, edit in zip(entries, edits, strict=True):
-            page = pages.index[layer] * pages.num_blocks
-            slot = page * pages.size
-            copies += ((page + a, page + b) for a, b in edit.copies)
-            moves += ((slot + a, slot + b) for a, b in edit.moves)
-        pages.copy_pages(pages.layers[:1], copies)
+        """Evict these entries from these layers, and pack the rest."""
+        self._store.split()
+        evict(self._store, seq, {self._store.ledger(layer): x for layer, x in entries.items()})
 
-        def fill_holes() -> None:
-            if moves:
-                pages.move(pages.layers[:1], *zip(*moves, strict=True))
+    def heads(self, seq: int, layer: int) -> list[View]:
+        """A layer's one view, or that of each head."""
+        return [ledger.view(seq) for ledger in self._store.ledgers_of(layer)]
 
-        with store.guard.after(fill_holes):
-            for edit in edits:
-                edit.enter()
+    @property
+    def by_head(self) -> bool:
+        return self._store.storage.by_head
+
+    def split_heads(self) -> None:
+        self._store.split_heads()
+
+    def thin(self, seq: int, gone: Mapping[tuple[int, int], list[int]], call: str) -> None:
+        """Evict entries by layer and head."""
+        thin(self._store, seq, gone, call)
 
     def keep_per_head(self, seq: int, layer: int, entries: torch.Tensor) -> View:
         """Keep [tokens, heads] entries, oldest first. A slot takes its first head's position."""
@@ -161,6 +160,6 @@ class Layers:
         positions = [-1] * len(view.positions)
         for position, entry in enumerate(view.order()):
             positions[entry] = position
-        edit = ledger.repositioned(seq, positions, "renumber")
+        edit = ledger.repositioned(seq, positions, "renumber", {})
         edit.views[seq].next, edit.views[seq].grouped = view.count, 0
         self._store.enter([edit], "renumber")

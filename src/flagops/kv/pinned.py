@@ -9,26 +9,25 @@ from typing import Any
 import torch
 
 from flagops import ops
-from flagops.errors import UnsupportedError
 from flagops.kv._cache import KVCache
-from flagops.kv._store import StateTables, Tables
-from flagops.kv._ubatch import SINKS_REFUSAL, State, UBatch, state_of, store_and_attend
+from flagops.kv._store import Asked, StateTables, Tables
+from flagops.kv._ubatch import State, UBatch, state_of, store_and_attend
 from flagops.kv.tables.layout import StateName
 from flagops.runtime.plan import ceil_div, power_of_two
 
 _FEWEST_SLOTS = 256
 
 
-def _width(cache: KVCache, tables: list[Tables]) -> int:
+def _width(cache: KVCache, tables: dict[int, Tables]) -> int:
     """Each width costs a capture."""
-    used = max((own.block_tables.shape[1] for own in tables), default=0)
+    used = max((own.block_tables.shape[-1] for own in tables.values()), default=0)
     return power_of_two(max(used, ceil_div(_FEWEST_SLOTS, cache.block_size)))
 
 
 def form_of(cache: KVCache, ubatch: UBatch) -> Hashable:
     """Equal for micro-batches that one `Pinned` can serve, in any cache of one model."""
     tables = ubatch._record.tables
-    kinds = [(own.key_positions is None, own.window) for own in tables]
+    kinds = [(x.key_positions is None, x.window, x.seq_lens.ndim) for x in tables.values()]
     sizes = len(ubatch), len(ubatch._record.runs), _width(cache, tables)
     return sizes, tuple(cache._store.served), tuple(kinds), cache.dtype, cache.block_size
 
@@ -48,22 +47,21 @@ class Pinned:
         def room(x: Any, columns: int = 0) -> Any:
             if x is None:
                 return None
-            return x.new_full((len(x), columns), -1) if columns else torch.empty_like(x)
+            return x.new_full((*x.shape[:-1], columns), -1) if columns else torch.empty_like(x)
 
-        self._tables = [
-            Tables(
+        self._tables = {
+            index: Tables(
                 room(x.slots), room(x.block_tables, width), room(x.seq_lens), room(x.query_starts),
                 room(x.query_positions), room(x.key_positions, width * size), x.window,
             )
-            for x in ubatch._record.tables
-        ]  # fmt: skip
+            for index, x in ubatch._record.tables.items()
+        }  # fmt: skip
         states = ubatch._record.state_tables
         self._state_tables = states and StateTables(*map(room, states))
         self._rooms = _tensors(self._tables, self._state_tables)
-        self.queries: dict[int, tuple[torch.Tensor, float, float]] = {}
+        self.queries: dict[int, Asked] = {}
         self._written: set[int | StateName] = set()
         self._blocks = 0  # in the pool of the last fill
-        self._has_sinks = False  # in a layer that an eviction would score
 
     def attend(
         self,
@@ -77,10 +75,9 @@ class Pinned:
         """`UBatch.attend`. Each layer's query needs memory of its own, for `finish`."""
         storage, tables = cache._store.storage, self._tables[cache._store.served[layer]]
         out = heads[0].new_empty(heads[0].shape)
-        store_and_attend(ops, storage, layer, tables, out, heads, scale, soft_cap, sinks)
-        self.queries[layer] = heads[0], scale, soft_cap
+        asked = self.queries[layer] = Asked(heads[0], scale, soft_cap, sinks)
+        store_and_attend(ops, storage, layer, tables, out, heads[1:], asked)
         self._written.add(storage.layout.sources[layer])
-        self._has_sinks |= sinks is not None and not tables.window
         return out
 
     @contextmanager
@@ -94,24 +91,22 @@ class Pinned:
         for pages in cache._store.storage.shapes:
             pages.views()  # blanks what is due
         if cache.num_blocks < self._blocks:  # but even there, a page past the pool's end raises
-            for own in self._tables:
+            for own in self._tables.values():
                 own.block_tables.fill_(-1)
         self._blocks = cache.num_blocks
         given = _tensors(ubatch._record.tables, ubatch._record.state_tables)
         rooms = zip(self._rooms, given, strict=True)
-        fitted = [to if x.ndim == 1 else to.narrow(1, 0, x.shape[1]) for to, x in rooms]
+        fitted = [to if x.ndim == 1 else to.narrow(-1, 0, x.shape[-1]) for to, x in rooms]
         torch._foreach_copy_(fitted, given)  # layers may have a hundred tables
 
-    def finish(self, ubatch: UBatch, queries: dict[int, tuple[torch.Tensor, float, float]]) -> None:
+    def finish(self, ubatch: UBatch, queries: dict[int, Asked]) -> None:
         """After a replay, with the `queries` that its capture left."""
         record = ubatch._record
         record.written.update(self._written)
         if record.on_attend:
-            if self._has_sinks:
-                raise UnsupportedError(SINKS_REFUSAL)
-            for layer, seen in queries.items():
-                record.on_attend(layer, *seen)
+            for layer, asked in queries.items():
+                record.on_attend(layer, asked)
 
 
-def _tensors(tables: list[Tables], states: StateTables | None) -> list[Any]:
-    return [x for own in tables for x in own[:-1] if x is not None] + [*(states or ())]
+def _tensors(tables: dict[int, Tables], states: StateTables | None) -> list[Any]:
+    return [x for own in tables.values() for x in own[:-1] if x is not None] + [*(states or ())]

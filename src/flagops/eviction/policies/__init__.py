@@ -12,4 +12,6 @@ from flagops.eviction.policies import (  # noqa: F401, I001
     tova,
     expected_attention,
     pyramidkv,
+    kvzip,
+    triattention,
 )

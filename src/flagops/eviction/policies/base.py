@@ -37,6 +37,11 @@ class Policy(ABC):
     eviction_fields: tuple[str, ...] = ()
     budget_exceeds_window = False  # whether a smaller budget is refused
     why_rope_is_needed = ""  # for errors, if it cannot do without one fixed rotation
+    why_model_is_needed = ""  # likewise, if keys and queries alone will not do
+    calibrates = False  # whether it reads `tokens.calibration`
+
+    def check(self, eviction: Any) -> None:  # noqa: B027 (it is optional)
+        """Refuses settings that it cannot follow."""
 
     @abstractmethod
     def scores(self, tokens: Tokens) -> torch.Tensor:

@@ -12,15 +12,20 @@ from typing import Any, TypeVar
 import torch
 
 from flagops.checks import expected
-from flagops.errors import ArgumentError, FlagopsError, UnsupportedError
+from flagops.errors import ArgumentError, CacheFullError, FlagopsError, UnsupportedError
+from flagops.eviction import KVzip
 from flagops.eviction.driver import EvictionDriver
+from flagops.eviction.settings import policy_of
 from flagops.hf import models
-from flagops.hf.cache.rows import BACKUP, RowCounts, Rows
+from flagops.hf.cache.calibrating import Run
+from flagops.hf.cache.rows import BACKUP, SCRATCH, RowCounts, Rows
 from flagops.hf.cache.turn import Turn
+from flagops.hf.cache.zipping import Zipper
 from flagops.hf.fingerprint.following import Fingerprinter
 from flagops.hf.fingerprint.rows import check_rows, mark_rows
 from flagops.hf.options import Options
 from flagops.kv import BatchState, UBatch
+from flagops.kv.layers import Asked
 
 _T = TypeVar("_T")
 
@@ -41,7 +46,13 @@ class Feeder:
     def __init__(self, model: Any, options: Options) -> None:
         self.batch = batch = Rows(model, options)
         eviction = options.eviction
-        self.watcher = EvictionDriver(batch.kv, eviction, batch.context) if eviction else None
+        self.policy = policy = policy_of(eviction) if eviction else None
+        self.watcher: EvictionDriver | None = None
+        self.zipper: Zipper | None = None
+        if eviction and isinstance(policy, KVzip):
+            self.zipper = Zipper(model, eviction, policy)
+        elif eviction:
+            self.watcher = EvictionDriver(batch.kv, eviction, batch.context)
         # What generate() feeds a finished row must not push out its tokens, or fill its context.
         # Nor could a recurrent state give it back.
         overflows = options.overflow != "error"
@@ -77,7 +88,7 @@ class Feeder:
         if not (searched := batch.searched()):
             return
         columns, beams, rows = searched
-        if not self.watcher and rows == len(batch.rows) and not any(x.floor for x in batch.rows):
+        if not self.policy and rows == len(batch.rows) and not any(x.floor for x in batch.rows):
             with suppress(UnsupportedError):  # a window has passed it
                 batch.crop(columns - 1)
                 return batch.select(range(0, rows, beams))
@@ -89,7 +100,7 @@ class Feeder:
                 "assisted and prompt-lookup decoding are not supported with overflow "
                 "'self-extend': a draft cannot be taken back once it is grouped"
             )
-        if self.watcher:
+        if self.policy:
             raise UnsupportedError(
                 "assisted and prompt-lookup decoding are not supported with eviction: a rejected "
                 "draft would have scored and evicted tokens"
@@ -142,6 +153,7 @@ class Feeder:
         if undo.state:
             undo.state.rollback()
         if undo.backed_up:
+            batch.kv.seq_rm(SCRATCH)
             batch.replace(list(undo.rows), BACKUP)
         if undo.backed_up or undo.state:
             batch.columns, batch.rows = undo.columns, list(undo.rows)
@@ -253,6 +265,9 @@ class Feeder:
         width: int,
         twins: dict[int, int],
         compute: Callable[[UBatch, dict[int, slice]], None],
+        *,
+        ids: Any = None,  # [rows, width], and what reads them again: both for kvzip
+        run: Any = None,
     ) -> None:
         """Adds `width` columns, of which `columns` are real. A twin shares another row's pages.
 
@@ -263,6 +278,8 @@ class Feeder:
         for row, count in left.items():
             batch.check_context(row, count)
         total = sum(left.values())
+        goes_on = batch.columns + width < self.turn.prompt_columns
+        due = self._due_to_zip(left, width, ids) if self.zipper else []
         assert self._undo
         self._undo.lasting = not self._undo.backed_up and any(map(batch.lacks_room, left))
         while left:
@@ -273,16 +290,22 @@ class Feeder:
             undo = self._remember(back_up=bool(twins) or counts != left)
             ubatch = batch.place(counts, partial(setattr, undo, "state")).ubatch
             starts = {row: len(columns[row]) - n for row, n in left.items()}
-            goes_on = batch.columns + width < self.turn.prompt_columns
             more = [row for row, n in left.items() if goes_on or n > counts[row]]
             more += self.turn.ending  # alone, a row gets its end token with the next turn's prompt
             with self._evicting(ubatch, counts, more):
-                compute(ubatch, {r: slice(s, s + counts[r]) for r, s in starts.items()})
+                compute(ubatch, spans := {r: slice(s, s + counts[r]) for r, s in starts.items()})
+            if self.zipper:
+                read = {row: ids[row, list(columns[row][span])] for row, span in spans.items()}
+                ubatch._record.on_keep = partial(self.zipper.note, batch, read)
             for row, count in counts.items():
                 batch.rows[row] = batch.rows[row]._replace(seen=batch.rows[row].seen + count)
             left = {row: n - counts[row] for row, n in left.items() if n > counts[row]}
             if self.progress and total > batch.chunk_size:
                 self.progress(total - sum(left.values()), total)
+        for row in due:
+            self._commit()
+            assert self.zipper
+            self.zipper.compress(batch, row, partial(self._try_out, run))
         if not total:
             self._remember(back_up=True)
         for row, real in enumerate(columns):
@@ -296,3 +319,34 @@ class Feeder:
                 padding = (*batch.rows[row].padding, *added)
                 batch.rows[row] = batch.rows[row]._replace(padding=padding)
         batch.columns += width
+
+    def _due_to_zip(self, added: dict[int, int], width: int, ids: torch.Tensor | None) -> list[int]:
+        """The rows to compress once they have these tokens. No micro-batch can undo that."""
+        batch, zipper = self.batch, self.zipper
+        if ids is None:
+            raise UnsupportedError("kvzip repeats a prompt's ids: pass those, not inputs_embeds")
+        assert zipper
+        self._commit()
+        batch.layers.split_heads()
+        beyond = batch.columns + width - self.turn.prompt_columns
+        prompted = (
+            row for row, count in added.items() if beyond == 0 or (beyond > 0 and count > 1)
+        )
+        if due := [row for row in prompted if zipper.is_due(batch, row, added[row])]:
+            self._remember(back_up=True)
+        return due
+
+    def _try_out(
+        self, run: Run, ids: list[int], watch: Callable[[UBatch, int, Asked], None]
+    ) -> None:
+        """Adds tokens to SCRATCH."""
+        size = self.batch.chunk_size
+        for start in range(0, len(ids), size):
+            chunk, opening = ids[start : start + size], partial(setattr, self._undo, "state")
+            try:
+                ubatch = self.batch.place({SCRATCH: len(chunk)}, opening).ubatch
+            except CacheFullError as error:
+                raise CacheFullError(f"kvzip, repeating {len(ids):,} tokens: {error}") from None
+            ubatch._record.on_attend = partial(watch, ubatch)
+            run(ubatch, chunk)
+            self._commit()

@@ -17,7 +17,7 @@ from flagops.checks import quoted
 from flagops.errors import FileFormatError
 from flagops.files import Field, PathLike, replacing
 from flagops.hf.cache.rows import RowCounts, Rows
-from flagops.kv import headers
+from flagops.kv.files import headers
 
 _VERSION = 1
 _MANIFEST = "rows.json"

@@ -96,8 +96,8 @@ class PagedCache(Cache):
     def kept_positions(self, row: int = 0, layer: int = 0) -> torch.Tensor:
         """Which of the row's tokens a layer holds, counted from 0 without padding.
 
-        The shape is [tokens], or if heads differ [kv_heads, tokens]. After a shift or a grouping
-        they are the present positions.
+        The shape is [tokens], or if heads differ [kv_heads, tokens], where -1 fills up a shorter
+        head. After a shift or a grouping they are the present positions.
         """
         seq = self._seq("kept_positions", row)
         with (layers := self._batch.layers).lock:

@@ -25,8 +25,9 @@ from flagops.kv.guard import Guard
 from flagops.kv.layers import Layers, fork
 from flagops.kv.tables.states import StatesFullError
 
-# Sequence ids, far from the rows', where rows wait to be rearranged and to be restored.
-INCOMING, BACKUP = 2**29, 2**30
+# Sequence ids, far from the rows': where a row is tried out, and where rows wait to be rearranged
+# and to be restored.
+SCRATCH, INCOMING, BACKUP = 2**28, 2**29, 2**30
 _FIRST_BLOCKS, _FIRST_STATES = 16, 3
 # A pool that has just grown is two thirds full, so it does not shrink at once.
 _SHRINK_BELOW, _SHRINK_TO = 0.6, 1.25  # pages in use by pool size, and its inverse
@@ -49,25 +50,10 @@ class Rows:
         if options.overflow != "error" or (options.eviction and options.eviction.rerotate):
             use = "eviction with rerotate" if options.eviction else f"overflow {options.overflow!r}"
             models.check_shiftable(config, use, found)
-        if options.eviction and found.has_sinks:
-            raise UnsupportedError(
-                "eviction is not supported with attention sinks, whose share its scores leave out"
-            )
         self.options, self.layout = options, models.layout(model.base_model)
-        self.kv = KVCache(
-            num_layers=self.layout.layers,
-            num_kv_heads=self.layout.kv_heads,
-            head_size=self.layout.head_size,
-            num_blocks=options.num_blocks or _FIRST_BLOCKS,
-            block_size=options.page_size,
-            dtype=options.dtype or self.layout.dtype,
-            rope=models.ropes(model),
-            device=self.layout.device,
-            window=found.windows,
-            reads=self.layout.reads,
-            states=self.layout.states,
-            num_states=_FIRST_STATES,
-        )
+        self._ropes, self._windows = models.ropes(model), found.windows
+        dtype = options.dtype or self.layout.dtype
+        self.kv = self.empty_cache(options.num_blocks or _FIRST_BLOCKS, options.page_size, dtype)
         self.layers = Layers(self.kv)
         self.has_states = bool(self.layers.layout.states)
         if self.has_states and options.overflow != "error":
@@ -90,6 +76,22 @@ class Rows:
         self.drafting = False  # the newest tokens may be cropped, so windows must not move on
         self.peak_bytes = 0
         self.guard = Guard()  # for a change that takes several calls of `kv`
+
+    def empty_cache(self, num_blocks: int, block_size: int, dtype: torch.dtype) -> KVCache:
+        return KVCache(
+            num_layers=self.layout.layers,
+            num_kv_heads=self.layout.kv_heads,
+            head_size=self.layout.head_size,
+            num_blocks=num_blocks,
+            block_size=block_size,
+            dtype=dtype,
+            rope=self._ropes,
+            device=self.layout.device,
+            window=self._windows,
+            reads=self.layout.reads,
+            states=self.layout.states,
+            num_states=_FIRST_STATES,
+        )
 
     def fork(self) -> Rows:
         other = copy.copy(self)

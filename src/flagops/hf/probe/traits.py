@@ -37,7 +37,6 @@ class ModelTraits(NamedTuple):
     reads: list[int | None] | None  # the earlier layer whose keys it attends to
     states: list[Any] | None  # their shapes and dtypes, by name
     recurrent: list[str]  # the paths of those layers in the decoder
-    has_sinks: bool  # in a layer without a window
     unshiftable: str | None  # what positions do, if that is not only to rotate
     output: type[Any]  # the class of the decoder's result
     width: int  # of its hidden states
@@ -186,7 +185,6 @@ def probe(decoder: Any, follows_length: bool) -> ModelTraits:
         reads=reads if any(x is not None for x in reads) else None,
         states=states if any(states) else None,
         recurrent=list(known),
-        has_sinks=any(x.arguments.get("s_aux") is not None and not x.window for x in first.calls),
         unshiftable=unshiftable,
         output=type(first.output),
         width=first.output.last_hidden_state.shape[-1],

@@ -1,9 +1,10 @@
-"""Which sequence holds which page, for a set of layers that all hold the same tokens.
+"""Which sequence holds which page, for a set of layers that all hold the same tokens, or one head.
 
 Invariants:
 
 - A block's holders in the pool are the views that list it, a fork's included. An open placement
   keeps a block taken that it may have to give back.
+- Each ledger has a pool of its own, except that the ledgers of single heads share theirs.
 - All views that see a slot see the same token there, at the same position. So a slot is written or
   shifted only for all of its page's holders at once.
 - `shifts[block][offset]` is how far the key in that slot has yet to turn. No token is placed or
@@ -23,7 +24,7 @@ from dataclasses import dataclass, field
 from flagops.checks import expected
 from flagops.errors import UnsupportedError
 from flagops.kv.tables.layout import Layout
-from flagops.kv.tables.pool import BlockPool
+from flagops.kv.tables.pool import BlockPool, Promised
 from flagops.kv.tables.spans import END, Span, end_of, including, mapped
 from flagops.kv.tables.view import View
 
@@ -42,19 +43,21 @@ class Edit:
 
 
 class Ledger:
-    def __init__(self, layers: list[int], num_blocks: int, size: int, window: int) -> None:
-        self.layers = layers
+    def __init__(
+        self, layers: list[int], pool: BlockPool, size: int, window: int, head: int | None = None
+    ) -> None:
+        self.layers, self.head = layers, head  # None is all
         self.size = size
         self.window = window  # 0 for none
         self.views: dict[int, View] = {}
-        self.pool = BlockPool(num_blocks)
+        self.pool = pool
         self.shifts: dict[int, array[int]] = {}
         self.disturbed = False  # holes may have appeared since fragmentation was last measured
 
-    def copy(self, seqs: Iterable[int] | None = None) -> Ledger:
-        """An independent ledger. Given `seqs`, it may be used on those sequences only."""
+    def copy(self, pool: BlockPool, seqs: Iterable[int] | None = None) -> Ledger:
+        """With views of its own. Given `seqs`, it may be used on those sequences only."""
         ledger = copy.copy(self)
-        ledger.pool, ledger.shifts = self.pool.copy(), dict(self.shifts)
+        ledger.pool, ledger.shifts = pool, dict(self.shifts)
         seqs = self.views if seqs is None else seqs
         ledger.views = {seq: self.views[seq].copy() for seq in seqs if seq in self.views}
         return ledger
@@ -63,10 +66,21 @@ class Ledger:
         """One ledger for each layer."""
         if len(self.layers) == 1:
             return [self]
-        ledgers = [self.copy() for _ in self.layers]
+        ledgers = [self.copy(self.pool.copy()) for _ in self.layers]
         for ledger, layer in zip(ledgers, self.layers, strict=True):
             ledger.layers = [layer]
         return ledgers
+
+    def of_head(self, layer: int, head: int, pool: BlockPool, first: int, step: int) -> Ledger:
+        """One head's, whose page of block `b` is `first + b * step`. The first keeps the notes."""
+        ledger = self.copy(pool)
+        ledger.layers, ledger.head = [layer], head
+        ledger.shifts = {first + block * step: x for block, x in self.shifts.items()}
+        for view in ledger.views.values():
+            view.blocks = array("i", [first + block * step for block in view.blocks])
+            view.notes = {} if head else view.notes
+            pool.hold(view.blocks)
+        return ledger
 
     def view(self, seq: int) -> View:
         return self.views.get(seq) or View(self.size)
@@ -94,13 +108,13 @@ class Ledger:
         held = self.views.get(seq)
         return held.merged(part) if held else part
 
-    def remapped(self, seq: int, spans: Sequence[Span], call: str) -> Edit:
+    def remapped(self, seq: int, spans: Sequence[Span], call: str, promised: Promised) -> Edit:
         view = self.view(seq)
-        edit = self.repositioned(seq, mapped(spans, view.positions), call)
+        edit = self.repositioned(seq, mapped(spans, view.positions), call, promised)
         edit.views[seq].follow(view, spans)
         return edit
 
-    def repositioned(self, seq: int, positions: list[int], call: str) -> Edit:
+    def repositioned(self, seq: int, positions: list[int], call: str, promised: Promised) -> Edit:
         """Give each entry a new position, or -1. Shared pages are copied if their keys turn."""
         view, size = self.view(seq), self.size
         if max(positions, default=0) >= END:
@@ -116,7 +130,7 @@ class Ledger:
         }
         edit, blocks = Edit(self), view.blocks[:]
         shared = [page for page in turns if self.pool.is_shared(blocks[page])]
-        for page, block in zip(shared, self.pool.spare(len(shared), call), strict=True):
+        for page, block in zip(shared, self.pool.spare(len(shared), call, promised), strict=True):
             edit.copies.append((blocks[page], block))
             blocks[page] = block
         for page, part in turns.items():
@@ -169,9 +183,18 @@ class Ledger:
             self.put({seq: view})
 
 
+def copies(ledgers: list[Ledger], seqs: Iterable[int] | None = None) -> list[Ledger]:
+    """Independent ones, for a rehearsal."""
+    pools = {pool: pool.copy() for pool in {ledger.pool for ledger in ledgers}}
+    return [ledger.copy(pools[ledger.pool], seqs) for ledger in ledgers]
+
+
 def serving(ledgers: list[Ledger], layout: Layout) -> list[int]:
-    """The index of each layer's ledger. For a layer that attends to no pages it is the first."""
-    indices = {layer: i for i, ledger in enumerate(ledgers) for layer in ledger.layers}
+    """The index of each layer's ledger, or of its first head's, which the others follow.
+
+    For a layer that attends to no pages it is the first.
+    """
+    indices = {layer: i for i, x in enumerate(ledgers) if not x.head for layer in x.layers}
     return [indices.get(layout.sources.get(i, -1), 0) for i in range(layout.num_layers)]
 
 

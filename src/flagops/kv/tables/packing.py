@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from flagops.kv.tables.ledger import Edit, Ledger
+from flagops.kv.tables.pool import Promised
 from flagops.kv.tables.view import View, upload
 
 
@@ -77,14 +78,14 @@ def defragmented(ledger: Ledger) -> tuple[Edit, int]:
 def is_fragmented(ledger: Ledger, threshold: float) -> bool:
     """Whether packing would free more than this share of the pages in use."""
     if ledger.disturbed:
-        tolerated = threshold * ledger.pool.used
+        tolerated = threshold * ledger.pool.used / ledger.pool.heads
         holes = (len(view.positions) - view.count for view in ledger.views.values())
         at_most = sum(-(-count // ledger.size) for count in holes)
         ledger.disturbed = at_most > tolerated and defragmented(ledger)[1] > tolerated
     return ledger.disturbed
 
 
-def without(ledger: Ledger, seq: int, entries: Iterable[int]) -> Edit:
+def without(ledger: Ledger, seq: int, entries: Iterable[int], promised: Promised) -> Edit:
     """Evict entries. Whole pages just leave the table; the last tokens fill any other holes.
 
     A shared page is copied before its holes are filled. With no room for that, the holes stay.
@@ -103,12 +104,12 @@ def without(ledger: Ledger, seq: int, entries: Iterable[int]) -> Edit:
     left = {e - bisect_left(empty, e // size) * size for e in holes if counts[e // size] < size}
     targets = sorted(entry for entry in left if entry < view.count)
     shared = sorted({e // size for e in targets if ledger.pool.is_shared(view.blocks[e // size])})
-    if len(shared) > ledger.pool.free:
+    if len(shared) > ledger.pool.unpromised(promised):
         view = before.copy()
         view.evicted = True
         positions = [-1 if entry in holes else p for entry, p in enumerate(view.positions)]
         return Edit(ledger, {seq: view.edited(positions)})
-    for page, block in zip(shared, ledger.pool.spare(len(shared), "evict"), strict=True):
+    for page, block in zip(shared, ledger.pool.spare(len(shared), "evict", promised), strict=True):
         edit.copies.append((view.blocks[page], block))
         view.blocks[page] = block
     movers = [entry for entry in range(view.count, len(view.positions)) if entry not in left]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flagops.kv.tables.ledger import Ledger
+from flagops.kv.tables.pool import BlockPool
 from flagops.kv.tables.view import View
 
 
@@ -115,13 +116,16 @@ class Placement:
                 ledger.expire(seq, self._repeats)
 
 
-def most_pages(ledger: Ledger, counts: dict[int, int]) -> int:
-    """The most that these numbers of tokens can take, if each token has one owner."""
-    size, pages = ledger.size, 0
-    for seq, count in counts.items():
-        view = ledger.views.get(seq)
-        offset = len(view.positions) % size if view else 0
-        pages += -(-(offset + count) // size)
-        if view and offset and not ledger.pool.is_shared(view.blocks[-1]):
-            pages -= 1
-    return pages
+def most_pages(ledgers: list[Ledger], counts: dict[int, int]) -> dict[BlockPool, int]:
+    """The most that these numbers of tokens can take of each pool, if each token has one owner."""
+    needs: dict[BlockPool, int] = {}
+    for ledger in ledgers:
+        size, pages = ledger.size, needs.get(ledger.pool, 0)
+        for seq, count in counts.items():
+            view = ledger.views.get(seq)
+            offset = len(view.positions) % size if view else 0
+            pages += -(-(offset + count) // size)
+            if view and offset and not ledger.pool.is_shared(view.blocks[-1]):
+                pages -= 1
+        needs[ledger.pool] = pages
+    return needs

@@ -21,7 +21,8 @@ def no_room(call: str, needed: int, free: int, total: int) -> CacheFullError:
 
 
 class BlockPool:
-    def __init__(self, num_blocks: int) -> None:
+    def __init__(self, num_blocks: int, heads: int = 1) -> None:
+        self.heads = heads  # how many draw on it, if each has a ledger of its own
         self.refs = array("i", [0]) * num_blocks
         self.taken = bytearray(num_blocks)
         self.free = num_blocks
@@ -40,7 +41,7 @@ class BlockPool:
 
     def resized(self, num_blocks: int, places: dict[int, int]) -> BlockPool:
         """A new pool. `places` has the new number of each block in use."""
-        pool = BlockPool(num_blocks)
+        pool = BlockPool(num_blocks, self.heads)
         pool.hold(places.values())
         for old, new in places.items():
             pool.refs[new] = self.refs[old]
@@ -52,18 +53,25 @@ class BlockPool:
     def in_use(self) -> list[int]:
         return [block for block, taken in enumerate(self.taken) if taken]
 
-    def require(self, count: int, call: str) -> None:
+    def require(self, count: int, call: str, reused: int = 0) -> None:
         if count > self.free:
-            raise no_room(call, count, self.free, len(self))
+            needed, free, each = count + reused, self.free + reused, self.heads
+            raise no_room(call, -(-needed // each), free // each, len(self) // each)
 
-    def spare(self, count: int, call: str) -> list[int]:
+    def spare(self, count: int, call: str, promised: Promised | None = None) -> list[int]:
         """The lowest free blocks, so that memory which was never needed is never touched.
 
-        They stay free until they are held.
+        They stay free until they are held. So plans that are entered together share `promised`.
         """
-        self.require(count, call)
-        block = -1
-        return [block := self.taken.index(0, block + 1) for _ in range(count)]
+        taken, block = promised.get(self, (0, -1)) if promised else (0, -1)
+        self.require(taken + count, call)
+        blocks = [block := self.taken.index(0, block + 1) for _ in range(count)]
+        if promised is not None:
+            promised[self] = taken + count, block
+        return blocks
+
+    def unpromised(self, promised: Promised) -> int:
+        return self.free - promised.get(self, (0,))[0]
 
     def hold(self, blocks: Iterable[int]) -> None:
         refs, taken = self.refs, self.taken
@@ -93,3 +101,6 @@ class BlockPool:
         self.taken[block] = 0
         self.free += 1
         return True
+
+
+Promised = dict[BlockPool, tuple[int, int]]  # how many of its free blocks, and the last of them

@@ -16,6 +16,7 @@ from flagops.checks import expected
 from flagops.errors import CacheFullError, UnsupportedError
 from flagops.kv.tables.ledger import Edit, Ledger
 from flagops.kv.tables.placement import Placement, TokenRun
+from flagops.kv.tables.pool import BlockPool, Promised
 from flagops.kv.tables.spans import END, Span, joined
 from flagops.kv.tables.view import View
 
@@ -38,8 +39,8 @@ def view_of(
 
 
 class StateLedger(Ledger):
-    def __init__(self, num_states: int) -> None:
-        super().__init__([], num_states, 1, 0)
+    def __init__(self, pool: BlockPool) -> None:
+        super().__init__([], pool, 1, 0)
 
     def split(self) -> list[Ledger]:
         return [self]
@@ -82,7 +83,7 @@ class StateLedger(Ledger):
             )
         return view
 
-    def remapped(self, seq: int, spans: Sequence[Span], call: str) -> Edit:
+    def remapped(self, seq: int, spans: Sequence[Span], call: str, promised: Promised) -> Edit:
         return Edit(self, {seq: self.part(seq, spans, call)})
 
     def merged(self, seq: int, part: View, call: str) -> View:

@@ -39,12 +39,15 @@ def upload(numbers: array[int], device: torch.device) -> torch.Tensor:
     return tensor if tensor.device == device else tensor.to(device)
 
 
-def matrix(rows: Sequence[array[int]], width: int, device: torch.device) -> torch.Tensor:
+def matrix(
+    rows: Sequence[array[int]], width: int, device: torch.device, shape: Sequence[int] = ()
+) -> torch.Tensor:
+    """The rows have one axis, or those of `shape`."""
     flat = array("i")
     for row in rows:
         flat += row
         flat += HOLE * (width - len(row))
-    return upload(flat, device).view(len(rows), width)
+    return upload(flat, device).view(*shape or [len(rows)], width)
 
 
 def _padded(column: torch.Tensor, length: int) -> torch.Tensor:

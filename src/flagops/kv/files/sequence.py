@@ -14,16 +14,17 @@ from safetensors.torch import save_file
 
 from flagops.errors import FileFormatError
 from flagops.files import PathLike, replacing
-from flagops.kv import headers
 from flagops.kv._store import Store
+from flagops.kv.files import headers
 from flagops.kv.tables.ledger import Ledger
-from flagops.kv.tables.pool import no_room
+from flagops.kv.tables.pool import BlockPool, Promised, no_room
 from flagops.kv.tables.spans import END, Ranges, joined
 from flagops.kv.tables.states import MOST_STATES, view_of
 from flagops.kv.tables.view import View
 from flagops.runtime.spec import dtype_name
 
 _Layer = dict[str, torch.Tensor]
+_Parts = dict[tuple[int, int | None], _Layer]  # by layer, and head if they are apart
 _DATA = ("keys", "values")
 _RANGES = ("expired", "unwritten")
 
@@ -35,6 +36,10 @@ def _checksum(layout: str, tensors: dict[str, torch.Tensor]) -> str:
         if x.nbytes:
             crc = zlib.crc32(x.flatten().view(torch.uint8).numpy(), crc)
     return f"{crc:08x}"
+
+
+def _part(layer: int, head: int | None) -> str:
+    return str(layer) if head is None else f"{layer}h{head}"
 
 
 def _saved_states(store: Store, view: View) -> dict[str, torch.Tensor]:
@@ -69,9 +74,10 @@ def save(store: Store, seq: int, path: PathLike) -> None:
             pages = store.storage.pages[ledger.layers[0]]
             keys, values = pages.gather(ledger.layers, view.slots(order))
             for i, layer in enumerate(ledger.layers):
-                tensors |= {f"{layer}.keys": keys[i].cpu(), f"{layer}.values": values[i].cpu()}
+                part = _part(layer, ledger.head)
+                tensors |= {f"{part}.keys": keys[i].cpu(), f"{part}.values": values[i].cpu()}
                 for name, x in common.items():  # safetensors refuses tensors that share memory
-                    tensors[f"{layer}.{name}"] = x.new_empty(x.shape, device="cpu").copy_(x)
+                    tensors[f"{part}.{name}"] = x.new_empty(x.shape, device="cpu").copy_(x)
         header = headers.metadata(store)
         header["crc32"] = _checksum(header["layout"], tensors)
         # safetensors makes a file that only its owner can read, whatever the umask.
@@ -86,8 +92,8 @@ def save(store: Store, seq: int, path: PathLike) -> None:
             headers.check(stream, temporary.stat().st_size, f"cannot write {path}", store)
 
 
-def _read(store: Store, path: PathLike) -> tuple[dict[int, _Layer], _Layer]:
-    """The tensors of each layer that has pages, and those of the states."""
+def _read(store: Store, path: PathLike) -> tuple[_Parts, _Layer]:
+    """The tensors of each layer that has pages, or of each head, and those of the states."""
     file, storage = headers.regular(path), store.storage
     with file.open("rb") as stream:
         pages = headers.check(stream, os.fstat(stream.fileno()).st_size, path, store)
@@ -105,9 +111,12 @@ def _read(store: Store, path: PathLike) -> tuple[dict[int, _Layer], _Layer]:
     for key, x in tensors.items():
         part, _, name = key.partition(".")
         parts.setdefault(part, {})[name] = x
-    layers, states = {i: parts.get(str(i), {}) for i in storage.pages}, parts.get("states", {})
-    for layer, own in layers.items():
-        _check(store, layer, own, f"{path}: layer {layer}")
+    layers, states = _Parts(), parts.get("states", {})
+    for layer, heads in store.layout.heads.items():
+        for head in range(heads.number) if header["version"] == "3" else [None]:
+            own = layers[layer, head] = parts.get(_part(layer, head), {})
+            shape = heads.number if head is None else 1, storage.pages[layer].row
+            _check(store, shape, own, f"{path}: layer {_part(layer, head)}")
     if store.states:
         _check_states(store, states, layers, f"{path}: states")
     return layers, states
@@ -120,7 +129,7 @@ def _check_forms(tensors: _Layer, forms: dict[str, Any], place: str) -> None:
             raise FileFormatError(f"{place}: {name}: expected {form}, got {got}")
 
 
-def _check_states(store: Store, states: _Layer, layers: dict[int, _Layer], place: str) -> None:
+def _check_states(store: Store, states: _Layer, layers: _Parts, place: str) -> None:
     count = (
         min(max(states["positions"].numel() - 1, 0), MOST_STATES) if "positions" in states else 0
     )
@@ -133,15 +142,15 @@ def _check_states(store: Store, states: _Layer, layers: dict[int, _Layer], place
         raise FileFormatError(
             f"{place}: positions: expected rising ones, got {[first, *positions]}"
         )
-    for layer, own in layers.items():
+    for (layer, _), own in layers.items():
         if int(own["marks"][0]) != positions[-1] + 1 if positions else len(own["positions"]):
             raise FileFormatError(f"{place}: positions: they do not end where layer {layer} does")
 
 
-def _check(store: Store, number: int, layer: _Layer, place: str) -> None:
+def _check(store: Store, shape: tuple[int, int], layer: _Layer, place: str) -> None:
     count = layer["positions"].numel() if "positions" in layer else 0
     numbers = torch.int64, (count,)
-    data = store.storage.dtype, (count, *store.layout.heads[number])
+    data = store.storage.dtype, (count, *shape)
     forms = {"positions": numbers, "ages": numbers, "marks": (torch.int64, (3,))}
     _check_forms(layer, {**forms, "keys": data, "values": data}, place)
     for name, x in layer.items():
@@ -167,19 +176,30 @@ def _alike(layers: list[_Layer]) -> bool:
     )
 
 
-def _room(store: Store, ledger: Ledger, seq: int, layer: _Layer) -> tuple[list[int], list[int]]:
+def _of_head(layer: _Layer, head: int) -> _Layer:
+    own = {name: x for name, x in layer.items() if not (head and name.startswith("notes."))}
+    return own | {name: layer[name][:, head : head + 1] for name in _DATA}
+
+
+def _rooms(ledgers: list[Ledger], seq: int, counts: list[int]) -> list[tuple[list[int], list[int]]]:
     """Free pages, and if those are too few, pages that still hold the sequence to be replaced."""
-    pages = -(-len(layer["positions"]) // ledger.size)
-    own = [block for block in ledger.view(seq).blocks if not ledger.pool.is_shared(block)]
-    if pages > ledger.pool.free + len(own):
-        raise no_room("load", pages, ledger.pool.free + len(own), store.storage.num_blocks)
-    blocks = ledger.pool.spare(min(pages, ledger.pool.free), "load")
-    return blocks, own[: pages - len(blocks)]
+    promised, rooms = Promised(), []
+    own: dict[BlockPool, list[int]] = {ledger.pool: [] for ledger in ledgers}
+    needs = dict.fromkeys(own, 0)
+    for ledger, count in zip(ledgers, counts, strict=True):
+        own[ledger.pool] += (x for x in ledger.view(seq).blocks if not ledger.pool.is_shared(x))
+        needs[ledger.pool] += -(-count // ledger.size)
+    for pool, pages in needs.items():
+        pool.require(pages - len(own[pool]), "load", len(own[pool]))
+    for ledger, count in zip(ledgers, counts, strict=True):
+        pool, pages = ledger.pool, -(-count // ledger.size)
+        blocks = pool.spare(min(pages, pool.unpromised(promised)), "load", promised)
+        rooms.append((blocks, own[pool][: pages - len(blocks)]))
+        del own[pool][: pages - len(blocks)]
+    return rooms
 
 
-def _view(store: Store, ledger: Ledger, seq: int, layer: _Layer) -> tuple[View, list[int]]:
-    """The loaded view, and the pages that it reuses."""
-    blocks, reused = _room(store, ledger, seq, layer)
+def _view(store: Store, ledger: Ledger, layer: _Layer, blocks: list[int]) -> View:
     view = View(ledger.size)
     view.positions = array("i", layer["positions"].tolist())
     view.ages = array("q", (layer["ages"] + store.age).tolist())
@@ -195,7 +215,7 @@ def _view(store: Store, ledger: Ledger, seq: int, layer: _Layer) -> tuple[View, 
     elif ledger.window:  # the file does not say why its first positions are missing
         first = min(min(view.positions, default=0), view.next - ledger.window + 1)
         view.expired = joined([(0, first)])
-    return view.edited(view.positions.tolist(), blocks + reused), reused
+    return view.edited(view.positions.tolist(), blocks)
 
 
 def _ranges(edges: torch.Tensor | None) -> Ranges:
@@ -222,12 +242,24 @@ def load(store: Store, seq: int, path: PathLike) -> None:
         layers, states = _read(store, path)
     store.settle()
     state = _state_view(store, states) if store.states else None
-    if not all(_alike([layers[i] for i in ledger.layers]) for ledger in store.paged):
-        for ledger in store.paged:  # a file that does not fit must not leave the layers split
-            for layer in ledger.layers:
-                _room(store, ledger, seq, layers[layer])
+    if store.storage.by_head or any(head is not None for _, head in layers):
+        store.split_heads()
+        for layer, head in ((x.layers[0], x.head or 0) for x in store.paged):
+            if (layer, None) in layers:
+                layers[layer, head] = _of_head(layers[layer, None], head)
+    elif not all(_alike([layers[i, None] for i in x.layers]) for x in store.paged):
+        # A file that does not fit must not leave the layers split.
+        most = [max(len(layers[i, None]["positions"]) for i in x.layers) for x in store.paged]
+        _rooms(store.paged, seq, most)
         store.split()
-    plans = [(x, *_view(store, x, seq, layers[x.layers[0]])) for x in store.paged]
+    parts = [layers[x.layers[0], x.head] for x in store.paged]
+    rooms = _rooms(store.paged, seq, [len(part["positions"]) for part in parts])
+    plans = [
+        (ledger, _view(store, ledger, part, free + reused), reused)
+        for ledger, part, (free, reused) in zip(store.paged, parts, rooms, strict=True)
+    ]
+    if any(reused for *_, reused in plans):
+        store.shift()  # or a page's new holder would miss what its old one had pending
     pages, backups = store.storage.pages, []
     for ledger, _, reused in plans:
         slots = [block * ledger.size + i for block in reused for i in range(ledger.size)]
@@ -235,17 +267,18 @@ def load(store: Store, seq: int, path: PathLike) -> None:
     with store.guard:
         try:
             for ledger, view, _ in plans:
-                data = [torch.stack([layers[i][name] for i in ledger.layers]) for name in _DATA]
+                data = [
+                    torch.stack([layers[i, ledger.head][name] for i in ledger.layers])
+                    for name in _DATA
+                ]
                 pages[ledger.layers[0]].scatter(ledger.layers, view.slots(range(view.count)), data)
         except BaseException:
             for own, slots, data in backups:
                 pages[own[0]].scatter(own, slots, data)
             store.guard.undone()
             raise
-        for ledger, view, reused in plans:
+        for ledger, view, _ in plans:
             ledger.put({seq: view})
-            for block in reused:
-                ledger.shifts.pop(block, None)
         if store.states and state:
             store.states.put({seq: state})
         store.age = max([store.age, *(max(view.ages, default=0) + 1 for _, view, _ in plans)])

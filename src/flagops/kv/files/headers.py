@@ -6,7 +6,9 @@
 from __future__ import annotations
 
 import json
+import math
 import stat
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +22,7 @@ from flagops.kv.tables.states import MOST_STATES
 from flagops.runtime.spec import dtype_name
 
 _FORMAT = "flagops.kv"
-_VERSION = 2  # 1 is still written for layers that are all alike and have no states
+_VERSION = 3  # 2 is still written unless heads are apart, and 1 for like layers without states
 # docs/configuration.md states these.
 _HEADER_BYTES = 8 << 20
 _EXTRA_BYTES = 64 << 20  # for each layer, beyond twice the keys and values
@@ -85,7 +87,8 @@ def _layout(store: Store) -> dict[str, Any]:
 
 
 def metadata(store: Store) -> dict[str, str]:
-    version = 1 if store.layout.is_uniform and not store.layout.states else _VERSION
+    version = 1 if store.layout.is_uniform and not store.layout.states else 2
+    version = _VERSION if store.storage.by_head else version
     layout = {name: value for name, value in _layout(store).items() if value is not None}
     return {"format": _FORMAT, "version": str(version), "layout": json.dumps(layout)}
 
@@ -128,7 +131,7 @@ def _header(stream: IO[bytes], size: int) -> tuple[dict[str, Any], dict[str, int
 
 
 def check(stream: IO[bytes], size: int, path: PathLike, store: Store) -> int:
-    """Returns the most pages that a layer needs."""
+    """Returns the fewest pages that each layer must have for it."""
     try:
         described, sizes = _header(stream, size)
         ours = described.get("format") == _FORMAT
@@ -142,9 +145,18 @@ def check(stream: IO[bytes], size: int, path: PathLike, store: Store) -> int:
     for name, value in _layout(store).items():
         if problem := _difference(name, value, layout.get(name)):
             raise FileFormatError(f"{path}: {problem}")
-    pages = store.storage.pages
-    data = {i: sizes.get(f"{i}.keys", 0) + sizes.get(f"{i}.values", 0) for i in pages}
+    data: Counter[str] = Counter()
+    for name, count in sizes.items():
+        part, _, kind = name.partition(".")
+        data[part.partition("h")[0]] += count * (kind in ("keys", "values"))
     most = 2 * sum(data.values()) + _EXTRA_BYTES * store.layout.num_layers
     if (total := sum(sizes.values())) > (most := most + MOST_STATES * store.layout.state_bytes):
         raise damaged(path, f"expected at most {most:,} bytes of tensors, got {total:,}")
-    return max((-(-size // pages[i].page_bytes) for i, size in data.items()), default=0)
+    storage, heads = store.storage, store.layout.heads
+    pages = [
+        data[str(i)] / x.page_bytes * x.heads / heads[i].number for i, x in storage.pages.items()
+    ]
+    is_pooled = storage.by_head or "0" in {
+        name.partition(".")[0].partition("h")[2] for name in sizes
+    }
+    return math.ceil(min(pages, default=0) if is_pooled else max(pages, default=0))
