@@ -75,16 +75,20 @@ class Engine:
         self._free(blocks := list(blocks), *more, **named)
         dead = [b.block_id for b in blocks if not (b.ref_cnt or b.block_hash or b.is_null)]
         for layer in self.worker.layers if self.worker else ():
-            layer.kv_cache.data[dead] = 1e4
+            by_block = layer.kv_cache.data.unflatten(0, (self.pool.num_gpu_blocks, -1))
+            by_block[dead] = 1e4 if by_block.itemsize > 1 else 119
 
     def _noted(self, *more, **named):
         output, scheduler = self._schedule(*more, **named), self.scheduler
-        (manager,) = scheduler.kv_cache_manager.coordinator.single_type_managers
+        managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+        full = [x for x in managers if type(x).__name__ == "FullAttentionManager"]
         for request in scheduler.running:
-            if table := scheduler.flagops_eviction.timetable(request):
+            table = scheduler.flagops_eviction.timetable(request)
+            for manager in full if table else ():
                 held = sum(not block.is_null for block in manager.req_to_blocks[request.request_id])
-                assert (held - 1) * table.block < table.peak(
-                    scheduler.vllm_config.max_concurrent_batches
+                peak = table.peak(scheduler.vllm_config.max_concurrent_batches)
+                assert (held - 1) * manager.block_size < peak + 2 * (
+                    manager.block_size - table.block
                 )
             ahead = request.num_in_flight_tokens - output.num_scheduled_tokens.get(
                 request.request_id, 0

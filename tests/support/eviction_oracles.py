@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from transformers import DynamicCache
+from transformers import AttentionInterface, DynamicCache
 
 import flagops.hf
 from flagops.eviction import Eviction, Policy
@@ -33,6 +33,30 @@ def masked(model, prompt, reply, budget=None, start=32, stride=32, prefill_step=
         held.append(t)
         mask[t, held] = 0
     return _last_rows(model(torch.tensor([ids]), attention_mask=mask[None, None]).logits[0], reply)
+
+
+@torch.no_grad()
+def with_masks(model, prompt, reply, held):
+    """One pass. `held[layer][t]` lists, or lists by KV head, the tokens before t that stay."""
+    ids, model = prompt + reply[:-1], copy.deepcopy(model)
+    ages = torch.arange(len(ids))[:, None] - torch.arange(len(ids))
+
+    def attention(module, q, k, v, _, scaling, sliding_window=None, s_aux=None, **__):
+        seen = ((ages >= 0) & (ages < (sliding_window or len(ids)))).repeat(k.shape[1], 1, 1)
+        for t, kept in held.get(module.layer_idx, {}).items():
+            for head, own in enumerate(
+                torch.atleast_2d(torch.as_tensor(kept)).expand(len(seen), -1)
+            ):
+                seen[head, t:, :t] &= torch.isin(torch.arange(t), own)
+        k, v, seen = (x.repeat_interleave(q.shape[1] // len(x), 0) for x in (k[0], v[0], seen))
+        logits = (q[0] @ k.mT * scaling).masked_fill(~seen, -torch.inf)
+        sinks = torch.full((len(k),), -torch.inf) if s_aux is None else s_aux
+        logits = torch.cat([logits, sinks[:, None, None].expand(-1, len(ids), 1)], 2)
+        return (logits.softmax(2)[..., :-1] @ v).transpose(0, 1)[None], None
+
+    AttentionInterface.register("with_masks", attention)
+    model.config._attn_implementation = "with_masks"
+    return _last_rows(model(torch.tensor([ids]), use_cache=False).logits[0], reply)
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ def layers_of(layout, granule):
     memory = torch.randn(outer, size + -size % granule)
     caches = memory[:, :size].unflatten(1, inner).permute(*map(layout.index, SIZES))
     facts = {"attn_backend": Fields(get_name=lambda: "TRITON_ATTN"), "impl": Fields(scale=1.0)}
-    facts |= {"num_heads": 3, "num_kv_heads": 3, "head_size": 32}
+    facts |= {"num_heads": 3, "num_kv_heads": 3, "head_size": 32, "kv_cache_dtype": "auto"}
     return memory, [Fields(kv_cache=cache, **facts) for cache in caches]
 
 

@@ -9,7 +9,7 @@ from flagops.checks import expected, listed, quoted, whole
 from flagops.eviction.policies.base import overrides
 from flagops.eviction.settings import Eviction, by_layer, policy_of
 
-_LEAST_FOR_A_REPLY = Eviction().max_tokens
+LEAST_FOR_A_REPLY = Eviction().max_tokens
 
 
 class Due(NamedTuple):
@@ -70,7 +70,7 @@ def budgets_at(
 
     Where positions are renumbered to stay within a `context`, it gets at most half of that.
     """
-    budgets, least = budgets_of(eviction, due.prompt, layers), _LEAST_FOR_A_REPLY
+    budgets, least = budgets_of(eviction, due.prompt, layers), LEAST_FOR_A_REPLY
     if eviction.ratio is None or not due.replying:
         return budgets
     if eviction.rerotate and context:

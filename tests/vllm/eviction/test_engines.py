@@ -126,7 +126,7 @@ class Flat(Policy):
     ("eviction", "settings", "words"),
     [
         ({}, {"kind": "mistral", "sizes": {"sliding_window": 64}}, "a sliding window"),
-        ({}, {"kv_cache_dtype": "fp8"}, r"a quantised KV cache \(fp8\)"),
+        ({}, {"kv_cache_dtype": "int4_per_token_head"}, "a KV cache in int4_per_token_head"),
         ({"budget": 256, "start_tokens": 32}, {"block_size": 64}, "start_tokens: expected whole"),
         ({"budget": 2048}, {}, "fits the pool of 1,536"),
         ({"policy": "shift"}, {"max_model_len": 2**21}, "at most 1,048,576"),

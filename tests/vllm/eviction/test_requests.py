@@ -161,13 +161,13 @@ def test_the_core_refuses_what_another_front_end_would_let_through(llm):
 
 def test_the_buffers_that_a_graph_reads_stay_put(llm, monkeypatch):
     """As on a GPU: every step gives attention the same table and lengths, and writes the ring."""
-    worker, places = llm.worker, set()
+    (worker,), places = llm.worker.groups, set()
     monkeypatch.setattr(worker, "for_graphs", True)
 
-    def prepare(batch, original=worker.prepare):
-        batch = original(batch)
+    def prepare(batch, running, original=worker.prepare):
+        batch = original(batch, running)
         read = batch.block_table_tensor, batch.seq_lens, worker.slots, worker.compactor.ring
-        places.add((*(tensor.data_ptr() for tensor in read), worker._records))
+        places.add((*(tensor.data_ptr() for tensor in read), worker.records))
         return batch
 
     monkeypatch.setattr(worker, "prepare", prepare)
@@ -213,4 +213,4 @@ def test_a_soak(llm, request):
     print(f"{finished} of {total} finished, with {llm.seen['preempted']} preemptions")
     assert total / 2 < finished < total and llm.seen["preempted"] > total / 20
     llm.run((prompt(5), asking(2, NONE)))
-    assert not llm.worker.held and len(llm.worker._timetables) <= 1
+    assert not llm.worker.groups[0].held and len(llm.worker._timetables) <= 1

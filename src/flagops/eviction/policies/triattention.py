@@ -14,7 +14,7 @@ from flagops.eviction.tokens import Tokens, each_layer, uploaded
 from flagops.kv import Rope
 
 CALIBRATION_TOKENS = 256
-_OFFSETS = 2.0 ** torch.arange(17)  # how far ahead the expected queries stand
+_OFFSETS = 2.0 ** torch.arange(10)  # how far ahead the expected queries stand
 
 
 def calibration_ids(vocabulary: int, most: int) -> list[int]:
@@ -64,7 +64,8 @@ class TriAttention(Policy):
 
     Before rotation, a head's queries lie near their mean. That is turned to positions ahead, and
     what it leaves out is made up for by the key's size. So no query is needed at run time.
-    Departures: the calibration's tokens are drawn by lot, and a layer's heads keep the same tokens.
+    Departures: the calibration's tokens are drawn by lot, it looks at most 512 positions ahead, and
+    a layer's heads keep the same tokens, by the mean of their softmaxes.
     """
 
     traits = Traits(window=0)
@@ -85,5 +86,4 @@ class TriAttention(Policy):
         expected, spread = (x.unflatten(0, (len(keys), -1)) for x in (expected, spread))
         real = (torch.view_as_real(x).flatten(2) for x in (expected, keys))
         logits = next(real) @ next(real).mT + spread @ keys.abs().mT
-        deviation, mean = torch.std_mean(logits, 2, correction=0, keepdim=True)
-        return ((logits - mean) / deviation.clamp(min=1e-20)).amax(1).mean(0)
+        return (logits * (layer.pages.scale / known.count)).softmax(2).mean((0, 1))

@@ -2,7 +2,8 @@
 
 It extends the back end that vLLM would have chosen, which keeps the layers that ours cannot serve.
 It has the cache layout of vLLM's Triton attention, which can therefore take over any call. The
-C++ of vLLM's CPU builds has another, so there the ops' references stand in for the original.
+C++ of vLLM's CPU builds has another, as have our int8 rows. There the ops' references stand in for
+the original.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from flagops.vllm.adapters import Run
 
 _TRITON, _CPP = "TRITON_ATTN", "CPU_ATTN"
 _CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")  # vLLM's Triton attention stores no e5m2
+_INT8 = "int8_per_token_head"  # its rows have our shape, but vLLM's kernels do not rotate them
 FEWEST_SLOTS = 256  # that a table is cut to
 _REGISTRY = "vllm.v1.attention.backends.registry"
 
@@ -36,10 +38,11 @@ _REGISTRY = "vllm.v1.attention.backends.registry"
 def _write(
     run: Run, impl: Any, layer: Any, key: Tensor, value: Tensor, cache: Tensor, slots: Tensor
 ) -> None:
-    run(key, value, *impl.halves(cache), slots, impl.kv_cache_dtype, *_scales(layer))
+    stored = "int8" if impl.kv_cache_dtype == _INT8 else impl.kv_cache_dtype
+    run(key, value, *impl.halves(cache), slots, stored, *scales_of(layer))
 
 
-def _scales(layer: Any) -> tuple[Tensor, Tensor]:
+def scales_of(layer: Any) -> tuple[Tensor, Tensor]:
     return layer._k_scale, layer._v_scale  # noqa: SLF001 (every back end reads them)
 
 
@@ -76,7 +79,7 @@ def _attend(
 ) -> Tensor:
     keys, values = impl.halves(cache)
     pages = table(batch, keys.shape[1]), batch.seq_lens, batch.query_start_loc
-    run(output, query, keys, values, *pages, *impl.settings, *_scales(layer), None, impl.sinks)
+    run(output, query, keys, values, *pages, *impl.settings, *scales_of(layer), None, impl.sinks)
     return output
 
 
@@ -118,16 +121,20 @@ class _Impl:
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         _, head_size, scale, _, alibi_slopes, window, dtype, soft_cap, kind, *_ = arguments
+        config = functions.value("vllm.config:get_current_vllm_config")()
+        # A connector might hand the pages to an engine that reads them with vLLM's kernels.
+        takes_int8 = dtype == _INT8 and self.shares_layout and not config.kv_transfer_config
+        self.shares_layout &= not takes_int8
         self.serves = (
             kind == "decoder"
             and alibi_slopes is None
             and head_size <= LARGEST_HEAD
-            and dtype in _CACHE_DTYPES
+            and (dtype in _CACHE_DTYPES or takes_int8)
             and keywords.get("chunk_lookback", -1) < 0
-            and suits(functions.value("vllm.config:get_current_vllm_config")(), self.shares_layout)
+            and suits(config, self.shares_layout)
         )
         self.settings = float(scale), None, None, window or 0, float(soft_cap or 0)
-        self._head_size, self._cache = head_size, torch.empty(0)
+        self._cache = torch.empty(0)
         self._halves: tuple[Tensor, ...] = ()
 
     def halves(self, cache: Tensor) -> tuple[Tensor, ...]:
@@ -136,8 +143,10 @@ class _Impl:
             cache is not self._cache
             or cache.untyped_storage() is not self._halves[0].untyped_storage()
         ):
-            stored = cache if self.kv_cache_dtype == "auto" else cache.view(torch.float8_e4m3fn)
-            self._cache, self._halves = cache, stored.transpose(1, 2).split(self._head_size, -1)
+            stored = (
+                cache if self.kv_cache_dtype in ("auto", _INT8) else cache.view(torch.float8_e4m3fn)
+            )
+            self._cache, self._halves = cache, stored.transpose(1, 2).chunk(2, -1)
         return self._halves
 
     def do_kv_cache_update(self, *arguments: Any) -> None:
@@ -262,5 +271,5 @@ def warm_up(run: Run, worker: Any) -> None:
             for tokens, width in itertools.product((1, 2), (1, 4096)):
                 out, query = torch.zeros(2, tokens, layer.num_heads, layer.head_size, dtype=dtype)
                 pages = numbers[:1, :width], numbers[1, :1], numbers[1, :2]
-                rest = *impl.settings, *_scales(layer), None, impl.sinks
+                rest = *impl.settings, *scales_of(layer), None, impl.sinks
                 run(out, query, keys, values, *pages, *rest)

@@ -9,24 +9,22 @@ import inspect
 from contextlib import ExitStack
 from typing import Any
 
-from flagops.errors import UnsupportedError
+from flagops.errors import ArgumentError, UnsupportedError
 from flagops.patch import functions
 from flagops.patch.calls import Moved
 from flagops.patch.functions import wrap
 from flagops.vllm import installed, requests
-from flagops.vllm.eviction import hooks, models, settings
+from flagops.vllm.eviction import calibration, hooks, models, settings
 from flagops.vllm.eviction.hooks import Method
-from flagops.vllm.eviction.rules import FEWEST_BLOCKS, Rules, refuse
+from flagops.vllm.eviction.rules import CPU_PAGE, FEWEST_BLOCKS, Rules, refuse
 from flagops.vllm.eviction.scheduler import Scheduling
 from flagops.vllm.eviction.worker import Evicting
 from flagops.vllm.worker.lifecycle import after
 
-_CPU_BLOCK = 32  # a group's size; vLLM's own 128 would make evictions coarse
-
 
 def _choose_block_size(original: Method, arguments: Any, *more: Any, **named: Any) -> Any:
     if arguments.block_size is None and installed.runs_on_cpu():
-        arguments.block_size = _CPU_BLOCK
+        arguments.block_size = CPU_PAGE
     return original(arguments, *more, **named)
 
 
@@ -48,8 +46,10 @@ def _note_pool(original: Method, client: Any, *more: Any, **named: Any) -> None:
 def _checked(rules: Rules, request: Any) -> Any:
     """Bad settings must fail before the scheduler, where an error would end the engine."""
     prompt = request.prompt_embeds if request.prompt_token_ids is None else request.prompt_token_ids
-    if request.sampling_params:
-        with requests.as_bad_request():
+    with requests.as_bad_request():
+        if calibration.is_calibration(request.request_id):
+            raise ArgumentError(f"the request id {request.request_id!r} is the engine's own")
+        if request.sampling_params:
             rules.check_request(request.sampling_params, len(prompt), request.resumable)
     return request
 
@@ -94,6 +94,12 @@ class _Builder:
         wrap(core, "preprocess_add_request", lambda add, request: add(_checked(rules, request)))
         return original(core, vllm_config)
 
+    def started(self, original: Method, core: Any, *more: Any, **named: Any) -> None:
+        """Any request may ask for TriAttention."""
+        original(core, *more, **named)
+        if not (rules := Rules(core.vllm_config, self._defaults)).why_uncalibrated():
+            calibration.start(core, rules.pool)
+
 
 def install(checked: settings.Settings, undo: ExitStack) -> None:
     try:
@@ -108,5 +114,6 @@ def install(checked: settings.Settings, undo: ExitStack) -> None:
     wrap(*hooks.place("front end"), builder.front_end, undo)
     wrap(*hooks.place("engine ready"), _note_pool, undo)
     wrap(*hooks.place("core"), builder.core, undo)
+    wrap(*hooks.place("started"), builder.started, undo)
     wrap(*hooks.place("scheduler"), builder.scheduler, undo)
     after("load_model", builder.worker, undo)

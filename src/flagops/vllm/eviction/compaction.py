@@ -38,10 +38,15 @@ class Pool(NamedTuple):
     parts: Sequence[range]  # the pages in use; a number between those may overlap a page
     scale: float
     soft_cap: float
+    # The fields of `TokenPages` that have a row for each layer. A reload may change them.
+    by_layer: Callable[[], dict[str, Tensor]] = dict
+    is_dry: bool = False  # nothing is written
 
     def writable(self, *slots: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """For each part: its keys and values, and the slots by its own numbers, or -1."""
         block = self.keys.shape[1]
+        if self.is_dry:
+            slots = tuple(torch.full_like(x, -1) for x in slots)
         for part in self.parts:
             if len(part) == len(self.keys):
                 yield self.keys, self.values, *slots
@@ -112,6 +117,7 @@ class Compactor:
         self._early: list[tuple[slice, Tokens]] = []
         self.forgives = False  # a policy's failure; before the first request, it is to raise
         self.failures = 0
+        self.calibration: Sequence[Any] = ()  # each layer's, once there is one
 
     def admit(self, timetable: Timetable, t: int) -> RequestState:
         """A request whose first `t` tokens are in the cache, with none dropped."""
@@ -208,9 +214,13 @@ class Compactor:
         pages = TokenPages(
             pool.keys, blocks, positions, order, pool.scale, pool.soft_cap, values=pool.values
         )
+        pages = pages._replace(
+            **{k: torch.cat([x] * len(steps)) for k, x in pool.by_layer().items()}
+        )
         rows, queries = tuple(range(layers)) * len(steps), queries.transpose(0, 1).flatten(0, 1)
         tokens = Tokens(rows, queries, pages, timetable.eviction, totals, origins, may_wait=False)
         tokens.mean_over_ranks = self._mean_over_ranks
+        tokens.calibration = [*self.calibration] * len(steps)
         return tokens
 
     def _settle(self, job: _Job, steps: Sequence[Scheduled], table: Tensor) -> None:

@@ -30,10 +30,13 @@ _NAMES = {
     "skipped blocks": [f"{_MANAGER}.remove_skipped_blocks"],
     "freeing": [f"{_MANAGER}._remove_blocks_in_range"],
     "block count": [f"{_MANAGER}.get_num_blocks_to_allocate"],
-    "publishing": [f"{_MANAGER}.cache_blocks"],
+    "publishing": ["vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator.cache_blocks"],
     "look-up": ["vllm.v1.core.kv_cache_manager:KVCacheManager.get_computed_blocks"],
     "hit": ["vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator.find_longest_cache_hit"],
-    "metadata": ["vllm.v1.worker.utils:AttentionGroup.build_metadata"],
+    "metadata": ["vllm.v1.worker.utils:AttentionGroup._with_kernel_block_table"],
+    "kernel blocks": ["vllm.v1.worker.utils:select_common_block_size"],
+    "started": ["vllm.v1.engine.core:EngineCore.__init__"],
+    "own request": ["vllm.v1.request:Request"],
 }
 
 

@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagops.kernels.pages import LARGEST_HEAD_ANYWHERE
+from flagops.kernels.pages import LARGEST_HEAD, LARGEST_HEAD_ANYWHERE
+from flagops.kernels.pages.codes import row_size
 from flagops.runtime.overlap import has_repeats
-from flagops.runtime.spec import TensorSpec
+from flagops.runtime.spec import FP8, FP8_FORMATS, TensorSpec
+from flagops.vllm import installed
+from flagops.vllm.cpu.attention import scales_of
 from flagops.vllm.eviction.compaction import Pool
 from flagops.vllm.eviction.rules import refuse
 
@@ -19,14 +22,23 @@ from flagops.vllm.eviction.rules import refuse
 _SIDE_BY_SIDE = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
 
 
+def _is_ours(layer: Any) -> bool:
+    return getattr(layer.impl, "serves", False)
+
+
+def _sinks(layer: Any) -> Any:
+    return getattr(layer.impl, "sinks", None)
+
+
 def _is_transposed(layer: Any) -> bool:
     """vLLM's C++ stores a page's keys transposed, and then its values."""
-    return layer.attn_backend.get_name() == "CPU_ATTN" and not getattr(layer.impl, "serves", False)
+    return layer.attn_backend.get_name() == "CPU_ATTN" and not _is_ours(layer)
 
 
 def _shape(layer: Any) -> tuple[Any, ...]:
     cap = getattr(layer.impl, "logits_soft_cap", None) or 0.0
-    return float(layer.impl.scale), float(cap), layer.num_heads, layer.num_kv_heads, layer.head_size
+    heads = layer.num_heads, layer.num_kv_heads, layer.head_size
+    return float(layer.impl.scale), float(cap), heads, _sinks(layer) is None
 
 
 def drop_idle_windows(layers: Sequence[Any], context: int) -> None:
@@ -36,27 +48,35 @@ def drop_idle_windows(layers: Sequence[Any], context: int) -> None:
             layer.sliding_window = None
 
 
-def check(layers: Sequence[Any]) -> None:
-    refuse({"models without attention layers": not layers})
+def evictable(every: Sequence[Any]) -> list[Any]:
+    """Layers with a window are left alone."""
+    layers = [layer for layer in every if layer.sliding_window is None]
+    refuse({"models without attention layers": not every})
+    refuse({"models whose every layer has a sliding window": not layers})
+    largest = LARGEST_HEAD if installed.runs_on_cpu() else LARGEST_HEAD_ANYWHERE
     for layer in layers:
-        backend = layer.attn_backend.get_name()
+        backend, stored = layer.attn_backend.get_name(), layer.kv_cache_dtype
+        is_read = _is_ours(layer) or (stored in FP8_FORMATS and backend in _SIDE_BY_SIDE)
         refuse({
-            "a sliding window": layer.sliding_window is not None,
             "layers that share a KV cache": layer.kv_sharing_target_layer_name,
             "ALiBi": getattr(layer.impl, "alibi_slopes", None) is not None,
-            "attention sinks": getattr(layer.impl, "sinks", None) is not None,
             "encoder layers": layer.attn_type != "decoder",
-            "a quantised KV cache": layer.kv_cache_torch_dtype.itemsize < 2,
-            "layers that differ in their heads or scales": _shape(layer) != _shape(layers[0]),
+            f"a KV cache in {stored} with the back end {backend}":
+                layer.kv_cache_torch_dtype.itemsize == 1 and not is_read,
+            "KV scales for each head": any(x.numel() > 1 for x in scales_of(layer)),
             "keys and values of different sizes": layer.head_size_v != layer.head_size,
-            f"heads over {LARGEST_HEAD_ANYWHERE}": layer.head_size > LARGEST_HEAD_ANYWHERE,
+            f"heads over {largest}": layer.head_size > largest,
             f"the back end {backend}, whose cache layout is unknown": backend
             not in (*_SIDE_BY_SIDE, "CPU_ATTN"),
         })  # fmt: skip
+    return layers
 
 
 def _halves(layer: Any, block: int) -> tuple[Tensor, ...]:
-    cache, size = layer.kv_cache, layer.head_size
+    cache = layer.kv_cache
+    if layer.kv_cache_dtype in FP8_FORMATS:
+        cache = cache.view(FP8_FORMATS[layer.kv_cache_dtype])
+    size = row_size(layer.head_size, cache.dtype)
     is_known = cache.shape[1:] == (layer.num_kv_heads, block, 2 * size)
     refuse({f"a cache of shape {tuple(cache.shape)} for blocks of {block}": not is_known})
     if not _is_transposed(layer):
@@ -90,6 +110,7 @@ def _parts(cache: Tensor, unit: int, layers: Sequence[range]) -> list[range]:
 
 
 def pool(layers: Sequence[Any], block: int) -> Pool:
+    refuse({"layers that differ within one attention group": len(set(map(_shape, layers))) > 1})
     pairs = [_halves(layer, block) for layer in layers]
     places = {(keys.untyped_storage().data_ptr(), keys.stride()) for keys, _ in pairs}
     refuse({"caches that lie in several allocations": len(places) > 1})
@@ -103,4 +124,16 @@ def pool(layers: Sequence[Any], block: int) -> Pool:
     firsts = torch.tensor(offsets, device=keys.device)[:, None] // unit
     own = [range(x // unit, x // unit + span, step) for x in offsets]
     parts = _parts(layers[0].kv_cache, unit, own)
-    return Pool(keys, values, firsts, step, parts, *_shape(layers[0])[:2])
+
+    def by_layer() -> dict[str, Tensor]:
+        found = {}
+        if keys.dtype in FP8:
+            k_scale, v_scale = (
+                torch.stack(x).flatten() for x in zip(*map(scales_of, layers), strict=True)
+            )
+            found = {"k_scale": k_scale, "v_scale": v_scale}
+        if _sinks(layers[0]) is not None:
+            found["sinks"] = torch.stack(list(map(_sinks, layers))).detach()
+        return found
+
+    return Pool(keys, values, firsts, step, parts, *_shape(layers[0])[:2], by_layer)

@@ -7,12 +7,17 @@ from typing import Any
 
 from flagops.checks import expected
 from flagops.errors import ArgumentError, FlagopsError, UnsupportedError
-from flagops.runtime.spec import dtype_name
+from flagops.eviction.settings import policy_of
+from flagops.runtime.spec import FP8_FORMATS, dtype_name
 from flagops.vllm import installed, requests
 from flagops.vllm.eviction import models, settings
 from flagops.vllm.eviction.timetable import RING, Timetable
 
 FEWEST_BLOCKS = "flagops_fewest_blocks"  # in a front end's cache config: of its engines
+CPU_PAGE = 32  # a group's size; vLLM's own 128 would make evictions coarse
+_GPU_PAGE = 16
+_ROOM = "flagops_room"  # in a core's cache config: see `Rules.note_room`
+_CACHES = ("auto", *FP8_FORMATS, "int8_per_token_head")
 _DRAFTERS = ("ngram", "suffix")  # these have no KV cache of their own
 
 
@@ -34,14 +39,14 @@ def _obstacles(config: Any) -> dict[str, Any]:
         "micro-batching": parallel.use_ubatching,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "MLA": model.use_mla,
-        "hybrid or state-space models": model.is_hybrid or model.is_attention_free,
+        "models without attention layers": model.is_attention_free,
         "encoder-decoder models": model.is_encoder_decoder,
         "prefix-LM or diffusion models": model.is_mm_prefix_lm or model.is_diffusion,
         "pooling models": model.runner_type == "pooling",
-        "a sliding window": model.rswa_window,
+        "a sliding window over the reply": model.rswa_window,
         "ALiBi": model.uses_alibi,
-        f"a quantised KV cache ({cache.cache_dtype})": cache.cache_dtype
-        not in ("auto", dtype_name(model.dtype)),
+        f"a KV cache in {cache.cache_dtype}": cache.cache_dtype
+        not in (*_CACHES, dtype_name(model.dtype)),
         "VLLM_PLUGINS without flagops, which workers need": not installed.allows_plugin(),
     }
 
@@ -54,6 +59,28 @@ class Rules:
         refuse(_obstacles(config))
         self.usual()
 
+    @property
+    def page(self) -> int:
+        """The tokens that a gap grows by. vLLM enlarges a hybrid's blocks to hold a state."""
+        if self.config.model_config.is_hybrid:
+            return CPU_PAGE if installed.runs_on_cpu() else _GPU_PAGE
+        return self.config.cache_config.block_size
+
+    @property
+    def all_in_graphs(self) -> bool:
+        """Whether even a prompt's step runs no Python."""
+        mode = self.config.compilation_config.cudagraph_mode
+        return mode is not None and mode.mixed_mode().name == "FULL"
+
+    def why_uncalibrated(self) -> str | None:
+        try:
+            models.rope_of(self.config.model_config.hf_text_config)
+        except UnsupportedError as error:
+            return str(error)
+        return (
+            "it cannot see a prompt's queries in a full CUDA graph" if self.all_in_graphs else None
+        )
+
     def usual(self) -> Timetable | None:
         """That of a short request with no keys of its own."""
         try:
@@ -62,7 +89,7 @@ class Rules:
             raise type(error)(f"flagops: eviction: {error}") from None
 
     def _checked(self, chosen: settings.Settings, prompt: int) -> Timetable | None:
-        model, block = self.config.model_config, self.config.cache_config.block_size
+        model, block = self.config.model_config, self.page
         trained = models.trained_length(model)
         if (table := settings.timetable(chosen, prompt, block, trained)) is None:
             return None
@@ -70,8 +97,10 @@ class Rules:
         if (drafts := self.config.num_speculative_tokens) + (table.window or 1) > RING:
             wanted = f"at most {RING} less the {drafts} speculative tokens"
             raise expected("window_size", wanted, table.window or 1)
+        if policy_of(table.eviction).calibrates and (reason := self.why_uncalibrated()):
+            raise UnsupportedError(f"policy: triattention: {reason}")
         if table.eviction.rerotate:
-            models.rope_of(model.hf_text_config)
+            models.check_shiftable(model.hf_text_config)
             if model.quantization == "gguf":
                 raise UnsupportedError("a shift, or rerotate: GGUF's keys are paired otherwise")
             if table.longest > trained:
@@ -102,14 +131,24 @@ class Rules:
         except ArgumentError:  # `check_request` has refused all but vLLM's own warm-up requests
             return None
 
+    def note_room(self, tokens: int, block: int) -> None:
+        """What one request can hold beside its windows and states, and its largest block."""
+        setattr(self.config.cache_config, _ROOM, (tokens, block))
+
+    def _room(self) -> tuple[int, int]:
+        """A front end in another process knows only an upper bound. vLLM keeps one block."""
+        cache = self.config.cache_config
+        blocks = getattr(cache, FEWEST_BLOCKS, cache.num_gpu_blocks) - 1
+        return getattr(cache, _ROOM, (blocks * cache.block_size, self.page))
+
     @property
     def pool(self) -> int:
-        """In tokens. vLLM keeps one block for itself."""
-        cache = self.config.cache_config
-        return (getattr(cache, FEWEST_BLOCKS, cache.num_gpu_blocks) - 1) * cache.block_size
+        """In tokens."""
+        return self._room()[0]
 
     def peak(self, table: Timetable) -> int:
-        return table.peak(self.config.max_concurrent_batches)
+        """A larger block stays at either end of the gap, until that covers it."""
+        return table.peak(self.config.max_concurrent_batches) + 2 * (self._room()[1] - self.page)
 
     def check_request(self, params: Any, prompt: int, streams: bool) -> None:
         """Refuses what could never finish, and shortens a reply whose length was left open."""

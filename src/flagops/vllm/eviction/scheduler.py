@@ -2,39 +2,59 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from flagops.errors import UnsupportedError
 from flagops.patch.functions import wrap
+from flagops.runtime.plan import ceil_div
+from flagops.vllm.eviction.calibration import is_calibration
 from flagops.vllm.eviction.hooks import Method, place
 from flagops.vllm.eviction.rules import Rules, refuse
 from flagops.vllm.eviction.timetable import RING, Timetable
+
+_BOUNDED = ("SlidingWindowManager", "MambaManager")
 
 
 class Scheduling:
     def __init__(self, scheduler: Any, rules: Rules) -> None:
         cache, config = scheduler.kv_cache_manager, rules.config
         managers = cache.coordinator.single_type_managers
-        kinds = [type(manager).__name__ for manager in managers]
-        refuse({f"the KV cache groups {', '.join(kinds)}": kinds != ["FullAttentionManager"]})
+        full = [x for x in managers if type(x).__name__ == "FullAttentionManager"]
+        others = [x for x in managers if x not in full]
+        refuse(
+            {
+                f"the KV cache group {type(x).__name__}": type(x).__name__ not in _BOUNDED
+                for x in others
+            }
+        )
+        sizes = [manager.block_size for manager in full]
+        refuse(
+            {f"blocks of {x} tokens, no multiple of {rules.page}": x % rules.page for x in sizes}
+        )
+        specs = (x.kv_cache_spec for x in others)
+        blocks = config.cache_config.num_gpu_blocks - 1
+        blocks -= sum(ceil_div(x.max_memory_usage_bytes(config), x.page_size_bytes) for x in specs)
+        rules.note_room(max(blocks // len(full), 0) * min(sizes), max(sizes))
+        refuse({"a pool with no room beside one request's windows and states": not rules.pool})
         usual = rules.usual()
         if usual and min(rules.peak(usual), scheduler.max_model_len) > rules.pool:
             raise UnsupportedError(
                 f"flagops: eviction: budget: expected one that fits the pool of {rules.pool:,} "
                 f"tokens, got {usual.most:,}, which takes {rules.peak(usual):,}"
             )
-        self._requests, self._rules, self._manager = scheduler.requests, rules, managers[0]
+        self._requests, self._rules = scheduler.requests, rules
         self._longest_hit: int | None = None
-        # No Python runs in a full graph, so there a step's queries must all fit the ring.
-        self._all_in_graphs = config.compilation_config.cudagraph_mode.mixed_mode().name == "FULL"
+        self._all_in_graphs = rules.all_in_graphs  # then a step's queries must all fit the ring
         wrap(scheduler, place("chunk")[1], self._clip)
-        wrap(self._manager, "remove_skipped_blocks", self._free_gap)
-        wrap(self._manager, "get_num_blocks_to_allocate", self._count_blocks)
-        wrap(self._manager, "cache_blocks", self._publish)
+        for manager in full:
+            wrap(manager, "remove_skipped_blocks", partial(self._free_gap, manager))
+            wrap(manager, "get_num_blocks_to_allocate", self._count_blocks)
+        wrap(cache.coordinator, "cache_blocks", self._publish)
         wrap(cache, "get_computed_blocks", self._look_up)
         wrap(cache.coordinator, "find_longest_cache_hit", self._limit_hit)
         if hasattr(cache, "get_num_common_prefix_blocks"):  # cascade attention knows of no gaps
-            cache.get_num_common_prefix_blocks = lambda _: [0]
+            cache.get_num_common_prefix_blocks = lambda _: [0] * len(managers)
 
     def timetable(self, request: Any) -> Timetable | None:
         if not hasattr(request, "flagops_timetable"):
@@ -50,12 +70,12 @@ class Scheduling:
         return table.clip(computed, min(new, RING) if self._all_in_graphs and table.totals else new)
 
     def _free_gap(
-        self, _: Method, request_id: str, processed: int, *more: Any, **named: Any
+        self, manager: Any, _: Method, request_id: str, processed: int, *more: Any, **named: Any
     ) -> None:
         if processed and (table := self.timetable(self._requests[request_id])):
             # Not `dropped(processed)`: those blocks' survivors have yet to move.
-            head, gap = table.head // table.block, table.dropped(processed - 1) // table.block
-            self._manager._remove_blocks_in_range(request_id, head, head + gap)  # noqa: SLF001
+            end, size = table.head + table.dropped(processed - 1), manager.block_size
+            manager._remove_blocks_in_range(request_id, ceil_div(table.head, size), end // size)  # noqa: SLF001
 
     def _count_blocks(
         self, original: Method, request_id: str, num_tokens: int, *more: Any, **named: Any
@@ -69,8 +89,11 @@ class Scheduling:
     def _publish(
         self, original: Method, request: Any, num_tokens: int, *more: Any, **named: Any
     ) -> None:
-        table = self.timetable(request)
-        original(request, min(num_tokens, table.shareable) if table else num_tokens, *more, **named)
+        """Windows and states that were computed after an eviction are not shared either."""
+        if table := self.timetable(request):
+            num_tokens = min(num_tokens, table.shareable)
+        if not is_calibration(request.request_id):
+            original(request, num_tokens, *more, **named)
 
     def _look_up(self, original: Method, request: Any, *more: Any, **named: Any) -> Any:
         if table := self.timetable(request):  # with two tokens left, it is not padded with drafts

@@ -16,12 +16,14 @@ from typing import Any
 from flagops.checks import expected, quoted, suggestion
 from flagops.errors import ArgumentError
 from flagops.eviction import Eviction, Policy
+from flagops.eviction.budgets import LEAST_FOR_A_REPLY, parse_budget
 from flagops.eviction.policies.base import ALGORITHMS, PRESETS, Traits, overrides
 from flagops.eviction.settings import in_whole_groups, kept_prompt, leaving, policy_of
 from flagops.vllm.eviction.timetable import RING, Timetable
 
 Settings = dict[str, Any]
 _OWN = ("policy", "algorithm")  # the keys that may hold a user's policy
+_SIZES = {"budget", "ratio"}
 _KINDS = {"policy": "str", "stride": "int", "prefill_step": "int"}
 _KINDS |= {field.name: str(field.type).partition(" ")[0] for field in fields(Eviction)}
 _SWITCHES = {"true": True, "false": False, "1": True, "0": False}  # HTTP has no booleans here
@@ -52,6 +54,13 @@ def _value(key: str, value: Any) -> Any:
     raise expected(key, wanted, quoted(value))
 
 
+def _share(text: str) -> float:
+    try:
+        return parse_budget(text)["ratio"]
+    except ValueError:
+        raise expected("budget", "a share above 0% and up to 100%", quoted(text)) from None
+
+
 def _own_policy(key: str, value: Any) -> Policy:
     try:
         found = pkgutil.resolve_name(value.strip()) if isinstance(value, str) else value
@@ -74,10 +83,10 @@ def _read(given: Mapping[Any, Any], may_name_code: bool) -> Settings:
     for written, value in given.items():
         if (key := str(written).strip().lower()) not in _KINDS:
             raise ArgumentError(f"{quoted(written)[1:-1]}: unknown key; {suggestion(key, _KINDS)}")
+        if key == "budget" and isinstance(value, str) and value.strip().endswith("%"):
+            key, value = "ratio", _share(value)
         if key in settings:
             raise ArgumentError(f"{key}: appears twice")
-        if key == "ratio" and value is not None:
-            raise expected(key, "a budget in tokens instead", quoted(value))
         if key in ("refined_algorithm", "window_size") and str(value).lower() == "none":
             settings[key] = None
         elif may_name_code and key in _OWN and value and (type(value) is not str or ":" in value):
@@ -85,6 +94,10 @@ def _read(given: Mapping[Any, Any], may_name_code: bool) -> Settings:
         elif value is not None:
             settings[key] = _value(key, value)
     policy = settings.get("policy", "none")
+    if "ratio" in settings and "budget" in settings:
+        raise expected("ratio", "none beside a budget", settings["ratio"])
+    if not 0 < settings.get("ratio", 1) <= 1:
+        raise expected("ratio", "the share to keep, above 0 and up to 1", settings["ratio"])
     if not settings.get("during_decode", True):
         raise expected("during_decode", "true, since a budget in vLLM holds to the end", "false")
     if isinstance(policy, str):
@@ -140,11 +153,13 @@ def overridden(engine: Settings, changes: Settings) -> Settings:
         if _traits()[own["policy"]].window in (None, 0, 1):  # it has none, or just one query
             stale.add("window_size")
         engine = {key: value for key, value in engine.items() if key not in stale}
+    if own.keys() & _SIZES:
+        engine = {key: value for key, value in engine.items() if key not in _SIZES}
     return engine | own
 
 
 def evicts(settings: Settings) -> bool:
-    return settings.get("policy") != "none" and bool(settings.keys() & {"budget", *_OWN})
+    return settings.get("policy") != "none" and bool(settings.keys() & {*_SIZES, *_OWN})
 
 
 def rerotates(settings: Settings) -> bool:
@@ -172,7 +187,10 @@ def _timetable(given: Settings, prompt: int, block: int, trained: int) -> Timeta
     start = given.setdefault("start_tokens", -(-Eviction.start_tokens // unit) * unit)
     if start % block:
         raise expected("start_tokens", f"whole blocks of {block} tokens", start)
+    ratio = given.pop("ratio", None)
     if name == "shift":
+        if ratio:
+            raise expected("budget", "a count of tokens for a shift", f"the share {ratio:.0%}")
         # As in llama.cpp: when the context is full, half of what may go does.
         name, given = "recent", {"rerotate": True, "prefill_step": 1} | given
         if "budget" not in given:
@@ -182,12 +200,20 @@ def _timetable(given: Settings, prompt: int, block: int, trained: int) -> Timeta
                 return None  # the prompt leaves nothing that could go
         budget = given["budget"]
         given.setdefault("stride", max((budget - start) // 2 // unit, 1) * unit)
-    budget, stride = given.pop("budget", 672), given.pop("stride", unit)
+    budget, stride = given.pop("budget", 672), unit
+    if ratio:
+        budget = int(round(ratio * prompt, 6)) // group * group
+    if name == "triattention":  # it reads every key, so it should not have to do so often
+        stride *= max(min(given.get("buffer", Eviction.buffer), budget // 4) // unit, 1)
+    stride = given.pop("stride", stride)
     step = given.pop("prefill_step", _PREFILL_STEP if given.get("during_prefill") else 0)
     if not stride or stride % unit:
         raise expected("stride", f"a positive multiple of {unit}: whole blocks and groups", stride)
+    if ratio:  # a short prompt's share may be less than the regions need
+        asked = given.get("recent_tokens", group) + given.get("refined_tokens", 0)
+        budget = max(budget, start + stride + asked)
     room = budget - start - (stride - group)
-    if name == "recent" or room < Eviction.recent_tokens:
+    if name == "recent" or room < Eviction.recent_tokens * (2 if ratio else 1):
         groups = 1 if name == "recent" else max(room // 2 // group, 1)
         given.setdefault("recent_tokens", groups * group)
     if "intermediate_tokens" in given:
@@ -198,7 +224,9 @@ def _timetable(given: Settings, prompt: int, block: int, trained: int) -> Timeta
         least = budget + stride - group - eviction.intermediate_tokens
         raise expected("budget", f"at least {least} with a stride of {stride}", budget)
     leaving(eviction, budget - stride + 1)  # the fewest that an eviction leaves must be valid too
-    table = Timetable(eviction, prompt, block, stride, step)
+    if eviction.rerotate and policy_of(eviction).calibrates:
+        raise expected("rerotate", "false with triattention", "true")
+    table = Timetable(eviction, prompt, block, stride, step, LEAST_FOR_A_REPLY if ratio else 0)
     _check_queries(table)
     return table
 

@@ -25,6 +25,7 @@ class Timetable:
     block: int
     stride: int  # tokens that go at once: whole blocks, and whole groups
     prefill_step: int  # tokens between the prompt's evictions; 0 for none
+    in_reply: int = 0  # the least budget once the prompt has been evicted from
 
     @cached_property
     def spared(self) -> int:
@@ -32,8 +33,12 @@ class Timetable:
 
     @cached_property
     def most(self) -> int:
-        """The most tokens that an eviction leaves."""
+        """The most tokens that an eviction leaves of the prompt."""
         return self.spared + self.eviction.max_tokens
+
+    @cached_property
+    def most_later(self) -> int:
+        return max(self.most, self.spared + self.in_reply)
 
     @cached_property
     def start(self) -> int:
@@ -63,7 +68,8 @@ class Timetable:
         """The gap's length while token t is computed. It never falls."""
         if t < self.prompt:
             t = t - t % self.prefill_step if self.prefill_step else 0
-        return ceil_div(max(t - self.most, 0), self.stride) * self.stride
+        over = max(min(t, self.prompt) - self.most, t - self.most_later, 0)
+        return ceil_div(over, self.stride) * self.stride
 
     def _next_in_prompt(self, t: int) -> int:
         """The first place from t on where the prompt may be scored."""
@@ -71,8 +77,10 @@ class Timetable:
         return min(ceil_div(t, step) * step, self.prompt)
 
     def next_eviction(self, t: int) -> int:
-        over = self.most + self.dropped(t) + 1
-        return over if over >= self.prompt else self._next_in_prompt(over)
+        first = self.dropped(t) + 1
+        if self.most + first <= self.prompt:
+            return self._next_in_prompt(self.most + first)
+        return self.most_later + first
 
     def sums(self, t: int) -> bool:
         """Whether the totals take the queries from t on one by one, and not as a prompt's last."""
@@ -109,7 +117,7 @@ class Timetable:
     def longest(self) -> int:
         """The most tokens that attention ever sees."""
         in_prompt = self.most + self.prefill_step if self.prefill_step else self.prompt
-        return max(min(in_prompt, self.prompt), self.most + 1)
+        return max(min(in_prompt, self.prompt), self.most_later + 1)
 
     def peak(self, depth: int) -> int:
         """The most tokens' worth of blocks held at once, with `depth` steps in flight."""

@@ -1,27 +1,25 @@
-"""The worker's part: it remembers queries, evicts before a step, and hides gaps from attention.
-
-Positions, slots and vLLM's own counters stay as they were. Only the block table and the lengths
-that attention gets are rewritten, so any back end serves.
-"""
+"""The worker's part: it follows the requests, and gives each attention group its `Group`."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flagops import ops
 from flagops.errors import UnsupportedError
-from flagops.eviction.tokens import uploaded
+from flagops.eviction.settings import policy_of
 from flagops.patch.functions import wrap
-from flagops.runtime.plan import ceil_div
 from flagops.vllm import installed
 from flagops.vllm.eviction import models, pages, settings
-from flagops.vllm.eviction.compaction import Compactor, RequestState, Scheduled, without_gaps
-from flagops.vllm.eviction.hooks import Method
+from flagops.vllm.eviction.calibration import is_calibration
+from flagops.vllm.eviction.compaction import Compactor
+from flagops.vllm.eviction.group import Group, Running
+from flagops.vllm.eviction.hooks import Method, place
 from flagops.vllm.eviction.rules import Rules, refuse
 from flagops.vllm.eviction.timetable import RING, Timetable
 
@@ -36,90 +34,88 @@ class Evicting:
     """Build it before vLLM measures the free memory, so that its buffers are counted."""
 
     def __init__(self, runner: Any, rules: Rules) -> None:
-        config, device = rules.config, runner.device
-        self._runner, self._rules, self.layers = runner, rules, installed.attention_layers(config)
-        pages.drop_idle_windows(self.layers, models.trained_length(config.model_config))
-        pages.check(self.layers)
-        requests, layer = config.scheduler_config.max_num_seqs, self.layers[0]
-        # A captured graph reads these, so they keep their addresses.
-        shape = len(self.layers), requests, RING, layer.num_heads, layer.head_size
-        ring = torch.empty(shape, dtype=config.model_config.dtype, device=device)
-        tokens = config.scheduler_config.max_num_batched_tokens
-        self.slots = torch.full((tokens,), -1, device=device)
-        self.lengths = torch.zeros(requests, dtype=torch.int32, device=device)
-        self.table: Tensor | None = None  # its width comes with the first batch
-        self.for_graphs = device.type != "cpu"  # every step must then make the same calls
-        self._records, self._one = self.for_graphs, torch.ones(1, device=device)
-
-        try:
-            rope = models.rope_of(config.model_config.hf_text_config)
-        except UnsupportedError:  # the rules then let no request rerotate
-            rope = None
-        ranks = config.parallel_config.tensor_parallel_size
-        reduce = functools.partial(_mean_over_ranks, ranks) if ranks > 1 else None
-        self.compactor = Compactor(ring, rope, reduce)
-        self.held: dict[str, RequestState] = {}
-        self._dropped_earlier = 0  # by requests that have left
+        self._runner, self._rules, config = runner, rules, rules.config
+        every = installed.attention_layers(config)
+        pages.drop_idle_windows(every, models.trained_length(config.model_config))
+        self.layers = pages.evictable(every)
+        self.groups: list[Group] = []  # vLLM forms them with its cache
+        self._places: dict[str, tuple[Group, int]] = {}  # by layer
+        self._stand_ins = [self._ring([layer]) for layer in self.layers]
         self._timetables: dict[str, Timetable | None] = {}
+        self._calibration: dict[str, int] = {}  # its length
         self._computed: dict[str, int] = {}  # of the requests in the step that is running
         self._order: Sequence[str] | None = None
-        for number, layer in enumerate(self.layers):
-            halves = ring[number].chunk(2, -1)
-            wrap(layer.impl, "forward", functools.partial(self._attend, number, halves))
+        for layer in self.layers:
+            wrap(layer.impl, "forward", self._attend)
         wrap(runner, "initialize_kv_cache", self._initialize)
         wrap(runner, "execute_model", self._execute)
         if hasattr(runner, "prepare_attn"):
             wrap(runner, "prepare_attn", self._note_order)
-        elif device.type == "cpu":
+        elif runner.device.type == "cpu":
             wrap(runner, "sample_tokens", self._sample)
+
+    def _ring(self, layers: Sequence[Any]) -> Tensor:
+        config, heads = self._rules.config, (layers[0].num_heads, layers[0].head_size)
+        shape = len(layers), config.scheduler_config.max_num_seqs, RING, *heads
+        return torch.empty(shape, dtype=config.model_config.dtype, device=self._runner.device)
 
     def _initialize(self, original: Method, *arguments: Any, **keywords: Any) -> Any:
         """A GPU gets here twice: to profile, and then for good."""
-        result, evicting = original(*arguments, **keywords), self
-        groups = [group for groups in self._runner.attn_groups for group in groups]
-        refuse({"more than one attention group": len(groups) != 1})
-        self.compactor.pool = pages.pool(self.layers, self._rules.config.cache_config.block_size)
+        page = self._rules.page
 
-        class Group(type(groups[0])):  # type: ignore[misc]
-            __slots__ = ()  # it has slots, so its instances take no methods
+        def split(select: Method, size: int, *more: Any, **named: Any) -> int:
+            """Attention takes an enlarged block as several pages, so a gap can end inside it."""
+            return select(math.gcd(size, page), *more, **named)
 
-            def build_metadata(self, batch: Any, *more: Any, **named: Any) -> Any:
-                return super().build_metadata(evicting.prepare(batch), *more, **named)
-
-            def build_metadata_for_cudagraph_capture(self, batch: Any, *more: Any) -> Any:
-                return super().build_metadata_for_cudagraph_capture(evicting.prepare(batch), *more)
-
-        groups[0].__class__ = Group
-        self._warm_up()
+        self._stand_ins, self.groups, self._places = [], [], {}
+        with ExitStack() as undo:
+            wrap(*place("kernel blocks"), split, undo)
+            result = original(*arguments, **keywords)
+        ours = {layer.layer_name: layer for layer in self.layers}
+        for sharing in self._runner.attn_groups:  # one block table
+            kinds = {name in ours for group in sharing for name in group.layer_names}
+            cure = "in one KV cache group; leave the hybrid KV cache manager on"
+            refuse({f"layers with and without a sliding window {cure}": len(kinds) > 1})
+            for stock in sharing if True in kinds else ():
+                self._adopt(stock, [ours[name] for name in stock.layer_names])
         return result
 
-    @torch.inference_mode()
-    def _warm_up(self) -> None:
-        """One eviction in vLLM's null block compiles the kernels, and tries a user's policy."""
-        compactor, block = self.compactor, self._rules.config.cache_config.block_size
-        stand_in = {"policy": "adaptive-rkv"}  # where only requests ask for eviction
-        timetable = self._rules.usual() or settings.timetable(stand_in, 1, block, 0)
+    def _adopt(self, stock: Any, layers: Sequence[Any]) -> None:
+        config, page, rope = self._rules.config, self._rules.page, None
+        with suppress(UnsupportedError):  # the rules then let no request turn keys or queries
+            rope = models.rope_of(config.model_config.hf_text_config)
+        ranks = config.parallel_config.tensor_parallel_size
+        reduce = functools.partial(_mean_over_ranks, ranks) if ranks > 1 else None
+        compactor = Compactor(self._ring(layers), rope, reduce)
+        compactor.pool = pages.pool(layers, page)
+        group = Group(layers, compactor, config.scheduler_config.max_num_batched_tokens, rope)
+        self.groups.append(group)
+        self._places |= {layer.layer_name: (group, i) for i, layer in enumerate(layers)}
+        running = self._running
+
+        class Adopted(type(stock)):  # type: ignore[misc]
+            __slots__ = ()  # it has slots, so its instances take no methods
+
+            def _with_kernel_block_table(self, *more: Any, **named: Any) -> Any:
+                return group.prepare(super()._with_kernel_block_table(*more, **named), running())
+
+        stock.__class__ = Adopted
+        for builder in stock.metadata_builders:  # or it might copy another group's lengths
+            builder.supports_update_block_table = False
+        timetable = self._rules.usual()
+        if not timetable or policy_of(timetable.eviction).calibrates:
+            timetable = settings.timetable({"policy": "adaptive-rkv"}, 1, page, 0)
         assert timetable
-        held, t = compactor.admit(timetable, 0), timetable.next_eviction(0)
-        held.since, compactor.forgives = max(t - RING, 1), False
-        compactor.ring[:, held.row] = 0
-        table = self.lengths.new_zeros(1, ceil_div(t + 1, block))
-        compactor.prepare([Scheduled(held, 0, 0, t, 1)], table)
-        compactor.release(held)
-        compactor.forgives = True
-        for tokens in (1, 2):
-            query = torch.zeros_like(compactor.ring[0, 0, :tokens])
-            self._record(compactor.ring[0].chunk(2, -1), query)
+        group.warm_up(timetable)
 
     def _forget(self, request_id: str) -> None:
-        if held := self.held.pop(request_id, None):
-            self.compactor.release(held)
-            self._dropped_earlier += held.dropped
+        for group in self.groups:
+            group.forget(request_id)
 
     def totals(self) -> tuple[int, int, int]:
-        """The tokens and blocks that have been dropped so far, and the failures of a policy."""
-        tokens = self._dropped_earlier + sum(held.dropped for held in self.held.values())
-        return tokens, tokens // self._rules.config.cache_config.block_size, self.compactor.failures
+        """The tokens and pages that have been dropped so far, and the failures of a policy."""
+        tokens = max((group.dropped for group in self.groups), default=0)
+        return tokens, tokens // self._rules.page, sum(x.compactor.failures for x in self.groups)
 
     def _execute(self, original: Method, output: Any, *more: Any, **named: Any) -> Any:
         if not named.get("dummy_run"):
@@ -136,6 +132,8 @@ class Evicting:
                 timetable = self._rules.admitted(new.sampling_params, new.prompt_len)
                 self._timetables[new.req_id] = timetable
                 self._computed[new.req_id] = new.num_computed_tokens
+                if is_calibration(new.req_id):
+                    self._calibration = {new.req_id: new.prompt_len}
         try:
             return original(output, *more, **named)
         finally:
@@ -154,79 +152,21 @@ class Evicting:
         finally:
             generators.update(hidden)
 
-    def _steps(self, batch: Any) -> list[Scheduled]:
+    def _running(self) -> list[Running]:
         order = (self._order or self._runner.input_batch.req_ids) if self._computed else ()
-        starts, steps = batch.query_start_loc_cpu.tolist(), []
-        for place, request_id in enumerate(order):
-            if timetable := self._timetables[request_id]:
-                t, (first, end) = self._computed[request_id], starts[place : place + 2]
-                if request_id not in self.held:
-                    self.held[request_id] = self.compactor.admit(timetable, t)
-                steps.append(Scheduled(self.held[request_id], place, first, t, end - first))
-        return steps
+        return [
+            Running(x, self._computed[x], self._timetables[x], self._calibration.get(x, 0))
+            for x in order
+        ]
 
-    def prepare(self, batch: Any) -> Any:
-        """Evicts what is due, and returns vLLM's description of the batch without the gaps."""
-        logical, steps, device = batch.block_table_tensor, self._steps(batch), self.slots.device
-        wanted = self.compactor.prepare(steps, logical)
-        self._records = self.for_graphs or bool(wanted)
-        if self._records:
-            self.slots.fill_(-1)
-        if wanted:
-            rows, slots = uploaded([list(wanted), list(wanted.values())], device)
-            self.slots[rows] = slots
-        if not self.for_graphs and not any(step.held.dropped for step in steps):
-            return batch
-
-        count, block = len(batch.seq_lens), self._rules.config.cache_config.block_size
-        spans = [(0, 0)] * count
-        for held, place, *_ in steps:
-            spans[place] = held.timetable.head, held.dropped
-        on_host = torch.tensor(spans)
-        heads, gaps = uploaded(on_host, device).split(1, 1)
-        lengths, longest = batch.seq_lens_cpu_upper_bound, batch.max_seq_len
-        if steps:
-            lengths = (lengths - on_host[:, 1]).to(lengths.dtype)
-            longest = int(lengths.max())
-        if self.table is None:
-            self.table = logical.new_zeros(len(self.lengths), logical.shape[1])
-        width = min(ceil_div(longest, block), logical.shape[1])
-        packed = without_gaps(logical[:count], heads // block, gaps // block, width)
-        self.table[:count, :width] = packed
-        # The runner's own lengths stay, since its sampler tells unfinished prompts by them.
-        self.lengths[:count] = batch.seq_lens - gaps[:, 0]
-        return batch.replace(
-            block_table_tensor=self.table[:count],
-            seq_lens=self.lengths[:count],
-            seq_lens_cpu_upper_bound=lengths,
-            max_seq_len=longest,
-            _num_computed_tokens_cache=None,
-        )
-
-    def form(self) -> bool:
+    def form(self) -> tuple[bool, ...]:
         """Equal for steps in which the layers make the same calls."""
-        if self.compactor.observes:
+        if any(group.observes for group in self.groups):
             raise UnsupportedError("more new tokens than eviction has room for")
-        return self._records
+        return tuple(group.records for group in self.groups)
 
-    def _record(self, ring: Sequence[Tensor], query: Tensor) -> None:
-        """The ring has a paged cache's shape, so a query's halves go in as a key and a value."""
-        slots, scales = self.slots[: len(query)], (self._one, self._one)
-        ops.reshape_and_cache_flash(*query.chunk(2, -1), *ring, slots, "auto", *scales)
-
-    def _attend(
-        self,
-        number: int,
-        ring: Sequence[Tensor],
-        original: Method,
-        layer: Any,
-        query: Tensor,
-        *more: Any,
-        **named: Any,
-    ) -> Any:
+    def _attend(self, original: Method, layer: Any, query: Tensor, *more: Any, **named: Any) -> Any:
         result = original(layer, query, *more, **named)
-        if self._records:
-            self._record(ring, query)
-            if self._computed:
-                self.compactor.observe(number, query)
+        if found := self._places.get(layer.layer_name):
+            found[0].attended(found[1], query, bool(self._computed))
         return result
