@@ -36,7 +36,7 @@ def masked(model, prompt, reply, budget=None, start=32, stride=32, prefill_step=
 
 
 @torch.no_grad()
-def with_masks(model, prompt, reply, held):
+def with_masks(model, prompt, reply, held, stored=lambda x: x):
     """One pass. `held[layer][t]` lists, or lists by KV head, the tokens before t that stay."""
     ids, model = prompt + reply[:-1], copy.deepcopy(model)
     ages = torch.arange(len(ids))[:, None] - torch.arange(len(ids))
@@ -48,7 +48,9 @@ def with_masks(model, prompt, reply, held):
                 torch.atleast_2d(torch.as_tensor(kept)).expand(len(seen), -1)
             ):
                 seen[head, t:, :t] &= torch.isin(torch.arange(t), own)
-        k, v, seen = (x.repeat_interleave(q.shape[1] // len(x), 0) for x in (k[0], v[0], seen))
+        k, v, seen = (
+            x.repeat_interleave(q.shape[1] // len(x), 0) for x in (stored(k[0]), stored(v[0]), seen)
+        )
         logits = (q[0] @ k.mT * scaling).masked_fill(~seen, -torch.inf)
         sinks = torch.full((len(k),), -torch.inf) if s_aux is None else s_aux
         logits = torch.cat([logits, sinks[:, None, None].expand(-1, len(ids), 1)], 2)

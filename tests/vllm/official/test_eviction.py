@@ -7,16 +7,20 @@ from evicting_engine import CLOSE, SMALL, asking, engine, prompt
 from eviction_oracles import masked, through_hf, with_masks
 from tiny_families import FULL, SLIDING, own_sizes
 
+from flagops.kernels.pages.codes import decoded, encoded
+from flagops.runtime.spec import FP8
 from flagops.vllm.eviction.compaction import Compactor
 
 POOL = {"num_gpu_blocks_override": 200, "max_model_len": 1024}
 # Gemma 3's layers without a window fill two of vLLM's groups.
 GEMMA = {"layer_types": [FULL, SLIDING, FULL]}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "truncate": False}
+YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "original_max_position_embeddings": 1024}
 FAMILIES = {
     "gemma3_text": GEMMA,
-    "gpt_oss": {},
+    "gpt_oss": {"rope_parameters": YARN},
     "qwen3_5_text": {},
-    "lfm2": {},
+    "lfm2": {"head_dim": 32},
     "granitemoehybrid": {"head_dim": 32},
     "gemma4_text": {"num_kv_shared_layers": 0},
 }
@@ -35,6 +39,8 @@ def noting(llm, job):
     def noted(compactor, what, steps, table):
         settle(compactor, what, steps, table)
         (step,) = steps
+        if not what.drop:
+            return
         for layer, origins in zip(groups[id(compactor)].layers, step.held.origins, strict=True):
             number = int(layer.layer_name.split("layers.")[1].split(".")[0])
             held.setdefault(number, {})[step.t] = origins.tolist()
@@ -67,17 +73,25 @@ def test_a_family_matches_transformers_under_its_mask(kind, forked):
             assert llm.error(result, with_masks, {}) < CLOSE
 
 
-@pytest.mark.parametrize(("stored", "close"), [("int8_per_token_head", 0.05), ("fp8", 0.4)])
-def test_a_cache_of_8_bits(stored, close, forked):
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [
+        ("int8_per_token_head", lambda x: decoded(encoded(x))),
+        ("fp8", lambda x: x.to(FP8[0]).float()),
+    ],
+    ids=["int8", "fp8"],
+)
+def test_a_cache_of_8_bits(name, stored, forked):
+    """A value that lies halfway may be rounded the other way, so the two agree less closely."""
+
     @forked
     def _():
-        with engine({}, kv_cache_dtype=stored) as llm:
-            assert all(
-                layer.impl.serves and layer.kv_cache.itemsize == 1 for layer in llm.worker.layers
-            )
+        with engine({}, kv_cache_dtype=name) as llm:
+            assert all(x.impl.serves and x.kv_cache.itemsize == 1 for x in llm.worker.layers)
             (result,) = llm.run((prompt(100), asking(20)))
-            assert 0 < llm.error(result, masked) < close
-            for name in ("adaptive-rkv", "triattention"):
-                result, held = noting(llm, (prompt(400), asking(50, SMALL | {"policy": name})))
-                assert llm.error(result, with_masks, held) < close < llm.error(result, masked)
+            assert llm.error(result, with_masks, {}, stored) < llm.error(result, masked) < 1
+            for policy in ("adaptive-rkv", "triattention"):
+                result, held = noting(llm, (prompt(400), asking(50, SMALL | {"policy": policy})))
+                error = llm.error(result, with_masks, held, stored)
+                assert error < llm.error(result, with_masks, held) < llm.error(result, masked) / 2
             llm.reset()

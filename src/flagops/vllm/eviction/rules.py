@@ -40,6 +40,7 @@ def _obstacles(config: Any) -> dict[str, Any]:
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "MLA": model.use_mla,
         "models without attention layers": model.is_attention_free,
+        "a recurrent state for every block": getattr(cache, "mamba_cache_mode", None) == "all",
         "encoder-decoder models": model.is_encoder_decoder,
         "prefix-LM or diffusion models": model.is_mm_prefix_lm or model.is_diffusion,
         "pooling models": model.runner_type == "pooling",

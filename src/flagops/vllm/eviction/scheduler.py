@@ -16,6 +16,16 @@ from flagops.vllm.eviction.timetable import RING, Timetable
 _BOUNDED = ("SlidingWindowManager", "MambaManager")
 
 
+def _most_blocks(manager: Any, config: Any) -> int:
+    """That one request's window or states hold, with the steps that are in flight."""
+    depth = config.max_concurrent_batches
+    if type(manager).__name__ == _BOUNDED[0]:
+        window = config.model_config.get_sliding_window() or config.model_config.max_model_len
+        tokens = window + depth * config.scheduler_config.max_num_batched_tokens
+        return ceil_div(min(tokens, config.model_config.max_model_len), manager.block_size) + 1
+    return 2 + depth + config.num_speculative_tokens
+
+
 class Scheduling:
     def __init__(self, scheduler: Any, rules: Rules) -> None:
         cache, config = scheduler.kv_cache_manager, rules.config
@@ -32,9 +42,9 @@ class Scheduling:
         refuse(
             {f"blocks of {x} tokens, no multiple of {rules.page}": x % rules.page for x in sizes}
         )
-        specs = (x.kv_cache_spec for x in others)
-        blocks = config.cache_config.num_gpu_blocks - 1
-        blocks -= sum(ceil_div(x.max_memory_usage_bytes(config), x.page_size_bytes) for x in specs)
+        blocks = (
+            config.cache_config.num_gpu_blocks - 1 - sum(_most_blocks(x, config) for x in others)
+        )
         rules.note_room(max(blocks // len(full), 0) * min(sizes), max(sizes))
         refuse({"a pool with no room beside one request's windows and states": not rules.pool})
         usual = rules.usual()
