@@ -5,6 +5,7 @@ Each side cycles through more layers than the CPU's caches hold, and has as many
 
 import argparse
 from functools import partial
+from typing import Any
 
 import torch
 from matmul import race
@@ -13,7 +14,11 @@ from flagops import ops
 from flagops.cases import MODELS, Inputs
 from flagops.kernels.attention.cases import heads_of, paged_batch
 
-SIDES = {"bfloat16": {}, "int8": {"cache": "int8"}, "uneven": {"uneven": True}}
+SIDES: dict[str, dict[str, Any]] = {
+    "bfloat16": {},
+    "int8": {"cache": "int8"},
+    "uneven": {"uneven": True},
+}
 TARGETS = {"int8": 1.5, "uneven": 0.8}
 HEADS = {
     "SmolLM2-360M": {"heads": 15, "kv_heads": 5, "head_size": 64},

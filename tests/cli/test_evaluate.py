@@ -117,6 +117,18 @@ def test_a_passkey_is_compressed_with_or_without_its_question(run):
     assert "8 of 8 runs" in err
 
 
+def test_facts_are_asked_of_a_cache_that_kvzip_has_thinned_in_int8(run, tmp_path):
+    (tmp_path / "prose").write_text(". ".join(words(TEXT[i:][:9]) for i in range(60)))
+    flags = "--task=facts", "--text=prose", "--tokens=150", "--samples=2", "--budget=30%"
+    assert run(*flags, "--policy", "kvzip", "triattention", "--cache-dtype=int8")[0] == 0
+    rows = json.loads((tmp_path / "evaluation.json").read_text())["rows"]
+    full, zipped = (next(x for x in rows if x["policy"] == name) for name in ("full", "kvzip"))
+    assert full["prompt_bytes"] == 2 * 2 * 2 * (16 + 4) * -(-full["prompt_tokens"] // 16) * 16
+    assert zipped["kept_tokens"] == int(0.3 * full["prompt_tokens"]) and len(zipped["replies"]) == 6
+    status, _, said = run(*flags, "--policy=kvzip")
+    assert status and "cache_dtype was 'int8'" in said
+
+
 def test_an_interrupted_run_goes_on_to_the_same_results(run, tmp_path):
     flags = *PERPLEXITY, "--policy=mine.py", "--budget=16"
     assert run(*flags, "--json=whole.json")[0] == 0

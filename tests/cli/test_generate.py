@@ -89,6 +89,15 @@ def test_dtype_sets_the_size_of_the_cache(run):
     assert json.loads(out)["peak_cache_bytes"] == 2 * 2 * 16 * 2 * 16 * 2
 
 
+def test_kvzip_and_an_int8_cache(run):
+    flags = "--prompt", words(range(100)), "--max-new-tokens=4", "--json", "--cache-dtype=int8"
+    whole, zipped = (
+        json.loads(run(*flags, *more)[1]) for more in ([], ["--evict=kvzip", "--budget=30%"])
+    )
+    assert whole["peak_cache_bytes"] == 2 * 2 * 2 * (16 + 4) * 112
+    assert 33 <= zipped["cached_tokens"] < whole["cached_tokens"] == 103
+
+
 def test_shift_keeps_memory_flat(run):
     flags = ("--prompt", words(range(50)), "--context=32", "--overflow=shift", "--json")
     short, long = (json.loads(run(*flags, "--max-new-tokens", n)[1]) for n in (60, 300))

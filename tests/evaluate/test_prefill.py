@@ -3,12 +3,14 @@
 import pytest
 import torch
 from tiny_models import attention_calls, batch, tiny
+from word_model import word_tokenizer
 
 import flagops.hf
 from flagops.evaluate import prefill
 from flagops.eviction import Eviction
 from flagops.eviction.policies.base import PRESETS
 
+OWN = {"kvzip": {"tokenizer": word_tokenizer()}}
 IDS = batch([90])["input_ids"][0].tolist()
 
 
@@ -23,7 +25,7 @@ def prompt(device):
     "eviction",
     [
         None,
-        *(Eviction.preset(name, 40) for name in PRESETS),
+        *(Eviction.preset(name, 40, **OWN.get(name, {})) for name in PRESETS),
         Eviction.preset("recent", 24, during_prefill=True),
     ],
     ids=["full", *PRESETS, "during_prefill"],

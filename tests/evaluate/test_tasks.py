@@ -29,6 +29,17 @@ def test_a_late_passkey_is_the_same_prompt_cut_before_its_question(name):
     assert len({x.questions[0].answers[0] for x in late}) == 4
 
 
+def test_each_fact_stands_once_in_its_text_and_is_asked_for_afterwards():
+    task = BuiltIn(word_tokenizer(), ". ".join([words(range(9))] * 200), 400, 3, 0).task("facts")
+    for sample in task.samples:
+        text = "".join(sample.pieces)
+        assert abs(len(sample.prompt) - 400) < 5 and len(sample.questions) == 6
+        for asking, ids, (answer,), evidence in sample.questions:
+            assert text.count(f". {asking.partition('? ')[2]} {answer}.") == 1 and ids
+            assert "".join(sample.pieces[i] for i in evidence).strip() == answer
+    assert len({x.answers[0] for sample in task.samples for x in sample.questions}) == 18
+
+
 def test_passages_follow_each_other_and_need_enough_text():
     first, second = BuiltIn(word_tokenizer(), TEXT, 20, 2, 5).task("perplexity").samples
     assert first.prompt + first.continuation + second.prompt == list(range(46))

@@ -49,7 +49,7 @@ def test_a_new_policy_is_known_everywhere(add, capsys):
     assert changed_fields(eviction, read=False) == {"similarity_threshold": 0.1}
     with suppress(SystemExit):
         cli.main(["generate", "--help"])
-    assert "pyramidkv,oldest-first}" in capsys.readouterr().out
+    assert "triattention,oldest-first}" in capsys.readouterr().out
     assert contenders.chosen(["oldest-first"], ["192"], False)[1].policy == "oldest-first"
     table = settings.timetable(settings.check({"policy": "oldest-first"}), 9, 32, 2048)
     assert table.eviction == Eviction("oldest_first")

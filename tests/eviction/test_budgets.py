@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from eviction_oracles import WITHOUT_A_MODEL
 
 from flagops.errors import ArgumentError
 from flagops.eviction import Eviction, Evictor, Policy, Recent, Traits
-from flagops.eviction.policies.base import PRESETS
 from flagops.kv import Rope
 
 UNROTATED = Rope(torch.zeros(1))
@@ -31,7 +31,7 @@ def counts(eviction, steps, **place):
     return [held.shape[1] for held in held_after(Evictor(eviction, rope=UNROTATED, **place), steps)]
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", WITHOUT_A_MODEL)
 def test_a_prompt_is_cut_to_exactly_its_budget(name):
     for prompt, half in ((1, 1), (2, 1), (6, 3), (40, 20), (100, 50), (750, 375)):
         assert counts(Eviction.preset(name, ratio=0.5), [prompt]) == [half]

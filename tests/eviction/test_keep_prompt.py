@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from eviction_oracles import WITHOUT_A_MODEL
 
 from flagops.errors import ArgumentError
 from flagops.eviction import Eviction, Evictor, choose_survivors
-from flagops.eviction.policies.base import PRESETS
 from flagops.kv import Rope
 
 UNROTATED = Rope(torch.zeros(1))
@@ -30,7 +30,7 @@ def reply(count):
     return [(1, False)] * count
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", WITHOUT_A_MODEL)
 @pytest.mark.parametrize(
     ("changes", "most"),
     [({}, 40 + 16), ({"start_tokens": 0}, 44 + 16), ({"granularity": "per_token"}, 42 + 16)],

@@ -162,7 +162,6 @@ def test_eviction_equals_masking_what_attention_dropped(kind, fused, device):
     ("kind", "changes", "options", "reason"),
     [
         ("gemma4_text", {}, {"eviction": True}, "layers share keys"),
-        ("gpt_oss", {}, {"eviction": True}, "sinks"),
         ("gpt_oss", {}, {"fused": True}, "model type 'gpt_oss'"),
         ("qwen3_5_text", {"hidden_act": "gelu"}, {}, "'qwen3_5_text' model.*activation 'gelu'"),
     ],

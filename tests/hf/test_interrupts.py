@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from tiny_models import batch, tiny
+from word_model import word_tokenizer
 
 import flagops.hf
 from flagops.errors import FlagopsError
@@ -103,6 +104,7 @@ CALLS = {
     "shift": ({"overflow": "shift", "context": 16}, step(1, 1)),
     "self-extend": ({"overflow": "self-extend", "context": 32}, step(1, 1)),
     "eviction": ({"eviction": H2O}, step(1, 1)),
+    "kvzip": ({"eviction": Eviction.preset("kvzip", 17, tokenizer=word_tokenizer())}, step(3, 1)),
     "crop": ({}, lambda _, cache, __: cache.crop(-9)),
     "reset": ({}, lambda _, cache, __: cache.reset()),
     "reorder": ({}, lambda _, cache, __: cache.reorder_cache(torch.tensor([1, 0, 1]))),

@@ -79,7 +79,7 @@ def test_a_reply_equals_stocks_on_a_cache_that_was_cut_alike(name, model, stock,
 def test_a_padded_row_goes_on_from_a_file_as_it_would_alone(
     eviction, model, device, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("flagops.eviction.budgets._LEAST_FOR_A_REPLY", 0)  # so that replies evict
+    monkeypatch.setattr("flagops.eviction.budgets.LEAST_FOR_A_REPLY", 0)  # so that replies evict
     inputs = batch([101, 58], device)
     first, second, alone = (PagedCache(model, eviction=eviction) for _ in range(3))
     ids = generate(model, inputs, first, max_new_tokens=7).sequences

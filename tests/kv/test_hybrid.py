@@ -285,16 +285,26 @@ def test_eviction_refuses_what_it_would_get_wrong():
     for cache, eviction, message in (
         (hybrid(), rerotating, "recurrent states"),
         (make(reads=[None, 0]), H2O, "layers share keys"),
-        (make(size=[SIZE, 2 * SIZE]), H2O, "differ in their KV heads"),
+        (make(), Eviction.preset("kvzip"), "only flagops.hf"),
+        (make(), Eviction.preset("triattention"), "calibrates itself on a model"),
     ):
         with pytest.raises(UnsupportedError, match=message):
             CacheEvictor(cache, eviction)
-    evictor = CacheEvictor(cache := make(), H2O)
 
-    def compute(ubatch):
-        with evictor.watch(ubatch):
-            ubatch.attend(0, *torch.randn(3, 1, HEADS, SIZE), sinks=torch.zeros(HEADS))
 
-    with pytest.raises(UnsupportedError, match="sinks"):
-        cache.decode(Batch([0]), compute)
-    assert cache.bytes_in_use == 0
+def test_layers_of_different_shapes_each_evict_as_they_would_alone():
+    sizes, found = [SIZE, 2 * SIZE], []
+    data = [torch.randn(3, 20, HEADS, size) for size in sizes]
+    for layers in ([0, 1], [0], [1]):
+        cache = make(layers=len(layers), size=[sizes[i] for i in layers])
+        evictor = CacheEvictor(cache, H2O)
+
+        def compute(ubatch, layers=layers, evictor=evictor):
+            with evictor.watch(ubatch):
+                for place, layer in enumerate(layers):
+                    ubatch.attend(place, *data[layer])
+
+        cache.decode(Batch([0] * 20), compute)
+        found += [cache.read(0, place) for place in range(len(layers))]
+    torch.testing.assert_close(found[:2], found[2:], rtol=0, atol=0)
+    assert len(found[0][0]) == 7

@@ -52,6 +52,7 @@ CALLS = {
     "seq_keep": lambda c, _: c.seq_keep(1),
     "seq_add": lambda c, _: c.seq_add(1, 1, -1, 3),
     "seq_div": lambda c, _: c.seq_div(1, 0, -1, 2),
+    "seq_thin": lambda c, _: c.seq_thin(0, [torch.eye(2, 15).roll(8).bool(), None]),
     "update": lambda c, _: c.update(),
     "defrag": lambda c, _: c.defrag(),
     "clear": lambda c, _: c.clear(data=True),
@@ -72,10 +73,11 @@ def contents(cache):
     """After one more change, which would make a micro-batch final if one was left open."""
     cache.seq_rm(0, 0, 0)
     audit(cache)
-    assert len(cache._store.ledgers[0].pool) == cache.num_blocks
+    pool = cache._store.ledgers[0].pool
+    assert len(pool) == cache.num_blocks * pool.heads
     return [sorted(cache._store.known)] + [
-        (seq, view.next, view.grouped, [x.tolist() for x in cache.read(seq, layer)])
-        for layer in (0, 1)
+        (seq, view.next, view.grouped, [x.tolist() for x in cache.read(seq, layer, head)])
+        for layer, head in ((0, 0), (0, 1), (1, None))
         for seq, view in sorted(cache._store.ledger(layer).views.items())
     ]
 

@@ -7,6 +7,11 @@ from transformers import AttentionInterface, DynamicCache
 
 import flagops.hf
 from flagops.eviction import Eviction, Policy
+from flagops.eviction.policies.base import ALGORITHMS, PRESETS
+
+WITHOUT_A_MODEL = [
+    k for k, x in PRESETS.items() if not ALGORITHMS[x["algorithm"]].why_model_is_needed
+]
 
 
 class ShortKeys(Policy):

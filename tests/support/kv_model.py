@@ -106,9 +106,11 @@ def books(cache):
 
 def audit(cache):
     """The invariants: above all, no page has leaked."""
-    for ledger in cache._store.ledgers:
-        held = Counter(block for view in ledger.views.values() for block in view.blocks)
+    for ledger in (ledgers := cache._store.ledgers):
+        views = [view for x in ledgers if x.pool is ledger.pool for view in x.views.values()]
+        held = Counter(block for view in views for block in view.blocks)
         total = cache.num_states if ledger is cache._store.states else cache.num_blocks
+        total *= ledger.pool.heads
         assert list(ledger.pool.refs) == [held[block] for block in range(total)]
         assert list(ledger.pool.taken) == [block in held for block in range(total)]
         assert ledger.pool.free == total - len(held)

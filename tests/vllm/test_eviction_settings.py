@@ -9,8 +9,10 @@ import torch
 import transformers
 from eviction_oracles import ShortKeys
 from tiny_engines import SIZES
+from tiny_models import tiny
 
 import flagops
+import flagops.hf
 from flagops.errors import ArgumentError, FileFormatError, UnsupportedError
 from flagops.eviction import Eviction, Policy, Traits
 from flagops.patch.config import Selection, choose
@@ -35,6 +37,7 @@ def engine_config(changes=()):
         ),
         parallel_config=Fields(use_ubatching=False, **dict.fromkeys(sizes, 1)),
         scheduler_config=Fields(async_scheduling=True),
+        compilation_config=Fields(cudagraph_mode=None),
         kv_transfer_config=None,
         speculative_config=None,
         num_speculative_tokens=0,
@@ -83,6 +86,44 @@ def test_what_settings_mean(engine, keys, expected):
     assert (table and table.eviction) == expected
 
 
+@pytest.mark.parametrize(
+    "given", [{"budget": "25%"}, {"budget": " 25 % "}, {"ratio": "0.25"}], ids=str
+)
+def test_a_share_is_of_each_prompt_and_leaves_a_reply_the_default_budget(given):
+    for engine, keys in (given, {}), ({"budget": 320}, given):
+        rules = Rules(engine_config(), settings.check(engine))
+        for prompt, most, later in (1000, 224, 672), (100, 96, 672), (1400, 320, 672):
+            table = rules.timetable(request(keys, new=600), prompt)
+            assert (table.most, table.most_later) == (most, later)
+    assert timetable(given, {"budget": 256}).eviction == Eviction.preset(budget=256)
+    with pytest.raises(ArgumentError, match="ratio: expected none beside a budget"):
+        settings.check({"budget": 256, "ratio": 0.5})
+
+
+def test_triattention_evicts_seldom_and_needs_a_known_rotation():
+    assert timetable({"policy": "triattention"}).stride == 128
+    with pytest.raises(ArgumentError, match="rerotate: expected false with triattention"):
+        settings.check({"policy": "triattention", "rerotate": True})
+    config = engine_config({"model_config.hf_text_config": transformers.GPT2Config()})
+    with pytest.raises(UnsupportedError, match=r"triattention: expected a model of .*got 'gpt2'"):
+        Rules(config, {"policy": "triattention"})
+
+
+@pytest.mark.parametrize("kind", models._KNOWN[len(models.SHIFTABLE) :])
+def test_the_rotation_of_each_other_known_model_is_the_one_that_it_shows(kind):
+    model = tiny(
+        kind, **{"layer_types": ["sliding_attention", "full_attention"]} if kind == "gemma2" else {}
+    )
+    flagops.hf.enable(model)
+    layers, ours = flagops.hf.PagedCache(model)._batch.layers, models.rope_of(model.config)
+    for shown in (layers.ropes[layer] for layer in layers.unbounded):
+        if ours is None:
+            assert not shown.inv_freq.any()
+        else:
+            torch.testing.assert_close(ours.inv_freq, shown.inv_freq)
+            assert shown.is_neox
+
+
 def test_a_shift_discards_half_of_the_models_context():
     table = Rules(engine_config(), {"policy": "shift"}).usual()
     assert (table.most, table.stride, table.prefill_step) == (2016, 992, 1)
@@ -110,8 +151,9 @@ def test_a_shift_that_keeps_its_prompt_has_the_rest_of_the_context(more):
         *(("policy", bad) for bad in ("nope", 7, "rkv-paper", "os:getcwd", ["rkv"])),
         *(("policy", bad) for bad in ("keydiff", "knorm", "expected-attention", "pyramidkv")),
         ("algorithm", "knorm"),
-        ("ratio", 0.5),
-        ("budget", "50%"),
+        *(("ratio", bad) for bad in (0, 1.5, "nan")),
+        *(("budget", bad) for bad in ("0%", "101%", "x%")),
+        ("policy", "kvzip"),
         ("during_decode", "false"),
         *(("stride", bad) for bad in (0, 48)),
         *(("algorithm", bad) for bad in ("rkv_paper", "os:getcwd")),
@@ -154,7 +196,7 @@ def test_streaming_input_must_opt_out():
         ("parallel_config.pipeline_parallel_size", 2, "pipeline parallelism"),
         ("parallel_config.use_ubatching", True, "micro-batching"),
         ("model_config.use_mla", True, "MLA"),
-        ("model_config.is_hybrid", True, "hybrid"),
+        ("model_config.is_attention_free", True, "without attention layers"),
         ("model_config.is_encoder_decoder", True, "encoder-decoder"),
         ("model_config.is_mm_prefix_lm", True, "prefix-LM"),
         ("model_config.uses_alibi", True, "ALiBi"),

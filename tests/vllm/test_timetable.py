@@ -15,7 +15,9 @@ def timetables(draw):
     budget, keep_prompt = draw(st.sampled_from([160, 224])), draw(st.booleans())
     eviction = Eviction.preset(name, budget, recent_tokens=32, keep_prompt=keep_prompt)
     stride, step = draw(st.sampled_from([32, 96])), draw(st.sampled_from([0, 1, 50, 128]))
-    return Timetable(eviction, draw(st.integers(1, 500)), BLOCK, stride, step)
+    return Timetable(
+        eviction, draw(st.integers(1, 500)), BLOCK, stride, step, draw(st.sampled_from([0, 352]))
+    )
 
 
 def gaps(table):
@@ -24,7 +26,8 @@ def gaps(table):
     gone = 0
     for t in range(END):
         if t >= table.prompt or (table.prefill_step and t % table.prefill_step == 0):
-            while t - gone > most:
+            spare = max(table.in_reply - table.eviction.max_tokens, 0) * (t > table.prompt)
+            while t - gone > most + spare:
                 gone += table.stride
         yield gone
 

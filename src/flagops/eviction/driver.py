@@ -24,7 +24,8 @@ from flagops.eviction.settings import Eviction, by_layer, policy_of
 from flagops.eviction.tokens import TokenPages, Tokens
 from flagops.files import Field
 from flagops.kv import KVCache, UBatch
-from flagops.kv.layers import Asked, Layers
+from flagops.kv.layers import Layers
+from flagops.kv.tables.records import Asked
 from flagops.kv.tables.view import POSITIONS, View, matrix
 
 _VERSION = 1

@@ -17,12 +17,13 @@ from flagops.kv._pages import FORMATS
 from flagops.kv._rope import Rope
 from flagops.kv._state import BatchState
 from flagops.kv._storage import Storage, state_rows
-from flagops.kv._store import Store, UBatchRecord
+from flagops.kv._store import Store
 from flagops.kv._ubatch import UBatch, by_token
 from flagops.kv.files import sequence
 from flagops.kv.tables.layout import Layout, States
 from flagops.kv.tables.ledger import Edit
 from flagops.kv.tables.placement import Placement, TokenRun, most_pages
+from flagops.kv.tables.records import UBatchRecord
 from flagops.kv.tables.spans import END, Span
 from flagops.kv.tables.view import View
 from flagops.runtime.spec import FP8

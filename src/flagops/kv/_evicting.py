@@ -61,7 +61,9 @@ def unwanted(store: Store, seq: int, keep: Any) -> Gone:
     """From the argument of `seq_thin`."""
     name, layout, end = "seq_thin: keep", store.layout, store.next_position(seq)
     if not isinstance(keep, list | tuple | torch.Tensor) or len(keep) != layout.num_layers:
-        got = len(keep) if isinstance(keep, list | tuple | torch.Tensor) else type(keep).__name__
+        got: object = (
+            len(keep) if isinstance(keep, list | tuple | torch.Tensor) else type(keep).__name__
+        )
         raise expected(name, f"a mask or None for each of {layout.num_layers} layers", got)
     gone = {}
     for layer, mask in enumerate(keep):

@@ -14,11 +14,12 @@ from flagops.checks import expected
 from flagops.errors import CacheFullError, FlagopsError
 from flagops.kv._batch import Batch, fits, rehearse, runs_of
 from flagops.kv._storage import state_rows
-from flagops.kv._store import StateTables, Store, Tables, UBatchRecord
+from flagops.kv._store import Store
 from flagops.kv._ubatch import UBatch, make_tables, positions_of
 from flagops.kv.tables.ledger import copies
 from flagops.kv.tables.packing import defragmented
 from flagops.kv.tables.placement import TokenRun
+from flagops.kv.tables.records import StateTables, Tables, UBatchRecord
 from flagops.kv.tables.view import upload
 
 

@@ -5,11 +5,8 @@ enter it. Arguments come here checked, and so does the guard.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from flagops.checks import expected, whole
 from flagops.errors import CacheFullError, UnsupportedError
@@ -17,81 +14,13 @@ from flagops.kv._forks import Forks
 from flagops.kv._rope import Rope
 from flagops.kv._storage import Remade, Storage
 from flagops.kv.guard import Guard
-from flagops.kv.tables.layout import StateName
 from flagops.kv.tables.ledger import Edit, Ledger, next_position, serving
 from flagops.kv.tables.packing import defragmented, is_fragmented
 from flagops.kv.tables.placement import Placement, TokenRun
 from flagops.kv.tables.pool import Promised
+from flagops.kv.tables.records import UBatchRecord
 from flagops.kv.tables.spans import Span, including
 from flagops.kv.tables.states import StateLedger, place
-
-
-class Tables(NamedTuple):
-    """One ledger's arguments for the ops. Each run of the micro-batch is one sequence there.
-
-    The ledgers of a layer's heads make one of these, with an axis of heads after the first.
-    """
-
-    slots: torch.Tensor
-    block_tables: torch.Tensor
-    seq_lens: torch.Tensor
-    query_starts: torch.Tensor
-    query_positions: torch.Tensor | None
-    key_positions: torch.Tensor | None
-    window: int
-
-
-class StateTables(NamedTuple):
-    """The arguments for the `recurrent` ops; `State` describes them."""
-
-    state_indices: torch.Tensor
-    query_starts: torch.Tensor
-    has_initial_state: torch.Tensor
-    dst_indices: torch.Tensor
-
-
-class Asked(NamedTuple):
-    """A layer's arguments for attention."""
-
-    query: torch.Tensor
-    scale: float
-    soft_cap: float
-    sinks: torch.Tensor | None
-
-
-@dataclass(eq=False)
-class UBatchRecord:
-    """What a cache knows of a micro-batch."""
-
-    runs: list[TokenRun]
-    unfinished: Callable[[], set[int]] = set  # the sequences with later tokens in the batch
-    tables: dict[int, Tables] = field(default_factory=dict)  # by `Store.served`, while it is open
-    state_tables: StateTables | None = None
-    written: set[int | StateName] = field(default_factory=set)  # of the layout's parts
-    refusal: str | None = None  # why it must not attend
-    applied: bool = False  # it is open or final
-    calls: Any = None  # if set, `attend` calls this in place of `flagops.ops`
-    # For eviction: it sees what each layer asks, and acts once the tokens are final.
-    on_attend: Callable[[int, Asked], None] | None = None
-    on_keep: Callable[[], None] | None = None
-
-    def rows(self) -> dict[int, list[int]]:
-        """Each sequence's tokens in it."""
-        rows: dict[int, list[int]] = {}
-        start = 0
-        for owners, positions in self.runs:
-            for seq in owners:
-                rows.setdefault(seq, []).extend(range(start, start + len(positions)))
-            start += len(positions)
-        return rows
-
-    def __getstate__(self) -> dict[str, Any]:
-        if self.on_attend or self.on_keep:  # a copy of these would act on the original cache
-            raise UnsupportedError(
-                "a KV cache cannot be copied or pickled while an eviction is pending; finish the"
-                " micro-batch with next() or rollback() first"
-            )
-        return vars(self)
 
 
 class Store:

@@ -14,8 +14,9 @@ from flagops import ops
 from flagops.checks import expected
 from flagops.errors import ArgumentError
 from flagops.kv._storage import Storage, state_rows
-from flagops.kv._store import Asked, StateTables, Store, Tables, UBatchRecord
+from flagops.kv._store import Store
 from flagops.kv.tables.placement import Placement, TokenRun
+from flagops.kv.tables.records import Asked, StateTables, Tables, UBatchRecord
 from flagops.kv.tables.states import StatePlacement
 from flagops.kv.tables.view import matrix, upload
 

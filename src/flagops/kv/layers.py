@@ -10,11 +10,8 @@ import torch
 
 from flagops.kv._cache import KVCache
 from flagops.kv._evicting import evict, thin
-from flagops.kv._store import Asked
 from flagops.kv.tables.spans import Span
 from flagops.kv.tables.view import View
-
-__all__ = ["Asked", "Layers", "fork"]
 
 
 def fork(cache: KVCache) -> KVCache:

@@ -10,9 +10,9 @@ import torch
 
 from flagops import ops
 from flagops.kv._cache import KVCache
-from flagops.kv._store import Asked, StateTables, Tables
 from flagops.kv._ubatch import State, UBatch, state_of, store_and_attend
 from flagops.kv.tables.layout import StateName
+from flagops.kv.tables.records import Asked, StateTables, Tables
 from flagops.runtime.plan import ceil_div, power_of_two
 
 _FEWEST_SLOTS = 256

@@ -10,7 +10,7 @@ from flagops.eviction.policies.triattention import Calibration, calibration_ids
 from flagops.hf.cache.rows import Rows
 from flagops.hf.fingerprint.following import FINGERPRINTER
 from flagops.kv import Batch, UBatch
-from flagops.kv.layers import Asked
+from flagops.kv.tables.records import Asked
 
 Run = Callable[[UBatch, list[int]], None]  # the decoder, on these ids
 _known: WeakKeyDictionary[Any, tuple[object, dict[int, Calibration]]] = WeakKeyDictionary()

@@ -25,7 +25,7 @@ from flagops.hf.fingerprint.following import Fingerprinter
 from flagops.hf.fingerprint.rows import check_rows, mark_rows
 from flagops.hf.options import Options
 from flagops.kv import BatchState, UBatch
-from flagops.kv.layers import Asked
+from flagops.kv.tables.records import Asked
 
 _T = TypeVar("_T")
 

@@ -21,7 +21,7 @@ from flagops.eviction.policies.kvzip import SINKS, losers
 from flagops.hf import models
 from flagops.hf.cache.rows import SCRATCH, Rows
 from flagops.kv import UBatch
-from flagops.kv.layers import Asked
+from flagops.kv.tables.records import Asked
 from flagops.kv.tables.view import POSITIONS, View, matrix
 
 Feed = Callable[

@@ -1,5 +1,7 @@
 """Writing new keys and values into an int8 cache."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -58,7 +60,7 @@ def _write_int8_kernel(
     _write_rows(value, value_cache, rows, BLOCK_SIZE, HEAD_SIZE, DIMS)
 
 
-def row_tiles(target: Target, cache: TensorSpec) -> dict[str, int]:
+def row_tiles(target: Target, cache: TensorSpec) -> dict[str, Any]:
     """The constants of a kernel that calls `head_rows`."""
     codes.check_rows(cache)
     if (size := codes.head_size_of(cache)) > LARGEST_HEAD:

@@ -37,30 +37,30 @@ def load_pairs(
 
 
 @triton.jit
-def _by_lot(x, lots, is_slow, dtype: tl.constexpr):
+def _by_lot(x, lots, dtype: tl.constexpr):
     """Rounds to a neighbour in `dtype`. The nearer one is likelier, so that the mean is right."""
     DROPPED: tl.constexpr = 23 - dtype.fp_mantissa_width
     bits = (x.to(tl.uint32, bitcast=True) + (lots >> 32 - DROPPED)) >> DROPPED << DROPPED
-    return tl.where(is_slow & (x == x), bits.to(tl.float32, bitcast=True), x)
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
 
 
 @triton.jit
 def _turned(x, y, cos, sin, dtype: tl.constexpr, REPEATED: tl.constexpr):
     """Rounding to the nearest would undo a small turn, or err alike at each of many.
 
-    So where turns are REPEATED, slow pairs draw lots. Those follow from the whole head, which its
-    fast pairs change at every turn.
+    So where turns are REPEATED, 16 bits are rounded by lots. They follow from the whole head,
+    which its fast pairs change at every turn. In 8 bits, lots would only add noise.
     """
     first, second = x * cos - y * sin, y * cos + x * sin
-    if REPEATED and dtype != tl.float32:
+    if REPEATED and dtype.primitive_bitwidth == 16:
         both = (x.to(tl.uint32, bitcast=True) >> 13) + (y.to(tl.uint32, bitcast=True) >> 2)
         lots = (
             tl.sum(both, 1)[:, None] + tl.arange(0, x.shape[1]).to(tl.uint32)[None, :] * 0x3C6EF372
         )
         lots = (lots ^ lots >> 15) * 0x2C1B3C6D
-        lots, is_slow = (lots ^ lots >> 12) * 0x297A2D39, tl.abs(sin) < 0.125
-        first = _by_lot(first, lots, is_slow, dtype)
-        second = _by_lot(second, lots * 0x2C1B3C6D, is_slow, dtype)
+        lots = (lots ^ lots >> 12) * 0x297A2D39
+        first = _by_lot(first, lots, dtype)
+        second = _by_lot(second, lots * 0x2C1B3C6D, dtype)
     return first, second
 
 

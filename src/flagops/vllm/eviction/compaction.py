@@ -214,9 +214,10 @@ class Compactor:
         pages = TokenPages(
             pool.keys, blocks, positions, order, pool.scale, pool.soft_cap, values=pool.values
         )
-        pages = pages._replace(
-            **{k: torch.cat([x] * len(steps)) for k, x in pool.by_layer().items()}
-        )
+        extras: dict[str, Any] = {
+            k: torch.cat([x] * len(steps)) for k, x in pool.by_layer().items()
+        }
+        pages = pages._replace(**extras)
         rows, queries = tuple(range(layers)) * len(steps), queries.transpose(0, 1).flatten(0, 1)
         tokens = Tokens(rows, queries, pages, timetable.eviction, totals, origins, may_wait=False)
         tokens.mean_over_ranks = self._mean_over_ranks

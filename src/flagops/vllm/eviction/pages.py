@@ -136,4 +136,5 @@ def pool(layers: Sequence[Any], block: int) -> Pool:
             found["sinks"] = torch.stack(list(map(_sinks, layers))).detach()
         return found
 
-    return Pool(keys, values, firsts, step, parts, *_shape(layers[0])[:2], by_layer)
+    scale, soft_cap, *_ = _shape(layers[0])
+    return Pool(keys, values, firsts, step, parts, scale, soft_cap, by_layer)

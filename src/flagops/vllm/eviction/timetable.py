@@ -121,4 +121,5 @@ class Timetable:
 
     def peak(self, depth: int) -> int:
         """The most tokens' worth of blocks held at once, with `depth` steps in flight."""
-        return self.longest + self.block + (depth - 1) * (self.stride + self.prefill_step)
+        ahead = self.stride + self.prefill_step + self.most_later - self.most
+        return self.longest + self.block + (depth - 1) * ahead
