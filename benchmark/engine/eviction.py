@@ -3,13 +3,11 @@
 Run it in either of vLLM's environments; the official wheel needs FLAGOPS_TRITON=1.
 """
 
-import json
 import math
 import os
 import resource
 import statistics
 from argparse import Namespace
-from collections.abc import Callable
 from functools import partial
 from pydoc_data.topics import topics
 from typing import Any
@@ -22,7 +20,7 @@ from flagops.evaluate.tasks import is_right
 
 # The Python Language Reference, (c) Python Software Foundation.
 TEXT = "\n\n".join(topics[name] for name in ("specialnames", "compound", "types"))
-BATCH, POOL, BUDGET, SHIFTED, WINDOW = 16, 2688, 672, 20_000, 1024
+BATCH, POOL, BUDGET, STRIDE, SHIFTED, WINDOW = 16, 2688, 672, 32, 20_000, 1024
 Figures = dict[str, Any]
 
 
@@ -62,33 +60,32 @@ def throughput(options: Namespace) -> Figures:
     }
 
 
-def _share(engine: Engine) -> Figures:
-    runner = engine.vllm.engine_core.engine_core.model_executor.driver_worker.model_runner
-    worker, spent, elapsed = runner.flagops_eviction, [0.0], timing.clock()
+def _begin(engine: Any, length: int) -> None:
+    engine.running = engine.steps(passages(engine, length), max_tokens=320, temperature=0)
+    next(results for results in engine.running if len(results) == BATCH)
 
-    def timed(method: Callable[..., Any], *arguments: Any) -> Any:
-        start, result = elapsed(), method(*arguments)
-        spent[0] += elapsed() - start
-        return result
 
-    worker.prepare, worker._record = partial(timed, worker.prepare), partial(timed, worker._record)
-    steps = engine.steps(passages(engine, 680), max_tokens=150, temperature=0)
-    marks = [(elapsed(), spent[0]) for results in steps if len(results) == BATCH]
-    (start, before), (end, after) = marks[-129], marks[-1]  # whole strides of every request
+def _stride(engine: Any) -> float:
+    """The seconds of so many steps that each request evicts once."""
+    elapsed = timing.clock()
+    for _ in range(STRIDE):
+        next(engine.running)
+    return elapsed()
+
+
+def overhead(options: Namespace) -> Figures:
+    """With every op, recorded steps and room for all. On average both attend to as many keys."""
+    strides, sizes = 8, ("--max-model-len=1024", f"--max-num-seqs={BATCH}", "--block-size=32")
+    start = partial(process.reachable, options.model, *sizes)
+    with start(enabling={}) as plain, start(enabling={"eviction": {"budget": BUDGET}}) as ours:
+        plain(_begin, BUDGET - STRIDE // 2 - STRIDE * (strides + 2) // 2)
+        ours(_begin, BUDGET + 8)
+        runs = {inside: partial(inside, _stride) for inside in (plain, ours)}
+        without, evicting = (sum(x[1:]) for x in timing.in_turns(runs, strides + 1, 0.3).values())
     return {
-        "percent": round(100 * (after - before) / (end - start), 1),
-        "ms a step": round((end - start) / 0.128),
+        "ms a step": [round(1000 * x / strides / STRIDE, 1) for x in (without, evicting)],
+        "percent of throughput (target 5)": round(100 * (1 - without / evicting), 1),
     }
-
-
-def share(options: Namespace) -> Figures:
-    figures = {}
-    changes: list[Figures] = [{}, {"stride": 64}, {"policy": "rkv"}]
-    for dtype, change in [("float32", {}), *(("bfloat16", x) for x in changes)]:
-        eviction = {"budget": BUDGET} | change
-        with started(options, eviction, dtype, "--max-model-len=1024") as inside:
-            figures[f"{dtype} {json.dumps(eviction)}"] = inside(_share)
-    return figures
 
 
 def _found(engine: Engine, policy: str) -> int:
@@ -132,6 +129,6 @@ def shift(options: Namespace) -> Figures:
 
 
 if __name__ == "__main__":
-    parser = scripts.parser(__doc__, scripts.SMALL, throughput, share, passkey, shift)
+    parser = scripts.parser(__doc__, scripts.SMALL, throughput, overhead, passkey, shift)
     parser.add_argument("--rounds", type=int, default=3)
     scripts.run(parser.parse_args())

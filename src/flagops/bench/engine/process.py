@@ -25,11 +25,8 @@ _LOCAL_ONLY = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 # vLLM's arguments for an engine whose model a script can reach.
-EAGER_IN_PROCESS = [
-    "--enforce-eager",
-    "--distributed-executor-backend=uni",
-    "--no-enable-prefix-caching",
-]
+_IN_PROCESS = ["--distributed-executor-backend=uni", "--no-enable-prefix-caching"]
+EAGER_IN_PROCESS = ["--enforce-eager", *_IN_PROCESS]
 
 
 class Host(NamedTuple):
@@ -82,8 +79,12 @@ def has_bfloat16() -> bool:
 
 
 @contextmanager
-def eager(model: str, *arguments: str, enabling: Any = None) -> Iterator[child.Call]:
+def reachable(model: str, *arguments: str, enabling: Any = None) -> Iterator[child.Call]:
     """A running engine. The result takes a function of a `worker.Engine`, and calls it there."""
     with child.temporary_log() as log, started(" ".join(arguments), log) as call:
-        call("start", model, [*EAGER_IN_PROCESS, *arguments], enabling)
+        call("start", model, [*_IN_PROCESS, *arguments], enabling)
         yield lambda function, *given: call("apply", function, *given)
+
+
+def eager(model: str, *arguments: str, enabling: Any = None) -> AbstractContextManager[child.Call]:
+    return reachable(model, "--enforce-eager", *arguments, enabling=enabling)

@@ -37,8 +37,9 @@ def load_pairs(
 
 
 @triton.jit
-def _by_lot(x, lots, dtype: tl.constexpr):
+def _by_lot(x, lots, is_narrow, dtype: tl.constexpr):
     """Rounds to a neighbour in `dtype`. The nearer one is likelier, so that the mean is right."""
+    lots = tl.where(is_narrow, (lots >> 1) + 0x40000000, lots)
     DROPPED: tl.constexpr = 23 - dtype.fp_mantissa_width
     bits = (x.to(tl.uint32, bitcast=True) + (lots >> 32 - DROPPED)) >> DROPPED << DROPPED
     return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
@@ -59,8 +60,9 @@ def _turned(x, y, cos, sin, dtype: tl.constexpr, REPEATED: tl.constexpr):
         )
         lots = (lots ^ lots >> 15) * 0x2C1B3C6D
         lots = (lots ^ lots >> 12) * 0x297A2D39
-        first = _by_lot(first, lots, dtype)
-        second = _by_lot(second, lots * 0x2C1B3C6D, dtype)
+        is_stirred = tl.abs(sin * cos) > 0.125  # so narrower lots will do, which add less noise
+        first = _by_lot(first, lots, is_stirred, dtype)
+        second = _by_lot(second, lots * 0x2C1B3C6D, is_stirred, dtype)
     return first, second
 
 
