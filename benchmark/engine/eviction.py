@@ -20,7 +20,7 @@ from flagops.evaluate.tasks import is_right
 
 # The Python Language Reference, (c) Python Software Foundation.
 TEXT = "\n\n".join(topics[name] for name in ("specialnames", "compound", "types"))
-BATCH, POOL, BUDGET, STRIDE, SHIFTED, WINDOW = 16, 2688, 672, 32, 20_000, 1024
+BATCH, POOL, BUDGET, STRIDE, SHIFTED, WINDOW = 16, 2688, 672, 64, 20_000, 1024
 Figures = dict[str, Any]
 
 
@@ -61,7 +61,7 @@ def throughput(options: Namespace) -> Figures:
 
 
 def _begin(engine: Any, length: int) -> None:
-    engine.running = engine.steps(passages(engine, length), max_tokens=320, temperature=0)
+    engine.running = engine.steps(passages(engine, length), max_tokens=336, temperature=0)
     next(results for results in engine.running if len(results) == BATCH)
 
 
@@ -75,7 +75,7 @@ def _stride(engine: Any) -> float:
 
 def overhead(options: Namespace) -> Figures:
     """With every op, recorded steps and room for all. On average both attend to as many keys."""
-    strides, sizes = 8, ("--max-model-len=1024", f"--max-num-seqs={BATCH}", "--block-size=32")
+    strides, sizes = 4, ("--max-model-len=1024", f"--max-num-seqs={BATCH}", "--block-size=32")
     start = partial(process.reachable, options.model, *sizes)
     with start(enabling={}) as plain, start(enabling={"eviction": {"budget": BUDGET}}) as ours:
         plain(_begin, BUDGET - STRIDE // 2 - STRIDE * (strides + 2) // 2)

@@ -205,6 +205,10 @@ def _timetable(given: Settings, prompt: int, block: int, trained: int) -> Timeta
         budget = int(round(ratio * prompt, 6)) // group * group
     if name == "triattention":  # it reads every key, so it should not have to do so often
         stride *= max(min(given.get("buffer", Eviction.buffer), budget // 4) // unit, 1)
+    elif given.get("refined_algorithm") == "diversekv":
+        # It compares pairs of keys, so a larger budget needs a longer stride to cost as little.
+        fixed = given.get("recent_tokens", Eviction.recent_tokens) + given.get("refined_tokens", 0)
+        stride *= max((budget - start - fixed) // 8 // unit, 1)
     stride = given.pop("stride", stride)
     step = given.pop("prefill_step", _PREFILL_STEP if given.get("during_prefill") else 0)
     if not stride or stride % unit:
