@@ -2,9 +2,11 @@
 
 import pytest
 import torch
-from tiny_models import batch, tiny
+from eviction_oracles import with_masks
+from tiny_models import batch, close, tiny
 
 import flagops.hf
+from flagops.errors import UnsupportedError
 from flagops.eviction import Eviction
 from flagops.eviction.policies.triattention import calibration_ids
 from flagops.hf import PagedCache
@@ -64,3 +66,21 @@ def test_a_reply_is_cut_every_few_steps_without_any_query():
     assert counts == [*range(41, 48), 40] * 2
     calls = {name: flagops.status()[name].calls - x.calls for name, x in before.items()}
     assert (calls["attention_mass"], calls["paged_attention"]) == (0, 2 * 16)
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "gpt_oss", "qwen3_5_text", "granitemoehybrid"])
+def test_other_families_match_transformers_under_its_mask(kind):
+    flagops.hf.enable(model := tiny(kind))
+    model(TEXT, past_key_values=(cache := PagedCache(model, eviction=EVICTION)))
+    held = {i: {100: cache.kept_positions(0, i)} for i in cache._batch.layers.unbounded}
+    assert {len(x[100]) for x in held.values()} == {40}
+    wanted = with_masks(tiny(kind), [*TEXT[0].tolist(), 5], [0], held)
+    close(model(torch.tensor([[5]]), past_key_values=cache).logits[0].log_softmax(1), wanted)
+
+
+def test_a_rotation_that_it_cannot_follow_is_refused_at_the_start():
+    scaled = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    with pytest.raises(
+        UnsupportedError, match=r"triattention turns its queries ahead, .*'dynamic'"
+    ):
+        flagops.hf.enable(tiny("llama", rope_parameters=scaled), eviction=EVICTION)

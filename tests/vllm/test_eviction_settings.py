@@ -103,7 +103,8 @@ def test_a_share_is_of_each_prompt_and_leaves_a_reply_the_default_budget(given):
 def test_a_refiner_that_compares_keys_has_a_stride_of_an_eighth_of_its_places():
     strides = [timetable({"budget": x}).stride for x in (256, 672, 1184)]
     assert strides == [32, 64, 128] and timetable({"policy": "rkv"}).stride == 32
-    assert timetable({"stride": 32}).stride == timetable({"refined_tokens": 480}).stride == 32
+    assert timetable(True, {"stride": 32}).stride == 32
+    assert timetable(True, {"refined_tokens": 480}).stride == 32
 
 
 def test_triattention_evicts_seldom_and_needs_a_known_rotation():

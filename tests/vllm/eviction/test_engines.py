@@ -14,6 +14,7 @@ import urllib.request
 from collections import Counter
 
 import pytest
+import torch
 from evicting_engine import CLOSE, SIZES, SMALL, asking, engine, prompt
 from eviction_oracles import ShortKeys, masked, shifted, through_hf
 from local_vllm import PATIENCE, forking, free_port, running, wait_for
@@ -83,6 +84,21 @@ def test_two_ranks_give_one_ranks_output_with_a_users_policy():
         for result in llm.run(*[(prompt(300, seed), asking(50)) for seed in range(2)]):
             assert llm.error(result, through_hf, "rkv", algorithm=ShortKeys(), **SMALL) < CLOSE
         check_policies(llm)
+
+
+@in_a_child
+def test_triattention_is_calibrated_as_in_transformers_and_again_after_a_reload():
+    with engine({"policy": "triattention", "budget": "25%", "stride": 32}) as llm:
+        for _ in range(2):
+            (result,) = llm.run((prompt(768), asking(40)))
+            assert llm.error(result, through_hf, "triattention", 192, recent_tokens=64) < CLOSE
+            for parameter in llm.model.parameters():
+                parameter += 0.05 * torch.randn_like(parameter)
+            llm.reset()
+            weights = {"weights_iterator": llm.model.named_parameters()}
+            llm.llm.collective_rpc("reload_weights", kwargs=weights)
+        llm.run((prompt(9), asking(2)))
+        llm.reset()
 
 
 @in_a_child

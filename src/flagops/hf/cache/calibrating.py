@@ -18,7 +18,7 @@ _known: WeakKeyDictionary[Any, tuple[object, dict[int, Calibration]]] = WeakKeyD
 
 def calibration(decoder: Any, batch: Rows, run: Run) -> dict[int, Calibration]:
     """By layer. It is made in a cache of its own."""
-    state = getattr(decoder, FINGERPRINTER).fingerprint
+    state = getattr(decoder, FINGERPRINTER).fingerprint, batch.kv.device
     if decoder not in _known or _known[decoder][0] != state:
         vocabulary = decoder.get_input_embeddings().num_embeddings
         ids = calibration_ids(vocabulary, decoder.config.max_position_embeddings - 1)

@@ -52,6 +52,9 @@ class Feeder:
         if eviction and isinstance(policy, KVzip):
             self.zipper = Zipper(model, eviction, policy)
         elif eviction:
+            reason = policy_of(eviction).why_rope_is_needed
+            if reason and (odd := models.traits(model.base_model).unshiftable):
+                raise UnsupportedError(f"{reason}, but this model has {odd}")
             self.watcher = EvictionDriver(batch.kv, eviction, batch.context)
         # What generate() feeds a finished row must not push out its tokens, or fill its context.
         # Nor could a recurrent state give it back.

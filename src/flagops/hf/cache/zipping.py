@@ -38,7 +38,7 @@ _LATER = "\n\nRepeat the part of the previous text exactly, starting with"
 def _tokenizer(name: str) -> Any:
     cure = "pass one, as in Eviction.preset('kvzip', tokenizer=tokenizer)"
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name) if name else None
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False) if name else None
     except Exception as error:  # transformers raises many kinds
         raise UnsupportedError(f"kvzip found no tokenizer for {name!r} ({error}); {cure}") from None
     if not (tokenizer and tokenizer.encode(_FIRST, add_special_tokens=False)):
