@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from flagops.bench.ops import gpu_builds
 from flagops.cases import Cases
 from flagops.registry import OPS
 from flagops.runtime.plan import Launch
@@ -23,6 +24,15 @@ def test_compiles_for_gpus(op, arch):
     assert not findings.faults
     assert findings.binaries or findings.refusals
     assert all("fp8" in reason and arch in ("sm_80", "gfx942") for reason in findings.refusals)
+
+
+@vendors
+def test_int8_caches_compile_for_gpus(arch):
+    """Their rows lie four bytes beyond a whole head apart, so they have no 128-bit loads."""
+    listed = ((op, x) for op in OPS.values() for x in op.cases.accuracy if x.get("cache") == "int8")
+    for op, shape in listed:
+        for _, kernel in gpu_builds.kernels(op, shape, torch.bfloat16, arch):
+            assert not gpu_builds.inspect(arch, kernel.compile()).spilled_bytes, kernel.name
 
 
 @triton.jit

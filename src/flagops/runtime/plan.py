@@ -67,6 +67,7 @@ class Launch:
         uneven: bool = False,
         num_warps: int = 4,
         num_stages: int | None = None,
+        maxnreg: int | None = None,
         explain: Callable[[Sequence[torch.Tensor]], Exception] | None = None,
         **arguments: Any,
     ) -> None:
@@ -84,7 +85,7 @@ class Launch:
                 arguments.setdefault(f"{name}_strides", tensor and tensor.strides)
         if unknown := arguments.keys() - names:
             raise self._error(f"unexpected {', '.join(sorted(unknown))}")
-        options = {"num_warps": num_warps, "num_stages": num_stages}
+        options = {"num_warps": num_warps, "num_stages": num_stages, "maxnreg": maxnreg}
         self._grid = grid
         self._given = arguments | {k: v for k, v in options.items() if v is not None}
         self.configure(lambda count: 0)

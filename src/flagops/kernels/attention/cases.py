@@ -112,7 +112,6 @@ paged_attention = Cases(
     benchmark=at_heads("decode at 8,192", {"SmolLM2-135M": (1,), "Llama-3-8B": (1,)}, context=8192)
     | at_heads("decode at 1,024", {"Llama-3-8B": (32,)}, context=1024)
     | at_heads("fp8 decode at 8,192", {"Llama-3-8B": (1,)}, context=8192, cache="fp8")
-    | at_heads("int8 decode at 8,192", {"Llama-3-8B": (1,)}, context=8192, cache="int8")
     | at_heads("prefill to 4,096", {"SmolLM2-135M": (512,)}, context=4096, seqs=1)
     | at_heads("prefill to 1,024", {"Llama-3-8B": (1024,)}, context=1024, seqs=1),
     ranges={

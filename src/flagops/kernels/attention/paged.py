@@ -96,7 +96,7 @@ def _paged_attention_kernel(
             factor *= tl.load(v_scale_ptr)
         result, lse = result * factor[:, None], best / LOG2_E + tl.log(total)
         if value_cache.ptr.dtype.element_ty == tl.int8:
-            result = codes.hadamard(result, keys.HEAD_SIZE)
+            result = codes.hadamard(result.to(DOT), keys.HEAD_SIZE)
         if splits > 1:
             part = (split * queries.num_tokens + tokens) * (tl.num_programs(1) * GROUP) + heads
             tl.store(parts_ptr + part[:, None] * keys.HEAD_SIZE + dims, result, mask)

@@ -61,12 +61,12 @@ def _write_int8_kernel(
 
 
 def row_tiles(target: Target, cache: TensorSpec) -> dict[str, Any]:
-    """The constants of a kernel that calls `head_rows`."""
+    """The constants and warps of a kernel that calls `head_rows`."""
     codes.check_rows(cache)
     if (size := codes.head_size_of(cache)) > LARGEST_HEAD:
         wanted = f"a head size up to {LARGEST_HEAD} in int8"
         raise UnsupportedError(f"{cache.name}: expected {wanted}, got {size}")
-    sizes = {"BLOCK_SIZE": max(cache.shape[1], 1), "HEAD_SIZE": size}
+    sizes = {"BLOCK_SIZE": max(cache.shape[1], 1), "HEAD_SIZE": size, "num_warps": 8}
     return sizes | {"DIMS": max(power_of_two(size), 16), "ROWS": 16 if target.gpu_tiles else 8}
 
 

@@ -57,12 +57,12 @@ def _signed_sums(x, HEAD_SIZE: tl.constexpr):
     if _block(HEAD_SIZE) < WIDTH:
         signs = tl.where(i ^ j < _block(HEAD_SIZE), signs, 0.0)
     blocks = tl.reshape(x, (x.shape[0] * x.shape[1] // WIDTH, WIDTH))
-    return tl.reshape(tl.dot(blocks, signs, input_precision="ieee"), x.shape)
+    return tl.reshape(tl.dot(blocks, signs.to(x.dtype), input_precision="ieee"), x.shape)
 
 
 @triton.jit
 def hadamard(x, HEAD_SIZE: tl.constexpr):
-    """Of float32 [rows, padded head], whose padding is zero."""
+    """As float32, of [rows, padded head] whose padding is zero."""
     return _signed_sums(x, HEAD_SIZE) * _norm(HEAD_SIZE)
 
 

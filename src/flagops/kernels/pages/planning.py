@@ -134,6 +134,8 @@ class Pages:
         if dims > 256:
             return 16, 16, dims
         rows = 16 if self.decoding else target.tile("ROWS", cpu=(), gpu=(64, 128)) // shrink
+        if self.key_cache.dtype == torch.int8:  # its rows are loaded a byte at a time
+            return min(rows, 32), 32 if dims <= 64 else 16, dims
         if not self._is_hopper:
             return rows, target.tile("KEYS", cpu=(), gpu=(32, 64)) // shrink, dims
         return rows, target.tile("KEYS", cpu=(), gpu=(64, 32)) * (1 + (dims <= 64)), dims
@@ -142,6 +144,7 @@ class Pages:
     def _is_hopper(self) -> bool:
         """Whether its matrix units read keys from shared memory, which frees registers."""
         narrow = self.query.dtype != torch.float32 and self.head_size <= 128
+        narrow &= self.key_cache.dtype != torch.int8
         return self.target.arch == "sm_90" and narrow
 
     @property
@@ -200,10 +203,11 @@ class Pages:
             DIMS=tl.constexpr(self.dims),
             TILE=tl.constexpr(slots),
         )
+        is_small = self.rows <= 16 and self.dims <= 256 and self.key_cache.dtype != torch.int8
         return {
             "work": self.query.numel * self.slots,
             "uneven": True,
-            "num_warps": 4 if (self.rows <= 16 and self.dims <= 256) or self._is_hopper else 8,
+            "num_warps": 4 if is_small or self._is_hopper else 8,
             "num_stages": self._stages,
             "queries": queries,
             "keys": keys,

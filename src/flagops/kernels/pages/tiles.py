@@ -97,7 +97,7 @@ def load_queries(queries, rows, keys):
     at = (rows.tokens * strides[0] + rows.heads * strides[1])[:, None] + dims * strides[2]
     query = tl.load(queries.vectors.ptr + at, rows.real[:, None] & (dims < keys.HEAD_SIZE), 0.0)
     if keys.cache.ptr.dtype.element_ty == tl.int8:
-        query = codes.hadamard(query.to(tl.float32), keys.HEAD_SIZE)
+        query = codes.hadamard(query, keys.HEAD_SIZE)
     return query
 
 

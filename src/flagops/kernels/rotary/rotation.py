@@ -54,15 +54,14 @@ def _turned(x, y, cos, sin, dtype: tl.constexpr, REPEATED: tl.constexpr):
     """
     first, second = x * cos - y * sin, y * cos + x * sin
     if REPEATED and dtype.primitive_bitwidth == 16:
-        both = (x.to(tl.uint32, bitcast=True) >> 13) + (y.to(tl.uint32, bitcast=True) >> 2)
+        bits = first.to(tl.uint32, bitcast=True)
         lots = (
-            tl.sum(both, 1)[:, None] + tl.arange(0, x.shape[1]).to(tl.uint32)[None, :] * 0x3C6EF372
+            tl.sum(bits, 1)[:, None] + tl.arange(0, x.shape[1]).to(tl.uint32)[None, :] * 0x3C6EF372
         )
-        lots = (lots ^ lots >> 15) * 0x2C1B3C6D
-        lots = (lots ^ lots >> 12) * 0x297A2D39
+        lots = (lots ^ lots >> 15) * 0x297A2D39
         is_stirred = tl.abs(sin * cos) > 0.125  # so narrower lots will do, which add less noise
         first = _by_lot(first, lots, is_stirred, dtype)
-        second = _by_lot(second, lots * 0x2C1B3C6D, is_stirred, dtype)
+        second = _by_lot(second, lots << 16, is_stirred, dtype)
     return first, second
 
 

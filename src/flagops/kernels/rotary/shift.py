@@ -153,6 +153,7 @@ def rotary_shift(
         **shared,
         BLOCK_SIZE=block_size,
         entries=entries,
+        maxnreg=96 if target.arch == "sm_80" else None,  # whose assembler would rather spill
         AHEAD=0 if target.gpu_tiles else ceil_div(_FETCHED_BYTES, slot_bytes),
         **head_tiles(target, num_heads, num_pairs, key_cache.dtype.itemsize),
     )
