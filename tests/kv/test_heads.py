@@ -191,6 +191,20 @@ def test_a_bad_mask_changes_nothing(keep, words):
     assert len(cache.read(0)[0]) == 9
 
 
+def test_without_room_the_heads_stay_together(tmp_path):
+    nothing, other = torch.zeros(2, HEADS, 16, dtype=torch.bool), make()
+    fill(other, 0, 16)
+    other.seq_thin(0, nothing)
+    other.save(0, tmp_path / "state")
+    fill(cache := make(4), 0, 16)
+    cache.seq_cp(0, 1)
+    for change in (lambda: cache.seq_thin(0, nothing), lambda: cache.load(2, tmp_path / "state")):
+        with pytest.raises(CacheFullError):
+            change()
+        assert not Layers(cache).by_head and len(cache.read(0)[0]) == 16
+        audit(cache)
+
+
 def test_a_policy_for_even_heads_refuses_them():
     fill(cache := make(), 0, 9)
     cache.seq_thin(0, torch.zeros(2, HEADS, 9, dtype=torch.bool))

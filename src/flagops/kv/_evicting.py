@@ -45,15 +45,19 @@ def evict(store: Store, seq: int, entries: Mapping[Ledger, list[int]]) -> None:
 
 def thin(store: Store, seq: int, gone: Gone, call: str) -> None:
     """It is refused without room to copy the shared pages whose holes are to be filled."""
-    store.split_heads()
-    entries = {store.ledgers_of(layer)[head]: x for (layer, head), x in gone.items() if x}
-    needs: Counter[BlockPool] = Counter()
-    for ledger, own in entries.items():
-        view = ledger.view(seq)
-        pages = -(-(view.count - len(own)) // ledger.size)
-        needs[ledger.pool] += min(sum(map(ledger.pool.is_shared, view.blocks)), pages)
-    for pool, count in needs.items():
-        pool.require(count, call)
+    entries: dict[Ledger, list[int]] = {}
+
+    def check_room() -> None:
+        entries.update({store.ledgers_of(layer)[head]: x for (layer, head), x in gone.items() if x})
+        needs: Counter[BlockPool] = Counter()
+        for ledger, own in entries.items():
+            view = ledger.view(seq)
+            pages = -(-(view.count - len(own)) // ledger.size)
+            needs[ledger.pool] += min(sum(map(ledger.pool.is_shared, view.blocks)), pages)
+        for pool, count in needs.items():
+            pool.require(count, call)
+
+    store.split_heads(check_room)
     evict(store, seq, entries)
 
 

@@ -13,6 +13,8 @@ from __future__ import annotations
 import threading
 import weakref
 from array import array
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from flagops.kv._storage import Places, Remade, Storage
@@ -121,8 +123,11 @@ class Forks:
             assignments += [(member, "ledgers", ledgers), (member, "served", served)]
         self._assign(assignments)
 
-    def split_heads(self, caller: Member) -> None:
-        """Gives each head a ledger of its own. No data moves, and no micro-batch may be open."""
+    def split_heads(self, caller: Member) -> Callable[[], None]:
+        """Gives each head a ledger of its own. No data moves, and no micro-batch may be open.
+
+        Until anything else changes, the result takes that back.
+        """
         old, storage = self.storage, self.storage.arranged(by_head=True)
         layout = storage.layout
         pools = dict(zip(layout.heads, storage.pools([x] for x in layout.heads), strict=True))
@@ -139,7 +144,9 @@ class Forks:
                 (member, "ledgers", ledgers),
                 (member, "served", serving(ledgers, layout)),
             ]
+        before = [(owner, name, getattr(owner, name)) for owner, name, _ in assignments]
         self._assign(assignments)
+        return partial(self._assign, before)
 
     def grow(self, caller: Member, added: int, states: bool) -> None:
         """Pages keep their numbers, so a micro-batch stays open.

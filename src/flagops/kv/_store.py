@@ -169,11 +169,19 @@ class Store:
         if len(self.paged) < len(self.layout.heads):
             self.forks.split(self)
 
-    def split_heads(self) -> None:
-        """Give each head a ledger of its own, and all of one shape one pool, until `clear`."""
+    def split_heads(self, check_room: Callable[[], object] = lambda: None) -> None:
+        """Give each head a ledger of its own, and all of one shape one pool, until `clear`.
+
+        If `check_room` then finds none, the heads stay together.
+        """
         self.settle()
-        if not self.storage.by_head:
-            self.forks.split_heads(self)
+        undo = None if self.storage.by_head else self.forks.split_heads(self)
+        try:
+            check_room()
+        except CacheFullError:
+            if undo:
+                undo()
+            raise
 
     def remap(self, call: str, seq: int, spans: Sequence[Span], grouped: int | None = None) -> None:
         """Move and remove positions in one step, or change nothing."""

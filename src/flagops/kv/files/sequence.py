@@ -242,21 +242,24 @@ def load(store: Store, seq: int, path: PathLike) -> None:
         layers, states = _read(store, path)
     store.settle()
     state = _state_view(store, states) if store.states else None
-    if store.storage.by_head or any(head is not None for _, head in layers):
-        store.split_heads()
-        for layer, head in ((x.layers[0], x.head or 0) for x in store.paged):
-            if (layer, None) in layers:
-                layers[layer, head] = _of_head(layers[layer, None], head)
+
+    def rooms() -> list[tuple[list[int], list[int]]]:
+        counts = [len(layers[x.layers[0], x.head]["positions"]) for x in store.paged]
+        return _rooms(store.paged, seq, counts)
+
+    if any(head is not None for _, head in layers):
+        store.split_heads(rooms)
+    elif store.storage.by_head:
+        heads = [(x.layers[0], x.head or 0) for x in store.paged]
+        layers |= {(layer, head): _of_head(layers[layer, None], head) for layer, head in heads}
     elif not all(_alike([layers[i, None] for i in x.layers]) for x in store.paged):
         # A file that does not fit must not leave the layers split.
         most = [max(len(layers[i, None]["positions"]) for i in x.layers) for x in store.paged]
         _rooms(store.paged, seq, most)
         store.split()
-    parts = [layers[x.layers[0], x.head] for x in store.paged]
-    rooms = _rooms(store.paged, seq, [len(part["positions"]) for part in parts])
     plans = [
-        (ledger, _view(store, ledger, part, free + reused), reused)
-        for ledger, part, (free, reused) in zip(store.paged, parts, rooms, strict=True)
+        (x, _view(store, x, layers[x.layers[0], x.head], free + reused), reused)
+        for x, (free, reused) in zip(store.paged, rooms(), strict=True)
     ]
     if any(reused for *_, reused in plans):
         store.shift()  # or a page's new holder would miss what its old one had pending
