@@ -83,11 +83,10 @@ class Pages:
             wanted = f"non-empty blocks, and KV heads that divide the {heads} query heads"
             raise cache.error(wanted, f"shape {cache.shape}" + f" for {self.kv_heads}" * len(each))
         self.group, each = max(heads // self.kv_heads, 1), (self.kv_heads,) * len(each)
-        self.seqs, self.rows_each = (
-            self.seq_lens.expect(INDICES, "sequences", *each)[0],
-            sum(each) or 1,
-        )
-        width = self.block_tables.expect(INDICES, self.seqs, *each, "blocks")[-1]
+        width = self.block_tables.expect(INDICES, "sequences", *each, "blocks")[-1]
+        self.seqs = self.seq_lens.expect(INDICES, "sequences", *each)[0]
+        self.block_tables.expect(INDICES, self.seqs, *each, width)
+        self.rows_each = sum(each) or 1
         self.slots, rows = width * self.block_size, self.seq_lens.numel
         self.query_starts.expect(INDICES, self.seqs + 1)
         if self.query_positions and self.key_positions:
