@@ -104,6 +104,7 @@ def _comments(text: str) -> list[str]:
     with suppress(yaml.YAMLError):
         for token in yaml.scan(text):
             if isinstance(token, yaml.ScalarToken) and token.style in ("'", '"'):
+                assert token.start_mark and token.end_mark
                 start, end = token.start_mark.index, token.end_mark.index
                 characters[start:end] = "'" * (end - start)
     return _COMMENT.findall("".join(characters))
