@@ -3,7 +3,8 @@
     total = fma(dot(left, codes, start) * row_scales[:, None], column_scales[None, :], total)
 
 The codes are packed bytes, halves of those, or what a table makes of the halves. `start` is zero,
-a value for each row, or that times a value for each column.
+a value for each row, or that times a value for each column. For a left factor of 16 bits,
+`dot(high, codes) * 256` is added to it.
 """
 
 from __future__ import annotations
@@ -43,9 +44,24 @@ def _codes(tile: Value) -> tuple[str, Value, Value | None]:
     return ("high_nibbles", high, table) if high else ("low_nibbles", low, table)
 
 
-def _starts(start: Value) -> dict[str, Value | None]:
-    if start.op and start.op.constant() == 0:
+def _is_zero(tile: Value) -> bool:
+    return bool(tile.op) and tile.op.constant() == 0
+
+
+def _high(term: Value, right: Value) -> Value | None:
+    """The left factor, if `term` is 256 times its product with `right`."""
+    parts = _operands(_with_constant(term, "arith.muli", 256), "tt.dot")
+    return parts[0] if parts and parts[1] is right and _is_zero(parts[2]) else None
+
+
+def _starts(start: Value, right: Value) -> dict[str, Value | None]:
+    if _is_zero(start):
         return {}
+    if high := _high(start, right):
+        return {"high": high}
+    if (both := _operands(start, "arith.addi")) and (high := _high(both[1], right)):
+        rest = _starts(both[0], right)
+        return rest | {"high": None if "high" in rest else high}
     if both := _operands(start, "arith.muli"):
         return {"row_starts": _vector(both[0], 1), "column_starts": _vector(both[1], 0)}
     return {"row_starts": _vector(start, 1)}
@@ -59,7 +75,7 @@ def _fuse(fma: Op) -> None:
         return
     left, right, start = exact.op.operands
     form, stored, table = _codes(right)
-    parts = {"left": left, "codes": stored, "total": fma.operands[2], **_starts(start)}
+    parts = {"left": left, "codes": stored, "total": fma.operands[2], **_starts(start, right)}
     parts |= {"row_scales": _vector(scaled[1], 1), "column_scales": _vector(fma.operands[1], 0)}
     parts |= {"table": table} if table else {}
     if all(parts.values()) and left.type.shape[1] <= _DEEPEST and fma.result.type.element == "f32":

@@ -1,4 +1,4 @@
-"""The product with a weight that is quantised in groups. The input is split into terms of int8."""
+"""The product with a weight that is quantised in groups. The input is split into bytes."""
 
 from typing import Any, NamedTuple
 
@@ -15,14 +15,27 @@ _DOUBLED, _LARGEST = tl.constexpr(0xC8643210), tl.constexpr(12)
 
 @varying("scales_ptr", "sums_ptr", "rows")
 class Split(NamedTuple):
-    """An input in an even number of runs. A tile's share of one run lies together."""
+    """An input in an even number of runs. No tile crosses the end of a block of rows."""
 
-    codes_ptr: Any  # [runs, rows, RUN] int8. Each row of the result has TERMS rows here.
-    scales_ptr: Any  # [runs, rows] float32
+    codes_ptr: Any  # [blocks, runs, rows, RUN] int8. Each row of the result has TERMS rows here.
+    high_ptr: Any  # None, or likewise: codes have 16 bits, and these are their multiples of 256
+    scales_ptr: Any  # [blocks, runs, rows] float32
     sums_ptr: Any  # likewise, int32: minus the sum of each run's codes
-    rows: int
-    TERMS: tl.constexpr  # how many int8 stand for each input
+    rows: int  # of a block
+    TERMS: tl.constexpr  # how many codes stand for each input
     RUN: tl.constexpr
+
+
+@triton.jit
+def _runs(split, inputs):
+    return tl.cdiv(inputs, 2 * split.RUN) * 2
+
+
+@triton.jit
+def _first_run(split, place, inputs):
+    """Where that of a row of the result lies, counted in runs."""
+    row = place * split.TERMS
+    return (row - row % split.rows).to(tl.int64) * _runs(split, inputs) + row % split.rows
 
 
 @triton.jit(do_not_specialize=["start", "tokens", "experts"])
@@ -39,9 +52,10 @@ def split_kernel(
     input_strides,
     RUNS: tl.constexpr,
 ):
-    """One program rounds RUNS runs of one row to int8. Each further term takes what is left."""
+    """One program rounds RUNS runs of one row. A second term takes what is left."""
     RUN: tl.constexpr = split.RUN
-    place, runs = tl.program_id(0), tl.cdiv(inputs, 2 * RUN) * 2
+    STEPS: tl.constexpr = 127.0 if split.high_ptr is None else 127.0 * 256
+    place, runs = tl.program_id(0), _runs(split, inputs)
     token = place if sources_ptr is None else tl.load(sources_ptr + start + place)
     token = tl.minimum(tl.maximum(token, 0), tokens - 1).to(tl.int64)
     own, within = tl.program_id(1) * RUNS + tl.arange(0, RUNS), tl.arange(0, RUN)[None, :]
@@ -54,17 +68,18 @@ def split_kernel(
         x *= along(of_expert(input_scales, expert), columns, inputs)
     # As integers, so that NaN is the largest, and reaches the result through the scale.
     largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
-    x = tl.where(largest[:, None] > 0, tl.math.div_rn(x, largest[:, None]), 0.0) * 127.0
-    scales = largest * (1 / 127)
+    x = tl.where(largest[:, None] > 0, tl.math.div_rn(x, largest[:, None]), 0.0) * STEPS
+    scales = largest * (1 / STEPS)
     for term in tl.static_range(split.TERMS):
         codes = tl.floor(x + 0.5)
-        to = own.to(tl.int64) * split.rows + (place * split.TERMS + term)
-        tl.store(
-            split.codes_ptr + to[:, None] * RUN + within, codes.to(tl.int8), own[:, None] < runs
-        )
+        to = own.to(tl.int64) * split.rows + (_first_run(split, place, inputs) + term)
+        whole, each, is_real = codes.to(tl.int32), to[:, None] * RUN + within, own[:, None] < runs
+        tl.store(split.codes_ptr + each, whole.to(tl.int8), is_real)
+        if split.high_ptr is not None:  # the low byte has a sign too
+            tl.store(split.high_ptr + each, (whole + 128 >> 8).to(tl.int8), is_real)
         tl.store(split.scales_ptr + to, scales, own < runs)
         tl.store(split.sums_ptr + to, -tl.sum(codes, 1).to(tl.int32), own < runs)
-        x, scales = (x - codes) * 254.0, scales * (1 / 254)
+        x, scales = (x - codes) * (2 * STEPS), scales * (0.5 / STEPS)
 
 
 @triton.jit
@@ -87,6 +102,13 @@ def _factors(stored):
 
 
 @triton.jit
+def _load_bytes(start_ptr, ROWS: tl.constexpr, RUN: tl.constexpr, DEPTH: tl.constexpr):
+    within = tl.arange(0, DEPTH)[None, :]
+    ptrs = start_ptr + (tl.arange(0, ROWS)[:, None] * RUN + within)
+    return tl.load(ptrs) if DEPTH == RUN else tl.load(ptrs, within < RUN, 0)
+
+
+@triton.jit
 def _multiply(
     product, tile, places, columns, x, codes, scales, zeros, group_size, DEPTH: tl.constexpr
 ):
@@ -95,7 +117,7 @@ def _multiply(
     HALVES: tl.constexpr = 2 if codes.ptr.dtype.element_ty == tl.uint8 else 1
     E2M1: tl.constexpr = scales.ptr.dtype.element_ty.primitive_bitwidth == 8
     SHAPE: tl.constexpr = (places.shape[0] * TERMS, columns.shape[0])
-    rows, within = tl.arange(0, SHAPE[0]), tl.arange(0, DEPTH)[None, :]
+    rows, first_run = tl.arange(0, SHAPE[0]), _first_run(x, tile.first, product.inputs)
     is_real = rows < (tile.end - tile.first) * TERMS  # a CPU skips rows whose scale is zero
     codes_ptrs = layout.strips_start(codes, tile, columns)
     scales_ptrs = layout.groups_start(scales, tile, columns)
@@ -104,9 +126,8 @@ def _multiply(
     for first in range(0, tl.cdiv(product.inputs, RUN), HALVES):
         stored = layout.load_codes(codes_ptrs, first * (RUN // HALVES), RUN, DEPTH)
         for half in tl.static_range(HALVES):
-            at = tl.cast(first + half, tl.int64) * x.rows + tile.first * TERMS
-            left_ptrs = x.codes_ptr + at * RUN + (rows[:, None] * RUN + within)
-            left = tl.load(left_ptrs) if DEPTH == RUN else tl.load(left_ptrs, within < RUN, 0)
+            at = tl.cast(first + half, tl.int64) * x.rows + first_run
+            left = _load_bytes(x.codes_ptr + at * RUN, SHAPE[0], RUN, DEPTH)
             right = stored if HALVES == 1 else ((stored >> 4 * half) & 15).to(tl.int8)
             own, sums = tl.minimum(group, last), tl.load(x.sums_ptr + at + rows)
             if zeros is not None:
@@ -117,6 +138,9 @@ def _multiply(
             else:
                 start = tl.zeros(SHAPE, tl.int32)
             right = layout.unpacked(_from_e2m1(right) if E2M1 else right, codes.PER_WORD)
+            if x.high_ptr is not None:
+                high = _load_bytes(x.high_ptr + at * RUN, SHAPE[0], RUN, DEPTH)
+                start += tl.dot(high, right, out_dtype=tl.int32) * 256
             exact = tl.dot(left, right, start, out_dtype=tl.int32).to(tl.float32)
             row_scales = tl.load(x.scales_ptr + at + rows, is_real, 0.0)
             if E2M1:

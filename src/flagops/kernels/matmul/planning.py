@@ -137,20 +137,26 @@ def _dense_arguments(target: Target, x: Matrix, weight: Weight) -> dict[str, Any
     return {"x": strided(x), "scales": None, "group_size": 0, "DEPTH": depth, "SUMS": sums}
 
 
-def _splitting(x: Matrix, weight: Weight, rows: int, spare: int, lists: Lists | None) -> Launch:
-    # Each term has 8 bits, so as many as the input has bytes lose nothing of note.
-    (tokens, inputs), terms = x.shape, 1 if weight.round_input else weight.dtype.itemsize
+def _splitting(x: Matrix, weight: Weight, rows: int, tile_rows: int, lists: Lists | None) -> Launch:
+    # As many bits as the input has lose nothing of note.
+    (tokens, inputs), terms = x.shape, 1 if weight.round_input else weight.dtype.itemsize // 2
     run, each = layout.run_length(weight.group_size), 32
     runs = 2 * ceil_div(inputs, 2 * run)
-    held = rows * terms + 2 * (rows * terms % 64 == 0)  # or all runs would share few cache sets
-    room = runs * held + spare * terms
+    if lists:  # their tiles start anywhere
+        held = rows + 2 * (rows * terms % 64 == 0)  # or all runs would share few cache sets
+    else:  # each tile reads its runs as one stream
+        held = min(rows, tile_rows)
+    room = (ceil_div(rows, held) * runs * held + tile_rows) * terms
     codes = Scratch(torch.int8, (room, run))
+    high = None if weight.round_input else Scratch(torch.int8, (room, run))
     scales, sums = (Scratch(dtype, (room,)) for dtype in (torch.float32, torch.int32))
     return Launch(
         split_kernel,
         (rows, ceil_div(runs, each)),
         work=rows * inputs,
-        split=Split(codes, scales, sums, held, tl.constexpr(terms), tl.constexpr(run)),
+        split=Split(
+            codes, high, scales, sums, held * terms, tl.constexpr(terms), tl.constexpr(run)
+        ),
         input=x,
         input_scales=weight.by_expert(weight.input_scales),
         sources=lists and lists.sources,

@@ -50,6 +50,14 @@ INLINE v_i32 right_words(int format, i64 address) {
     return is_raised(format) ? words ^ TOP_BITS : words;
 }
 
+/* Sums of two products, in 16 bits. The right bytes have no sign. */
+INLINE v_f32 byte_pairs(v_f32 left, v_f32 right) {
+#if X86
+    __asm__("vpmaddubsw %2, %1, %0" : "=v"(right) : "v"(right), "v"(left));
+#endif
+    return right;
+}
+
 /* Sums are v_f32 even if they hold integers: a cast in the loop makes GCC keep two of each. */
 INLINE v_f32 add_products(int format, int in_halves, v_f32 sum, v_f32 left, v_f32 right) {
 #if X86 == 256 && defined(__FMA__) /* GCC's own choice of registers needs more than there are */
@@ -63,7 +71,7 @@ INLINE v_f32 add_products(int format, int in_halves, v_f32 sum, v_f32 left, v_f3
     __asm__(BYTE_DOT " %2, %1, %0" : "+v"(sum) : "v"(right), "v"(left));
 #elif X86
     if (format != FORMAT_i8) {
-        __asm__("vpmaddubsw %2, %1, %0" : "=v"(right) : "v"(right), "v"(left));
+        right = byte_pairs(left, right);
         if (in_halves) {
             __asm__("vpaddw %1, %0, %0" : "+v"(sum) : "v"(right));
             return sum;

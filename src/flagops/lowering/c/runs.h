@@ -2,16 +2,17 @@
  * made, in the registers. The codes lie as packed.h has them. */
 
 typedef struct {
-    int format, M, N, K;
+    int format, terms, M, N, K; /* with two terms, a row has a low and a high one, in that order */
     i64 codes, stride;
-    const i8 *left; /* [M, K] */
+    i64 left, high; /* the addresses of those terms, each [M, K] bytes */
     const f32 *total, *row_scales, *column_scales;
     const i32 *row_starts, *column_starts; /* null for zeros; null for ones */
     const i8 *table;                       /* or null */
     f32 *result;                           /* may be `total` */
-    i32 *room;                             /* 4 * (M * K / 4 + LANES) + N words */
+    i32 *room;                             /* terms * (M * K + 4 * LANES) + N words */
 } Run;
 
+typedef const v_f32 (*Unpacked)[4]; /* [words * parts, vectors] */
 typedef i8 v_bytes __attribute__((vector_size(LANES * 4)));
 
 INLINE v_i32 looked_up(const i8 *table, v_i32 nibbles) {
@@ -27,23 +28,38 @@ INLINE v_i32 looked_up(const i8 *table, v_i32 nibbles) {
 #endif
 }
 
-INLINE v_i32 code_words(const Run *r, int n, int k) {
-    v_i32 words = AT(i32, r->codes + (u32)n / STRIP * r->stride + ((u32)n % STRIP + k * STRIP) * 4);
+/* Of the strip that holds column n. Indices have 64 bits: those of 32 may wrap, and keep GCC from stepping. */
+INLINE i64 strip_address(const Run *r, i64 n) {
+    i64 address = r->codes + (u64)n / STRIP * r->stride;
+    __asm__("" : "+r"(address)); /* or GCC adds each offset to the stride, and spills those sums */
+    return address;
+}
+
+INLINE v_i32 code_words(const Run *r, i64 n, i64 k) {
+    v_i32 words = AT(i32, strip_address(r, n) + ((u64)n % STRIP + k * STRIP) * 4);
     if (r->format == FORMAT_i8) return words;
     words = (r->format == FORMAT_high_nibbles ? words >> 4 : words) & 0x0F0F0F0F;
     return r->table ? looked_up(r->table, words) : words;
 }
 
-/* Whole bytes have a sign, so there the left factor is raised: all its rows then share the correction. */
-INLINE int left_words(const Run *r) { return r->M * r->K / 4 + LANES; }
-INLINE int is_left_spread(const Run *r) { return is_raised(r->format) || parts_in_word(r->format) > 1; }
-INLINE i32 *raised_sums(const Run *r) { return r->room + 4 * left_words(r); }
+INLINE int all_terms(const Run *r) { return r->M * r->terms; }
+INLINE int is_few(const Run *r) { return all_terms(r) <= 8; } /* too few to pay for unpacking codes first */
+INLINE i64 given_term(const Run *r, int term) { return term ? r->high : r->left; }
 
-INLINE void prepare_left(const Run *r, int live) {
-    for (int k = 0; is_left_spread(r) && k < MIN(live + 1, r->M) * r->K / 4; k += LANES)
-        UNROLL for (int part = 0; part < parts_in_word(r->format); part++) {
-            v_i32 words = part_of(r->format, AT(i32, r->left + 4 * k), part);
-            AT(i32, r->room + part * left_words(r) + k) = is_raised(r->format) ? words ^ TOP_BITS : words;
+/* Whole bytes have a sign, so there the left factor is raised: all its rows then share the correction. */
+INLINE int is_left_spread(const Run *r) { return is_raised(r->format) || parts_in_word(r->format) > 1; }
+INLINE i32 *spread_term(const Run *r, int term, int part) {
+    return r->room + (part * r->terms + term) * MAX(r->M * r->K / 4, LANES);
+}
+INLINE i32 *raised_sums(const Run *r) { return spread_term(r, 0, 4); }
+
+INLINE void prepare_left(const Run *r, i64 live) {
+    for (i64 k = 0; is_left_spread(r) && k < MIN(live + 1, r->M) * (r->K / 4); k += LANES)
+        UNROLL for (int term = 0; term < r->terms; term++) {
+            v_i32 words = load_i32(given_term(r, term) + 4 * k, 4, first_lanes(r->M * r->K / 4), splat_i32(0));
+            UNROLL for (int part = 0; part < parts_in_word(r->format); part++)
+                AT(i32, spread_term(r, term, part) + k) =
+                    is_raised(r->format) ? words ^ TOP_BITS : part_of(r->format, words, part);
         }
     UNROLL for (int n = 0; n < is_raised(r->format) * r->N; n += LANES) {
         v_f32 sum = F32(0);
@@ -53,65 +69,121 @@ INLINE void prepare_left(const Run *r, int live) {
     }
 }
 
-INLINE int run_vectors(const Run *r, int rows) {
-    return MIN(r->N / LANES, X86 && r->M == 1 ? MOST_VECTORS : X86 == 512 || rows <= 1 + !r->table ? 4 : 2);
+/* Word k of the ith term from row m on. */
+INLINE v_f32 left_word(const Run *r, i64 m, int i, i64 k, int part) {
+    const i32 *words = is_left_spread(r) ? spread_term(r, i % r->terms, part) : (i32 *)given_term(r, i % r->terms);
+    return (v_f32)splat_i32(words[(m + i / r->terms) * (r->K / 4) + k]);
 }
 
-INLINE v_i32 run_start(const Run *r, int m, int n) {
-    v_i32 start = splat_i32(r->row_starts ? r->row_starts[m] : 0);
+INLINE v_i32 run_start(const Run *r, i64 m, int term, i64 n) {
+    v_i32 start = splat_i32(r->row_starts && !term ? r->row_starts[m] : 0);
     if (r->column_starts) start *= AT(i32, r->column_starts + n);
     return is_raised(r->format) ? start + AT(i32, raised_sums(r) + n) : start;
 }
 
-/* Each step of the depth fetches a line of `fetches` strips, from `ahead` on. */
-INLINE void run_block(const Run *r, int rows, int m, int n, i64 ahead, int fetches) {
-    const int format = r->format, vectors = run_vectors(r, rows), words = r->K / 4;
-    /* 16 bits hold sixteen products of a byte and a nibble, or eight with a table's five bits. */
-    const int in_halves = X86 && !NATIVE_I8 && format != FORMAT_i8 && (!r->table || words <= 4);
-    const int is_lone = X86 && r->M == 1 && format != FORMAT_i8;
-    const i32 *left = (is_left_spread(r) ? r->room : (const i32 *)r->left) + m * words;
-    v_f32 sum[4][MOST_VECTORS];
-    UNROLL for (int i = 0; i < rows; i++)
-        UNROLL for (int v = 0; v < vectors; v++)
-            sum[i][v] = in_halves ? F32(0) : (v_f32)run_start(r, m + i, n + v * LANES);
-    /* One row takes a loop of its own, unrolled whole: sharing the other costs that a sixth of its speed. */
-    _Pragma("GCC unroll 64") for (int at = 0; at < is_lone * words * vectors; at++) {
-        const int k = at / vectors, v = at % vectors;
-        if (v == 0) __asm__ volatile("" ::: "memory");
-        if (v < fetches) __builtin_prefetch((void *)(ahead + v * r->stride + k * 32), 0, 2);
-        v_f32 right = (v_f32)code_words(r, n + v * LANES, k);
-        sum[0][v] = add_products(format, in_halves, sum[0][v], (v_f32)splat_i32(left[k]), right);
-    }
-    _Pragma("GCC unroll 2") for (int k = 0; k < !is_lone * words; k++) {
-        if (r->M <= 2 && !r->table) __asm__ volatile("" ::: "memory"); /* or GCC loads early, and spills */
-        UNROLL for (int i = 0; i < fetches; i++)
-            __builtin_prefetch((void *)(ahead + i * r->stride + k * (format == FORMAT_i8 ? 64 : 32)), 0, 2);
-        UNROLL for (int part = 0; part < parts_in_word(format); part++) {
-            v_f32 right[MOST_VECTORS];
-            UNROLL for (int v = 0; v < vectors; v++) {
-                right[v] = (v_f32)part_of(format, code_words(r, n + v * LANES, k), part);
-                if (rows > 1) right[v] = in_register(right[v]);
-            }
-            UNROLL for (int i = 0; i < rows; i++) {
-                v_f32 word = (v_f32)splat_i32(left[part * left_words(r) + i * words + k]);
-                UNROLL for (int v = 0; v < vectors; v++)
-                    sum[i][v] = is_raised(format) ? add_products(format, 0, sum[i][v], right[v], word)
-                                                  : add_products(format, in_halves, sum[i][v], word, right[v]);
-            }
+/* The columns of a block, in vectors. */
+INLINE int run_vectors(const Run *r, int terms) {
+    const int is_tight = X86 != 512 && is_few(r) && terms > 1 + !r->table;
+    return MIN(r->N / LANES, X86 && all_terms(r) == 1 ? MOST_VECTORS : is_tight ? 2 : 4);
+}
+
+/* The weights that follow a block's. Each half of a byte has a call of its own, and fetches half of them. */
+INLINE void fetch_codes(const Run *r, i64 n, int strip, i64 bytes) {
+    const i64 ahead = LEAST_FAR + (r->format == FORMAT_high_nibbles) * r->K * STRIP / 2;
+    __builtin_prefetch((void *)(strip_address(r, n + strip * STRIP) + ahead + bytes), 0, 2);
+}
+INLINE int word_share(const Run *r) { return r->format == FORMAT_i8 ? 64 : 32; }
+
+/* 16 bits hold sixteen products of a byte and a nibble, or eight with a table's five bits. */
+INLINE int is_in_halves(const Run *r) { return X86 && !NATIVE_I8 && r->format != FORMAT_i8 && (!r->table || r->K <= 16); }
+
+/* Adds word k of the depth to a block's sums. */
+INLINE void run_step(const Run *r, int terms, i64 m, i64 n, i64 k, Unpacked unpacked, v_f32 sum[][MOST_VECTORS]) {
+    const int format = r->format, vectors = run_vectors(r, terms);
+    UNROLL for (int part = 0; part < parts_in_word(format); part++) {
+        v_f32 right[MOST_VECTORS];
+        UNROLL for (int v = 0; v < vectors; v++) {
+            right[v] = unpacked ? unpacked[k * parts_in_word(format) + part][v]
+                                : (v_f32)part_of(format, code_words(r, n + v * LANES, k), part);
+            if (terms > 1) right[v] = in_register(right[v]);
+        }
+        UNROLL for (int i = 0; i < terms; i++) {
+            v_f32 word = left_word(r, m, i, k, part);
+            UNROLL for (int v = 0; v < vectors; v++)
+                if (is_raised(format)) sum[i][v] = add_products(format, 0, sum[i][v], right[v], word);
+                else if (is_in_halves(r) && __builtin_constant_p(k) && !k) sum[i][v] = byte_pairs(word, right[v]);
+                else sum[i][v] = add_products(format, is_in_halves(r), sum[i][v], word, right[v]);
         }
     }
-    UNROLL for (int i = 0; i < rows; i++)
+}
+
+/* So many terms from row m on, by the columns from n on. `unpacked` is null, or their codes. */
+INLINE void run_block(const Run *r, int terms, i64 m, i64 n, Unpacked unpacked) {
+    const int format = r->format, vectors = run_vectors(r, terms), words = r->K / 4, in_halves = is_in_halves(r);
+    const int fetches = is_few(r) ? vectors * LANES / STRIP : 0;
+    v_f32 sum[4][MOST_VECTORS];
+    UNROLL for (int i = 0; i < terms; i++)
+        UNROLL for (int v = 0; v < vectors; v++)
+            sum[i][v] = in_halves ? F32(0) : (v_f32)run_start(r, m + i / r->terms, i % r->terms, n + v * LANES);
+    if (X86 && all_terms(r) == 1 && format != FORMAT_i8) { /* sharing a loop below costs a sixth of the speed */
+        _Pragma("GCC unroll 64") for (int at = 0; at < words * vectors; at++) {
+            const int k = at / vectors, v = at % vectors;
+            if (v == 0) __asm__ volatile("" ::: "memory");
+            if (v < fetches) fetch_codes(r, n, v, k * word_share(r));
+            v_f32 right = (v_f32)code_words(r, n + v * LANES, k);
+            sum[0][v] = add_products(format, in_halves, sum[0][v], left_word(r, m, 0, k, 0), right);
+        }
+    } else if (X86 && (all_terms(r) > 2 || !r->table)) { /* in a loop, GCC spills the sums */
+        UNROLL for (int k = 0; k < words; k++) {
+            if (!unpacked) __asm__ volatile("" ::: "memory"); /* or it loads early, and spills too */
+            UNROLL for (int i = 0; i < fetches; i++) fetch_codes(r, n, i, k * word_share(r));
+            run_step(r, terms, m, n, k, unpacked, sum);
+        }
+    } else {
+        _Pragma("GCC unroll 2") for (int k = 0; k < words; k++) {
+            UNROLL for (int i = 0; i < fetches; i++) fetch_codes(r, n, i, k * word_share(r));
+            run_step(r, terms, m, n, k, unpacked, sum);
+        }
+    }
+    UNROLL for (int i = 0; i < terms; i += r->terms)
         UNROLL for (int v = 0; v < vectors; v++) {
-            const int column = n + v * LANES, at = (m + i) * r->N + column;
+            const i64 row = m + i / r->terms, column = n + v * LANES, at = row * r->N + column;
             v_f32 exact = in_register(sum[i][v]);
-            if (in_halves) exact = add_products(FORMAT_i8, 0, (v_f32)run_start(r, m + i, column), ONES, exact);
-            v_f32 scaled = CONVERT((v_i32)exact, f32) * r->row_scales[m + i];
+            if (in_halves) exact = add_products(FORMAT_i8, 0, (v_f32)run_start(r, row, 0, column), ONES, exact);
+            if (r->terms == 2) {
+                v_f32 high = in_register(sum[i + 1][v]);
+                exact = in_halves ? add_products(FORMAT_i8, 0, exact, (v_f32)((v_i32)ONES << 8), high)
+                                  : (v_f32)((v_i32)exact + ((v_i32)high << 8));
+            }
+            v_f32 scaled = CONVERT((v_i32)exact, f32) * r->row_scales[row];
             AT(f32, r->result + at) = fma_f32(scaled, AT(f32, r->column_scales + column), AT(f32, r->total + at));
         }
 }
 
-INLINE void few_rows(const Run *r, int rows, int m, int n, i64 ahead) {
-    run_block(r, rows, m, n, ahead + n / STRIP * r->stride, run_vectors(r, rows) * LANES / STRIP);
+/* All rows by a block's columns, whose codes are unpacked once. */
+INLINE void run_columns(const Run *r, i64 live, i64 n) {
+    const int parts = parts_in_word(r->format), vectors = run_vectors(r, all_terms(r)), most = X86 == 512 ? 4 : 2;
+    const int bytes = r->K / 4 * word_share(r), pace = MAX(bytes / 4, 64);
+    v_f32 unpacked[32][4];
+    UNROLL for (int k = 0; k < r->K / 4; k++)
+        UNROLL for (int v = 0; v < vectors; v++) {
+            const v_i32 words = code_words(r, n + v * LANES, k);
+            UNROLL for (int part = 0; part < parts; part++)
+                unpacked[k * parts + part][v] = (v_f32)part_of(r->format, words, part);
+        }
+    for (i64 m = 0, fetched = 0; m < live; m += most / r->terms, fetched += pace) {
+        __asm__ volatile("" ::"r"(unpacked) : "memory"); /* or GCC keeps more values than there are registers */
+        UNROLL for (int strip = 0; strip < vectors * LANES / STRIP; strip++)
+            UNROLL for (int at = 0; at < pace; at += 64) fetch_codes(r, n, strip, (fetched & bytes - 1) + at);
+        if (most > 2 && (live - m) * r->terms <= 2) return run_block(r, 2, m, n, unpacked);
+        run_block(r, most, m, n, unpacked);
+    }
+}
+
+/* So many terms from row m on, by all columns. */
+INLINE void run_rows(const Run *r, int terms, i64 m) {
+    const i64 columns = r->N, step = run_vectors(r, terms) * LANES;
+    _Pragma("GCC unroll 1") for (i64 n = 0; n < columns; n += step) run_block(r, terms, m, n, 0);
 }
 
 /* The rows after these have scales of zero, and add nothing. */
@@ -128,22 +200,19 @@ INLINE int live_rows(const Run *r) {
 }
 
 INLINE void run_dot(const Run *r) {
-    const int live = r->M <= 2 ? r->M : live_rows(r), strips = r->N / STRIP, bytes = r->K * STRIP;
-    /* Each half of a byte has a call of its own, and fetches half of what follows. */
-    const i64 ahead = r->codes + LEAST_FAR + (r->format == FORMAT_high_nibbles) * bytes / 2;
-    const int fetches = MIN(strips, r->M > 16 ? 2 : 4);
-    int m = 0, turn = 0;
+    const i64 live = all_terms(r) <= 4 ? r->M : live_rows(r);
     prepare_left(r, live);
-    if (r->M <= 2) {
-        _Pragma("GCC unroll 1") for (int n = 0; n < r->N; n += run_vectors(r, r->M) * LANES)
-            few_rows(r, r->M, 0, n, ahead);
-        return;
+    if (all_terms(r) <= 4) {
+        run_rows(r, all_terms(r), 0);
+    } else if (is_few(r)) {
+        i64 m = 0;
+        for (; (live - m) * r->terms > 2; m += 4 / r->terms) run_rows(r, 4, m);
+        if ((live - m) * r->terms == 2) run_rows(r, 2, m);
+        else if (r->terms == 1 && m < live) run_rows(r, 1, m);
+    } else {
+        const i64 columns = r->N, step = run_vectors(r, all_terms(r)) * LANES;
+        _Pragma("GCC unroll 1") for (i64 n = 0; n < columns; n += step) run_columns(r, live, n);
     }
-    for (; live - m > 2; m += 4)
-        for (int n = 0; n < r->N; n += run_vectors(r, 4) * LANES, turn += fetches)
-            run_block(r, 4, m, n, ahead + turn % strips * r->stride, fetches);
-    for (int n = 0; live - m == 2 && n < r->N; n += run_vectors(r, 2) * LANES) few_rows(r, 2, m, n, ahead);
-    for (int n = 0; live - m == 1 && n < r->N; n += run_vectors(r, 1) * LANES) few_rows(r, 1, m, n, ahead);
-    for (int at = live * r->N; r->result != r->total && at < r->M * r->N; at += LANES)
+    for (i64 at = live * r->N; r->result != r->total && at < r->M * r->N; at += LANES)
         AT(f32, r->result + at) = AT(f32, r->total + at);
 }

@@ -52,7 +52,7 @@ _FILE = """\
 
 void flagops_check_next_store(void);
 int flagops_check_access(int kind, i64 program, int argument, i64 address, int size);
-
+{functions}
 INLINE int run_program(const i64 *arguments, const i64 *grid, i64 program, i32 x, i32 y, i32 z) {{
 {body}
 }}
@@ -302,6 +302,11 @@ def lower(triton_ir: str, checked: bool = False, groups: Sequence[int] | None = 
             f"and the CPU lowering allows {_MAX_STACK_BYTES}; use smaller tiles"
         )
     sites = c_string("\n".join(emitter.sites))
+    writer = emitter.writer
+    functions = "".join(f"OUTLINE void {name}{text}\n" for text, name in writer.functions.items())
     return _FILE.format(
-        body="\n".join(emitter.writer.lines), sites=sites, tile_bytes=emitter.writer.stack_bytes
+        functions=functions,
+        body="\n".join(writer.lines),
+        sites=sites,
+        tile_bytes=writer.stack_bytes,
     )

@@ -36,6 +36,7 @@ class Writer:
     def __init__(self, woven: bool, ranges: Ranges, schedule: Schedule) -> None:
         self.woven, self.ranges, self.schedule = woven, ranges, schedule
         self.lines: list[str] = []
+        self.functions: dict[str, str] = {}  # that the kernel calls: a name for each definition
         self.homes: dict[Value, Scalar | Buffer] = {}
         self.destinations: dict[Value, Buffer] = {}  # for results that have a place waiting
         self.factors: dict[tuple[Op, int], str] = {}  # of dots, made ready before their loops

@@ -76,6 +76,24 @@ def _strips(writer: Writer, strips: Value, name: str) -> None:
         writer.fill(copy, strips)
 
 
+def _bytes(writer: Writer, matrix: Value) -> str:
+    """The address of a dense matrix of int8: where it lies, if it is loaded from one."""
+    name, length = writer.fresh("bytes"), matrix.type.shape[1]
+    copy = writer.buffer(writer.fresh("copy"), matrix.type)
+    writer.line(f"i64 {name} = 0, {name}_fits = 1;")
+    for row in writer.each_row(matrix.type.shape):
+        if span := _span(row, *_plain_load(writer, matrix)):
+            place = f"{name} + {row.index[0]} * {length}"
+            writer.line(f"if ({row.index[0]} == 0) {name} = {span[0]};")
+            writer.line(f"if ({span[0]} != {place} || {span[1]} != {length}) {name}_fits = 0;")
+        else:
+            writer.line(f"{name}_fits = 0;")
+    with writer.braces(f"if (!{name}_fits)"):
+        writer.line(f"{name} = (i64){copy.address};")
+        writer.fill(copy, matrix)
+    return name
+
+
 def _rows(writer: Writer, matrix: Value, name: str, depth: str) -> None:
     """Lists the rows' addresses. One that repeats the row before is noted, and costs no product."""
     copies, count = writer.buffer(writer.fresh("copies"), matrix.type), matrix.type.shape[0]
@@ -167,14 +185,36 @@ def run_dot(writer: Writer, op: Op) -> None:
         codes = writer.fresh("codes")
         writer.line(f"i64 {codes}_depth = {depth};")
         _strips(writer, parts.pop("codes"), codes)
-        fields = {name: writer.dense(part).address for name, part in parts.items()}
-        room = Type("i32", (rows * depth + 64 + columns,))
-        fields |= {
+        lefts = {
+            name: _bytes(writer, parts.pop(name)) for name in ("left", "high") if name in parts
+        }
+        room = Type("i32", (len(lefts) * (rows * depth + 64) + columns,))
+        words = {"codes": codes, "stride": f"{codes}_stride", **lefts}
+        tiles = {name: writer.dense(part).address for name, part in parts.items()}
+        tiles |= {
             "result": result.address,
             "room": writer.buffer(writer.fresh("room"), room).address,
         }
-        sizes = f"FORMAT_{op.keyword}, {rows}, {columns}, {depth}, {codes}, {codes}_stride"
-        writer.line(
-            f"run_dot(&(Run){{{sizes}, {', '.join(f'.{k} = {v}' for k, v in fields.items())}}});"
-        )
+        sizes = f"FORMAT_{op.keyword}, {len(lefts)}, {rows}, {columns}, {depth}"
+        _call_run(writer, sizes, words, tiles, is_apart=rows > 2)
     writer.homes[op.result] = result
+
+
+def _call_run(
+    writer: Writer, sizes: str, words: dict[str, str], tiles: dict[str, str], is_apart: bool
+) -> None:
+    """In a function apart, GCC finds registers for a block's sums whatever the kernel holds."""
+
+    def call(fields: dict[str, str]) -> str:
+        return f"run_dot(&(Run){{{sizes}, {', '.join(f'.{k} = {v}' for k, v in fields.items())}}});"
+
+    if not is_apart:
+        return writer.line(call(words | tiles))
+    shared = ("total", "result")
+    heads = [f"i64 {x}" for x in words] + [
+        f"void *{'restrict ' * (x not in shared)}{x}" for x in tiles
+    ]
+    given = "".join(f"if (!{x}) __builtin_unreachable(); " for x in tiles)
+    text = f"({', '.join(heads)}) {{ {given}{call({x: x for x in words | tiles})} }}"
+    name = writer.functions.setdefault(text, f"run_dot{len(writer.functions)}")
+    writer.line(f"{name}({', '.join((words | tiles).values())});")
