@@ -46,6 +46,21 @@ def test_every_count_of_rows_and_a_rows_bits_do_not_depend_on_it(prepare, device
         assert torch.equal(out[:rows], whole[:rows]) or device.type != "cpu"
 
 
+@pytest.mark.parametrize("round_input", [False, True])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_every_count_of_rows_has_the_same_bits_with_codes(bits, round_input):
+    x, packed = (
+        torch.randn(70, INPUTS).bfloat16(),
+        weights.quantise(torch.randn(OUTPUTS, INPUTS), bits),
+    )
+    ops.weight_only_linear(whole := x.new_empty(70, OUTPUTS), x, *packed, None, round_input)
+    close(whole, x.double() @ weights.dequantise(packed, OUTPUTS, INPUTS).double().T, 2**-6)
+    for rows in range(1, 70):
+        out = torch.full_like(whole, 7)
+        ops.weight_only_linear(out[:rows], x[-rows:], *packed, None, round_input)
+        assert torch.equal(out[:rows], whole[-rows:]) and (out[rows:] == 7).all()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
 def test_a_weight_may_start_anywhere_in_its_buffer(dtype):
     flat = torch.randint(-128, 128, (3 + 64 * 64,)).to(dtype)

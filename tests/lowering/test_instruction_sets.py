@@ -22,11 +22,12 @@ def check(op, wanted, *arguments):
     out = torch.empty(wanted.shape)
     if runs:
         op(out, *arguments)
-        assert torch.equal(out.long(), wanted), op.__name__
+        assert torch.equal(out.round().long(), wanted), op.__name__
     else:
         with runner.preparing():
             op(out, *arguments)
 
+torch.manual_seed(0)
 runs, one = sys.argv[1] == "True", torch.ones(1)
 # Small whole numbers sum exactly. The first rows and columns have the codes that saturate.
 a, b = torch.randint(-128, 128, (23, 96)), torch.randint(-128, 128, (70, 96))
@@ -37,8 +38,15 @@ a, nibbles = a.clamp(min=-127), b & 15
 a[:, ::32] = 127
 packed = weights.pack_codes(nibbles, torch.ones(70, 3), None, 4, 32)
 check(ops.weight_only_linear, a @ (nibbles - 8).T, a.float(), *packed, None, True)
+# Exact inputs have 16 bits. In the first rows, both bytes are at their limits.
+a, b = torch.randint(-32512, 32513, (23, 32)), b[:, :32].clamp(-8, 7)
+a[0], a[1], a[:, 0] = -32384, 32511, 32512
+for bits, codes in (4, b + 8), (8, b):
+    packed = weights.pack_codes(codes, torch.ones(70, 1), None, bits, 32)
+    for rows in 1, 2, 23:
+        check(ops.weight_only_linear, a[:rows] @ b.T, a[:rows].float(), *packed)
 if runs:
-    a, b, c = a[:16, :64].reshape(32, 32), b[:32, :32], torch.empty(32, 32, dtype=torch.int32)
+    (a, b), c = torch.randint(-128, 128, (2, 32, 32)), torch.empty(32, 32, dtype=torch.int32)
     with flagops.on_cpu():
         plain[(1,)](a.char(), b.char().contiguous(), c)
     assert torch.equal(c.long(), a @ b)
@@ -62,6 +70,9 @@ def test_products_are_exact_and_use_the_instructions(flags, tmp_path):
     variables = os.environ | {"FLAGOPS_CFLAGS": flags, "FLAGOPS_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, script, str(runs)], env=variables, check=True)
     libraries = list(tmp_path.glob("*product_kernel*.so"))
-    assert len(libraries) == 3
+    assert len(libraries) == 5
+    sources = [path.read_text() for path in tmp_path.glob("grouped_product_kernel*.c")]
+    assert sorted(".high = " in text for text in sources) == [False, True, True]
+    assert not any("packed_dot(" in text for text in sources)  # each step is scaled in registers
     assembly = subprocess.check_output(["objdump", "-d", *libraries], text=True)
     assert DOTS & set(assembly.split()) == instructions

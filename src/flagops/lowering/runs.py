@@ -45,7 +45,7 @@ def _codes(tile: Value) -> tuple[str, Value, Value | None]:
 
 
 def _is_zero(tile: Value) -> bool:
-    return bool(tile.op) and tile.op.constant() == 0
+    return tile.op is not None and tile.op.constant() == 0
 
 
 def _high(term: Value, right: Value) -> Value | None:

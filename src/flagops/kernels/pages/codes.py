@@ -45,7 +45,7 @@ def _block(head_size):
 
 @triton.constexpr_function
 def _norm(head_size):
-    return min(head_size & -head_size, _BLOCK.value) ** -0.5
+    return _block(head_size) ** -0.5
 
 
 @triton.jit

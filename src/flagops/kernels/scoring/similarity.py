@@ -15,6 +15,7 @@ from flagops.errors import UnsupportedError
 from flagops.kernels.common import Strided, as_table, load_indices, require_below, warps_for
 from flagops.kernels.pages import LARGEST_HEAD, LARGEST_HEAD_ANYWHERE, codes
 from flagops.kernels.pages.planning import is_turned, score_type
+from flagops.kernels.pages.reference import read_ref
 from flagops.kernels.pages.tiles import KeyTile, load_tile
 from flagops.kernels.rows import own_place
 from flagops.kernels.scoring.logits import Scores, head_start
@@ -272,8 +273,7 @@ def cosines_ref(cache: Tensor, slots: Tensor, others: Tensor) -> Tensor:
 
     def unit(listed: Tensor) -> Tensor:
         safe = listed.clamp(min=0).long()
-        keys = cache[safe // cache.shape[1], safe % cache.shape[1]]
-        keys = codes.decoded(keys) if cache.dtype == torch.int8 else keys.float()
+        keys = read_ref(cache, (safe // cache.shape[1], safe % cache.shape[1], slice(None)), None)
         keys = torch.where((listed >= 0)[..., None, None], keys, 0).transpose(1, 2)
         return keys / (keys.norm(dim=-1, keepdim=True) + EPSILON.value)
 

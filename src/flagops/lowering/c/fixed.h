@@ -7,7 +7,7 @@ INLINE int suits_fixed(int N, int K) { return X86 && MIN(N, K) >= 2 * LANES && K
 /* Returns the step, which is NaN unless the row is finite. */
 INLINE f32 fixed_row(int K, const f32 *row, i16 *to) {
     v_i32 sizes = {0};
-    for (int k = 0; k < K; k += LANES) {
+    for (i64 k = 0; k < K; k += LANES) {
         v_i32 own = AT(i32, row + k) & INT32_MAX;
         sizes = select_i32(own > sizes, own, sizes);
     }
@@ -15,7 +15,7 @@ INLINE f32 fixed_row(int K, const f32 *row, i16 *to) {
     UNROLL for (int lane = 0; lane < LANES; lane++) bits = MAX(bits, sizes[lane]);
     const f32 largest = ((v_f32)splat_i32(bits))[0], factor = 32767 / largest;
     /* Adding 1.5 * 2^23 rounds, and leaves the integer in the low bits. */
-    for (int k = 0; k < K; k += LANES) AT(i16, to + k) = CONVERT((v_i32)(AT(f32, row + k) * factor + 0x1.8p23f), i16);
+    for (i64 k = 0; k < K; k += LANES) AT(i16, to + k) = CONVERT((v_i32)(AT(f32, row + k) * factor + 0x1.8p23f), i16);
     return largest / 32767 + (largest - largest);
 }
 
@@ -46,12 +46,15 @@ INLINE void fixed_thin_dot(int M, int N, int K, int format, const f32 *a, const 
     const int rows = MIN(M, 4);
     i16 fixed[M * K] __attribute__((aligned(64)));
     f32 steps[M];
-    for (int m = 0; m < M; m++) steps[m] = fixed_row(K, a + m * K, fixed + m * K);
-    for (int m = 0; m < M; m += rows)
-        for (int n = 0; n < N; n += 2 * LANES) {
+    for (i64 m = 0; m < M; m++) steps[m] = fixed_row(K, a + m * K, fixed + m * K);
+    for (i64 m = 0; m < M; m += rows)
+        for (i64 n = 0; n < N; n += 2 * LANES) {
             v_f32 sum[4][2];
             UNROLL for (int i = 0; i < rows; i++) sum[i][0] = sum[i][1] = F32(0);
-            _Pragma("GCC unroll 4") for (int k = 0; k < K; k += 2) {
+            _Pragma("GCC unroll 4") for (i64 k = 0; k < K; k += 2) {
+                if (n == 0 && m == 0)
+                    UNROLL for (int at = 0; at < N; at += 64)
+                        fetch(format, b[k + AHEAD], at), fetch(format, b[k + AHEAD + 1], at);
                 v_f32 low = wide_codes(b[k] + n), high = wide_codes(b[k + 1] + n);
 #if X86 /* which pairs the two rows' codes, within each 128 bits */
                 __asm__("vpunpcklwd %3, %2, %0\n vpunpckhwd %3, %2, %1" : "=&v"(low), "=v"(high) : "v"(low), "v"(high));
@@ -76,11 +79,11 @@ INLINE void fixed_thin_dot_transposed(int M, int N, int K, int format, const f32
     const int rows = MIN(M, 4), columns = LANES / rows;
     i16 fixed[M * K] __attribute__((aligned(64)));
     f32 steps[M], products[M * N] __attribute__((aligned(64)));
-    for (int m = 0; m < M; m++) steps[m] = fixed_row(K, a + m * K, fixed + m * K);
-    for (int n = 0; n < N; n += columns)
-        for (int m = 0; m < M; m += rows) {
+    for (i64 m = 0; m < M; m++) steps[m] = fixed_row(K, a + m * K, fixed + m * K);
+    for (i64 n = 0; n < N; n += columns)
+        for (i64 m = 0; m < M; m += rows) {
             v_f32 sum[LANES], left[4];
-            UNROLL for (int k = 0; k < K; k += 2 * LANES) {
+            UNROLL for (i64 k = 0; k < K; k += 2 * LANES) {
                 UNROLL for (int i = 0; i < rows; i++) left[i] = in_register(AT(f32, fixed + (m + i) * K + k));
                 UNROLL for (int j = 0; j < columns; j++) {
                     if (k % 64 == 0) fetch(format, b[n + j + AHEAD], k);

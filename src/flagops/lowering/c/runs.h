@@ -28,7 +28,7 @@ INLINE v_i32 looked_up(const i8 *table, v_i32 nibbles) {
 #endif
 }
 
-/* Of the strip that holds column n. Indices have 64 bits: those of 32 may wrap, and keep GCC from stepping. */
+/* Of the strip that holds column n. */
 INLINE i64 strip_address(const Run *r, i64 n) {
     i64 address = r->codes + (u64)n / STRIP * r->stride;
     __asm__("" : "+r"(address)); /* or GCC adds each offset to the stride, and spills those sums */

@@ -49,8 +49,8 @@ INLINE v_f32 multiply_add(int pairs, v_f32 sum, v_f32 a, v_f32 b) {
 
 /* Lays each two rows of from[K, N] side by side, as to[K / 2, N]. */
 INLINE void pair_rows(int K, int N, const i16 *from, f32 *to) {
-    for (int k = 0; k < K; k += 2)
-        for (int n = 0; n < N; n += LANES)
+    for (i64 k = 0; k < K; k += 2)
+        for (i64 n = 0; n < N; n += LANES)
             AT(i32, to + k / 2 * N + n) = widen_u16(AT(u16, from + k * N + n)) |
                                           widen_u16(AT(u16, from + (k + 1) * N + n)) << 16;
 }
@@ -63,19 +63,19 @@ INLINE void dot(int M, int N, int K, int pairs, int turned, const f32 *a, const 
     if (N < LANES) {
         for (int i = 0; i < M * N; i++) {
             f32 sum = start ? start[i] : 0;
-            for (int k = 0; k < K; k++) sum += a[i / N * down + k * along] * b[k * N + i % N];
+            for (i64 k = 0; k < K; k++) sum += a[i / N * down + k * along] * b[k * N + i % N];
             c[i] = sum;
         }
         return;
     }
     const int rows = MIN(M, 4), vectors = MIN(N / LANES, X86 == 256 && M > 2 ? 2 : 4);
-    for (int n = 0; n < N; n += vectors * LANES)
-        for (int m = 0; m < M; m += rows) {
+    for (i64 n = 0; n < N; n += vectors * LANES)
+        for (i64 m = 0; m < M; m += rows) {
             v_f32 sum[4][4];
             UNROLL for (int i = 0; i < rows; i++)
                 UNROLL for (int v = 0; v < vectors; v++)
                     sum[i][v] = start ? AT(f32, start + (m + i) * N + n + v * LANES) : F32(0);
-            _Pragma("GCC unroll 2") for (int k = 0; k < K; k++) {
+            _Pragma("GCC unroll 2") for (i64 k = 0; k < K; k++) {
                 v_f32 right[4];
                 UNROLL for (int v = 0; v < vectors; v++) {
                     right[v] = AT(f32, b + k * N + n + v * LANES);
@@ -127,8 +127,8 @@ INLINE void turn_square(v_f32 *rows) {
 
 /* to[K, N] = from[N, K] */
 INLINE void transpose(int N, int K, const f32 *from, f32 *to) {
-    for (int n = 0; n < N; n += LANES)
-        for (int k = 0; k < K; k += LANES) {
+    for (i64 n = 0; n < N; n += LANES)
+        for (i64 k = 0; k < K; k += LANES) {
             v_f32 rows[LANES];
             UNROLL for (int i = 0; i < LANES; i++) rows[i] = AT(f32, from + (n + i) * K + k);
             turn_square(rows);
@@ -155,7 +155,7 @@ INLINE v_f32 sum_each(v_f32 *x) {
  * their own format, and fetch the rows AHEAD while they multiply. */
 enum { FORMAT_f32, FORMAT_bf16, FORMAT_f16, FORMAT_f8E4M3FN, FORMAT_f8E5M2, FORMAT_i8, AHEAD = 16 };
 INLINE int format_bytes(int format) { return format == FORMAT_f32 ? 4 : format <= FORMAT_f16 ? 2 : 1; }
-INLINE v_f32 row_vector(int format, i64 row, int i) {
+INLINE v_f32 row_vector(int format, i64 row, i64 i) {
     i64 at = row + i * format_bytes(format);
     return format == FORMAT_f32        ? AT(f32, at)
            : format == FORMAT_bf16     ? from_bf16(AT(i16, at))
@@ -164,21 +164,21 @@ INLINE v_f32 row_vector(int format, i64 row, int i) {
            : format == FORMAT_f8E4M3FN ? from_f8E4M3FN(AT(i8, at))
                                        : from_f8E5M2(AT(i8, at));
 }
-INLINE void fetch(int format, i64 row, int i) { __builtin_prefetch((void *)(row + i * format_bytes(format))); }
+INLINE void fetch(int format, i64 row, i64 i) { __builtin_prefetch((void *)(row + i * format_bytes(format))); }
 
 /* c[M, N] += a[M, K] @ b[K, N], where `b` lists K + AHEAD rows. */
 INLINE void thin_dot(int M, int N, int K, int format, const f32 *a, const i64 *b, f32 *c) {
     const int rows = MIN(M, 4), vectors = MIN(N / LANES, X86 == 256 && M > 2 ? 2 : 4);
-    for (int first = 0; first < K; first += AHEAD)
-        UNROLL for (int n = 0; n < N; n += vectors * LANES)
-            for (int m = 0; m < M; m += rows) {
+    for (i64 first = 0; first < K; first += AHEAD)
+        UNROLL for (i64 n = 0; n < N; n += vectors * LANES)
+            for (i64 m = 0; m < M; m += rows) {
                 v_f32 sum[4][4];
                 UNROLL for (int i = 0; i < rows * vectors; i++)
                     sum[i % rows][i / rows] = AT(f32, c + (m + i % rows) * N + n + i / rows * LANES);
-                _Pragma("GCC unroll 2") for (int k = first; k < first + AHEAD; k++)
+                _Pragma("GCC unroll 2") for (i64 k = first; k < first + AHEAD; k++)
                     UNROLL for (int v = 0; v < vectors; v++) {
                         /* In the order of memory, not of use, so that the hardware joins in. */
-                        int next = n * AHEAD + ((k - first) * vectors + v) * LANES;
+                        u64 next = n * AHEAD + ((k - first) * vectors + v) * LANES;
                         if (v * LANES * format_bytes(format) % 64 == 0)
                             fetch(format, b[first + AHEAD + next / N], next % N);
                         v_f32 right = in_register(row_vector(format, b[k], n + v * LANES));
@@ -194,11 +194,11 @@ INLINE void thin_dot(int M, int N, int K, int format, const f32 *a, const i64 *b
 INLINE void thin_dot_transposed(int M, int N, int K, int format, const f32 *a, const i64 *b, f32 *c) {
     const int rows = MIN(M, 4), columns = LANES / rows;
     f32 products[M * N] __attribute__((aligned(64)));
-    for (int n = 0; n < N; n += columns)
-        for (int m = 0; m < M; m += rows) {
+    for (i64 n = 0; n < N; n += columns)
+        for (i64 m = 0; m < M; m += rows) {
             v_f32 sum[LANES], left[4];
             UNROLL for (int i = 0; i < LANES; i++) sum[i] = F32(0);
-            UNROLL for (int k = 0; k < K; k += LANES) {
+            UNROLL for (i64 k = 0; k < K; k += LANES) {
                 UNROLL for (int i = 0; i < rows; i++)
                     left[i] = in_register(AT(f32, a + (m + i) * K + k));
                 UNROLL for (int j = 0; j < columns; j++) {

@@ -3,7 +3,8 @@
  * Every vector has LANES lanes, whatever its element. A mask is a v_i32 of 0 or -1; floats
  * narrower than 32 bits travel as their bits; addresses travel as i64. The generic forms use only
  * GCC and Clang vector extensions. x86 assembly replaces those that compilers handle badly
- * (<immintrin.h> would double the build time of a kernel).
+ * (<immintrin.h> would double the build time of a kernel). Hot loops count in i64: an int may wrap,
+ * so GCC would compute each address anew.
  */
 #include <stdint.h>
 

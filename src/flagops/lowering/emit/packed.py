@@ -174,6 +174,21 @@ def _is_spent(writer: Writer, total: Value, op: Op) -> bool:
     return loops[-1].name == "scf.for" and total in loops[-1].blocks[0].arguments
 
 
+def _run_call(sizes: str, fields: dict[str, str]) -> str:
+    named = ", ".join(f".{name} = {value}" for name, value in fields.items())
+    return f"run_dot(&(Run){{{sizes}, {named}}});"
+
+
+def _run_function(writer: Writer, sizes: str, words: list[str], tiles: list[str]) -> str:
+    """Its name. Apart from the kernel, GCC finds registers for a block's sums more surely."""
+    heads = [f"i64 {x}" for x in words]
+    heads += [f"void *{x}" if x in ("total", "result") else f"void *restrict {x}" for x in tiles]
+    given = "".join(f"if (!{x}) __builtin_unreachable();\n    " for x in tiles)
+    call = _run_call(sizes, {x: x for x in words + tiles})
+    text = f"({', '.join(heads)}) {{\n    {given}{call}\n}}"
+    return writer.functions.setdefault(text, f"run_dot{len(writer.functions)}")
+
+
 def run_dot(writer: Writer, op: Op) -> None:
     parts, (rows, columns) = runs.parts_of(op), op.result.type.shape
     is_spent, depth = _is_spent(writer, parts["total"], op), parts["left"].type.shape[1]
@@ -181,40 +196,21 @@ def run_dot(writer: Writer, op: Op) -> None:
         writer.homes[parts["total"]] if is_spent else writer.buffer(op.result.name, op.result.type)
     )
     assert isinstance(result, Buffer)
+    terms = [name for name in ("left", "high") if name in parts]
     with writer.braces():
         codes = writer.fresh("codes")
         writer.line(f"i64 {codes}_depth = {depth};")
         _strips(writer, parts.pop("codes"), codes)
-        lefts = {
-            name: _bytes(writer, parts.pop(name)) for name in ("left", "high") if name in parts
-        }
-        room = Type("i32", (len(lefts) * (rows * depth + 64) + columns,))
-        words = {"codes": codes, "stride": f"{codes}_stride", **lefts}
+        words = {"codes": codes, "stride": f"{codes}_stride"}
+        words |= {name: _bytes(writer, parts.pop(name)) for name in terms}
         tiles = {name: writer.dense(part).address for name, part in parts.items()}
-        tiles |= {
-            "result": result.address,
-            "room": writer.buffer(writer.fresh("room"), room).address,
-        }
-        sizes = f"FORMAT_{op.keyword}, {len(lefts)}, {rows}, {columns}, {depth}"
-        _call_run(writer, sizes, words, tiles, is_apart=rows > 2)
+        room = Type("i32", (len(terms) * (rows * depth + 64) + columns,))
+        tiles["room"] = writer.buffer(writer.fresh("room"), room).address
+        tiles["result"] = result.address
+        sizes = f"FORMAT_{op.keyword}, {len(terms)}, {rows}, {columns}, {depth}"
+        if rows <= 2:  # a call would cost too much of such a step
+            writer.line(_run_call(sizes, words | tiles))
+        else:
+            name = _run_function(writer, sizes, list(words), list(tiles))
+            writer.line(f"{name}({', '.join((words | tiles).values())});")
     writer.homes[op.result] = result
-
-
-def _call_run(
-    writer: Writer, sizes: str, words: dict[str, str], tiles: dict[str, str], is_apart: bool
-) -> None:
-    """In a function apart, GCC finds registers for a block's sums whatever the kernel holds."""
-
-    def call(fields: dict[str, str]) -> str:
-        return f"run_dot(&(Run){{{sizes}, {', '.join(f'.{k} = {v}' for k, v in fields.items())}}});"
-
-    if not is_apart:
-        return writer.line(call(words | tiles))
-    shared = ("total", "result")
-    heads = [f"i64 {x}" for x in words] + [
-        f"void *{'restrict ' * (x not in shared)}{x}" for x in tiles
-    ]
-    given = "".join(f"if (!{x}) __builtin_unreachable(); " for x in tiles)
-    text = f"({', '.join(heads)}) {{ {given}{call({x: x for x in words | tiles})} }}"
-    name = writer.functions.setdefault(text, f"run_dot{len(writer.functions)}")
-    writer.line(f"{name}({', '.join((words | tiles).values())});")
