@@ -94,8 +94,10 @@ INLINE void fetch_codes(const Run *r, i64 n, int strip, i64 bytes) {
 }
 INLINE int word_share(const Run *r) { return r->format == FORMAT_i8 ? 64 : 32; }
 
-/* 16 bits hold sixteen products of a byte and a nibble, or eight with a table's five bits. */
-INLINE int is_in_halves(const Run *r) { return X86 && !NATIVE_I8 && r->format != FORMAT_i8 && (!r->table || r->K <= 16); }
+INLINE int is_in_halves(const Run *r) { return X86 && !NATIVE_I8 && r->format != FORMAT_i8; }
+
+/* The words of a pass: 16 bits hold sixteen products of a byte and a nibble, or eight with a table's five bits. */
+INLINE int pass_words(const Run *r) { return MIN(r->K / 4, is_in_halves(r) && r->table ? 4 : 8); }
 
 /* Adds word k of the depth to a block's sums. */
 INLINE void run_step(const Run *r, int terms, i64 m, i64 n, i64 k, Unpacked unpacked, v_f32 sum[][MOST_VECTORS]) {
@@ -111,53 +113,64 @@ INLINE void run_step(const Run *r, int terms, i64 m, i64 n, i64 k, Unpacked unpa
             v_f32 word = left_word(r, m, i, k, part);
             UNROLL for (int v = 0; v < vectors; v++)
                 if (is_raised(format)) sum[i][v] = add_products(format, 0, sum[i][v], right[v], word);
-                else if (is_in_halves(r) && __builtin_constant_p(k) && !k) sum[i][v] = byte_pairs(word, right[v]);
+                else if (is_in_halves(r) && __builtin_constant_p(k) && k % pass_words(r) == 0) sum[i][v] = byte_pairs(word, right[v]);
                 else sum[i][v] = add_products(format, is_in_halves(r), sum[i][v], word, right[v]);
+        }
+    }
+}
+
+/* Adds the words of one pass, from `first` on. */
+INLINE void run_pass(const Run *r, int terms, i64 m, i64 n, int first, Unpacked unpacked, v_f32 sum[][MOST_VECTORS]) {
+    const int vectors = run_vectors(r, terms), words = pass_words(r);
+    const int fetches = is_few(r) ? vectors * LANES / STRIP : 0;
+    if (X86 && all_terms(r) == 1 && r->format != FORMAT_i8) { /* sharing the loop below costs a sixth of the speed */
+        _Pragma("GCC unroll 64") for (int at = 0; at < words * vectors; at++) {
+            const int k = first + at / vectors, v = at % vectors;
+            if (v == 0) __asm__ volatile("" ::: "memory");
+            if (v < fetches) fetch_codes(r, n, v, k * word_share(r));
+            v_f32 right = (v_f32)code_words(r, n + v * LANES, k);
+            sum[0][v] = add_products(r->format, is_in_halves(r), sum[0][v], left_word(r, m, 0, k, 0), right);
+        }
+    } else if (X86 && (all_terms(r) > 2 || !r->table)) { /* in a loop, GCC spills the sums */
+        UNROLL for (int k = 0; k < words; k++) {
+            if (!unpacked) __asm__ volatile("" ::: "memory"); /* or it loads early, and spills too */
+            UNROLL for (int i = 0; i < fetches; i++) fetch_codes(r, n, i, (first + k) * word_share(r));
+            run_step(r, terms, m, n, first + k, unpacked, sum);
+        }
+    } else {
+        _Pragma("GCC unroll 2") for (int k = 0; k < words; k++) {
+            UNROLL for (int i = 0; i < fetches; i++) fetch_codes(r, n, i, (first + k) * word_share(r));
+            run_step(r, terms, m, n, first + k, unpacked, sum);
         }
     }
 }
 
 /* So many terms from row m on, by the columns from n on. `unpacked` is null, or their codes. */
 INLINE void run_block(const Run *r, int terms, i64 m, i64 n, Unpacked unpacked) {
-    const int format = r->format, vectors = run_vectors(r, terms), words = r->K / 4, in_halves = is_in_halves(r);
-    const int fetches = is_few(r) ? vectors * LANES / STRIP : 0;
-    v_f32 sum[4][MOST_VECTORS];
-    UNROLL for (int i = 0; i < terms; i++)
-        UNROLL for (int v = 0; v < vectors; v++)
-            sum[i][v] = in_halves ? F32(0) : (v_f32)run_start(r, m + i / r->terms, i % r->terms, n + v * LANES);
-    if (X86 && all_terms(r) == 1 && format != FORMAT_i8) { /* sharing a loop below costs a sixth of the speed */
-        _Pragma("GCC unroll 64") for (int at = 0; at < words * vectors; at++) {
-            const int k = at / vectors, v = at % vectors;
-            if (v == 0) __asm__ volatile("" ::: "memory");
-            if (v < fetches) fetch_codes(r, n, v, k * word_share(r));
-            v_f32 right = (v_f32)code_words(r, n + v * LANES, k);
-            sum[0][v] = add_products(format, in_halves, sum[0][v], left_word(r, m, 0, k, 0), right);
-        }
-    } else if (X86 && (all_terms(r) > 2 || !r->table)) { /* in a loop, GCC spills the sums */
-        UNROLL for (int k = 0; k < words; k++) {
-            if (!unpacked) __asm__ volatile("" ::: "memory"); /* or it loads early, and spills too */
-            UNROLL for (int i = 0; i < fetches; i++) fetch_codes(r, n, i, k * word_share(r));
-            run_step(r, terms, m, n, k, unpacked, sum);
-        }
-    } else {
-        _Pragma("GCC unroll 2") for (int k = 0; k < words; k++) {
-            UNROLL for (int i = 0; i < fetches; i++) fetch_codes(r, n, i, k * word_share(r));
-            run_step(r, terms, m, n, k, unpacked, sum);
-        }
-    }
-    UNROLL for (int i = 0; i < terms; i += r->terms)
-        UNROLL for (int v = 0; v < vectors; v++) {
-            const i64 row = m + i / r->terms, column = n + v * LANES, at = row * r->N + column;
-            v_f32 exact = in_register(sum[i][v]);
-            if (in_halves) exact = add_products(FORMAT_i8, 0, (v_f32)run_start(r, row, 0, column), ONES, exact);
-            if (r->terms == 2) {
-                v_f32 high = in_register(sum[i + 1][v]);
-                exact = in_halves ? add_products(FORMAT_i8, 0, exact, (v_f32)((v_i32)ONES << 8), high)
-                                  : (v_f32)((v_i32)exact + ((v_i32)high << 8));
+    const int vectors = run_vectors(r, terms), in_halves = is_in_halves(r), passes = r->K / 4 / pass_words(r);
+    v_f32 sum[4][MOST_VECTORS], before[4][MOST_VECTORS];
+    UNROLL for (int pass = 0; pass < passes; pass++) {
+        UNROLL for (int i = 0; i < terms; i++)
+            UNROLL for (int v = 0; v < vectors; v++)
+                sum[i][v] = in_halves ? F32(0) : (v_f32)run_start(r, m + i / r->terms, i % r->terms, n + v * LANES);
+        run_pass(r, terms, m, n, pass * pass_words(r), unpacked, sum);
+        UNROLL for (int i = 0; i < terms; i += r->terms)
+            UNROLL for (int v = 0; v < vectors; v++) {
+                const i64 row = m + i / r->terms, column = n + v * LANES, at = row * r->N + column;
+                v_f32 exact = in_register(sum[i][v]);
+                if (in_halves)
+                    exact = add_products(FORMAT_i8, 0, pass ? before[i][v] : (v_f32)run_start(r, row, 0, column), ONES, exact);
+                if (r->terms == 2) {
+                    v_f32 high = in_register(sum[i + 1][v]);
+                    exact = in_halves ? add_products(FORMAT_i8, 0, exact, (v_f32)((v_i32)ONES << 8), high)
+                                      : (v_f32)((v_i32)exact + ((v_i32)high << 8));
+                }
+                before[i][v] = exact;
+                if (pass + 1 < passes) continue;
+                v_f32 scaled = CONVERT((v_i32)exact, f32) * r->row_scales[row];
+                AT(f32, r->result + at) = fma_f32(scaled, AT(f32, r->column_scales + column), AT(f32, r->total + at));
             }
-            v_f32 scaled = CONVERT((v_i32)exact, f32) * r->row_scales[row];
-            AT(f32, r->result + at) = fma_f32(scaled, AT(f32, r->column_scales + column), AT(f32, r->total + at));
-        }
+    }
 }
 
 /* All rows by a block's columns, whose codes are unpacked once. */
