@@ -18,11 +18,11 @@ def plain(a, b, c):
     at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
     tl.store(c + at, tl.dot(tl.load(a + at), tl.load(b + at)))
 
-def check(op, wanted, *arguments):
+def check(op, wanted, *arguments, whole=torch.trunc):
     out = torch.empty(wanted.shape)
     if runs:
         op(out, *arguments)
-        assert torch.equal(out.round().long(), wanted), op.__name__
+        assert torch.equal(whole(out).long(), wanted), op.__name__
     else:
         with runner.preparing():
             op(out, *arguments)
@@ -44,7 +44,8 @@ a[0], a[1], a[:, 0] = -32384, 32511, 32512
 for bits, codes in (4, b + 8), (8, b):
     packed = weights.pack_codes(codes, torch.ones(70, 1), None, bits, 32)
     for rows in 1, 2, 23:
-        check(ops.weight_only_linear, a[:rows] @ b.T, a[:rows].float(), *packed)
+        x = a[:rows].float()  # dividing it by its largest leaves a trace in the second term
+        check(ops.weight_only_linear, a[:rows] @ b.T, x, *packed, whole=torch.round)
 if runs:
     (a, b), c = torch.randint(-128, 128, (2, 32, 32)), torch.empty(32, 32, dtype=torch.int32)
     with flagops.on_cpu():
