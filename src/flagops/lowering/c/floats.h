@@ -181,12 +181,12 @@ INLINE v_f32 from_f8E4M3FN(v_i8 x) {
 INLINE void two_from_f8E4M3FN(i64 address, f32 divisor, v_f32 *both) {
 #if X86 == 256
     i16 __attribute__((vector_size(32))) halves;
-    v_i16 upper;
     __asm__("vpmovsxbw %1, %0" : "=v"(halves) : "m"(*(const i8(*)[16])address));
     halves = E4M3_AS_HALF(halves << 7);
-    __asm__("vextracti128 $1, %1, %0" : "=v"(upper) : "v"(halves));
-    __asm__("vcvtph2ps %x1, %0" : "=v"(both[0]) : "v"(halves));
-    both[0] *= 256 / divisor, both[1] = from_f16(upper) * (256 / divisor);
+    UNROLL for (int i = 0; i < 2; i++) { /* from memory, since moves across a register's halves are scarce */
+        __asm__("vcvtph2ps %1, %0" : "=v"(both[i]) : "m"(((const v_i16 *)&halves)[i]));
+        both[i] *= 256 / divisor;
+    }
 #else
     UNROLL for (int i = 0; i < 2; i++) both[i] = from_f8E4M3FN(AT(i8, address + i * LANES)) / divisor;
 #endif
