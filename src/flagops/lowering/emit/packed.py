@@ -55,21 +55,32 @@ def _depth(writer: Writer, name: str, *matrices: Value) -> None:
             writer.line(f"{name} = MAX({name}, ({limit} + {per_word - 1}) & -{per_word});")
 
 
+def _locate(writer: Writer, matrix: Value, name: str, length: str, stride: str = "") -> Buffer:
+    """Sets `name` to where a loaded matrix lies, and `name_fits` if it can be read there.
+
+    Its rows must have `length` elements. They are adjacent, or else evenly apart by what `stride`
+    is set to. Returns the room for a copy.
+    """
+    apart = stride or f"{length} * {byte_size(matrix.type.element)}"
+    writer.line(f"i64 {name} = 0, {name}_fits = 1;")
+    for row in writer.each_row(matrix.type.shape, unrolled=bool(stride)):
+        if span := _span(row, *_plain_load(writer, matrix)):
+            (start, count), index = span, row.index[0]
+            writer.line(f"if ({index} == 0) {name} = {start};")
+            if stride:
+                writer.line(f"if ({index} == 1) {stride} = {start} - {name};")
+            differs = f"{start} != {name} + {index} * {apart} || {count} != {length}"
+            writer.line(f"if ({differs}) {name}_fits = 0;")
+        else:
+            writer.line(f"{name}_fits = 0;")
+    return writer.buffer(writer.fresh("copy"), matrix.type)
+
+
 def _strips(writer: Writer, strips: Value, name: str) -> None:
     """Sets their address and stride. Unless they end with the left factor, all the depth counts."""
     length, size = strips.type.shape[1], byte_size(strips.type.element)
-    copy = writer.buffer(writer.fresh("copy"), strips.type)
-    writer.line(f"i64 {name} = 0, {name}_stride = 0, {name}_fits = 1;")
-    for row in writer.each_row(strips.type.shape, unrolled=True):
-        if span := _span(row, *_plain_load(writer, strips)):
-            index, place = row.index[0], f"{name} + {row.index[0]} * {name}_stride"
-            writer.line(f"if ({index} == 0) {name} = {span[0]};")
-            writer.line(f"if ({index} == 1) {name}_stride = {span[0]} - {name};")
-            writer.line(
-                f"{name}_fits &= {span[0]} == {place} && {span[1]} == {name}_depth * {STRIP};"
-            )
-        else:
-            writer.line(f"{name}_fits = 0;")
+    writer.line(f"i64 {name}_stride = 0;")
+    copy = _locate(writer, strips, name, f"{name}_depth * {STRIP}", f"{name}_stride")
     with writer.braces(f"if (!{name}_fits)"):
         writer.line(f"{name} = (i64){copy.address}, {name}_stride = {length * size};")
         writer.line(f"{name}_depth = {length // STRIP};")
@@ -78,16 +89,8 @@ def _strips(writer: Writer, strips: Value, name: str) -> None:
 
 def _bytes(writer: Writer, matrix: Value) -> str:
     """The address of a dense matrix of int8: where it lies, if it is loaded from one."""
-    name, length = writer.fresh("bytes"), matrix.type.shape[1]
-    copy = writer.buffer(writer.fresh("copy"), matrix.type)
-    writer.line(f"i64 {name} = 0, {name}_fits = 1;")
-    for row in writer.each_row(matrix.type.shape):
-        if span := _span(row, *_plain_load(writer, matrix)):
-            place = f"{name} + {row.index[0]} * {length}"
-            writer.line(f"if ({row.index[0]} == 0) {name} = {span[0]};")
-            writer.line(f"if ({span[0]} != {place} || {span[1]} != {length}) {name}_fits = 0;")
-        else:
-            writer.line(f"{name}_fits = 0;")
+    name = writer.fresh("bytes")
+    copy = _locate(writer, matrix, name, str(matrix.type.shape[1]))
     with writer.braces(f"if (!{name}_fits)"):
         writer.line(f"{name} = (i64){copy.address};")
         writer.fill(copy, matrix)
