@@ -28,6 +28,13 @@ _HEADER_BYTES = 8 << 20
 _EXTRA_BYTES = 64 << 20  # for each layer, beyond twice the keys and values
 _MARKS = 200_000  # in JSON. A million lists take seconds to build, and numbers do not.
 _MESSAGE = 1_500
+_HEAD = "h"
+DATA = ("keys", "values")
+
+
+def part_name(layer: int, head: int | None) -> str:
+    """What the names of a layer's tensors start with, or those of one head."""
+    return str(layer) if head is None else f"{layer}{_HEAD}{head}"
 
 
 @contextmanager
@@ -146,17 +153,17 @@ def check(stream: IO[bytes], size: int, path: PathLike, store: Store) -> int:
         if problem := _difference(name, value, layout.get(name)):
             raise FileFormatError(f"{path}: {problem}")
     data: Counter[str] = Counter()
+    is_pooled = store.storage.by_head
     for name, count in sizes.items():
         part, _, kind = name.partition(".")
-        data[part.partition("h")[0]] += count * (kind in ("keys", "values"))
+        layer, _, head = part.partition(_HEAD)
+        data[layer] += count * (kind in DATA)
+        is_pooled |= head == "0"
     most = 2 * sum(data.values()) + _EXTRA_BYTES * store.layout.num_layers
     if (total := sum(sizes.values())) > (most := most + MOST_STATES * store.layout.state_bytes):
         raise damaged(path, f"expected at most {most:,} bytes of tensors, got {total:,}")
-    storage, heads = store.storage, store.layout.heads
     pages = [
-        data[str(i)] / x.page_bytes * x.heads / heads[i].number for i, x in storage.pages.items()
+        data[str(i)] / x.page_bytes * x.heads / store.layout.heads[i].number
+        for i, x in store.storage.pages.items()
     ]
-    is_pooled = storage.by_head or "0" in {
-        name.partition(".")[0].partition("h")[2] for name in sizes
-    }
     return math.ceil(min(pages, default=0) if is_pooled else max(pages, default=0))

@@ -16,6 +16,7 @@ from flagops.errors import FileFormatError
 from flagops.files import PathLike, replacing
 from flagops.kv._store import Store
 from flagops.kv.files import headers
+from flagops.kv.files.headers import DATA, part_name
 from flagops.kv.tables.ledger import Ledger
 from flagops.kv.tables.pool import BlockPool, Promised, no_room
 from flagops.kv.tables.spans import END, Ranges, joined
@@ -25,7 +26,6 @@ from flagops.runtime.spec import dtype_name
 
 _Layer = dict[str, torch.Tensor]
 _Parts = dict[tuple[int, int | None], _Layer]  # by layer, and head if they are apart
-_DATA = ("keys", "values")
 _RANGES = ("expired", "unwritten")
 
 
@@ -36,10 +36,6 @@ def _checksum(layout: str, tensors: dict[str, torch.Tensor]) -> str:
         if x.nbytes:
             crc = zlib.crc32(x.flatten().view(torch.uint8).numpy(), crc)
     return f"{crc:08x}"
-
-
-def _part(layer: int, head: int | None) -> str:
-    return str(layer) if head is None else f"{layer}h{head}"
 
 
 def _saved_states(store: Store, view: View) -> dict[str, torch.Tensor]:
@@ -74,7 +70,7 @@ def save(store: Store, seq: int, path: PathLike) -> None:
             pages = store.storage.pages[ledger.layers[0]]
             keys, values = pages.gather(ledger.layers, view.slots(order))
             for i, layer in enumerate(ledger.layers):
-                part = _part(layer, ledger.head)
+                part = part_name(layer, ledger.head)
                 tensors |= {f"{part}.keys": keys[i].cpu(), f"{part}.values": values[i].cpu()}
                 for name, x in common.items():  # safetensors refuses tensors that share memory
                     tensors[f"{part}.{name}"] = x.new_empty(x.shape, device="cpu").copy_(x)
@@ -114,9 +110,9 @@ def _read(store: Store, path: PathLike) -> tuple[_Parts, _Layer]:
     layers, states = _Parts(), parts.get("states", {})
     for layer, heads in store.layout.heads.items():
         for head in range(heads.number) if header["version"] == "3" else [None]:
-            own = layers[layer, head] = parts.get(_part(layer, head), {})
+            own = layers[layer, head] = parts.get(part_name(layer, head), {})
             shape = heads.number if head is None else 1, storage.pages[layer].row
-            _check(store, shape, own, f"{path}: layer {_part(layer, head)}")
+            _check(store, shape, own, f"{path}: layer {part_name(layer, head)}")
     if store.states:
         _check_states(store, states, layers, f"{path}: states")
     return layers, states
@@ -171,14 +167,14 @@ def _alike(layers: list[_Layer]) -> bool:
     first = layers[0]
     return all(
         other.keys() == first.keys()
-        and all(torch.equal(x, first[name]) for name, x in other.items() if name not in _DATA)
+        and all(torch.equal(x, first[name]) for name, x in other.items() if name not in DATA)
         for other in layers[1:]
     )
 
 
 def _of_head(layer: _Layer, head: int) -> _Layer:
     own = {name: x for name, x in layer.items() if not (head and name.startswith("notes."))}
-    return own | {name: layer[name][:, head : head + 1] for name in _DATA}
+    return own | {name: layer[name][:, head : head + 1] for name in DATA}
 
 
 def _rooms(ledgers: list[Ledger], seq: int, counts: list[int]) -> list[tuple[list[int], list[int]]]:
@@ -272,7 +268,7 @@ def load(store: Store, seq: int, path: PathLike) -> None:
             for ledger, view, _ in plans:
                 data = [
                     torch.stack([layers[i, ledger.head][name] for i in ledger.layers])
-                    for name in _DATA
+                    for name in DATA
                 ]
                 pages[ledger.layers[0]].scatter(ledger.layers, view.slots(range(view.count)), data)
         except BaseException:
