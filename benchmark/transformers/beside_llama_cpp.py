@@ -83,7 +83,7 @@ def perplexity(options: Namespace, model: Any, text: list[int], ask: child.Call)
     found, windows = {}, torch.tensor(text[: 8 * PROMPT]).view(8, 1, PROMPT)
     for kind in options.kinds:
         flagops.hf.enable(model, fused=True, weights=KINDS[kind])
-        own = math.exp(statistics.mean(float(model(x, labels=x).loss) for x in windows))
+        own = math.exp(statistics.mean(model(x, labels=x).loss.item() for x in windows))
         peer = math.exp(statistics.mean(ask("loss", kind, x[0].tolist()) for x in windows))
         figures = {"flagops": own, "llama_cpp": peer, "ratio": own / peer}
         found[kind] = {name: round(x, 3) for name, x in figures.items()}
