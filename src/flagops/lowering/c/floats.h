@@ -4,15 +4,19 @@
 #define SIGN_BIT ((i32)0x80000000)
 #define INFINITE __builtin_inff()
 
-/* These two return `b` if either side is NaN, as the x86 instructions do. */
+/* Those of floats return `b` if either side is NaN, as the x86 instructions do. */
 #if X86
 #define X86_BINARY(instruction) \
-    v_f32 y; __asm__(instruction " %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); return y
+    __typeof__(a) y; __asm__(instruction " %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); return y
 INLINE v_f32 larger(v_f32 a, v_f32 b) { X86_BINARY("vmaxps"); }
 INLINE v_f32 smaller(v_f32 a, v_f32 b) { X86_BINARY("vminps"); }
+INLINE v_i32 larger_i32(v_i32 a, v_i32 b) { X86_BINARY("vpmaxsd"); }
+INLINE v_i32 smaller_i32(v_i32 a, v_i32 b) { X86_BINARY("vpminsd"); }
 #else
 INLINE v_f32 larger(v_f32 a, v_f32 b) { return select_f32(a > b, a, b); }
 INLINE v_f32 smaller(v_f32 a, v_f32 b) { return select_f32(a < b, a, b); }
+INLINE v_i32 larger_i32(v_i32 a, v_i32 b) { return select_i32(a > b, a, b); }
+INLINE v_i32 smaller_i32(v_i32 a, v_i32 b) { return select_i32(a < b, a, b); }
 #endif
 INLINE v_f32 maxnum_f32(v_f32 a, v_f32 b) { return select_f32(b != b, a, larger(a, b)); }
 INLINE v_f32 minnum_f32(v_f32 a, v_f32 b) { return select_f32(b != b, a, smaller(a, b)); }
@@ -192,6 +196,31 @@ INLINE void two_from_f8E4M3FN(i64 address, f32 divisor, v_f32 *both) {
 #endif
 }
 
+#if defined(AVX512_BF16) && defined(__AVX512VBMI__)
+#define E4M3_BY_TABLE 1
+/* One byte of the bfloat16 that each of 64 codes stands for. GCC works it out while it compiles. */
+INLINE v_bytes e4m3_table(int first, int byte) {
+    v_bytes table = {0};
+    _Pragma("GCC unroll 64") for (int code = first; code < first + 64; code++) {
+        const union { f32 value; u32 bits; } subnormal = {code / 512.f};
+        table[code - first] = (code < 8 ? subnormal.bits >> 16 : code < 127 ? code + (120 << 3) << 4 : 0x7FC0) >> 8 * byte;
+    }
+    return table;
+}
+
+/* The two vectors of e4m3 that follow each other there, as pairs of bfloat16. */
+INLINE v_f32 pairs_from_f8E4M3FN(i64 address) {
+    v_i32 codes, pairs;
+    __asm__("vmovdqu8 %1, %t0; vpermb %0, %2, %0" /* each code to both bytes of its place */
+            : "=&v"(codes) : "m"(*(const i8(*)[32])address), "v"(IOTA(i32) * 0x01010101 + 0x10100000));
+    pairs = codes;
+    UNROLL for (int byte = 0; byte < 2; byte++)
+        __asm__("vpermi2b %3, %2, %0%{%1%}"
+                : "+v"(pairs) : "Yk"(0x5555555555555555 << byte), "v"(e4m3_table(0, byte)), "v"(e4m3_table(64, byte)));
+    return (v_f32)(pairs | (codes & (i32)0x80008000));
+}
+#endif
+
 INLINE v_f32 sqrt_f32(v_f32 x) {
 #if X86
     __asm__("vsqrtps %0, %0" : "+v"(x));
@@ -210,8 +239,13 @@ INLINE v_f32 fma_f32(v_f32 a, v_f32 b, v_f32 c) {
 }
 INLINE v_f32 rsqrt_f32(v_f32 x) { return 1 / sqrt_f32(x); }
 INLINE v_f32 floor_f32(v_f32 x) {
+#if X86 == 512
+    __asm__("vrndscaleps $9, %0, %0" : "+v"(x)); /* downward, and with no exception */
+    return x;
+#else
     v_f32 whole = with_sign_of(CONVERT(CONVERT(abs_f32(x), i32), f32), x);
     return select_f32(abs_f32(x) < 0x1p23f, select_f32(whole > x, whole - 1, whole), x);
+#endif
 }
 INLINE v_f32 ceil_f32(v_f32 x) { return -floor_f32(-x); }
 

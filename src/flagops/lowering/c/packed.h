@@ -105,6 +105,15 @@ INLINE v_f32 bf16_pairs(v_f32 first, v_f32 second) {
     return (v_f32)((v_u32)first >> 16 | ((v_u32)second & 0xFFFF0000));
 }
 
+/* Two steps of a strip of e4m3, as words of bfloat16. */
+INLINE v_f32 e4m3_words(i64 at) {
+#ifdef E4M3_BY_TABLE
+    return pairs_from_f8E4M3FN(at);
+#else
+    return bf16_pairs(from_f8E4M3FN(AT(i8, at)), from_f8E4M3FN(AT(i8, at + STRIP)));
+#endif
+}
+
 /* Strips of e4m3 as those of a wider format, which holds them exactly. What follows is fetched meanwhile. */
 INLINE void widen_strips(int format, int count, int depth, i64 from, i64 stride, i64 to, i64 wide_stride) {
     for (int k = 0; k < depth; k += per_word(format))
@@ -171,8 +180,7 @@ INLINE f32 right_divisor(const Product *p) { return p->is_e4m3 && X86 == 256 ? 2
 INLINE void right_vector(const Product *p, i64 b, int part, int v, v_f32 *right) {
     const i64 at = b + column_offset(p, v * LANES);
     if (!p->is_e4m3) right[v] = (v_f32)part_of(p->format, right_words(p->format, at), part);
-    else if (p->format == FORMAT_bf16 && NATIVE_BF16)
-        right[v] = bf16_pairs(from_f8E4M3FN(AT(i8, at)), from_f8E4M3FN(AT(i8, at + STRIP)));
+    else if (p->format == FORMAT_bf16 && NATIVE_BF16) right[v] = e4m3_words(at);
     else if (LANES == STRIP) right[v] = from_f8E4M3FN(AT(i8, at + part * STRIP));
     else if (v % 2 == 0) two_from_f8E4M3FN(at + part * STRIP, right_divisor(p), right + v);
 }

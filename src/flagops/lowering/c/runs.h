@@ -13,7 +13,6 @@ typedef struct {
 } Run;
 
 typedef const v_f32 (*Unpacked)[4]; /* [words * parts, vectors] */
-typedef i8 v_bytes __attribute__((vector_size(LANES * 4)));
 
 INLINE v_i32 looked_up(const i8 *table, v_i32 nibbles) {
     v_i32 entries;
@@ -44,6 +43,7 @@ INLINE v_i32 code_words(const Run *r, i64 n, i64 k) {
 
 INLINE int all_terms(const Run *r) { return r->M * r->terms; }
 INLINE int is_few(const Run *r) { return all_terms(r) <= 8; } /* too few to pay for unpacking codes first */
+INLINE int holds_codes(const Run *r) { return X86 == 512 && !is_few(r); } /* a block's, in registers, for all rows */
 INLINE i64 given_term(const Run *r, int term) { return term ? r->high : r->left; }
 
 /* Whole bytes have a sign, so there the left factor is raised: all its rows then share the correction. */
@@ -83,7 +83,7 @@ INLINE v_i32 run_start(const Run *r, i64 m, int term, i64 n) {
 
 /* The columns of a block, in vectors. */
 INLINE int run_vectors(const Run *r, int terms) {
-    const int is_tight = X86 != 512 && is_few(r) && terms > 1 + !r->table;
+    const int is_tight = X86 == 512 ? holds_codes(r) : is_few(r) && terms > 1 + !r->table;
     return MIN(r->N / LANES, X86 && all_terms(r) == 1 ? MOST_VECTORS : is_tight ? 2 : 4);
 }
 
@@ -107,7 +107,7 @@ INLINE void run_step(const Run *r, int terms, i64 m, i64 n, i64 k, Unpacked unpa
         UNROLL for (int v = 0; v < vectors; v++) {
             right[v] = unpacked ? unpacked[k * parts_in_word(format) + part][v]
                                 : (v_f32)part_of(format, code_words(r, n + v * LANES, k), part);
-            if (terms > 1) right[v] = in_register(right[v]);
+            if (terms > 1 && !holds_codes(r)) right[v] = in_register(right[v]);
         }
         UNROLL for (int i = 0; i < terms; i++) {
             v_f32 word = left_word(r, m, i, k, part);
@@ -185,10 +185,11 @@ INLINE void run_columns(const Run *r, i64 live, i64 n) {
                 unpacked[k * parts + part][v] = (v_f32)part_of(r->format, words, part);
         }
     for (i64 m = 0, fetched = 0; m < live; m += most / r->terms, fetched += pace) {
-        __asm__ volatile("" ::"r"(unpacked) : "memory"); /* or GCC keeps more values than there are registers */
+        if (!holds_codes(r)) __asm__ volatile("" ::"r"(unpacked) : "memory"); /* or GCC keeps more than fit */
         UNROLL for (int strip = 0; strip < vectors * LANES / STRIP; strip++)
             UNROLL for (int at = 0; at < pace; at += 64) fetch_codes(r, n, strip, (fetched & bytes - 1) + at);
-        if (most > 2 && (live - m) * r->terms <= 2) return run_block(r, 2, m, n, unpacked);
+        UNROLL for (int term = 0; holds_codes(r) && term < r->terms; term++) /* the next run's rows follow these */
+            fetch_row(given_term(r, term) + (r->M + m) * r->K, most / r->terms * r->K);
         run_block(r, most, m, n, unpacked);
     }
 }

@@ -56,6 +56,7 @@ typedef double f64;
     INLINE v_##T splat_##T(T x) { return (v_##T){EACH_LANE(SAME)}; }
 VECTOR_TYPE(i8) VECTOR_TYPE(i16) VECTOR_TYPE(i32) VECTOR_TYPE(i64) VECTOR_TYPE(f32)
 VECTOR_TYPE(u8) VECTOR_TYPE(u16) VECTOR_TYPE(u32) VECTOR_TYPE(u64) VECTOR_TYPE(f64)
+typedef i8 v_bytes __attribute__((vector_size(LANES * 4))); /* a whole register of them */
 #define AT(T, address) (*(unaligned_##T *)(address))
 
 #define OWN(lane) lane

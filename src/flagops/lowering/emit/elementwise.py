@@ -183,6 +183,8 @@ def _select(op: Op, operands: list[str], vector: bool) -> str:
 
 @_rule("arith.maxsi", "arith.minsi", "arith.maxui", "arith.minui")
 def _integer_extreme(op: Op, operands: list[str], vector: bool) -> str:
+    if vector and op.name.endswith("si") and _source(op) == "i32":
+        return f"{'larger' if 'max' in op.name else 'smaller'}_i32({', '.join(operands)})"
     a, b = _unsigned(op, operands, vector) if op.name.endswith("ui") else operands
     first = _compare(a, "gt" if "max" in op.name else "lt", b, _source(op), vector)
     return _select(op, [first, *operands], vector)
