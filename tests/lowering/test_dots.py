@@ -1,4 +1,4 @@
-"""Factors that a loop does not change are made ready before it, and no others."""
+"""Factors that are made ready early, or read only in part, give the same products."""
 
 import pytest
 import torch
@@ -62,3 +62,26 @@ def test_skipping_masked_depth_and_repeated_rows_changes_nothing(packed):
         run(_masked, (1,), a, b if packed else b.T.contiguous(), c, a_depth, b_depth, last, packed)
         wanted = (left[:, :, None] * right).sum(1) + steps[:8, None] + steps
         torch.testing.assert_close(c, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@triton.jit
+def _chain(a_ptr, b_ptr, c_ptr, y_ptr, b_rows, c_rows, c_step, OVERWRITES: tl.constexpr):
+    rows, columns = tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
+    few = tl.arange(0, 4)[:, None] * 32 + columns
+    a = tl.load(a_ptr + few) + 1
+    b = tl.load(b_ptr + rows * 32 + columns, rows < b_rows, 0.0)
+    c = tl.load(c_ptr + (rows * 32 + columns) * c_step, rows < c_rows, 0.0)
+    first = tl.dot(a, tl.trans(b), input_precision="ieee")
+    if OVERWRITES:
+        tl.store(c_ptr + few, first)
+    tl.store(y_ptr + few, tl.dot(first, c, input_precision="ieee"))
+
+
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_rows_that_are_listed_for_the_next_dot_keep_their_masks_and_values(overwrites):
+    a, b, c = torch.randint(-4, 5, (3, 64, 32), generator=torch.Generator().manual_seed(0)).float()
+    y, rows = torch.empty(4, 32), torch.arange(32)[:, None]
+    for b_rows, c_rows, step in (32, 32, 1), (20, 9, 1), (9, 20, 1), (32, 32, 2):
+        run(_chain, (1,), a, b, c.clone(), y, b_rows, c_rows, step, overwrites)
+        second = c.flatten()[::step][:1024].view(32, 32) * (rows < c_rows)
+        assert torch.equal(y, (a[:4] + 1) @ (b[:32] * (rows < b_rows)).T @ second)

@@ -71,6 +71,7 @@ def _paged_attention_kernel(
             tile = tiles.key_tile(keys, row, start, length, lowest - queries.window, highest)
             if not SKIP or tl.max(tile.positions) >= 0:
                 stored = tiles.load_tile(keys.cache, keys, tile, kv_head)
+                values = tiles.load_tile(value_cache, keys, tile, kv_head)  # early, to be fetched
                 logits = tl.dot(query, tl.trans(stored.to(DOT)), input_precision=PRECISION)
                 logits *= tiles.scaled(scale, keys.cache, keys, tile, kv_head)
                 logits = tiles.soft_capped(logits, soft_cap)
@@ -81,7 +82,6 @@ def _paged_attention_kernel(
                 weights, decay = tl.exp2(logits - anchor[:, None]), tl.exp2(best - anchor)
                 best, total = new_best, total * decay + tl.sum(weights, 1)
                 weights = tiles.scaled(weights, value_cache, keys, tile, kv_head)
-                values = tiles.load_tile(value_cache, keys, tile, kv_head)
                 result = tl.dot(
                     weights.to(DOT),
                     values.to(DOT),

@@ -142,7 +142,8 @@ def slots_in_use(keys, row):
 def key_tile(keys, row, start, length, too_old, newest):
     slots = start + tl.arange(0, keys.TILE)
     used, table_ptr = slots < length, keys.table.ptr + row * keys.table.row_stride
-    blocks = tl.load(table_ptr + slots // keys.BLOCK_SIZE * keys.table.step, used, -1).to(tl.int32)
+    pages = (slots.to(tl.uint32) // keys.BLOCK_SIZE).to(tl.int32)  # a sign makes division slower
+    blocks = tl.load(table_ptr + pages * keys.table.step, used, -1).to(tl.int32)
     positions = slots
     if keys.positions_ptr is not None:
         at = row * keys.positions_row + slots.to(tl.int64) * keys.positions_step

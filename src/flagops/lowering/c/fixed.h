@@ -6,14 +6,13 @@ INLINE int suits_fixed(int N, int K) { return X86 && MIN(N, K) >= 2 * LANES && K
 
 /* Returns the step, which is NaN unless the row is finite. */
 INLINE f32 fixed_row(int K, const f32 *row, i16 *to) {
-    v_i32 sizes = {0};
-    for (i64 k = 0; k < K; k += LANES) {
-        v_i32 own = AT(i32, row + k) & INT32_MAX;
-        sizes = select_i32(own > sizes, own, sizes);
-    }
-    i32 bits = 0x0B800000; /* 2^-104, so that the factor is finite */
-    UNROLL for (int lane = 0; lane < LANES; lane++) bits = MAX(bits, sizes[lane]);
-    const f32 largest = ((v_f32)splat_i32(bits))[0], factor = 32767 / largest;
+    v_i32 sizes = splat_i32(0x0B800000); /* 2^-104, so that the factor is finite */
+    for (i64 k = 0; k < K; k += LANES) sizes = larger_i32(sizes, AT(i32, row + k) & INT32_MAX);
+    sizes = larger_i32(sizes, SHUFFLE(sizes, sizes, SWAP_1));
+    sizes = larger_i32(sizes, SHUFFLE(sizes, sizes, SWAP_2));
+    sizes = larger_i32(sizes, SHUFFLE(sizes, sizes, SWAP_4));
+    if (LANES > 8) sizes = larger_i32(sizes, SHUFFLE(sizes, sizes, SWAP_8));
+    const f32 largest = ((v_f32)sizes)[0], factor = 32767 / largest;
     /* Adding 1.5 * 2^23 rounds, and leaves the integer in the low bits. */
     for (i64 k = 0; k < K; k += LANES) AT(i16, to + k) = CONVERT((v_i32)(AT(f32, row + k) * factor + 0x1.8p23f), i16);
     return largest / 32767 + (largest - largest);
@@ -74,8 +73,8 @@ INLINE void fixed_thin_dot(int M, int N, int K, int format, const f32 *a, const 
         }
 }
 
-INLINE void fixed_thin_dot_transposed(int M, int N, int K, int format, const f32 *a, const i64 *b, f32 *c) {
-    if (!suits_fixed(N, K)) return thin_dot_transposed(M, N, K, format, a, b, c);
+INLINE void fixed_thin_dot_transposed(int M, int N, int K, int format, const f32 *a, const i64 *b, const i64 *next, f32 *c) {
+    if (!suits_fixed(N, K)) return thin_dot_transposed(M, N, K, format, a, b, next, c);
     const int rows = MIN(M, 4), columns = LANES / rows;
     i16 fixed[M * K] __attribute__((aligned(64)));
     f32 steps[M], products[M * N] __attribute__((aligned(64)));
@@ -86,12 +85,13 @@ INLINE void fixed_thin_dot_transposed(int M, int N, int K, int format, const f32
             UNROLL for (i64 k = 0; k < K; k += 2 * LANES) {
                 UNROLL for (int i = 0; i < rows; i++) left[i] = in_register(AT(f32, fixed + (m + i) * K + k));
                 UNROLL for (int j = 0; j < columns; j++) {
-                    if (k % 64 == 0) fetch(format, b[n + j + AHEAD], k);
+                    fetch_following(format, b, next, n + j, k);
                     v_f32 right = wide_codes(b[n + j] + k);
                     UNROLL for (int i = 0; i < rows; i++)
                         sum[i * columns + j] = add_pairs(k ? sum[i * columns + j] : F32(0), left[i], right);
                 }
             }
+            fetch_following(format, b, next, n + columns - 1, K); /* no row may start in a page's last line */
             UNROLL for (int i = 0; i < LANES; i++) sum[i] = CONVERT((v_i32)sum[i], f32);
             v_f32 sums = sum_each(sum);
             UNROLL for (int i = 0; i < rows; i++)

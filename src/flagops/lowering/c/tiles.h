@@ -166,6 +166,13 @@ INLINE v_f32 row_vector(int format, i64 row, i64 i) {
 }
 INLINE void fetch(int format, i64 row, i64 i) { __builtin_prefetch((void *)(row + i * format_bytes(format))); }
 
+/* For a transposed dot: row n from element k on, as it lies AHEAD, and in the next dot if that is listed. */
+INLINE void fetch_following(int format, const i64 *b, const i64 *next, i64 n, i64 k) {
+    if (k * format_bytes(format) % 64) return;
+    fetch(format, b[n + AHEAD], k);
+    if (next) __builtin_prefetch((void *)(next[n] + k * format_bytes(format)), 0, 2);
+}
+
 /* c[M, N] += a[M, K] @ b[K, N], where `b` lists K + AHEAD rows. */
 INLINE void thin_dot(int M, int N, int K, int format, const f32 *a, const i64 *b, f32 *c) {
     const int rows = MIN(M, 4), vectors = MIN(N / LANES, X86 == 256 && M > 2 ? 2 : 4);
@@ -191,7 +198,7 @@ INLINE void thin_dot(int M, int N, int K, int format, const f32 *a, const i64 *b
 
 /* c[M, N] += a[M, K] @ b[N, K]^T, where `b` lists N + AHEAD rows. Summing across lanes is cheaper
  * than transposing them. */
-INLINE void thin_dot_transposed(int M, int N, int K, int format, const f32 *a, const i64 *b, f32 *c) {
+INLINE void thin_dot_transposed(int M, int N, int K, int format, const f32 *a, const i64 *b, const i64 *next, f32 *c) {
     const int rows = MIN(M, 4), columns = LANES / rows;
     f32 products[M * N] __attribute__((aligned(64)));
     for (i64 n = 0; n < N; n += columns)
@@ -202,7 +209,7 @@ INLINE void thin_dot_transposed(int M, int N, int K, int format, const f32 *a, c
                 UNROLL for (int i = 0; i < rows; i++)
                     left[i] = in_register(AT(f32, a + (m + i) * K + k));
                 UNROLL for (int j = 0; j < columns; j++) {
-                    if (k * format_bytes(format) % 64 == 0) fetch(format, b[n + j + AHEAD], k);
+                    fetch_following(format, b, next, n + j, k);
                     v_f32 right = in_register(row_vector(format, b[n + j], k));
                     UNROLL for (int i = 0; i < rows; i++) sum[i * columns + j] += left[i] * right;
                 }

@@ -39,31 +39,42 @@ def _float32(writer: Writer, op: Op, value: Value) -> str:
     return writer.fill(buffer, value, convert=f"from_{element}").address
 
 
-def _row_addresses(writer: Writer, matrix: Value) -> tuple[str, str]:
-    """Each row's address, and their format. A row that is whole in memory is not copied."""
+def _stored(writer: Writer, op: Op) -> Value:
+    """The rows that a thin dot reads: its right factor before any transposing and widening."""
+    matrix = _untransposed(op.operands[1]) or op.operands[1]
     if widening := writer.pending(matrix, "arith.extf"):
-        matrix = widening.operands[0]
-    elif (widening := writer.pending(matrix, "arith.sitofp")) and matrix.type.element == "f32":
-        matrix = widening.operands[0] if widening.operands[0].type.element == "i8" else matrix
-    (count, length), element = matrix.type.shape, matrix.type.element
+        return widening.operands[0]
+    if (widening := writer.pending(matrix, "arith.sitofp")) and matrix.type.element == "f32":
+        return widening.operands[0] if widening.operands[0].type.element == "i8" else matrix
+    return matrix
+
+
+def _row_addresses(writer: Writer, matrices: list[Value]) -> list[str]:
+    """Each row's address, in matrices of one type. Rows that are whole in memory are not copied."""
+    (count, length), element = (type_ := matrices[0].type).shape, type_.element
     if element not in ("f32", "i8", *NARROW_FLOATS):
         raise LoweringError(f"the CPU lowering does not support tt.dot on {element}")
-    name, copies = writer.fresh("rows"), writer.buffer(writer.fresh("copies"), matrix.type)
-    writer.line(f"i64 {name}[{count} + AHEAD];")
-    for row in writer.each_row(matrix.type.shape):
-        index = row.index[0]
-        if load := writer.pending(matrix, "tt.load"):
-            address, limit = row.form(load.operands[0]), row.limit((*load.operands, None)[1])
-            if isinstance(address, Affine) and limit:
-                with writer.braces(
-                    f"if ({limit} == {length} && {address.step} == {byte_size(element)})"
-                ):
-                    writer.line(f"{name}[{index}] = {address.base};", "continue;")
-        writer.line(f"{name}[{index}] = (i64)({copies.at((index, '0'))});")
-        row.body.append(f"AT({c_type(element)}, {copies.at(row.index)}) = {row.vector(matrix)};")
+    names = [writer.fresh("rows") for _ in matrices]
+    copies = [writer.buffer(writer.fresh("copies"), type_) for _ in matrices]
+    writer.line(*(f"i64 {name}[{count} + AHEAD];" for name in names))
+    for row in writer.each_row(type_.shape):
+        index, tests, in_place = row.index[0], [], []
+        for name, matrix in zip(names, matrices, strict=True):
+            if load := writer.pending(matrix, "tt.load"):
+                address, limit = row.form(load.operands[0]), row.limit((*load.operands, None)[1])
+                if isinstance(address, Affine) and limit:
+                    tests.append(f"{limit} == {length} && {address.step} == {byte_size(element)}")
+                    in_place.append(f"{name}[{index}] = {address.base};")
+        if len(tests) == len(matrices):
+            with writer.braces(f"if ({' && '.join(tests)})"):
+                writer.line(*in_place, "continue;")
+        for name, matrix, copy in zip(names, matrices, copies, strict=True):
+            writer.line(f"{name}[{index}] = (i64)({copy.at((index, '0'))});")
+            row.body.append(f"AT({c_type(element)}, {copy.at(row.index)}) = {row.vector(matrix)};")
         row.sweep()
-    writer.line(f"for (i32 n = 0; n < AHEAD; n++) {name}[{count} + n] = {name}[{count - 1}];")
-    return name, f"FORMAT_{element}"
+    for name in names:
+        writer.line(f"for (i32 n = 0; n < AHEAD; n++) {name}[{count} + n] = {name}[{count - 1}];")
+    return names
 
 
 def _wide_dot(writer: Writer, op: Op, result: Buffer) -> None:
@@ -164,26 +175,46 @@ def _full_dot(writer: Writer, op: Op, result: Buffer) -> None:
         writer.line(f"dot({form}, {', '.join(places)});")
 
 
-def _thin_dot(writer: Writer, op: Op, result: str) -> None:
-    a, b, _ = op.operands
-    (rows, depth), columns, turned = a.type.shape, b.type.shape[1], _untransposed(b)
-    left, (addresses, form) = _float32(writer, op, a), _row_addresses(writer, turned or b)
-    name = "thin_dot_transposed" if turned else "thin_dot"
-    if form == "FORMAT_i8" and re.search(r"= tf32\b", op.text):
-        name = f"fixed_{name}"
-    writer.line(f"{name}({rows}, {columns}, {depth}, {form}, {left}, {addresses}, {result});")
+def _following(writer: Writer, op: Op) -> Op | None:
+    """The next dot, if it is thin too, and its rows are like this one's and already loaded."""
+    order, position = writer.schedule.order, writer.schedule.position
+    stops = (x for x in order[position[op] + 1 :] if x.name.startswith(("tt.dot", "scf.", "cf.")))
+    later = next(stops, None)
+    if not (later and later.name == "tt.dot" and _is_thin(later)):
+        return None
+    load = writer.pending(matrix := _stored(writer, later), "tt.load")
+    is_alike = matrix.type == _stored(writer, op).type
+    return later if load and position[load] < position[op] and is_alike else None
+
+
+def _thin_dot(writer: Writer, op: Op, result: Buffer) -> None:
+    """A transposed one fetches the rows of the dot that follows, as attention's values."""
+    (a, b, start), stored = op.operands, _stored(writer, op)
+    (rows, depth), columns, form = a.type.shape, b.type.shape[1], stored.type.element
+    name = "fixed_thin_dot" if form == "i8" and re.search(r"= tf32\b", op.text) else "thin_dot"
+    right, fetched = writer.factors.pop((op, 1), None), "0"
+    if not right and _untransposed(b) and (later := _following(writer, op)):
+        right, fetched = _row_addresses(writer, [stored, _stored(writer, later)])
+        writer.factors[later, 1] = fetched
+    with writer.braces():
+        sums, left = writer.fill(result, start).address, _float32(writer, op, a)
+        right = right or _row_addresses(writer, [stored])[0]
+        if _untransposed(b):
+            name, right = f"{name}_transposed", f"{right}, {fetched}"
+        writer.line(f"{name}({rows}, {columns}, {depth}, FORMAT_{form}, {left}, {right}, {sums});")
 
 
 def dot(writer: Writer, op: Op) -> None:
     start, (result,) = op.operands[2], result_buffers(writer, op)
+    is_bytes = _is_matrix(op) and op.operands[1].type.element == "i8"
+    has_words = is_packed(op) or is_bytes or packed.streamed_rows(writer, op)
+    if not has_words and start.type.element == "f32" and _is_thin(op):
+        return _thin_dot(writer, op, result)
     with writer.braces():
-        is_bytes = _is_matrix(op) and op.operands[1].type.element == "i8"
-        if is_packed(op) or is_bytes or packed.streamed_rows(writer, op):
+        if has_words:
             packed.dot(writer, op, _start(writer, op, result), result)
         elif start.type.element != "f32":
             _wide_dot(writer, op, writer.fill(result, start))
-        elif _is_thin(op):
-            _thin_dot(writer, op, writer.fill(result, start).address)
         else:
             _full_dot(writer, op, result)
 

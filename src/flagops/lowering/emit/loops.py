@@ -39,7 +39,7 @@ class Writer:
         self.functions: dict[str, str] = {}  # that the kernel calls: a name for each definition
         self.homes: dict[Value, Scalar | Buffer] = {}
         self.destinations: dict[Value, Buffer] = {}  # for results that have a place waiting
-        self.factors: dict[tuple[Op, int], str] = {}  # of dots, made ready before their loops
+        self.factors: dict[tuple[Op, int], str] = {}  # of dots, made ready early
         self.stack_bytes = 0
         self._depth = 1
         self._numbers = itertools.count()
