@@ -16,8 +16,6 @@ enum { NEAR = 512, LEAST_FAR = 1024 }; /* how many bytes ahead weights are fetch
 #else
 #define NATIVE_I8 0
 #endif
-/* A loop's condition. Told that it holds, GCC gives that loop the registers, and not those around it. */
-#define HOT(goes_on) __builtin_expect_with_probability(goes_on, 1, 0.99)
 #define TOP_BITS splat_i32((i32)0x80808080)
 #define ONES (v_f32)splat_i32(0x00010001)
 

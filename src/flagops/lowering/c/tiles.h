@@ -22,6 +22,9 @@ RUNNING_SUM(i32) RUNNING_SUM(f32)
 #define SWAP_4(lane) lane ^ 4
 #define SWAP_8(lane) lane ^ 8
 
+/* A loop's condition. Told that it holds, GCC gives that loop the registers, and not those around it. */
+#define HOT(goes_on) __builtin_expect_with_probability(goes_on, 1, 0.99)
+
 /* Keeps the compiler from loading a value again for each use. */
 INLINE v_f32 in_register(v_f32 x) {
 #if X86
@@ -75,7 +78,7 @@ INLINE void dot(int M, int N, int K, int pairs, int turned, const f32 *a, const 
             UNROLL for (int i = 0; i < rows; i++)
                 UNROLL for (int v = 0; v < vectors; v++)
                     sum[i][v] = start ? AT(f32, start + (m + i) * N + n + v * LANES) : F32(0);
-            _Pragma("GCC unroll 2") for (i64 k = 0; k < K; k++) {
+            _Pragma("GCC unroll 2") for (i64 k = 0; HOT(k < K); k++) {
                 v_f32 right[4];
                 UNROLL for (int v = 0; v < vectors; v++) {
                     right[v] = AT(f32, b + k * N + n + v * LANES);

@@ -183,9 +183,12 @@ class _Emitter:
 
     def body(self, block: Block, variables: list[_Variable]) -> None:
         """A block whose closing yield, if it has one, assigns `variables`."""
+        yielded = block.ops[-1].operands if variables else []
+        for variable, source in zip(variables, yielded, strict=True):
+            if source.op in block.ops and source.op and source.op.name == "tt.dot":
+                self.writer.destinations[source] = Buffer.dense(variable.spare, source.type.shape)
         self.statements([op for op in block.ops if op.name != "scf.yield"])
-        if variables:
-            self.assign(variables, block.ops[-1].operands)
+        self.assign(variables, yielded)
 
     def alias(self, values: list[Value], variables: list[_Variable]) -> None:
         for value, variable in zip(values, variables, strict=True):
@@ -197,10 +200,6 @@ class _Emitter:
         dots.prepare_factors(self.writer, op)
         variables = self.declare(carried)
         self.assign(variables, op.operands[3:])
-        yielded = op.blocks[0].ops[-1].operands if variables else []
-        for variable, source in zip(variables, yielded, strict=True):
-            if source.op in op.blocks[0].ops and source.op and source.op.name == "tt.dot":
-                self.writer.destinations[source] = Buffer.dense(variable.spare, source.type.shape)
         i, element, trips = counter.name, c_type(counter.type.element), self.writer.fresh("trips")
         self.writer.homes[counter] = Scalar(i)
         # The last step may pass the type's end, so the trips are counted first.
