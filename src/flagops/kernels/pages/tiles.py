@@ -188,11 +188,24 @@ def load_tile(cache, keys, tile, kv_head, TURNED: tl.constexpr = False):
     if TURNED:
         return _load_columns(cache, tile, kv_head, keys.HEAD_SIZE, keys.DIMS)
     else:
-        blocks, offsets = tile.blocks.to(tl.int64), tile.offsets.to(tl.int64)
-        at = blocks * cache.strides[0] + offsets * cache.strides[1] + kv_head * cache.strides[2]
-        dims = tl.arange(0, keys.DIMS).to(tl.int64)[None, :]
-        mask = (tile.positions >= 0)[:, None] & (dims < keys.HEAD_SIZE)
-        return tl.load(cache.ptr + at[:, None] + dims * cache.strides[3], mask, 0.0)
+        ptrs, mask = _row_ptrs(cache, keys, tile, kv_head)
+        return tl.load(ptrs, mask, 0.0)
+
+
+@triton.jit
+def fetch_tile(keys, tile, kv_head):
+    """Only for a CPU, where this load of the keys' rows is a prefetch."""
+    ptrs, mask = _row_ptrs(keys.cache, keys, tile, kv_head)
+    tl.load(ptrs, mask, volatile=True)
+
+
+@triton.jit
+def _row_ptrs(cache, keys, tile, kv_head):
+    blocks, offsets = tile.blocks.to(tl.int64), tile.offsets.to(tl.int64)
+    at = blocks * cache.strides[0] + offsets * cache.strides[1] + kv_head * cache.strides[2]
+    dims = tl.arange(0, keys.DIMS).to(tl.int64)[None, :]
+    mask = (tile.positions >= 0)[:, None] & (dims < keys.HEAD_SIZE)
+    return cache.ptr + at[:, None] + dims * cache.strides[3], mask
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from flagops.kernels.common import Strided, as_table, load_indices, require_belo
 from flagops.kernels.pages import LARGEST_HEAD, LARGEST_HEAD_ANYWHERE, codes
 from flagops.kernels.pages.planning import is_turned, score_type
 from flagops.kernels.pages.reference import read_ref
-from flagops.kernels.pages.tiles import KeyTile, load_tile
+from flagops.kernels.pages.tiles import KeyTile, fetch_tile, load_tile
 from flagops.kernels.rows import own_place
 from flagops.kernels.scoring.logits import Scores, head_start
 from flagops.runtime.plan import Launch, Launches, Scratch, Target, ceil_div, power_of_two
@@ -42,10 +42,14 @@ def _slot_tile(keys, listed, seq, start, COUNT: tl.constexpr):
 
 
 @triton.jit
+def _paged(keys, slots):
+    return KeyTile(slots // keys.BLOCK_SIZE, slots % keys.BLOCK_SIZE, slots, None, None)
+
+
+@triton.jit
 def _load(keys, slots, head, DOT: tl.constexpr):
     """The keys, and the reciprocals of their norms."""
-    tile = KeyTile(slots // keys.BLOCK_SIZE, slots % keys.BLOCK_SIZE, slots, None, None)
-    stored = load_tile(keys.cache, keys, tile, head, keys.TURNED)
+    stored = load_tile(keys.cache, keys, _paged(keys, slots), head, keys.TURNED)
     wide = stored.to(tl.float32)
     norms = tl.sqrt_rn(tl.sum(wide * wide, 0 if keys.TURNED else 1))
     return stored.to(DOT), tl.math.div_rn(1.0, norms + EPSILON)
@@ -63,12 +67,15 @@ def _mean_similarity_kernel(
     listed,
     means_strides,
     KEYS: tl.constexpr,
+    FETCHES: tl.constexpr,
 ):
     """One program covers one head of one sequence. All pairs sum to the squared sum of the keys."""
     seq, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     total, diagonal, real = tl.zeros((keys.DIMS,), tl.float32), 0.0, 0.0
     for start in range(0, listed.width, KEYS):
         slots = _slot_tile(keys, listed, seq, start, KEYS)
+        if FETCHES:
+            fetch_tile(keys, _paged(keys, _slot_tile(keys, listed, seq, start + KEYS, KEYS)), head)
         if tl.max(slots) >= 0:
             stored, inverse = _load(keys, slots, head, tl.float32)
             if keys.TURNED:
@@ -224,7 +231,8 @@ def mean_key_similarity(
         tile = 16384 // keys.DIMS.value
     work = means.numel * slots.shape[1] * key_cache.shape[3]
     own: dict[str, Any] = {"means": means, "keys": keys, "listed": as_table(slots), "KEYS": tile}
-    yield Launch(_mean_similarity_kernel, grid, work=work, num_warps=8, **own)
+    fetches = not (target.gpu_tiles or keys.TURNED)
+    yield Launch(_mean_similarity_kernel, grid, work=work, num_warps=8, FETCHES=fetches, **own)
 
 
 def key_similarity(

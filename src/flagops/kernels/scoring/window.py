@@ -66,7 +66,12 @@ def _window_mass_kernel(
             query = tiles.load_queries(queries, rows, keys).to(DOT)
             positions, lowest, highest = tiles.row_positions(queries, rows, length - count - first)
             for start in range(0, length, keys.TILE):
-                tile = tiles.key_tile(keys, listed, start, length, lowest - queries.window, highest)
+                too_old = lowest - queries.window
+                tile = tiles.key_tile(keys, listed, start, length, too_old, highest)
+                if not TURNED:
+                    ahead = start + keys.TILE
+                    later = tiles.key_tile(keys, listed, ahead, length, too_old, highest)
+                    tiles.fetch_tile(keys, later, kv_head)
                 if tl.max(tile.positions) >= 0:
                     stored = tiles.load_tile(keys.cache, keys, tile, kv_head, TURNED).to(DOT)
                     columns = stored if TURNED else tl.trans(stored)
