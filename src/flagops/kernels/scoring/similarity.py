@@ -42,14 +42,17 @@ def _slot_tile(keys, listed, seq, start, COUNT: tl.constexpr):
 
 
 @triton.jit
-def _paged(keys, slots):
-    return KeyTile(slots // keys.BLOCK_SIZE, slots % keys.BLOCK_SIZE, slots, None, None)
+def _fetch(keys, slots, head):
+    tile = KeyTile(slots // keys.BLOCK_SIZE, slots % keys.BLOCK_SIZE, slots, None, None)
+    fetch_tile(keys, tile, head)
 
 
 @triton.jit
 def _load(keys, slots, head, DOT: tl.constexpr):
     """The keys, and the reciprocals of their norms."""
-    stored = load_tile(keys.cache, keys, _paged(keys, slots), head, keys.TURNED)
+    # No function builds the tile: Triton 3.6 cannot return a tuple that holds None.
+    tile = KeyTile(slots // keys.BLOCK_SIZE, slots % keys.BLOCK_SIZE, slots, None, None)
+    stored = load_tile(keys.cache, keys, tile, head, keys.TURNED)
     wide = stored.to(tl.float32)
     norms = tl.sqrt_rn(tl.sum(wide * wide, 0 if keys.TURNED else 1))
     return stored.to(DOT), tl.math.div_rn(1.0, norms + EPSILON)
@@ -75,7 +78,7 @@ def _mean_similarity_kernel(
     for start in range(0, listed.width, KEYS):
         slots = _slot_tile(keys, listed, seq, start, KEYS)
         if FETCHES:
-            fetch_tile(keys, _paged(keys, _slot_tile(keys, listed, seq, start + KEYS, KEYS)), head)
+            _fetch(keys, _slot_tile(keys, listed, seq, start + KEYS, KEYS), head)
         if tl.max(slots) >= 0:
             stored, inverse = _load(keys, slots, head, tl.float32)
             if keys.TURNED:
